@@ -1,0 +1,89 @@
+"""What a training loop reads: step k's batch, as a pure function of k.
+
+No loader holds state. That is why a run resumes from a step number alone, on any number of ranks.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+
+MicroBatch = dict[str, Any]
+"""The keyword arguments of one forward pass. Values that have a `to` method follow the model's device."""
+
+_STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How data is cut into steps, and which part of each step is this data-parallel rank's."""
+
+    global_batch_size: int
+    micro_batch_size: int
+    seq_len: int
+    seed: int = 0
+    shuffle: bool = True
+    rank: int = 0
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's share of one optimizer step, with the counts of the whole step."""
+
+    micro_batches: list[MicroBatch]
+    """Equally many on every rank, since sharded engines communicate in each pass."""
+    tokens: int
+    """Trained tokens over all ranks: the loss's denominator."""
+    examples: int
+    """Sequences or examples over all ranks."""
+    input_tokens: int
+    """Tokens over all ranks, trained or not."""
+
+
+class Batches(Protocol):
+    """A data set cut into steps."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the data does, so that a resumed run can tell."""
+
+    def __len__(self) -> int:
+        """Steps in one epoch. The last may be short."""
+
+    def __getitem__(self, step: int) -> Batch:
+        """The batch of `step`, counted from 1 and on through later epochs."""
+
+
+def prefetch(batches: Batches, steps: Iterable[int], device: torch.device) -> Iterator[Batch]:
+    """The batches of `steps` on `device`, each read by a thread while earlier ones train."""
+
+    def read(step: int) -> Batch:
+        batch = batches[step]
+        if device.type != "cuda":
+            return batch
+        with torch.cuda.device(device):  # Pinning would otherwise open a context on GPU 0 from every rank.
+            return _call_on_values(batch, "pin_memory")
+
+    def arrive(future: Future[Batch]) -> Batch:
+        return _call_on_values(future.result(), "to", device, non_blocking=device.type == "cuda")
+
+    pending: deque[Future[Batch]] = deque()
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as reader:
+        for step in steps:
+            pending.append(reader.submit(read, step))
+            if len(pending) > _STEPS_AHEAD:
+                yield arrive(pending.popleft())
+        while pending:
+            yield arrive(pending.popleft())
+
+
+def _call_on_values(batch: Batch, method: str, *args: Any, **kwargs: Any) -> Batch:
+    def call(value: Any) -> Any:
+        return getattr(value, method)(*args, **kwargs) if hasattr(value, method) else value
+
+    micro_batches = [{key: call(value) for key, value in micro.items()} for micro in batch.micro_batches]
+    return replace(batch, micro_batches=micro_batches)
