@@ -1,0 +1,150 @@
+"""A packed row: a forest of token tries, laid out depth first, so that a shared prefix is computed once.
+
+    sequences   a b c d     input_ids      a b c d e f g
+                a b e       position_ids   0 1 2 3 2 0 1
+                f g         subtree_end    5 5 4 4 5 7 7
+
+Query q sees key k when `k <= q < subtree_end[k]`: its own ancestors, and nothing else. So every token gets
+the hidden state that it would get in its sequence alone. Plain packing is the forest with no branches.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Branch(NamedTuple):
+    """One token sequence to train on. Most examples are a single branch."""
+
+    ids: np.ndarray
+    trained: np.ndarray
+    """Whether each token is in the loss. The first has nothing to be predicted from, so it never is."""
+    parts: int = 1
+    """How many branches its example has: one for each turn that the template renders differently later."""
+
+
+@dataclass(frozen=True)
+class Forest:
+    """One flat row. Every tensor is int64, so that no mixed-precision wrapper rounds a count."""
+
+    input_ids: Tensor
+    """[tokens]"""
+    position_ids: Tensor
+    """[tokens] Depth in the trie."""
+    subtree_end: Tensor
+    """[tokens] One past the token's last descendant."""
+    token_counts: Tensor
+    """[tokens] How many branches pass through the token: its weight in any statistic over tokens."""
+    target_positions: Tensor
+    """[targets] The token whose hidden state predicts. Ascending, and repeated at a branch point."""
+    target_ids: Tensor
+    """[targets] The token that it must predict."""
+    target_counts: Tensor
+    """[targets] How many branches train that prediction: its weight in the loss."""
+    branch_ends: Tensor
+    """[branches] Each branch's last token, in the order that the branches were given."""
+    branch_parts: Tensor
+    """[branches] A branch is one over this of an example, so per-example means do not depend on packing."""
+    segments: np.ndarray
+    """[segments, 3] Start, stop and subtree end of each unbranched run. It stays on the host, so that
+    planning attention never waits for the GPU."""
+
+    def __len__(self) -> int:
+        return self.input_ids.shape[0]
+
+    @property
+    def branch_lengths(self) -> Tensor:
+        """[branches]"""
+        return self.position_ids[self.branch_ends] + 1
+
+    def branch_mask(self) -> Tensor:
+        """[branches, tokens] Whether the token lies on the branch."""
+        ends = self.branch_ends[:, None]
+        return (torch.arange(len(self), device=ends.device) <= ends) & (ends < self.subtree_end)
+
+    def sum_along_branches(self, values: Tensor) -> Tensor:
+        """values: [tokens, n] -> [branches, n], in fp32 or wider, differentiably."""
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        with torch.autocast(values.device.type, enabled=False):
+            return self.branch_mask().to(values.dtype) @ values
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Forest":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Forest":
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Forest":
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        changed: dict[str, Any] = {name: function(x) for name, x in values.items() if isinstance(x, Tensor)}
+        return replace(self, **changed)
+
+    @staticmethod
+    def padding() -> "Forest":
+        """A row that weighs nothing. It keeps one target, so that backward still reaches every weight."""
+        zero, one = torch.zeros(1, dtype=torch.int64), torch.ones(1, dtype=torch.int64)
+        return Forest(zero, zero, one, zero, zero, zero, zero, zero[:0], zero[:0], np.array([[0, 1, 1]]))
+
+    @staticmethod
+    def of(branches: Sequence[Branch], share_prefixes: bool = True) -> "Forest":
+        """Packs `branches`, none of them empty, into one row. Their fields may be lists."""
+        if not branches:
+            return Forest.padding()
+        sequences = [np.asarray(branch.ids, dtype=np.int64) for branch in branches]
+        order, shared = trie_order(sequences, share_prefixes)
+        size = sum(map(len, sequences)) - sum(shared)
+        input_ids, position_ids, subtree_end, token_counts = np.zeros((4, size), dtype=np.int64)
+        branch_ends = np.zeros(len(branches), dtype=np.int64)
+        path = np.zeros(max(map(len, sequences)), dtype=np.int64)  # Where the branch lies in the row.
+        targets = []
+        stop = 0
+        for index, common in zip(order, shared, strict=True):
+            ids = sequences[index]
+            start, stop = stop, stop + len(ids) - common
+            input_ids[start:stop] = ids[common:]
+            position_ids[start:stop] = np.arange(common, len(ids))
+            path[common : len(ids)] = np.arange(start, stop)
+            tokens = path[: len(ids)]
+            subtree_end[tokens] = stop
+            token_counts[tokens] += 1
+            branch_ends[index] = tokens[-1]
+            predictors = np.flatnonzero(np.asarray(branches[index].trained)[1:])
+            targets.append(tokens[predictors] << 32 | ids[predictors + 1])
+        pairs, counts = np.unique(np.concatenate(targets), return_counts=True)
+        if not len(pairs):
+            pairs = counts = np.zeros(1, dtype=np.int64)
+        starts = np.flatnonzero(np.diff(subtree_end, prepend=0))
+        return Forest(
+            input_ids=torch.from_numpy(input_ids),
+            position_ids=torch.from_numpy(position_ids),
+            subtree_end=torch.from_numpy(subtree_end),
+            token_counts=torch.from_numpy(token_counts),
+            target_positions=torch.from_numpy(pairs >> 32),
+            target_ids=torch.from_numpy(pairs & 0xFFFFFFFF),
+            target_counts=torch.from_numpy(counts),
+            branch_ends=torch.from_numpy(branch_ends),
+            branch_parts=torch.tensor([branch.parts for branch in branches]),
+            segments=np.stack([starts, np.append(starts[1:], size), subtree_end[starts]], axis=1),
+        )
+
+
+def trie_order(sequences: Sequence[np.ndarray], share_prefixes: bool = True) -> tuple[list[int], list[int]]:
+    """A depth-first order of `sequences`, and how many tokens each then shares with the one before it."""
+    if not share_prefixes:
+        return list(range(len(sequences))), [0] * len(sequences)
+    # Any lexicographic order keeps a subtree together, and bytes compare at C speed.
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    shared = [common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order)]
+    return order, [0, *shared]
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    index = int(differs.argmax()) if length else 0
+    return index if length and differs[index] else length
