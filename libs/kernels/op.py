@@ -1,0 +1,100 @@
+"""What every operation provides, and the check that its Triton kernel must pass before it is used."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# random(*shape, dtype=) gives seeded normal values on the device under test, as a leaf that takes a gradient.
+Random = Callable[..., Tensor]
+
+# Error allowed, relative to the reference's norm: a few roundings of the narrowest type in the call.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Op:
+    """Three implementations with one signature, and arguments to compare them on."""
+
+    name: str
+    reference: Callable[..., Any]
+    """The formula written out. The self-check calls it with the differentiable arguments in fp64."""
+    pytorch: Callable[..., Any]
+    triton: Callable[..., Any]
+    """Imports its Triton module when called, since most runs on a CPU never need Triton."""
+    example: Callable[..., tuple[Any, ...]]
+    """example(random, *shape_class) gives small arguments that build the same kernels as a real call."""
+    inductor_is_faster: bool = False
+    """Under torch.compile, `auto` leaves this operation to the compiler."""
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def custom_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a function as `ladle::name`, which torch.compile calls without looking inside.
+
+    Eager code calls the function itself: going through the dispatcher costs more than a small kernel
+    takes to run, and its first use imports torch._dynamo, which takes seconds.
+    """
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        torch.library.custom_op(f"ladle::{name}", function, mutates_args=()).register_fake(fake)
+        registered = getattr(torch.ops.ladle, name).default
+
+        def call(*args: Any) -> Any:
+            return registered(*args) if torch.compiler.is_compiling() else function(*args)
+
+        return call
+
+    return register
+
+
+def self_check(
+    candidate: Callable[..., Any],
+    reference: Callable[..., Any],
+    example: Callable[..., tuple[Any, ...]],
+    shape_class: Sequence[Any],
+    device: torch.device,
+) -> None:
+    """Raises unless the candidate's outputs and gradients agree with the reference's."""
+
+    def compare() -> None:
+        generator = torch.Generator().manual_seed(0)
+
+        def random(*shape: int, dtype: torch.dtype) -> Tensor:
+            return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+
+        args = example(random, *shape_class)
+        exact = [arg.detach().double().requires_grad_() if _takes_gradient(arg) else arg for arg in args]
+        tolerance = max(_TOLERANCE[arg.dtype] for arg in args if _takes_gradient(arg))
+        if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            tolerance = max(tolerance, _TOLERANCE[torch.float16])  # tf32 has float16's ten bits
+        results, expected = _results(candidate, args), _results(reference, exact)
+        for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+            error = float((result.double() - wanted).norm() / wanted.norm().clamp(min=1e-30))
+            if not error <= tolerance:
+                raise ArithmeticError(f"result {index} is off by {error:.1e}; the limit is {tolerance:.0e}")
+
+    # First use comes in the middle of a forward pass. A new thread is outside all that the caller has
+    # switched on there: no_grad, autocast, a checkpoint's saved-tensor hooks, torch.compile's tracing.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(compare).result()
+
+
+def _takes_gradient(arg: Any) -> bool:
+    return isinstance(arg, Tensor) and arg.requires_grad
+
+
+def _results(function: Callable[..., Any], args: Sequence[Any]) -> list[Tensor]:
+    """The outputs, then the gradient of each differentiable argument."""
+    returned = function(*args)
+    outputs = [returned] if isinstance(returned, Tensor) else list(returned)
+    generator = torch.Generator().manual_seed(1)
+    incoming = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
+    gradients = torch.autograd.grad(outputs, [arg for arg in args if _takes_gradient(arg)], incoming)
+    return [tensor.detach() for tensor in (*outputs, *gradients)]

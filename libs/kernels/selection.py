@@ -1,0 +1,148 @@
+"""Which implementation of each operation runs."""
+
+import importlib.util
+import logging
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from libs.errors import UserError
+from libs.kernels import cross_entropy, rms_norm, rope, swiglu
+from libs.kernels.op import Op, self_check
+
+logger = logging.getLogger(__name__)
+
+
+class Kernels:
+    """The fused operations for one device. A model holds one and calls its methods.
+
+    `auto` takes Triton on a GPU and PyTorch elsewhere. `triton` insists, and on a CPU means Triton's
+    interpreter. Outputs have the activations' type, whatever the weights' type is.
+    """
+
+    def __init__(self, choice: str = "auto", device: torch.device | str = "cpu") -> None:
+        if choice not in ("auto", "triton", "torch"):
+            raise UserError(f"--kernels {choice} is not one of auto, triton, torch.")
+        self.choice = choice
+        self.device = torch.device(device)
+        if self.device.type == "cuda" and self.device.index is None:
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        installed = importlib.util.find_spec("triton") is not None
+        if choice == "triton" and not installed:
+            raise UserError("--kernels triton needs Triton, which is for Linux only. Use --kernels torch.")
+        if choice == "triton" and self.device.type not in ("cuda", "cpu"):
+            raise UserError(f"--kernels triton does not run on {self.device.type}. Use --kernels torch.")
+        self._triton = choice == "triton" or (choice == "auto" and installed and self.device.type == "cuda")
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
+
+    def describe(self) -> str:
+        if not self._triton:
+            return f"PyTorch on {self.device.type}"
+        if self.device.type == "cpu":
+            return "Triton's interpreter on cpu (slow: for checking, not for speed)"
+        return "Triton on cuda, each kernel checked against its reference on first use"
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """x: [..., width]; weight: [width]."""
+        return self.pick(rms_norm.OP, x.dtype, weight.dtype, x.shape[-1], False)(x, None, weight, eps)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """Returns the norm of x + residual, and that sum."""
+        if x.dtype != residual.dtype or x.shape != residual.shape:
+            total = x + residual  # promotes and broadcasts, which the fused kernel does not
+            return self.rms_norm(total, weight, eps), total
+        return self.pick(rms_norm.OP, x.dtype, weight.dtype, x.shape[-1], True)(x, residual, weight, eps)
+
+    def rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        position_ids: Tensor,
+        inv_freq: Tensor,
+        *,
+        scale: float = 1.0,
+        interleaved: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Rotates q: [..., heads, head_dim] and k: [..., kv_heads, head_dim], and multiplies them by `scale`.
+
+        position_ids broadcasts to [...]. inv_freq: [head_dim / 2], in fp32.
+        """
+        if q.shape[:-2] != k.shape[:-2] or not q.shape[-1] == k.shape[-1] == 2 * inv_freq.shape[0]:
+            raise ValueError(f"rope got q {q.shape}, k {k.shape} and inv_freq {inv_freq.shape}")
+        run = self.pick(rope.OP, q.dtype, q.shape[-2], k.shape[-2], q.shape[-1], interleaved)
+        return run(q, k, position_ids, inv_freq, scale, interleaved)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        """silu(gate) * up, for two tensors of one shape."""
+        if gate.shape != up.shape:
+            raise ValueError(f"swiglu got gate {gate.shape} and up {up.shape}")
+        return self.pick(swiglu.OP, gate.dtype, gate.shape[-1])(gate, up)
+
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        *,
+        target_weights: Tensor | None = None,
+        logit_scale: float = 1.0,
+        vocab_start: int = 0,
+        vocab_size: int | None = None,
+        group: ProcessGroup | None = None,
+    ) -> Tensor:
+        """The summed cross-entropy of logit_scale * hidden @ weight.T, in fp32.
+
+        hidden: [..., width]. targets and target_weights: [...]; a target of -100 is ignored.
+        weight: [rows, width] holds the ids from vocab_start on; those at or past vocab_size are padding.
+        The ranks of `group` hold the other ids and the same hidden and targets. Each gets the whole loss
+        and, as from any column-parallel layer, its own share of hidden's gradient, for the caller to sum.
+        """
+        if hidden.shape[:-1] != targets.shape:
+            raise ValueError(f"linear_cross_entropy got hidden {hidden.shape} and targets {targets.shape}")
+        if torch.is_autocast_enabled(hidden.device.type):
+            hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+        run = self.pick(cross_entropy.OP, hidden.dtype, weight.dtype, weight.shape[0])
+        return run(hidden, weight, targets, target_weights, logit_scale, vocab_start, vocab_size, group)
+
+    def pick(self, op: Op, *shape_class: torch.dtype | int) -> Callable[..., Any]:
+        """The implementation to call. A shape class is the types, sizes and switches that shape a kernel."""
+        if not self._triton:
+            return op.pytorch
+        if torch.compiler.is_compiling():
+            if op.inductor_is_faster and self.choice == "auto":
+                return op.pytorch
+            # A size that the compiler has made symbolic becomes a number again.
+            shape_class = tuple(
+                item if isinstance(item, torch.dtype | bool) else operator.index(item) for item in shape_class
+            )
+        passed = self._passes(op.name, op.triton, op.reference, op.example, shape_class)
+        return op.triton if passed else op.pytorch
+
+    def _passes(
+        self,
+        name: str,
+        candidate: Callable[..., Any],
+        reference: Callable[..., Any],
+        example: Callable[..., tuple[Any, ...]],
+        shape_class: tuple[Any, ...],
+    ) -> bool:
+        key = (name, shape_class)
+        if key not in self._verdicts:
+            try:
+                self_check(candidate, reference, example, shape_class, self.device)
+                self._verdicts[key] = True
+            except Exception as error:  # a compiler or a driver can fail in any way
+                failure = f"The Triton kernel {name}{shape_class} failed its check on {self.device}: {error}"
+                if self.choice == "triton":
+                    raise UserError(f"{failure}. Use --kernels auto or --kernels torch.") from error
+                logger.warning("%s. Using PyTorch for it.", failure)
+                self._verdicts[key] = False
+        return self._verdicts[key]
+
+    # torch.compile runs the check for real while it traces, and keeps only the verdict. This mark is all
+    # that torch.compiler.assume_constant_result sets, but calling that would import torch._dynamo.
+    _passes._dynamo_marked_constant = True  # type: ignore[attr-defined]
