@@ -1,0 +1,225 @@
+import numpy as np
+import pytest
+import torch
+
+from libs.data.forest import Branch, Forest
+from libs.kernels.attention import ForestAttention
+from libs.kernels.attention_tiles import Tiles, positions_of
+
+# heads, key-value heads, query and key size, value size, window
+HEADS = [
+    (4, 4, 16, 16, None),
+    (6, 2, 16, 16, None),
+    (4, 2, 16, 16, 9),
+    (2, 2, 24, 16, None),
+    (2, 1, 8, 16, 40),
+]
+
+
+def random_forest(seed, count=8, longest=40, share=True):
+    rng = np.random.default_rng(seed)
+    sequences = []
+    for _ in range(count):
+        stem = sequences[rng.integers(len(sequences))] if sequences and rng.random() < 0.8 else []
+        tail = rng.integers(0, 50, rng.integers(0, longest)).tolist()
+        sequences.append((stem[: rng.integers(len(stem) + 1)] + tail) or [0])
+    return forest_of(sequences, share)
+
+
+def forest_of(sequences, share=True):
+    return Forest.of([Branch(ids, [True] * len(ids)) for ids in sequences], share)
+
+
+def fan(prefix, branches, length):
+    return forest_of([[0] * prefix + [index + 1] * length for index in range(branches)])
+
+
+def inputs(forest, heads, kv_heads, size, value_size, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(len(forest))
+    shapes = [(heads, size), (kv_heads, size), (kv_heads, value_size), (heads, value_size)]
+    # Heads first, as transformers lays them out, so the kernel gets strided views.
+    tensors = [torch.randn(count, len(forest), width, generator=generator) for count, width in shapes]
+    return [x.to(forest.input_ids.device, dtype).transpose(0, 1).requires_grad_() for x in tensors]
+
+
+def each_branch_alone(forest, q, k, v, scale, window):
+    """Causal softmax attention, written out, on one branch's tokens at a time."""
+    q, k, v = q.double(), k.double(), v.double()
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    output = q.new_zeros(len(forest), q.shape[1], v.shape[2])
+    for on_branch in forest.branch_mask():
+        tokens = on_branch.nonzero()[:, 0]
+        visible = torch.ones(len(tokens), len(tokens), dtype=torch.bool, device=q.device).tril()
+        visible = visible.triu(1 - window) if window else visible
+        scores = torch.einsum("qhd,khd->hqk", q[tokens], k[tokens]) * scale
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        output = output.index_copy(0, tokens, torch.einsum("hqk,khd->qhd", weights, v[tokens]))
+    return output
+
+
+def attention_of(forest, **options):
+    return ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, **options)
+
+
+def check(forest, heads, dtype=torch.float64, tolerance=1e-12, **options):
+    *sizes, window = heads
+    q, k, v, gradient = inputs(forest, *sizes, dtype)
+    actual = attention_of(forest, **options)(q, k, v, scale=0.11, window=window)
+    expected = each_branch_alone(forest, q, k, v, 0.11, window)
+    assert actual.dtype == dtype
+    got = [actual, *torch.autograd.grad(actual, (q, k, v), gradient)]
+    wanted = [expected, *torch.autograd.grad(expected, (q, k, v), gradient.double())]
+    for name, a, b in zip(["output", "dq", "dk", "dv"], got, wanted, strict=True):
+        assert (a.double() - b).norm() <= tolerance * b.double().norm(), name
+
+
+@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize("share", [True, False])
+def test_output_and_gradients_are_those_of_each_branch_alone(heads, share):
+    for seed in range(6):
+        check(random_forest(seed, longest=[5, 40, 120][seed % 3], share=share), heads)
+
+
+@pytest.mark.parametrize(("prefix", "length", "window"), [(9, 530, None), (540, 520, None), (9, 530, 100)])
+def test_long_branches_are_right(prefix, length, window):
+    check(fan(prefix, 2, length), (2, 1, 4, 4, window))
+
+
+def test_positions_follow_from_the_segments():
+    for seed in range(20):
+        forest = random_forest(seed)
+        assert positions_of(forest.segments).tolist() == forest.position_ids.tolist()
+
+
+def test_short_branches_under_a_long_prefix_take_few_calls():
+    forest = fan(300, 32, 20)
+    assert len(Tiles(forest.segments, positions_of(forest.segments), None, torch.device("cpu"))) <= 8
+
+
+def test_padding_row_attends_to_itself():
+    q, k, v, _ = inputs(Forest.padding(), 2, 2, 8, 8)
+    torch.testing.assert_close(attention_of(Forest.padding())(q, k, v), v)
+
+
+def test_default_scale_is_that_of_the_query_size():
+    forest = random_forest(0)
+    q, k, v, _ = inputs(forest, 2, 2, 8, 16)
+    torch.testing.assert_close(
+        attention_of(forest)(q, k, v), each_branch_alone(forest, q, k, v, 8**-0.5, None)
+    )
+
+
+def test_dropout_is_random_and_keeps_the_mean():
+    forest = fan(20, 8, 10)
+    q, k, v, _ = inputs(forest, 8, 4, 8, 8)
+    torch.manual_seed(0)
+    output = attention_of(forest)(q, k, torch.ones_like(v), dropout=0.5)
+    assert output.std() > 0.1
+    assert abs(output.mean() - 1) < 0.05
+
+
+@pytest.mark.parametrize("window", [None, 150, 400])
+def test_flex_blocks_give_the_same_mask_as_the_rule(window):
+    from libs.kernels.attention_flex import FlexPlan
+
+    for forest in [fan(300, 3, 290), random_forest(1, count=6, longest=300)]:
+        plan = FlexPlan(
+            forest.segments, positions_of(forest.segments), window, forest.position_ids, forest.subtree_end
+        )
+        query, key = torch.arange(len(forest))[:, None], torch.arange(len(forest))
+        rule = (key <= query) & (query < forest.subtree_end)
+        rule &= forest.position_ids[query] - forest.position_ids < (window or len(forest))
+        listed = []
+        for counts, indices in zip(plan.lists[::2], plan.lists[1::2], strict=True):
+            used = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
+            listed.append(torch.zeros_like(used).scatter(1, indices[0, 0].long(), used))
+        partial, full, partial_by_key, full_by_key = listed
+        assert torch.equal(partial.T, partial_by_key) and torch.equal(full.T, full_by_key)
+        assert not (partial & full).any()
+        assert torch.equal(full[query // 128, key // 128] | partial[query // 128, key // 128] & rule, rule)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 150])
+def test_compiled_flex_forward_is_right_on_the_cpu_and_traces_once_for_all_lengths(window, monkeypatch):
+    from libs.kernels import attention_flex
+
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    compiled = torch.compile(attention_flex.attend, fullgraph=True, backend=backend)
+    monkeypatch.setattr(attention_flex, "_compiled", lambda: compiled)
+    for forest in [fan(300, 3, 90), fan(128, 2, 128), random_forest(1, count=6, longest=300)]:
+        q, k, v, _ = (x.detach() for x in inputs(forest, 4, 2, 32, 16, torch.float32))
+        plan = attention_flex.FlexPlan(
+            forest.segments, positions_of(forest.segments), window, forest.position_ids, forest.subtree_end
+        )
+        expected = each_branch_alone(forest, q, k, v, 0.11, window).float()
+        torch.testing.assert_close(plan(q, k, v, scale=0.11), expected)
+    assert len(graphs) == 1
+
+
+@pytest.mark.slow
+def test_compiled_block_does_not_recompile_for_each_row():
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    @torch.compile(backend=backend, dynamic=True)
+    def block(attend, q, k, v):
+        return attend(q * 2, k, v, scale=0.1) + 1
+
+    counts = []
+    for seed in range(5):
+        forest = random_forest(seed)
+        q, k, v, _ = inputs(forest, 4, 2, 8, 8)
+        expected = each_branch_alone(forest, q, k, v, 0.2, None) + 1
+        torch.testing.assert_close(block(attention_of(forest), q, k, v), expected)
+        counts.append(len(graphs))
+    assert counts[-1] == counts[0]
+
+
+GPU_HEADS = [(8, 2, 64, 64, None), (8, 2, 128, 128, 200), (4, 4, 192, 128, None)]
+BF16_ERROR = 1e-2  # bf16 keeps 8 bits, so rounding the inputs of the second matmul alone gives about 3e-3.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", GPU_HEADS)
+@pytest.mark.parametrize("share", [True, False], ids=["flex", "varlen"])
+def test_gpu_output_and_gradients_are_those_of_each_branch_alone(heads, share):
+    for seed, longest in enumerate([600, 300, 12]):
+        check(random_forest(seed, longest=longest, share=share).to("cuda"), heads, torch.bfloat16, BF16_ERROR)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [True, False])
+def test_gpu_is_exact_in_fp32(fused):
+    check(fan(300, 5, 290).to("cuda"), (4, 2, 32, 32, None), torch.float32, 1e-5, fused=fused)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [True, False], ids=["flex", "varlen"])
+def test_gpu_neither_recompiles_nor_waits_for_new_row_lengths(share):
+    def prepare(length):
+        forest = forest_of([[0] * 200 + [index] * length for index in (1, 2, 3)], share).to("cuda")
+        return forest, *inputs(forest, 8, 2, 64, 64, torch.bfloat16)
+
+    def run(forest, q, k, v, gradient):
+        attention_of(forest)(q, k, v).backward(gradient)
+        return q.grad
+
+    run(*prepare(130))
+    rows = [prepare(length) for length in (50, 104, 333, 1500)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            gradients = [run(*row) for row in rows]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(gradient.isfinite().all() for gradient in gradients)
