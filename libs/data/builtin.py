@@ -1,0 +1,73 @@
+"""Data that every machine has: Python's own standard library, read at run time.
+
+It is the same on every run with one version of Python, and differs a little between versions.
+"""
+
+import ast
+import sysconfig
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from libs.data.order import Order
+
+_TEXT_CHARS = 2_000_000
+_MAX_FUNCTION_CHARS = 400
+_PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "logging", "unittest", "urllib", "xml")
+
+
+def builtin_text() -> str:
+    """About 2 MB for pretraining: the language reference's topics and modules' source, shuffled together."""
+    from pydoc_data.topics import topics
+
+    documents = sorted(set(topics.values()))
+    chars = sum(map(len, documents))
+    for source in _sources():
+        if chars >= _TEXT_CHARS:
+            break
+        documents.append(source)
+        chars += len(source)
+    # Shuffled, so that a held-out tail is like the rest.
+    _, order = Order([len(documents)]).take(0, len(documents))
+    return "\n\n".join(documents[index] for index in order)
+
+
+def builtin_task(count: int = 1000) -> list[dict[str, str]]:
+    """Up to `count` prompt/completion records: a short function without its docstring, and that docstring's
+    first line. No two have the same function or the same answer."""
+    records: dict[str, dict[str, str]] = {}
+    seen = set()
+    for source in _sources():
+        for code, summary in _documented_functions(source):
+            if code not in seen and summary not in records:
+                seen.add(code)
+                prompt = f"Write the first line of this function's docstring.\n\n{code}"
+                records[summary] = {"prompt": prompt, "completion": summary}
+        if len(records) >= count:
+            break
+    return list(records.values())[:count]
+
+
+def _sources() -> Iterator[str]:
+    root = Path(sysconfig.get_path("stdlib"))
+    paths = [path for folder in (".", *_PACKAGES) for path in sorted((root / folder).glob("[a-z]*.py"))]
+    paths = [path for path in paths if path.name != "sitecustomize.py"]  # The machine's own, not Python's.
+    _, order = Order([len(paths)]).take(0, len(paths))
+    return (paths[index].read_text("utf-8", errors="replace") for index in order)
+
+
+def _documented_functions(source: str) -> Iterator[tuple[str, str]]:
+    lines = source.split("\n")
+    nodes = ast.parse(source).body
+    methods = [node for parent in nodes if isinstance(parent, ast.ClassDef) for node in parent.body]
+    for node in nodes + methods:
+        if not isinstance(node, ast.FunctionDef) or len(node.body) < 2:
+            continue
+        summary = (ast.get_docstring(node) or "").partition("\n")[0].strip()
+        if not summary.endswith(".") or len(summary.split()) < 3:
+            continue
+        docstring = node.body[0]
+        kept = lines[node.lineno - 1 : docstring.lineno - 1] + lines[docstring.end_lineno : node.end_lineno]
+        code = textwrap.dedent("\n".join(line for line in kept if line.strip()))
+        if len(code) <= _MAX_FUNCTION_CHARS:
+            yield code, summary

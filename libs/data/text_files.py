@@ -1,0 +1,220 @@
+"""The one place where a user's bytes become text, and the readers of small JSON and YAML files.
+
+A file may be gzipped, start with a byte-order mark, be UTF-16 or UTF-32, and end its lines in any way. A
+legacy code page is refused, since its bytes do not say which one it is and a wrong guess would train on
+garbage.
+"""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, cast
+
+import yaml
+
+from libs.errors import UserError
+
+MAX_RECORD_CHARS = 2**26
+"""The longest record, and the largest file that is read whole."""
+MAX_NESTING = 64
+MAX_YAML_CHARS = 2**20
+MAX_YAML_VALUES = 100_000
+"""Counted with every alias written out, which is how a few lines of YAML can stand for gigabytes."""
+
+_GZIP_MAGIC = b"\x1f\x8b\x08"
+_UNDECODED = re.compile("[\x00\ud800-\udfff]")
+
+
+@contextmanager
+def open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, unzipped. A failure to read them, then or later, is the user's to fix."""
+    try:
+        with open(path, "rb") as file:
+            zipped = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if zipped else file
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path}: the gzip file is cut short or damaged ({error}). Copy it again.") from None
+    except OSError as error:
+        raise UserError(f"{path}: cannot be read: {error.strerror or error}.") from None
+
+
+@contextmanager
+def open_text(path: str | Path) -> Iterator[IO[str]]:
+    """The file as text whose lines end in "\\n". Pass what is read to `encoding_fault`.
+
+    Bytes that are not UTF-8 are kept, as surrogates, so that a reader can name their line or skip it.
+    """
+    with open_bytes(path) as file:
+        encoding = json.detect_encoding(cast(io.BufferedReader, file).peek(4)[:4])
+        try:
+            yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path}: is not valid {encoding} ({error.reason}). Save it as UTF-8.") from None
+
+
+def encoding_fault(text: str) -> tuple[int, str] | None:
+    """If some of `text` was not text in the file: how many lines into it, and what to tell the user."""
+    try:
+        # Several times quicker than the search, and all that clean text pays.
+        if "\0" not in text and (text.isascii() or text.encode()):
+            return None
+    except UnicodeEncodeError:
+        pass
+    found = _UNDECODED.search(text)
+    assert found
+    lines = text.count("\n", 0, found.start())
+    if found[0] == "\0":
+        return lines, "has a NUL byte, so it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8"
+    return lines, (
+        f"byte 0x{ord(found[0]) & 0xFF:02x} is not UTF-8: the file's encoding may be Windows-1252 or another "
+        'code page. Save it as UTF-8 (in Excel, "CSV UTF-8"), or convert it with iconv'
+    )
+
+
+def require_text(text: str, path: str | Path, first_line: int = 1) -> str:
+    """`text`, unless `encoding_fault` finds something in it."""
+    if fault := encoding_fault(text):
+        raise UserError(f"{path}:{first_line + fault[0]}: {fault[1]}.")
+    return text
+
+
+def nests_too_deeply(value: Any) -> bool:
+    """Whether lists and objects lie more than MAX_NESTING deep in `value`."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return True
+
+
+def read_text(path: str | Path, max_chars: int = MAX_RECORD_CHARS) -> str:
+    """The whole of a small file."""
+    with open_text(path) as file:
+        text = file.read(max_chars + 1)
+    if len(text) > max_chars:
+        raise UserError(f"{path}: is over the limit of {max_chars:,} characters. Is it the right file?")
+    return require_text(text, path)
+
+
+def read_json(path: str | Path) -> Any:
+    """The value in a small JSON file. A key given twice is refused, as either could be the one meant."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key.strip(), value) != value:
+                raise UserError(f'{path}: the key "{key}" is given twice. Keep one.')
+        return result
+
+    too_deep = UserError(f"{path}: is nested over the limit of {MAX_NESTING} levels.")
+    try:
+        value = json.loads(read_text(path), object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        cause = describe_json_error(error)
+        raise UserError(f"{path}:{error.lineno}: {cause} at column {error.colno}.") from None
+    except ValueError as error:
+        raise UserError(f"{path}: is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise too_deep from None
+    if nests_too_deeply(value):
+        raise too_deep
+    return value
+
+
+def describe_json_error(error: json.JSONDecodeError) -> str:
+    """The parser's complaint, or the habit that usually lies behind it."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 8]
+    if not error.doc.strip():
+        cause = "it is empty"
+    elif after.startswith(("//", "/*", "#")):
+        cause = "remove the comment"
+    elif before.endswith(",") and after.startswith(("}", "]")):
+        cause = "remove the comma before the closing bracket"
+    elif after.startswith(("'", "“", "”", "‘")):
+        cause = 'use straight double quotes (")'
+    elif after.lower().startswith(("true", "false", "none", "null")):
+        cause = "write true, false and null in lower case, after a comma or colon"
+    else:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+    return f"is not valid JSON: {cause}"
+
+
+class _TypedLoader(yaml.SafeLoader):
+    """YAML 1.1 reads 1e-5 as a string. Nobody means that."""
+
+
+_TypedLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+class _RawLoader(yaml.SafeLoader):
+    """Leaves scalars as they were typed, so that a folder called 007, 1.10 or no keeps its name."""
+
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def read_yaml(path: str | Path, *, raw: bool = False) -> Any:
+    """The value in a small YAML file; None if it is empty. It runs no code.
+
+    With `raw`, every scalar but null stays the string that was typed, for a caller that knows the types.
+    """
+    text = read_text(path, MAX_YAML_CHARS)
+    try:
+        loader = (_RawLoader if raw else _TypedLoader)(text)
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _check_yaml(root, path)
+        return loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        if "'\\t'" in cause:
+            cause = "it has a tab where YAML takes only spaces"
+        elif "double-quoted" in cause and "escape" in cause:
+            cause += ". Put a path with backslashes in single quotes"
+        raise UserError(f"{path}{line}: is not valid YAML: {cause}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{path}: is not valid YAML: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise UserError(f"{path}: is nested over the limit of {MAX_NESTING} levels.") from None
+
+
+def _check_yaml(root: yaml.Node, path: str | Path) -> None:
+    """Walks the document as if its aliases were written out, before anything is built from it."""
+    pending, seen = [(root, 0)], 1
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, yaml.ScalarNode):
+            continue
+        if depth >= MAX_NESTING:
+            raise UserError(f"{path}: is nested over the limit of {MAX_NESTING} levels.")
+        children = node.value
+        if isinstance(node, yaml.MappingNode):
+            children = [child for pair in node.value for child in pair]
+            keys: set[str] = set()
+            for key in children[::2]:
+                if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                    if key.value in keys:
+                        line = key.start_mark.line + 1
+                        raise UserError(f'{path}:{line}: the key "{key.value}" is given twice. Keep one.')
+                    keys.add(key.value)
+        seen += len(children)
+        if seen > MAX_YAML_VALUES:
+            raise UserError(
+                f"{path}: with its aliases written out, is over the limit of {MAX_YAML_VALUES:,} values."
+            )
+        pending += [(child, depth + 1) for child in children]

@@ -1,0 +1,87 @@
+"""A map over all cores that keeps the order and reads only a little ahead, so that memory stays flat."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_AHEAD_PER_WORKER = 2
+_in_worker = threading.local()
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, which under Slurm are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_order(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    workers: int | None = None,
+    processes: bool = False,
+) -> Iterator[Result]:
+    """`map(function, items)` on threads or, for work that holds the GIL, on processes.
+
+    Give it items worth tens of milliseconds each. Processes are forked, so `function` may be a closure; items
+    and results are pickled. A single item starts no worker.
+    """
+    workers = workers or usable_cores()
+    items = iter(items)
+    first = list(itertools.islice(items, 2))
+    if workers == 1 or len(first) < 2:
+        yield from map(function, itertools.chain(first, items))
+        return
+    pool: Executor
+    if processes and sys.platform == "linux" and not multiprocessing.current_process().daemon:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
+        function = _work
+    else:
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="map")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in itertools.chain(first, items):
+            pending.append(pool.submit(function, item))
+            if len(pending) > _AHEAD_PER_WORKER * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Lists of `size` items; the last may be shorter."""
+    items = iter(items)
+    while chunk := list(itertools.islice(items, size)):
+        yield chunk
+
+
+def _start_worker(function: Callable[[Any], Any]) -> None:
+    _in_worker.function = function
+    # The tokenizers library's own threads do not survive a fork, and each core has a worker already.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """A worker that outlived a killed parent would hold the parent's file locks for ever."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+def _work(item: Any) -> Any:
+    return _in_worker.function(item)
