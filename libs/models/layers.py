@@ -1,0 +1,192 @@
+"""The modules that stand in for transformers' own.
+
+Each takes over the children of the module that it replaces, so parameter names do not change. None checks
+what it is given: `probe.py` runs it beside the original, and uses it only where the two agree.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from libs.data.forest import Forest
+from libs.kernels import Kernels
+from libs.kernels.attention import ForestAttention
+
+ATTENTION_NAME = "ladle"
+
+
+class KeyValueCache:
+    """Attention for one sequence that grows: each layer's keys and values so far."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def attend(
+        self,
+        layer: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        window: int | None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        if layer in self._layers:
+            k, v = (torch.cat(pair) for pair in zip(self._layers[layer], (k, v), strict=True))
+        self._layers[layer] = k, v
+        positions = torch.arange(len(k), device=k.device)
+        distance = positions[-len(q) :, None] - positions  # [queries, keys]
+        visible = (distance >= 0) & (distance < (window or len(k)))
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, visible, dropout, scale=scale, enable_gqa=True)
+        return out[0].transpose(0, 1)
+
+
+class Row:
+    """What the layers need to know about one forward pass. transformers hands it down as `row=`."""
+
+    def __init__(
+        self, body: nn.Module, forest: Forest, fused: bool = False, cache: KeyValueCache | None = None
+    ) -> None:
+        rotary = getattr(body, "rotary_emb", None)
+        self.inv_freq: Any = getattr(rotary, "inv_freq", None)  # [head_dim / 2]
+        self.rope_scale: float = getattr(rotary, "attention_scaling", 1.0)
+        self.position_ids = forest.position_ids  # [tokens]
+        self.kept: Tensor | None = None
+        """The only positions whose final hidden state is wanted; None for all."""
+        self._attention = ForestAttention(
+            forest.segments, forest.position_ids, forest.subtree_end, fused=fused
+        )
+        self._cache = cache
+        if cache is not None:
+            self.position_ids = self.position_ids + cache.length
+            cache.length += len(forest)
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """q: [tokens, heads, d]; k, v: [tokens, kv_heads, d] -> [tokens, heads, d]"""
+        if self._cache is not None:
+            return self._cache.attend(layer, q, k, v, **options)
+        return self._attention(q, k, v, **options)
+
+
+def transformers_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    row: Row,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """How an attention module with its own forward reaches the forest. Inputs: [1, heads, tokens, d]."""
+    for name, feature in (("softcap", "capped attention scores"), ("s_aux", "attention sinks")):
+        if others.get(name) is not None:
+            raise NotImplementedError(f"it uses {feature}")
+    q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    out = row.attend(module, q, k, v, scale=scaling, window=sliding_window, dropout=dropout)
+    return out[None].contiguous(), None
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, original: Any, kernels: Kernels) -> None:
+        super().__init__()
+        self.weight = original.weight
+        self.eps = original.variance_epsilon if hasattr(original, "variance_epsilon") else original.eps
+        self.kernels = kernels
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        """The norm of `x`; or, with a residual, the norm of their sum and the sum."""
+        if residual is None:
+            return self.kernels.rms_norm(x, self.weight, self.eps)
+        return self.kernels.add_rms_norm(x, residual, self.weight, self.eps)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, original: Any, kernels: Kernels) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = (
+            original.gate_proj,
+            original.up_proj,
+            original.down_proj,
+        )
+        self.kernels = kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+
+class Attention(nn.Module):
+    """Grouped-query attention with RoPE, and with a norm on each head of q and k if the original has one."""
+
+    interleaved = False
+
+    def __init__(self, original: Any, kernels: Kernels) -> None:
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj = original.q_proj, original.k_proj, original.v_proj
+        self.o_proj = original.o_proj
+        self.q_norm: Any = getattr(original, "q_norm", None)
+        self.k_norm: Any = getattr(original, "k_norm", None)
+        self.head_dim, self.scale = original.head_dim, original.scaling
+        self.window = getattr(original, "sliding_window", getattr(original.config, "sliding_window", None))
+        self.kernels = kernels
+
+    def forward(self, hidden_states: Tensor, *_: Any, row: Row, **__: Any) -> tuple[Tensor, None]:
+        x = hidden_states.squeeze(0)  # [tokens, d_model]
+        q, k, v = (
+            proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.q_norm is not None:
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
+        q, k = self.kernels.rope(
+            q, k, row.position_ids, row.inv_freq, scale=row.rope_scale, interleaved=self.interleaved
+        )
+        out = row.attend(self, q, k, v, scale=self.scale, window=self.window)
+        return self.o_proj(out.flatten(1)).unsqueeze(0), None
+
+
+class InterleavedAttention(Attention):
+    interleaved = True
+
+
+class Block(nn.Module):
+    """A pre-norm block whose first residual add happens inside the second norm."""
+
+    def __init__(self, original: Any, kernels: Kernels) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = original.self_attn, original.mlp
+        self.input_layernorm = original.input_layernorm
+        self.post_attention_layernorm = original.post_attention_layernorm
+        self.drops_unkept = False
+        """Set on the last block: after its attention, no token needs any other."""
+
+    def forward(self, hidden_states: Tensor, *, row: Row, **kwargs: Any) -> Tensor:
+        attended, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), row=row, **kwargs)
+        if self.drops_unkept and row.kept is not None:
+            attended, hidden_states = (x.index_select(1, row.kept) for x in (attended, hidden_states))
+        normed, hidden_states = self.post_attention_layernorm(attended, hidden_states)
+        return hidden_states + self.mlp(normed)
+
+
+class Head(nn.Linear):
+    """The output layer. The loss is computed inside its forward, where ZeRO-3 has gathered the weight."""
+
+    def __init__(self, original: Any, kernels: Kernels) -> None:
+        super().__init__(original.in_features, original.out_features, bias=False, device="meta")
+        self.weight = original.weight
+        self.kernels = kernels
+
+    def forward(self, input: Tensor, targets: Tensor | None = None, **options: Any) -> Tensor:
+        """Logits; or, with targets, the summed loss, without ever holding all the logits."""
+        if targets is None:
+            return super().forward(input)
+        return self.kernels.linear_cross_entropy(input, self.weight, targets, **options)
+
+
+STAND_INS: tuple[type[nn.Module], ...] = (RMSNorm, SwiGLU, Attention, InterleavedAttention, Block)

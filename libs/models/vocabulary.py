@@ -1,0 +1,68 @@
+"""Special tokens that a base model lacks, or has but never learnt."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from libs.errors import UserError
+from libs.models.causal_lm import CausalLM
+from libs.models.pretrained import Pretrained
+
+_DEFAULTS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "[PAD]"}
+
+
+def add_special_tokens(tokenizer: Any, config: Any) -> range:
+    """Add any missing start, end, unknown or padding token, and the chat template's `<|markers|>`.
+
+    Grows `config.vocab_size` to fit, and returns the new ids.
+    """
+    known = len(tokenizer)
+    tokenizer.add_special_tokens(
+        {key: text for key, text in _DEFAULTS.items() if not getattr(tokenizer, key)}
+    )
+    markers = set(re.findall(r"<\|\w+\|>", str(tokenizer.chat_template))) - tokenizer.get_vocab().keys()
+    tokenizer.add_tokens(sorted(markers), special_tokens=True)
+    config.vocab_size = max(config.vocab_size, len(tokenizer))
+    return range(known, len(tokenizer))
+
+
+def require_trained_tokens(
+    model: CausalLM,
+    base: Pretrained,
+    tokenizer: Any,
+    token_ids: Collection[int],
+    new_tokens: range = range(0),
+) -> None:
+    """Refuse to teach `token_ids` through a frozen embedding or head in which they were never trained.
+
+    Such a model cannot tell those tokens apart, so it never learns to end its turn.
+    """
+    for name in (model.embedding_name, model.head_name):
+        if any(parameter.requires_grad for parameter in model.get_submodule(name).parameters()):
+            continue
+        stored = base.stored_as(f"{name}.weight")[0]
+        known = [token for token in token_ids if token not in new_tokens]
+        spare = [token for token in tokenizer.added_tokens_decoder if token not in new_tokens]
+        if untrained := [*_untrained(base, stored, known, spare), *(set(token_ids) & set(new_tokens))]:
+            both = ",".join(name.rpartition(".")[2] for name in (model.embedding_name, model.head_name))
+            raise UserError(
+                f"The chat template uses {', '.join(tokenizer.convert_ids_to_tokens(untrained))}, which "
+                f"{base.name} was never trained on, and LoRA leaves their embeddings frozen. Train "
+                f"those too with --lora_targets all-linear,{both}, or start from an instruction-tuned model."
+            )
+
+
+def _untrained(base: Pretrained, name: str, tokens: list[int], spare: list[int]) -> list[int]:
+    """A row that never got its own gradient has decayed to nothing, or moved in step with its like."""
+    rows_stored = base.shapes[name][0]
+    ids = [token for token in dict.fromkeys([*tokens, *spare[:256], rows_stored - 1]) if token < rows_stored]
+    rows = torch.cat([base.read(name, (slice(token, token + 1),)) for token in ids]).float()
+    typical = base.read(name, (slice(0, min(4096, rows_stored)),)).float().norm(dim=1).median()
+    similarity = (F.normalize(rows) @ F.normalize(rows).T).fill_diagonal_(0).amax(1)
+    untrained = (rows.norm(dim=1) < 0.01 * typical) | (similarity > 0.999)
+    return [
+        token for token, verdict in zip(ids, untrained.tolist(), strict=True) if verdict and token in tokens
+    ]

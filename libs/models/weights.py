@@ -1,0 +1,76 @@
+"""Where each parameter's first value comes from."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from libs.errors import UserError
+from libs.models.causal_lm import CausalLM
+from libs.models.lora import initial_value
+from libs.models.pretrained import Pretrained
+
+_ROWS_AT_A_TIME = 4096
+
+
+def weight_reader(
+    model: CausalLM,
+    base: Pretrained,
+    seed: int = 0,
+    *,
+    new_tokens: range = range(0),
+    trained: Mapping[str, Tensor] | None = None,
+) -> Callable[[str, tuple[slice, ...]], Tensor]:
+    """`read(name, slices)`, for `libs.parallel.fill`: slices of `base`'s weights, under `model`'s names.
+
+    Adapters start as peft starts them, and the rows of `new_tokens` at the mean of the older rows. Whatever
+    `trained` holds comes from there instead. Call it before sharding. It also loads the stored buffers.
+    """
+    trained = trained or {}
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+    grown = (f"{model.embedding_name}.", f"{model.head_name}.") if new_tokens else ()
+    sources = {}
+    for name, shape in shapes.items():
+        if name in trained or ".lora_" in name:
+            continue
+        stored = base.stored_as(name.replace(".base_layer", ""))
+        if not stored:
+            advice = " For a mixture of experts, use the esft_deepseek_moe recipe." * (".experts." in name)
+            raise UserError(f"{base.name} has no tensor for {name}.{advice}")
+        sources[name] = stored[0]
+        if base.shapes[stored[0]] != shape and not name.startswith(grown):
+            raise UserError(
+                f"{base.name}: {stored[0]} has shape {base.shapes[stored[0]]}, "
+                f"but its config.json makes that {tuple(shape)}."
+            )
+    for name, buffer in model.named_buffers():
+        if stored := base.stored_as(name):
+            buffer.copy_(base.read(stored[0]))
+
+    def read(name: str, slices: tuple[slice, ...]) -> Tensor:
+        if name in trained:
+            return trained[name][slices]
+        if name not in sources:
+            return initial_value(name, shapes[name], seed)[slices]
+        if name.startswith(grown):
+            rows = range(shapes[name][0])[slices[0] if slices else slice(None)]
+            return read_grown(base, sources[name], rows, new_tokens)[(slice(None), *slices[1:])]
+        return base.read(sources[name], slices)
+
+    return read
+
+
+def read_grown(base: Pretrained, name: str, rows: range, new_tokens: range) -> Tensor:
+    stored_rows, *rest = base.shapes[name]
+    result = torch.zeros(len(rows), *rest)
+    if (stop := min(rows.stop, stored_rows)) > rows.start:
+        result[: stop - rows.start] = base.read(name, (slice(rows.start, stop),))
+    if fresh := [token - rows.start for token in new_tokens if token in rows]:
+        known = min(new_tokens.start, stored_rows)
+        chunks = (
+            slice(start, min(start + _ROWS_AT_A_TIME, known)) for start in range(0, known, _ROWS_AT_A_TIME)
+        )
+        result[fresh] = (
+            torch.stack([base.read(name, (chunk,)).float().sum(0) for chunk in chunks]).sum(0) / known
+        )
+    return result
