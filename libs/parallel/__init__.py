@@ -1,0 +1,35 @@
+"""The mesh of ranks, and the ways to spread a model over it."""
+
+from libs.parallel.combined import Combined
+from libs.parallel.context import RingAttention
+from libs.parallel.data import Sharding, data_parallel
+from libs.parallel.mesh import Axis, Mesh, choose_device, launched_world_size
+from libs.parallel.model import LossFunction, Objective, ParallelModel, optimize_blocks
+from libs.parallel.pipeline import PipelineEngine, Stage, schedule_length, split_layers
+from libs.parallel.shards import allocate, fill, initialize, local, local_slices, seeded_normal, whole
+
+__all__ = [
+    "Axis",
+    "Combined",
+    "LossFunction",
+    "Mesh",
+    "Objective",
+    "ParallelModel",
+    "PipelineEngine",
+    "RingAttention",
+    "Sharding",
+    "Stage",
+    "allocate",
+    "choose_device",
+    "data_parallel",
+    "fill",
+    "initialize",
+    "launched_world_size",
+    "local",
+    "local_slices",
+    "optimize_blocks",
+    "schedule_length",
+    "seeded_normal",
+    "split_layers",
+    "whole",
+]

@@ -1,0 +1,120 @@
+"""Data parallelism: every rank runs the whole model on its part of the batch.
+
+| sharding | weights | gradients and optimizer state |
+|---|---|---|
+| `replicate` (DDP), `no_shard` (FSDP2) | whole | whole |
+| `shard_grad_op` | sharded; gathered once a step | sharded |
+| `full_shard` | sharded; each block gathered for each pass | sharded |
+| `hybrid_shard` | as `full_shard` inside a node, replicated over nodes | the same |
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+from libs.parallel.mesh import Mesh
+from libs.parallel.model import LossFunction, Objective, ParallelModel
+from libs.parallel.shards import allocate, move_buffers
+
+Sharding = Literal["replicate", "no_shard", "shard_grad_op", "full_shard", "hybrid_shard"]
+
+
+def data_parallel(
+    model: nn.Module,
+    blocks: Iterable[nn.Module],
+    mesh: Mesh,
+    sharding: Sharding = "replicate",
+    dtype: torch.dtype = torch.float32,
+    *,
+    offload: bool = False,
+) -> ParallelModel:
+    """Spread `model` over the data-parallel ranks. Parameters on the meta device get memory but no values.
+
+    `blocks` are the units that FSDP2 gathers, in `dtype`. `offload` keeps the shards and the optimizer's
+    step on the CPU.
+    """
+    if offload or (mesh.dp_cp.size > 1 and sharding != "replicate"):
+        return _Sharded(model, blocks, mesh, sharding, dtype, offload)
+    allocate(model, mesh.device)
+    return _Replicated(model, mesh) if mesh.dp_cp.size > 1 else ParallelModel(model, mesh)
+
+
+class _Replicated(ParallelModel):
+    wrapped: DistributedDataParallel
+
+    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
+        super().__init__(module, mesh)
+        self.gradient_divisor = mesh.dp_cp.size
+        self.wrapped = DistributedDataParallel(
+            module,
+            process_group=mesh.dp_cp.group,
+            # Every rank fills its own copy, from the seed or from a file.
+            init_sync=False,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            # This also stops DDP from reordering its buckets after a process's first step, which would
+            # change the order of summation and keep a resumed run from repeating bit for bit.
+            find_unused_parameters=mesh.device.type == "cpu",
+        )
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last else self.wrapped.no_sync()
+
+
+class _Sharded(ParallelModel):
+    module: Any  # `fully_shard` adds its methods at run time.
+
+    def __init__(
+        self,
+        module: nn.Module,
+        blocks: Iterable[nn.Module],
+        mesh: Mesh,
+        sharding: Sharding,
+        dtype: torch.dtype,
+        offload: bool,
+    ) -> None:
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+        super().__init__(module, mesh)
+        self.gradient_divisor = mesh.dp_cp.size
+        self._stays_gathered = sharding not in ("full_shard", "hybrid_shard")
+        self._units = [*blocks, module]  # The root takes what is left, so tied weights land in one unit.
+        options: dict[str, Any] = {
+            "mesh": _fsdp_mesh(mesh, sharding),
+            # Inputs keep their types: per-target weights and RoPE's angles must not be rounded.
+            "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy(),
+        }
+        for block in self._units[:-1]:
+            fully_shard(block, reshard_after_forward=not self._stays_gathered, **options)
+        fully_shard(module, reshard_after_forward=False, **options)
+        allocate(module, torch.device("cpu") if offload else mesh.device)
+        move_buffers(module, mesh.device)
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        # Gradients are reduce-scattered after every pass, or they would not be sharded at all.
+        self.module.set_is_last_backward(last)
+        if self._stays_gathered:
+            self.module.set_reshard_after_backward(last)
+        yield
+
+    def forward_only(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        super().forward_only(micro_batches, loss_fn, objective)
+        for unit in self._units:  # No backward follows to do it.
+            unit.reshard()  # type: ignore[operator]
+
+
+def _fsdp_mesh(mesh: Mesh, sharding: Sharding) -> DeviceMesh:
+    if sharding == "hybrid_shard":
+        return mesh.hybrid_device_mesh()
+    if sharding in ("no_shard", "replicate"):
+        return mesh.hybrid_device_mesh(ranks_per_copy=1)
+    return mesh.device_mesh("dp_cp")

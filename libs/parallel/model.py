@@ -1,0 +1,86 @@
+"""How a model is spread over the mesh, as far as a training step needs to know."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from libs.parallel.mesh import Mesh
+from libs.parallel.shards import is_dtensor
+
+LossFunction = Callable[[nn.Module, dict[str, Any]], Any]
+"""Runs the model on a micro-batch, and returns the loss summed over its trained tokens."""
+Objective = Callable[[Any], Tensor]
+"""Records what a loss function returned, and gives the scalar to differentiate."""
+
+
+class ParallelModel:
+    """A model on one process. Each kind of parallelism overrides the part that it changes."""
+
+    gradient_divisor = 1
+    """What reducing the gradients divides their sum by. The engine multiplies the loss by it."""
+
+    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
+        self.module = module
+        """The bare model. Its parameters' names are a checkpoint's keys, so no layout may change them."""
+        self.wrapped = module
+        """The module to call."""
+        self.mesh = mesh
+
+    def forward_backward(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        """Leave the step's gradients in the parameters, reduced over ranks."""
+        for index, micro_batch in enumerate(micro_batches):
+            with self.accumulating(last=index == len(micro_batches) - 1):
+                objective(loss_fn(self.wrapped, micro_batch)).backward()
+
+    def forward_only(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        for micro_batch in micro_batches:
+            objective(loss_fn(self.module, micro_batch))
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Surrounds one micro-batch's passes. Communication that can wait does so until the `last`."""
+        return nullcontext()
+
+    def copies(self, name: str, parameter: Tensor) -> int:
+        """How many ranks hold the same elements of `parameter` as this one. The global norm counts them once."""
+        copies = self.mesh.world_size // self.mesh.pp.size
+        if is_dtensor(parameter):
+            for size, placement in zip(parameter.device_mesh.shape, parameter.placements, strict=True):
+                copies //= 1 if placement.is_replicate() else size
+        return copies
+
+    def checkpoint_views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """How a parameter, or optimizer state of its shape, appears in a checkpoint: views, by key."""
+        return {name: tensor}
+
+
+def optimize_blocks(
+    blocks: Iterable[nn.Module], *, activation_checkpointing: bool = False, compile: bool = False
+) -> None:
+    """Recompute and compile each block, in place, so that no parameter changes its name.
+
+    Equal blocks share one compiled graph, and FSDP2's communication stays outside it.
+    """
+    for block in blocks:
+        forward = block.forward
+        if compile:
+            forward = torch.compile(forward)
+        if activation_checkpointing:
+            forward = partial(_recomputed, forward)
+        if compile or activation_checkpointing:
+            block.forward = forward  # type: ignore[method-assign]
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
