@@ -1,0 +1,143 @@
+"""A training step under any mix of data, pipeline, context and tensor parallelism.
+
+The passes belong to the pipeline, or to DDP or FSDP2. What is left is one rule: wherever several ranks hold the
+same weights and computed different parts of their gradient, the parts are summed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from libs.parallel.context import split_sequences
+from libs.parallel.data import Sharding, data_parallel
+from libs.parallel.mesh import Mesh
+from libs.parallel.model import LossFunction, Objective, ParallelModel
+from libs.parallel.pipeline import Pipeline, PipelineEngine, Stage
+from libs.parallel.shards import allocate, local, whole
+
+# Smaller gradients travel together, because a collective's latency would outweigh them.
+_SMALL_ELEMENTS = 2**16
+
+
+class Combined(ParallelModel):
+    """This rank's `stages`, each already cut by tensor parallelism, as one model. Gives them memory.
+
+    `blocks_of(stage_module)` are the units that FSDP2 gathers. `width` is that of the activations between stages.
+    `tied` names the parameter, if any, that the first stage and the last both hold.
+    """
+
+    def __init__(
+        self,
+        stages: dict[Stage, nn.Module],
+        blocks_of: Callable[[Any], Iterable[nn.Module]],
+        mesh: Mesh,
+        *,
+        fsdp: bool,
+        pp_engine: PipelineEngine,
+        dtype: torch.dtype,
+        width: int,
+        tied: str | None,
+    ) -> None:
+        # DDP takes neither DTensors nor a backward pass for an earlier forward. There, replicas are summed below.
+        has_engine = fsdp or mesh.tp.size == mesh.pp.size == 1
+        # A stage would gather its weights anew for each of many micro-batches, so it keeps them for the step.
+        sharding: Sharding = "replicate" if not fsdp else "shard_grad_op" if mesh.pp.size > 1 else "full_shard"
+
+        def distribute(stage_module: nn.Module, root: nn.Module) -> ParallelModel:
+            if has_engine:
+                return data_parallel(root, blocks_of(stage_module), mesh, sharding, dtype)
+            allocate(root, mesh.device)
+            return ParallelModel(root, mesh)
+
+        if mesh.pp.size > 1:
+            self._passes: ParallelModel = Pipeline(stages, mesh, pp_engine, width, dtype, distribute)
+        else:
+            (model,) = stages.values()
+            self._passes = distribute(model, model)
+        super().__init__(self._passes.module, mesh)
+        self.gradient_divisor = self._passes.gradient_divisor
+        self._tied = tied if mesh.pp.size > 1 else None
+
+        # In this order, every copy of a weight gets its gradient from the same last sum, and so the same bits.
+        parameters: dict[str, Any] = dict(self.module.named_parameters())
+        self._sums: list[tuple[list[nn.Parameter], dist.ProcessGroup]] = []
+        if mesh.dp_cp.group and not has_engine:
+            self._sums.append((list(parameters.values()), mesh.dp_cp.group))
+        if mesh.tp.group:
+            self._sums.append(([p for p in parameters.values() if p.placements[-1].is_replicate()], mesh.tp.group))
+        if self._tied:
+            ends = _pipeline_ends(mesh)
+            if self._tied in parameters:
+                self._sums.append(([parameters[self._tied]], ends))
+
+    def forward_backward(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        for parameters, group in self._sums:  # Gradients from an earlier call are about to be summed again.
+            for gradient in _local_gradients(parameters):
+                gradient.div_(group.size())
+        self._passes.forward_backward(self._our_positions(micro_batches), loss_fn, objective)
+        for parameters, group in self._sums:
+            _sum(_local_gradients(parameters), group)
+
+    def forward_only(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        self._passes.forward_only(self._our_positions(micro_batches), loss_fn, objective)
+
+    def copies(self, name: str, parameter: Tensor) -> int:
+        return super().copies(name, parameter) * (2 if name == self._tied else 1)
+
+    def whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter of the whole model, one at a time, on rank 0. Every rank must iterate to the end."""
+        mesh, parameters = self.mesh, dict(self.module.named_parameters())
+        shapes_by_rank = mesh.gather({name: tuple(parameter.shape) for name, parameter in parameters.items()})
+        holders: dict[str, int] = {}
+        for rank, shapes in enumerate(shapes_by_rank):
+            holders = dict.fromkeys(shapes, rank) | holders
+        for name, holder in sorted(holders.items(), key=lambda item: item[1]):
+            tensor = whole(parameters[name]) if name in parameters else None
+            if mesh.is_main:
+                if tensor is None:
+                    tensor = torch.empty(shapes_by_rank[holder][name])
+                    dist.recv(tensor, holder, group=mesh.host_group)
+                yield name, tensor
+            elif mesh.rank == holder and tensor is not None:
+                dist.send(tensor.cpu().contiguous(), 0, group=mesh.host_group)
+            # Rank 0 writes as it goes. The others wait here, where no GPU collective can time out.
+            mesh.barrier()
+
+    def _our_positions(self, micro_batches: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
+        if self.mesh.cp.size == 1:
+            return micro_batches
+        return [split_sequences(micro_batch, self.mesh.cp) for micro_batch in micro_batches]
+
+
+def _local_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def _sum(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
+    """All-reduce in place."""
+    in_place = [gradient.numel() > _SMALL_ELEMENTS and gradient.is_contiguous() for gradient in gradients]
+    large = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if alone]
+    small = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if not alone]
+    transfers = [dist.all_reduce(gradient, group=group, async_op=True) for gradient in large]
+    if small:
+        flat = torch.cat([gradient.flatten() for gradient in small])
+        dist.all_reduce(flat, group=group)
+        for gradient, total in zip(small, flat.split([gradient.numel() for gradient in small]), strict=True):
+            gradient.copy_(total.view_as(gradient))
+    for transfer in transfers:
+        transfer.wait()
+
+
+def _pipeline_ends(mesh: Mesh) -> Any:
+    """The group of this pipeline's first rank and its last. Every rank must make the call."""
+    if mesh.pp.size == 2:
+        return mesh.pp.group
+    pairs = sorted(set(mesh.gather((mesh.pp.ranks[0], mesh.pp.ranks[-1]))))
+    return dist.new_subgroups_by_enumeration([list(pair) for pair in pairs])[0]

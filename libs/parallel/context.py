@@ -1,0 +1,207 @@
+"""Context parallelism: each rank holds a part of every sequence.
+
+Only attention looks across positions, so only attention changes. Queries stay where they are, while keys and
+values travel round a ring of ranks. Each visit gives attention over one block of keys, and the blocks'
+log-sum-exps say how to weigh them, so the result is exact (Liu et al., 2023, arXiv 2310.01889).
+
+With contiguous parts, a causal mask would give the last rank twice the average work. So a sequence is cut into
+two chunks per rank, and dealt out and back. With four ranks:
+
+    chunk   0 1 2 3 4 5 6 7
+    rank    0 1 2 3 3 2 1 0
+
+Now every visit costs every rank the same half of a block: see `_visible`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from libs.parallel.mesh import Axis
+
+aten = torch.ops.aten
+
+
+def zigzag_positions(seq_len: int, cp: Axis, device: torch.device) -> Tensor:
+    """The positions that this rank holds: [seq_len / cp.size]."""
+    chunks = torch.arange(seq_len, device=device).view(2 * cp.size, -1)
+    return torch.cat([chunks[cp.rank], chunks[-1 - cp.rank]])
+
+
+def split_sequences(micro_batch: dict[str, Tensor], cp: Axis) -> dict[str, Tensor]:
+    """This rank's columns of each [rows, seq_len] tensor, and their `position_ids`."""
+    input_ids = micro_batch["input_ids"]
+    positions = zigzag_positions(input_ids.shape[1], cp, input_ids.device)
+    return {"position_ids": positions} | {key: value[:, positions] for key, value in micro_batch.items()}
+
+
+class RingAttention(nn.Module):
+    """Causal attention over sequences that `split_sequences` has spread over `cp`."""
+
+    def __init__(self, cp: Axis) -> None:
+        super().__init__()
+        assert cp.group is not None, "A ring needs at least two ranks."
+        self.group_name = cp.group.group_name
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """q and the result: [rows, heads, positions, head_dim]. k and v may have fewer heads."""
+        head_dim = q.shape[-1]
+        if padding := -head_dim % 8:  # CUDA's kernels load eight channels at once. Zeros change no score.
+            q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
+        return _ring_attention(q, k, v, head_dim**-0.5, self.group_name)[0][..., :head_dim]
+
+
+def _visible(rank: int, source: int, length: int) -> tuple[slice, slice, bool]:
+    """Which of `rank`'s queries see which of `source`'s keys, and whether through a causal mask."""
+    everything, early, late = slice(None), slice(length // 2), slice(length // 2, None)
+    if source == rank:
+        return everything, everything, True
+    if source < rank:  # Its early chunk comes before both of ours, and its late chunk after both.
+        return everything, early, False
+    return late, everything, False  # Both of its chunks lie between ours.
+
+
+def _pass_on(tensor: Tensor, group: dist.ProcessGroup) -> Callable[[], Tensor]:
+    """Start sending to the next rank. Calling the result waits for what the previous rank sent."""
+    rank, size = group.rank(), group.size()
+    received = torch.empty_like(tensor)
+    # NCCL runs sends and receives in order, so a ring that posted them one by one would wait on itself.
+    transfers = dist.batch_isend_irecv(
+        [
+            dist.P2POp(dist.isend, tensor, group=group, group_peer=(rank + 1) % size),
+            dist.P2POp(dist.irecv, received, group=group, group_peer=(rank - 1) % size),
+        ]
+    )
+
+    def wait() -> Tensor:
+        while transfers:
+            transfers.pop().wait()
+        return received
+
+    return wait
+
+
+def _visits(k: Tensor, v: Tensor, group: dist.ProcessGroup) -> Iterator[tuple[Tensor, slice, slice, bool]]:
+    """Every rank's stacked keys and values in turn. The next travel while the caller computes on these."""
+    kv = torch.stack([k, v]).contiguous()
+    rank, size = group.rank(), group.size()
+    for hop in range(size):
+        arrival = _pass_on(kv, group) if hop < size - 1 else None
+        yield kv, *_visible(rank, (rank - hop) % size, k.shape[2])
+        if arrival:
+            kv = arrival()
+
+
+# As custom ops, the two passes are single nodes to torch.compile, which cannot trace sends and receives.
+@torch.library.custom_op("ladle::ring_attention", mutates_args=())
+def _ring_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, group_name: str) -> tuple[Tensor, Tensor]:
+    # Positions before heads in memory, as the output projection reads them.
+    out = torch.zeros_like(q.transpose(1, 2), dtype=torch.float32, memory_format=torch.contiguous_format)
+    out = out.transpose(1, 2)
+    lse = torch.full(q.shape[:3], -torch.inf, dtype=torch.float32, device=q.device)
+    for kv, queries, keys, causal in _visits(k, v, _group(group_name)):
+        block = attend_block(q[:, :, queries], kv[0, :, :, keys], kv[1, :, :, keys], causal, scale)
+        merge_block(out[:, :, queries], lse[:, :, queries], *block)
+    return out.to(q.dtype), lse
+
+
+@torch.library.custom_op("ladle::ring_attention_backward", mutates_args=())
+def _ring_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, group_name: str
+) -> tuple[Tensor, Tensor]:
+    group = _group(group_name)
+    dq = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
+    arrival = None
+    for kv, queries, keys, causal in _visits(k, v, group):
+        ours = (x[:, :, queries] for x in (grad, q, out, lse))
+        block_dq, block_dk, block_dv = attend_block_backward(*ours, *kv[:, :, :, keys], causal, scale)
+        dq[:, :, queries] += block_dq
+        # A block's gradient follows it round the ring, one visit behind, so that its trip is hidden too.
+        dkv = arrival() if arrival else torch.zeros_like(kv, dtype=torch.float32)
+        dkv[0, :, :, keys] += block_dk
+        dkv[1, :, :, keys] += block_dv
+        arrival = _pass_on(dkv, group)
+    assert arrival is not None
+    return dq.to(q.dtype), arrival().to(k.dtype)  # The last hop brings our own block's gradient home.
+
+
+@_ring_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, scale: float, group_name: str) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.transpose(1, 2).shape).transpose(1, 2), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+@_ring_attention_backward.register_fake
+def _(grad: Tensor, q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(2, *k.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
+    ctx.scale, ctx.group_name = inputs[3:]
+
+
+def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    dq, dkv = _ring_attention_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.group_name)
+    return dq, dkv[0], dkv[1], None, None
+
+
+_ring_attention.register_autograd(_backward, setup_context=_save)
+
+
+def _group(name: Any) -> dist.ProcessGroup:
+    """An op's arguments cannot be process groups, so they go by name, as in torch's own collective ops."""
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def merge_block(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
+    """Extend attention over the keys so far (`out`, `lse`: fp32, changed in place) by one more block of keys."""
+    share = torch.sigmoid(block_lse - lse)  # The new block's part of the softmax's mass.
+    out.lerp_(block_out.float(), share.unsqueeze(-1))
+    lse.copy_(torch.logaddexp(lse, block_lse))
+
+
+# `scaled_dot_product_attention` keeps the log-sum-exp to itself, so these two call the kernels behind it.
+def attend_block(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """Attention over one block of keys, and its log-sum-exp: [rows, heads, queries]."""
+    if not q.is_cuda:
+        return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
+    if _has_flash(q):
+        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)
+    return out, lse[..., : q.shape[2]]  # The kernel pads it to a multiple of 32.
+
+
+def attend_block_backward(
+    grad: Tensor, q: Tensor, out: Tensor, lse: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One block's part of dq, and its dk and dv. `out` and `lse` are those of attention over *all* blocks."""
+    if not q.is_cuda:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad, q, k, v, out, lse.contiguous(), 0.0, causal, scale=scale
+        )
+    # These kernels take for granted the memory layout that their forward passes write.
+    grad, out = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (grad, out))
+    if _has_flash(q):
+        no_dropout = torch.empty(2, dtype=torch.uint64, device=q.device)
+        lengths = (None, None, q.shape[2], k.shape[2])
+        return aten._scaled_dot_product_flash_attention_backward(
+            grad, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, no_dropout, no_dropout, scale=scale
+        )
+    kv_heads, no_dropout = k.shape[1], torch.zeros((), dtype=torch.int64)
+    k, v = (x.repeat_interleave(q.shape[1] // kv_heads, dim=1) for x in (k, v))
+    lse = F.pad(lse, (0, -q.shape[2] % 32), value=torch.inf).contiguous()
+    wanted = [True, True, True, False]
+    dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+        grad, q, k, v, None, out, lse, no_dropout, no_dropout, 0.0, wanted, causal, scale=scale
+    )
+    return dq, dk.unflatten(1, (kv_heads, -1)).sum(2), dv.unflatten(1, (kv_heads, -1)).sum(2)
+
+
+def _has_flash(q: Tensor) -> bool:
+    """FlashAttention needs 16-bit inputs and Ampere or later. The memory-efficient kernel takes the rest."""
+    return q.element_size() == 2 and q.shape[-1] <= 192 and torch.cuda.get_device_capability(q.device)[0] >= 8

@@ -1,0 +1,192 @@
+"""Pipeline parallelism: each rank holds some of the layers, and micro-batches flow through the ranks.
+
+torch.distributed.pipelining does the sending and the waiting. Its schedules differ in the order of the passes.
+With two ranks, four micro-batches, and backward passes in brackets:
+
+    afab   rank 0   0 1 2 3 . . [0] [1] [2] [3]       all forward, then all backward:
+           rank 1   . 0 1 2 3 [0] [1] [2] [3] .       every micro-batch's activations are alive at once
+
+    1f1b   rank 0   0 1 . [0] 2 [1] 3 [2] . [3]       as much idle time, but a rank holds the
+           rank 1   . 0 [0] 1 [1] 2 [2] 3 [3] .       activations of at most pp_size micro-batches
+
+`interleaved` is 1f1b with several shorter stages to a rank, so the pipeline fills and drains that much faster
+(Narayanan et al., 2021, arXiv 2104.04473).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from libs.parallel.mesh import Mesh
+from libs.parallel.model import LossFunction, Objective, ParallelModel
+
+PipelineEngine = Literal["afab", "1f1b", "interleaved"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Consecutive layers. Stage i runs on pipeline rank i % pp_size."""
+
+    index: int
+    layers: range
+    first: bool
+    """It also embeds the tokens."""
+    last: bool
+    """It also computes the loss."""
+
+
+def split_layers(layers: int, stages: int, embedding_cost: float = 0.0, head_cost: float = 0.0) -> list[Stage]:
+    """The split whose dearest stage, which sets the pace of all, is cheapest. Costs are counted in layers."""
+    counts, costs = [0] * stages, [0.0] * stages
+    costs[0] += embedding_cost
+    costs[-1] += head_cost
+    for _ in range(layers):
+        # Ties go to later stages, which keep fewer micro-batches' activations.
+        cheapest = min(reversed(range(stages)), key=lambda index: costs[index] + counts[index])
+        counts[cheapest] += 1
+    starts = [0, *accumulate(counts)]
+    return [Stage(i, range(starts[i], starts[i + 1]), i == 0, i == stages - 1) for i in range(stages)]
+
+
+def schedule_length(engine: PipelineEngine, micro_batches: int, pp_size: int) -> int:
+    """The least number of micro-batches, from `micro_batches` up, that torch's schedule accepts."""
+    if engine == "1f1b":
+        return max(micro_batches, pp_size)
+    while engine == "interleaved" and micro_batches % max(1, micro_batches // pp_size):
+        micro_batches += 1
+    return micro_batches
+
+
+class Pipeline(ParallelModel):
+    """Runs this rank's stages.
+
+    A stage's module is called as `module(**micro_batch, hidden=...)`, with None for the first. All but the last
+    return the next one's `hidden`: [rows, seq / tp, width]. Each names its parameters as the whole model does.
+    `distribute(stage_module, root)` gives a stage its memory, and may make `root` an FSDP2 root.
+    """
+
+    def __init__(
+        self,
+        stages: dict[Stage, nn.Module],
+        mesh: Mesh,
+        engine: PipelineEngine,
+        width: int,
+        dtype: torch.dtype,
+        distribute: Callable[[nn.Module, nn.Module], ParallelModel],
+    ) -> None:
+        super().__init__(_union(list(stages.values())), mesh)
+        self._engine, self._width, self._dtype = engine, width, dtype
+        self._runners = [_StageRunner(stage, module, dtype) for stage, module in stages.items()]
+        for runner in self._runners:
+            self.gradient_divisor = distribute(runner.module, runner).gradient_divisor
+        self._schedule: Any = None
+        self._schedule_fits: tuple[Any, ...] = ()
+        # NCCL sets a group up in its first call, which all members must make. A send involves only two.
+        dist.all_reduce(torch.zeros(1, device=mesh.device), group=mesh.pp.group)
+
+    def forward_backward(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        self._run(micro_batches, loss_fn, objective, training=True)
+
+    def forward_only(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        self._run(micro_batches, loss_fn, objective, training=False)
+        for runner in self._runners:
+            for module in runner.modules():
+                if hasattr(module, "reshard"):  # FSDP2 keeps weights gathered for a backward pass.
+                    module.reshard()  # type: ignore[operator]
+
+    def _run(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective, training: bool
+    ) -> None:
+        length = schedule_length(self._engine, len(micro_batches), self.mesh.pp.size)
+        rows, seq_len = micro_batches[0]["input_ids"].shape
+        shape = (rows, seq_len // self.mesh.tp.size, self._width)
+        # A schedule owns a receive buffer for each micro-batch, so a short step or an evaluation needs another.
+        if self._schedule_fits != (length, shape, training):
+            self._schedule_fits = (length, shape, training)
+            self._schedule = self._new_schedule(length, shape)
+        for runner in self._runners:
+            runner.step = _Step(micro_batches, loss_fn, objective, shape, self.mesh.device)
+        # The schedule cuts its arguments into micro-batches. Ours are cut already, so it gets their numbers.
+        numbers = torch.arange(length)
+        inputs = [numbers] if self._runners[0].stage.first else []
+        run = self._schedule.step if training else self._schedule.eval
+        run(*inputs, number=numbers, target=numbers, return_outputs=False)
+
+    def _new_schedule(self, length: int, shape: tuple[int, ...]) -> Any:
+        from torch.distributed import pipelining
+
+        # Told what crosses each boundary, torch need not find out by running the model once more.
+        number = torch.empty(1, dtype=torch.int64, device="meta")
+        hidden = torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
+        loss = torch.empty((), device="meta", requires_grad=True)
+        stages: list[Any] = [
+            pipelining.PipelineStage(
+                runner,
+                runner.stage.index,
+                num_stages=len(self._runners) * self.mesh.pp.size,
+                device=self.mesh.device,
+                input_args=(number if runner.stage.first else hidden,),
+                output_args=(loss if runner.stage.last else hidden,),
+                group=self.mesh.pp.group,
+            )
+            for runner in self._runners
+        ]
+        # The last stage's output is the loss, and is already divided by the step's tokens.
+        options: dict[str, Any] = {"loss_fn": lambda output, target: output, "scale_grads": False}
+        if self._engine == "interleaved":
+            return pipelining.ScheduleInterleaved1F1B(stages, length, **options)
+        schedule = pipelining.Schedule1F1B if self._engine == "1f1b" else pipelining.ScheduleGPipe
+        return schedule(stages[0], length, **options)
+
+
+@dataclass
+class _Step:
+    micro_batches: Sequence[dict[str, Any]]
+    loss_fn: LossFunction
+    objective: Objective
+    hidden_shape: tuple[int, ...]
+    device: torch.device
+
+
+class _StageRunner(nn.Module):
+    """What torch's schedule calls. The loss is computed in here, where FSDP2 has the head gathered."""
+
+    step: _Step
+
+    def __init__(self, stage: Stage, module: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.stage, self.module, self.dtype = stage, module, dtype
+
+    def forward(self, received: Tensor, number: Tensor) -> Tensor:
+        step, hidden = self.step, None if self.stage.first else received
+        if int(number) >= len(step.micro_batches):  # It only fills the schedule up: compute and add nothing.
+            if hidden is None:
+                hidden = torch.zeros(step.hidden_shape, dtype=self.dtype, device=step.device, requires_grad=True)
+            return (hidden * 0).float().sum() if self.stage.last else hidden * 0
+        micro_batch = step.micro_batches[int(number)]
+        rest_of_model: Any = partial(self.module, hidden=hidden)
+        if self.stage.last:
+            return step.objective(step.loss_fn(rest_of_model, micro_batch))
+        with torch.autocast(step.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return rest_of_model(**micro_batch).contiguous()
+
+
+def _union(modules: list[nn.Module]) -> nn.Module:
+    """One tree with all the stages' submodules, each under the name that it has in the whole model."""
+    if len(modules) == 1:
+        return modules[0]
+    union = nn.Module()
+    children = [dict(module.named_children()) for module in modules]
+    for name in dict.fromkeys(name for named in children for name in named):
+        union.add_module(name, _union([named[name] for named in children if name in named]))
+    return union

@@ -1,0 +1,27 @@
+from itertools import product
+
+import pytest
+
+from libs.parallel import schedule_length, split_layers
+
+
+@pytest.mark.parametrize(
+    ("layers", "stages", "embedding", "head"),
+    [(7, 3, 0, 0), (30, 4, 1, 7.5), (5, 2, 0.1, 0.1), (4, 4, 1, 9), (8, 1, 1, 2), (12, 4, 0.3, 2.2)],
+)
+def test_no_split_has_a_cheaper_slowest_stage(layers, stages, embedding, head):
+    def slowest(counts):
+        return max(n + embedding * (i == 0) + head * (i == stages - 1) for i, n in enumerate(counts))
+
+    split = split_layers(layers, stages, embedding, head)
+    assert [layer for stage in split for layer in stage.layers] == list(range(layers))
+    assert [stage.first for stage in split] == [stage.last for stage in reversed(split)]
+    others = product(range(layers + 1), repeat=stages - 1)
+    best = min(slowest([*counts, layers - sum(counts)]) for counts in others if sum(counts) <= layers)
+    assert slowest([len(stage.layers) for stage in split]) == pytest.approx(best)
+
+
+def test_schedules_are_filled_up_only_as_far_as_torch_demands():
+    assert [schedule_length("afab", n, 4) for n in (1, 5)] == [1, 5]
+    assert [schedule_length("1f1b", n, 4) for n in (1, 4, 5)] == [4, 4, 5]
+    assert [schedule_length("interleaved", n, 4) for n in (3, 8, 9, 10, 13)] == [3, 8, 10, 10, 15]
