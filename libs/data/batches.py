@@ -42,6 +42,8 @@ class Batch:
     """Sequences or examples over all ranks."""
     input_tokens: int
     """Tokens over all ranks, trained or not."""
+    computed_tokens: int | None = None
+    """Those that the model runs on, where sharing prefixes makes them fewer."""
 
 
 class Batches(Protocol):

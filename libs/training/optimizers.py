@@ -1,0 +1,166 @@
+"""AdamW, Adafactor and Muon, each giving the same update on shards as on one process."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from libs.parallel import local, local_slices, whole
+from libs.parallel.shards import is_dtensor
+from libs.training.settings import TrainSettings
+
+# The quintic that torch's Muon uses: five rounds take every singular value to between about 0.7 and 1.2.
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_ROUNDS = 5
+# Matrices of one shape are orthogonalised together, up to this many elements at a time.
+_MUON_BATCH_ELEMENTS = 2**26
+
+
+def build_optimizer(model: nn.Module, settings: TrainSettings) -> Optimizer:
+    """The optimizer that the settings name, over the parameters that train. Build it after sharding."""
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    rate, decay = settings.learning_rate, settings.weight_decay
+
+    def groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
+        parameters = list(parameters)
+        return [
+            {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": decay},
+            {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
+        ]
+
+    def adamw(parameters: Iterable[Tensor]) -> Optimizer:
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        return torch.optim.AdamW(groups(parameters), rate, betas, settings.adam_eps, fused=True)
+
+    if settings.optimizer == "adamw":
+        return adamw(trained.values())
+    if settings.optimizer == "adafactor":
+        options = {"beta2_decay": settings.adafactor_beta2_decay, "foreach": not settings.adafactor_low_memory}
+        return WholeMatrices(torch.optim.Adafactor(groups(trained.values()), rate, **options))  # type: ignore[arg-type]
+
+    # A table of tokens is no linear map between hidden states, so orthogonalising its update means nothing.
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    hidden = {
+        name: parameter
+        for name, parameter in trained.items()
+        if parameter.ndim == 2 and id(parameter) not in tables and "lm_head" not in name and "embed" not in name
+    }
+    dtype = torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
+    muon = Muon([{"params": list(hidden.values())}], rate, settings.muon_momentum, decay, dtype)
+    return _Joint(muon, adamw(parameter for name, parameter in trained.items() if name not in hidden))
+
+
+class Muon(Optimizer):
+    """Nesterov momentum, orthogonalised, then scaled to the size of an AdamW update so that one rate serves both.
+
+    This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, except that it is right on shards, takes
+    equal shapes in one batch, and orthogonalises in `dtype`: torch's always rounds to bf16, which magnifies
+    the differences between layouts and which many CPUs only emulate.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self._dtype = dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_shape[parameter.shape].append(parameter)
+            for shape, parameters in by_shape.items():
+                count = max(1, _MUON_BATCH_ELEMENTS // shape.numel())
+                for start in range(0, len(parameters), count):
+                    self._step_batch(parameters[start : start + count], group)
+
+    def _step_batch(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        directions = []
+        for parameter in parameters:
+            state = self.state[parameter]
+            if not state:
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+            state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
+            directions.append(whole(parameter.grad.lerp(state["momentum_buffer"], group["momentum"]).to(self._dtype)))
+        updates = _orthogonalize(torch.stack(directions))
+        step_size = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
+        for parameter, update in zip(parameters, updates, strict=True):
+            shard = local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+            shard.sub_(update[local_slices(parameter)].to(shard.device), alpha=step_size)
+
+
+def _orthogonalize(matrices: Tensor) -> Tensor:
+    """matrices: [count, rows, columns], each taken to nearly U Vᵀ of its singular value decomposition."""
+    a, b, c = _NEWTON_SCHULZ
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(_NEWTON_SCHULZ_ROUNDS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class _Joint(Optimizer):
+    """Optimizers over different parameters, as one: it shares their groups and holds their state."""
+
+    def __init__(self, *parts: Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self._parts = parts
+        for part in parts:
+            self.state.update(part.state)
+            part.state = self.state
+
+    def step(self) -> None:  # type: ignore[override]
+        for part in self._parts:
+            part.step()
+
+
+class WholeMatrices(_Joint):
+    """Makes an optimizer that needs whole matrices right on shards.
+
+    Each sharded parameter in turn is gathered, with its gradient and its state, stepped on every rank, and cut
+    up again. So only one is ever whole.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if plain := [parameter for parameter in group["params"] if not is_dtensor(parameter)]:
+                self._step_only(group, plain, self.state)
+            for parameter in group["params"]:
+                if is_dtensor(parameter) and parameter.grad is not None:
+                    self._step_gathered(group, parameter)
+
+    def _step_gathered(self, group: dict[str, Any], parameter: Any) -> None:
+        gathered = nn.Parameter(whole(parameter))
+        gathered.grad = whole(parameter.grad)
+        kept, mine = self.state[parameter], local_slices(parameter)
+        state = {key: whole(value) if is_dtensor(value) else value for key, value in kept.items()}
+        self._step_only(group, [gathered], defaultdict(dict, {gathered: state}))
+        local(parameter).copy_(gathered[mine])
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                if key not in kept:
+                    kept[key] = torch.empty_like(parameter, dtype=value.dtype)
+                local(kept[key]).copy_(value[mine])
+            else:
+                kept[key] = value
+
+    def _step_only(self, group: dict[str, Any], parameters: list[Any], state: Any) -> None:
+        (optimizer,) = self._parts
+        optimizer.param_groups, optimizer.state = [group | {"params": parameters}], state
+        optimizer.step()

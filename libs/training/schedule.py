@@ -1,0 +1,46 @@
+"""Learning-rate schedules, as factors on each parameter group's own rate."""
+
+import math
+from dataclasses import dataclass
+
+from libs.errors import UserError
+from libs.training.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A linear rise from 0, then a constant or a decay. It holds no state, so resuming cannot shift it."""
+
+    kind: str
+    total_steps: int
+    warmup_steps: int = 0
+    decay_steps: int = 0
+    """The decay covers this many steps, at the end."""
+    min_ratio: float = 0.0
+
+    @classmethod
+    def of(cls, settings: TrainSettings, total_steps: int) -> "Schedule":
+        warmup = settings.warmup_steps or int(total_steps * (settings.warmup_ratio or 0))
+        decay = 0 if settings.lr_scheduler == "constant" else max(0, total_steps - warmup)
+        if settings.lr_scheduler == "wsd":
+            if (settings.decay_steps or 0) > decay:
+                raise UserError(
+                    f"--decay_steps {settings.decay_steps} and {warmup} warm-up steps do not fit in the run's "
+                    f"{total_steps} steps. Use at most {decay}."
+                )
+            decay = settings.decay_steps or min(decay, total_steps // 5)
+        return cls(settings.lr_scheduler, total_steps, warmup, decay, settings.min_lr_ratio)
+
+    @property
+    def last_stable_step(self) -> int | None:
+        """The last step before wsd's decay: the checkpoint from which a longer run goes on at full rate."""
+        return self.total_steps - self.decay_steps if self.kind == "wsd" else None
+
+    def __call__(self, step: int) -> float:
+        """The factor for `step`, counted from 1."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return done / self.warmup_steps
+        progress = max(0, done - (self.total_steps - self.decay_steps)) / max(1, self.decay_steps)
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.kind == "cosine" else 1 - progress
+        return self.min_ratio + (1 - self.min_ratio) * left

@@ -1,0 +1,56 @@
+"""What a run is about to do: its parameters, tokens and memory. `--dry_run` prints this and stops."""
+
+import re
+
+import torch
+
+from libs.data import Batch
+from libs.training.engine import Engine
+
+_STATE_COPIES = {"adamw": 2, "muon": 1, "adafactor": 0}
+
+
+def count_parameters(engine: Engine) -> tuple[int, int]:
+    """How many there are over all ranks, and how many of them train. Every rank must call it."""
+    parameters = dict(engine.module.named_parameters())
+    mine = {
+        name: (shape.numel(), parameters[name].requires_grad) for name, (shape, _) in engine.parameter_sizes().items()
+    }
+    every = {name: entry for part in engine.mesh.gather(mine) for name, entry in part.items()}.values()
+    return sum(count for count, _ in every), sum(count for count, trains in every if trains)
+
+
+def describe_plan(engine: Engine, batch: Batch, total_steps: int, steps_per_epoch: int) -> str:
+    """Tokens and memory, from the first batch and the largest rank. Every rank must call it."""
+    memory = max(engine.mesh.gather(_estimate_memory(engine)), key=lambda parts: sum(parts.values()))
+    parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory.items())
+    return (
+        f"tokens: {batch.input_tokens:,} in the first step ({batch.tokens:,} trained), about "
+        f"{batch.input_tokens * total_steps:,} in {total_steps:,} steps, {total_steps / steps_per_epoch:.2f} epochs\n"
+        f"memory per rank: about {sum(memory.values()) / 2**30:.2f} GiB ({parts})"
+    )
+
+
+def _estimate_memory(engine: Engine) -> dict[str, float]:
+    settings, parameters = engine.settings, dict(engine.module.named_parameters())
+    sizes = engine.parameter_sizes()
+    trained = sum(held for name, (_, held) in sizes.items() if parameters[name].requires_grad)
+    frozen = sum(
+        held * parameters[n].element_size() for n, (_, held) in sizes.items() if not parameters[n].requires_grad
+    )
+
+    # For backward, a block keeps about the input and the output of each of its matrices.
+    widths: dict[str, list[torch.Size]] = {}
+    for name, (shape, _) in sizes.items():
+        if len(shape) == 2 and "experts." not in name and (block := re.search(r"\.(\d+)\.", name)):
+            widths.setdefault(block[1], []).append(shape)
+    kept = [sum(map(sum, shapes)) for shapes in widths.values()]
+    if settings.activation_checkpointing and kept:
+        kept = [max(kept), *(shapes[0][1] for shapes in widths.values())]
+    tokens = settings.micro_batch_size * settings.seq_len
+    return {
+        "weights": 4 * trained + frozen,
+        "gradients": 4 * trained,
+        "optimizer": 4 * trained * _STATE_COPIES[settings.optimizer],
+        "activations": tokens * sum(kept) * settings.compute_dtype.itemsize,
+    }
