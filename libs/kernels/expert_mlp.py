@@ -181,9 +181,7 @@ def _backward(
     """Gradients of hidden and routing (empty unless `inputs`), then of the trained experts, stacked."""
     grad, hidden, routing = grad.contiguous(), hidden.contiguous(), routing.contiguous()
     if not use_triton:
-        return _torch_backward(
-            grad, hidden, routing, gate_up, down, trained, projected, order, offsets, inputs
-        )
+        return _torch_backward(grad, hidden, routing, gate_up, down, trained, projected, order, offsets, inputs)
 
     from libs.kernels import expert_mlp_triton
 
@@ -204,9 +202,7 @@ def _sort_by_expert(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 def _empty_stacks(down: Tensor, experts: int, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     _, width, inner = down.shape
-    return down.new_empty(experts, 2 * inner, width, dtype=dtype), down.new_empty(
-        experts, width, inner, dtype=dtype
-    )
+    return down.new_empty(experts, 2 * inner, width, dtype=dtype), down.new_empty(experts, width, inner, dtype=dtype)
 
 
 def _experts_with_rows(
@@ -269,9 +265,7 @@ def _torch_backward(
     for idle in (offsets[frozen:].diff() == 0).nonzero().flatten().tolist():
         grad_gate_up[idle] = grad_down[idle] = 0
 
-    for expert, rows, firsts, last in _experts_with_rows(
-        gate_up, down, trained, offsets, 0 if inputs else frozen
-    ):
+    for expert, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets, 0 if inputs else frozen):
         grad_out = grad.index_select(0, tokens[rows])
         gate, up = projected[rows].chunk(2, 1)
         silu = F.silu(gate)
