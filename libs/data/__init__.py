@@ -3,8 +3,13 @@
 from libs.data.batches import Batch, Batches, Batching, MicroBatch, prefetch
 from libs.data.builtin import builtin_task, builtin_text
 from libs.data.cache import cache_dir
+from libs.data.fineweb import prepare_lightgpt
 from libs.data.records import BadRecords, Record, read_records
 from libs.data.text_files import read_json, read_text, read_yaml
+from libs.data.token_batches import TokenBatches
+from libs.data.token_data import TokenData
+from libs.data.tokenizer import Tokenizer, saved_tokenizer
+from libs.data.vocabularies import load_tokenizer
 
 __all__ = [
     "BadRecords",
@@ -13,12 +18,18 @@ __all__ = [
     "Batching",
     "MicroBatch",
     "Record",
+    "TokenBatches",
+    "TokenData",
+    "Tokenizer",
     "builtin_task",
     "builtin_text",
     "cache_dir",
+    "load_tokenizer",
     "prefetch",
+    "prepare_lightgpt",
     "read_json",
     "read_records",
     "read_text",
     "read_yaml",
+    "saved_tokenizer",
 ]
