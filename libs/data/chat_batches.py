@@ -1,0 +1,125 @@
+"""A selection of tokenized examples, and the packed steps that are made from it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from libs.data.batches import Batch, Batching
+from libs.data.chat_cache import TRAINED_BIT, TokenizedChats
+from libs.data.forest import Branch, Forest
+from libs.data.order import Order
+from libs.data.packing import pack
+
+_SAMPLED_STEPS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Examples by index, read from the cache when they are asked for.
+
+    An example is usually one record. With `random_concat_ratio` it can be a chain of them.
+    """
+
+    stores: Sequence[TokenizedChats]
+    records: np.ndarray
+    """[records, 2] Each one's store, and its index there."""
+    starts: np.ndarray
+    """[examples + 1] Where each example's records start."""
+    lengths: np.ndarray
+    """[examples] Tokens in each one's longest branch."""
+    seq_len: int
+    share_prefixes: bool
+    weights: Sequence[float] | None = None
+    """The stores' shares of a mix. With them, `records` is sorted by store."""
+    start_token_id: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> list[Branch]:
+        index = range(len(self))[index]
+        chain = self.records[self.starts[index] : self.starts[index + 1]].tolist()
+        branches, *rest = (self.stores[store].branches(record, self.seq_len) for store, record in chain)
+        if rest:
+            tails = [tokens[1:] if tokens[0] == self.start_token_id else tokens for (tokens,) in rest]
+            branches = [np.concatenate([*branches, *tails])]
+        return [Branch(tokens & ~TRAINED_BIT, tokens >= TRAINED_BIT, len(branches)) for tokens in branches]
+
+    def prompt(self, index: int) -> tuple[list[int], list[int]]:
+        """The ids before an example's last trained turn, and that turn's own."""
+        ids, trained, _ = self[index][-1]
+        start = int(np.flatnonzero(trained[1:] & ~trained[:-1])[-1]) + 1
+        return ids[:start].tolist(), ids[start:][trained[start:]].tolist()
+
+    @property
+    def sizes(self) -> list[int]:
+        """How many examples each part of the mix has."""
+        return np.bincount(self.records[self.starts[:-1], 0]).tolist() if self.weights else [len(self)]
+
+    @property
+    def mean_length(self) -> float:
+        """Of the examples that a step draws, so a mix's weights count."""
+        means = [part.mean() for part in np.split(self.lengths, np.cumsum(self.sizes)[:-1])]
+        return float(np.average(means, weights=self.weights))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the tokens themselves: the same examples in another file, or another form, are the same data."""
+        digests = [store.report["digest"] for store in self.stores]
+        digest = hashlib.sha256(repr((digests, self.weights)).encode())
+        for array in (self.records, self.starts, self.lengths):
+            digest.update(array.astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+    def batches(self, batching: Batching) -> "ChatBatches":
+        return ChatBatches(self, batching)
+
+
+class ChatBatches:
+    """Steps of `global_batch_size` examples. A micro-batch is {"forest": Forest}, of at most
+    `micro_batch_size * seq_len` tokens. A batch's `input_tokens` are those computed, after sharing."""
+
+    def __init__(self, examples: Examples, batching: Batching) -> None:
+        self.examples, self.batching = examples, batching
+        self._capacity = batching.micro_batch_size * batching.seq_len
+        if examples.lengths.max() > self._capacity:
+            raise ValueError(f"Examples of up to {examples.lengths.max()} tokens need a longer seq_len.")
+        self._order = Order(examples.sizes, examples.weights, seed=batching.seed, shuffle=batching.shuffle)
+        self._offsets = np.cumsum([0, *examples.sizes])
+
+    @property
+    def fingerprint(self) -> str:
+        return self.examples.fingerprint
+
+    def __len__(self) -> int:
+        return self._order.steps_per_epoch(self.batching.global_batch_size)
+
+    def __getitem__(self, step: int) -> Batch:
+        indices = self.indices(step)
+        branches = [branch for index in indices for branch in self.examples[index]]
+        share = self.examples.share_prefixes
+        packing = pack([branch.ids for branch in branches], self._capacity, self.batching.ranks, share)
+        rows = [[branches[index] for index in row] for row in packing.rows[self.batching.rank]]
+        return Batch(
+            micro_batches=[{"forest": Forest.of(row, share)} for row in rows],
+            tokens=sum(int(np.count_nonzero(branch.trained)) for branch in branches),
+            examples=len(indices),
+            input_tokens=packing.tokens,
+        )
+
+    def indices(self, step: int) -> list[int]:
+        """The examples of a step, over all ranks."""
+        parts, indices = self._order.step(step, self.batching.global_batch_size)
+        return (self._offsets[parts] + indices).tolist()
+
+    def describe_sharing(self) -> str:
+        steps = range(1, min(len(self), _SAMPLED_STEPS) + 1)
+        computed = sum(self[step].input_tokens for step in steps)
+        whole = sum(len(ids) for step in steps for at in self.indices(step) for ids, *_ in self.examples[at])
+        return (
+            f"Sharing prefixes saves {whole - computed:,} of {whole:,} tokens ({1 - computed / whole:.0%}) "
+            f"in the first {len(steps)} step(s)."
+        )
