@@ -80,7 +80,7 @@ class Examples:
 
 class ChatBatches:
     """Steps of `global_batch_size` examples. A micro-batch is {"forest": Forest}, of at most
-    `micro_batch_size * seq_len` tokens. A batch's `input_tokens` are those computed, after sharing."""
+    `micro_batch_size * seq_len` tokens."""
 
     def __init__(self, examples: Examples, batching: Batching) -> None:
         self.examples, self.batching = examples, batching
@@ -107,7 +107,8 @@ class ChatBatches:
             micro_batches=[{"forest": Forest.of(row, share)} for row in rows],
             tokens=sum(int(np.count_nonzero(branch.trained)) for branch in branches),
             examples=len(indices),
-            input_tokens=packing.tokens,
+            input_tokens=sum(len(branch.ids) for branch in branches),
+            computed_tokens=packing.tokens,
         )
 
     def indices(self, step: int) -> list[int]:
@@ -116,9 +117,9 @@ class ChatBatches:
         return (self._offsets[parts] + indices).tolist()
 
     def describe_sharing(self) -> str:
-        steps = range(1, min(len(self), _SAMPLED_STEPS) + 1)
-        computed = sum(self[step].input_tokens for step in steps)
-        whole = sum(len(ids) for step in steps for at in self.indices(step) for ids, *_ in self.examples[at])
+        steps = [self[step] for step in range(1, min(len(self), _SAMPLED_STEPS) + 1)]
+        whole = sum(batch.input_tokens for batch in steps)
+        computed = sum(batch.computed_tokens or 0 for batch in steps)
         return (
             f"Sharing prefixes saves {whole - computed:,} of {whole:,} tokens ({1 - computed / whole:.0%}) "
             f"in the first {len(steps)} step(s)."

@@ -18,7 +18,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -123,10 +123,11 @@ class ChatTokenizer:
         if module := self.convert and inspect.getmodule(getattr(self.convert, "func", self.convert)):
             with suppress(OSError, TypeError):  # Typed at a prompt.
                 code.append(inspect.getsource(module))
+        state = (type(self.convert).__name__, vars(self.convert)) if is_dataclass(self.convert) else self.convert
         return [
             code,
             hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).hexdigest(),
-            hashlib.sha256(pickle.dumps(self.convert)).hexdigest(),
+            hashlib.sha256(pickle.dumps(state)).hexdigest(),
             {name: str(token) for name, token in tokenizer.special_tokens_map.items() if name != "pad_token"},
             [tokenizer.chat_template, template.kwargs, self.encoder.last_turn_only],
             [dict(self.columns), self.skip_bad_records],
