@@ -226,9 +226,9 @@ def _chunk_rows(hidden: Tensor, columns: int, group: dist.ProcessGroup | None) -
     if group is not None:
         # Shards may differ in size, yet their ranks must agree on the chunks. Assume 32,768 ids on each.
         columns = 2**15
-    most = max(_MIN_CHUNK_ROWS, (_GPU_CHUNK if hidden.is_cuda else _CPU_CHUNK) // columns)
+    most = max(_MIN_CHUNK_ROWS, (_CPU_CHUNK if hidden.is_cpu or hidden.is_mps else _GPU_CHUNK) // columns)
     chunks = -(-len(hidden) // most)
-    tile = 128 if hidden.is_cuda else 1
+    tile = 1 if hidden.is_cpu else 128
     return min(len(hidden), -(-len(hidden) // (chunks * tile)) * tile)
 
 
@@ -289,9 +289,7 @@ def _softmax_step(
     return losses
 
 
-def example(
-    random: Random, dtype: torch.dtype, weight_dtype: torch.dtype, vocab_size: int
-) -> tuple[Any, ...]:
+def example(random: Random, dtype: torch.dtype, weight_dtype: torch.dtype, vocab_size: int) -> tuple[Any, ...]:
     hidden, weight = random(4, 32, dtype=dtype), random(vocab_size, 32, dtype=weight_dtype)
     targets = torch.tensor([0, IGNORED, vocab_size // 2, vocab_size - 1], device=hidden.device)
     return hidden, weight, targets, torch.tensor([1.0, 1.0, 3.0, 0.5], device=hidden.device), 0.25

@@ -25,9 +25,7 @@ def reference(
     return rotate(q), rotate(k)
 
 
-def _cos_sin(
-    position_ids: Tensor, inv_freq: Tensor, scale: float, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _cos_sin(position_ids: Tensor, inv_freq: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each [..., 1, head_dim / 2]."""
     angles = (position_ids[..., None, None] * inv_freq.float()).to(accumulation_dtype(dtype))
     cos, sin = angles.cos(), angles.sin()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from libs.errors import UserError
-from libs.kernels import cross_entropy, rms_norm, rope, swiglu
+from libs.kernels import cross_entropy, expert_mlp, rms_norm, rope, swiglu
 from libs.kernels.op import Op, self_check
 
 logger = logging.getLogger(__name__)
@@ -103,10 +103,17 @@ class Kernels:
         """
         if hidden.shape[:-1] != targets.shape:
             raise ValueError(f"linear_cross_entropy got hidden {hidden.shape} and targets {targets.shape}")
-        if torch.is_autocast_enabled(hidden.device.type):
+        if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type):
             hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
         run = self.pick(cross_entropy.OP, hidden.dtype, weight.dtype, weight.shape[0])
         return run(hidden, weight, targets, target_weights, logit_scale, vocab_start, vocab_size, group)
+
+    def expert_mlp(
+        self, hidden: Tensor, expert_ids: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor, *trained: Tensor
+    ) -> Tensor:
+        """The weighted sum of each token's SwiGLU experts. expert_mlp.py gives the shapes."""
+        run = self.pick(expert_mlp.OP, hidden.dtype, routing.dtype, *down.shape[1:], routing.shape[1])
+        return run(hidden, expert_ids, routing, gate_up, down, *trained)
 
     def pick(self, op: Op, *shape_class: torch.dtype | int) -> Callable[..., Any]:
         """The implementation to call. A shape class is the types, sizes and switches that shape a kernel."""

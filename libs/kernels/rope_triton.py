@@ -1,0 +1,121 @@
+"""RoPE in Triton: q and k in one launch, with each token's angles computed once for all its heads."""
+
+# Triton reads a kernel's annotations as its own types, so kernels have none but tl.constexpr.
+# mypy: allow-untyped-defs
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from libs.kernels.launch import launch, power_of_two
+from libs.kernels.op import custom_op
+
+
+@triton.jit
+def _cos_sin(angle):
+    """Half the instructions of tl.cos and tl.sin, whose slow path for huge angles also needs a stack."""
+    turns = angle.to(tl.float64) * tl.full((), 0.15915494309189535, tl.float64)
+    # Half of the angle, taken modulo a turn: within a right angle of zero, six Taylor terms give fp32.
+    x = (turns - tl.floor(turns + 0.5)).to(tl.float32) * 3.141592653589793
+    s = x * x
+    sin = x + x * s * (-1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s * (1 / 362880 + s * (-1 / 39916800)))))
+    cos = 1 / 24 + s * (-1 / 720 + s * (1 / 40320 + s * (-1 / 3628800 + s * (1 / 479001600))))
+    cos = 1 + s * (-1 / 2 + s * cos)
+    return (cos - sin) * (cos + sin), 2 * sin * cos
+
+
+@triton.jit
+def _rotate(
+    x_ptr, out_ptr, head_stride, cos, sin,
+    HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    for start in tl.static_range(0, HEADS, ROWS):
+        head = (start + tl.arange(0, ROWS))[:, None]
+        source, target = x_ptr + head.to(tl.int64) * head_stride, out_ptr + head * (2 * HALF)
+        if INTERLEAVED:
+            column = tl.arange(0, 2 * PAIRS)[None, :]
+            mask = (head < HEADS) & (column < 2 * HALF)
+            first, second = tl.split(tl.reshape(tl.load(source + column, mask).to(tl.float32), ROWS, PAIRS, 2))
+            rotated = tl.join(first * cos - second * sin, second * cos + first * sin)
+            tl.store(target + column, tl.reshape(rotated, ROWS, 2 * PAIRS), mask)
+        else:
+            column = tl.arange(0, PAIRS)[None, :]
+            mask = (head < HEADS) & (column < HALF)
+            first = tl.load(source + column, mask).to(tl.float32)
+            second = tl.load(source + HALF + column, mask).to(tl.float32)
+            tl.store(target + column, first * cos - second * sin, mask)
+            tl.store(target + HALF + column, second * cos + first * sin, mask)
+
+
+@triton.jit(do_not_specialize=["length", "position_batch_stride"])
+def _kernel(
+    q_ptr, k_ptr, q_out_ptr, k_out_ptr, position_ptr, inv_freq_ptr,
+    q_batch_stride, q_token_stride, q_head_stride, k_batch_stride, k_token_stride, k_head_stride,
+    position_batch_stride, position_token_stride, length, cos_scale, sin_scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    Q_ROWS: tl.constexpr, K_ROWS: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    index = tl.program_id(0).to(tl.int64)
+    batch, token = (tl.program_id(0) // length).to(tl.int64), (tl.program_id(0) % length).to(tl.int64)
+    pair = tl.arange(0, PAIRS)[None, :]
+    position = tl.load(position_ptr + batch * position_batch_stride + token * position_token_stride)
+    cos, sin = _cos_sin(position.to(tl.float32) * tl.load(inv_freq_ptr + pair, pair < HALF, 0.0))
+    cos, sin = cos * cos_scale, sin * sin_scale
+    q_ptr += batch * q_batch_stride + token * q_token_stride
+    k_ptr += batch * k_batch_stride + token * k_token_stride
+    q_out_ptr += index * (HEADS * 2 * HALF)
+    k_out_ptr += index * (KV_HEADS * 2 * HALF)
+    _rotate(q_ptr, q_out_ptr, q_head_stride, cos, sin, HEADS, HALF, INTERLEAVED, Q_ROWS, PAIRS)
+    _rotate(k_ptr, k_out_ptr, k_head_stride, cos, sin, KV_HEADS, HALF, INTERLEAVED, K_ROWS, PAIRS)
+
+
+def _tile(pairs: int) -> tuple[int, int]:
+    """The most heads in a tile, and warps."""
+    return max(1, 1024 // pairs), 2
+
+
+def _batched(x: Tensor, inner: int) -> Tensor:
+    """Gives x exactly two dimensions before its last `inner`. Views such as a transposed q stay views."""
+    while x.dim() < inner + 2:
+        x = x.unsqueeze(0)
+    return x if x.dim() == inner + 2 else x.flatten(0, -inner - 2)
+
+
+@custom_op("rope", lambda q, k, *_: (q.new_empty(q.shape), k.new_empty(k.shape)))
+def _rope(
+    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, sign: int, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    position_ids = _batched(position_ids.expand(q.shape[:-2]), 0)
+    q, k = (_batched(x if x.stride(-1) == 1 else x.contiguous(), 2) for x in (q, k))
+    batches, length, heads, head_dim = q.shape
+    pairs = power_of_two(head_dim // 2)
+    rows, warps = _tile(pairs)
+    # With under 8 heads in a tile, threads would be left with narrow loads.
+    q_rows, k_rows = (min(rows, max(8, power_of_two(count))) for count in (heads, k.shape[2]))
+    launch(
+        _kernel, (batches * length,), q, k, q_out, k_out, position_ids, inv_freq.float().contiguous(),
+        *q.stride()[:3], *k.stride()[:3], *position_ids.stride(), length, scale, scale * sign,
+        HEADS=heads, KV_HEADS=k.shape[2], HALF=head_dim // 2, INTERLEAVED=interleaved,
+        Q_ROWS=q_rows, K_ROWS=k_rows, PAIRS=pairs,
+        num_warps=warps,
+    )  # fmt: skip
+    return q_out, k_out
+
+
+class Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(position_ids, inv_freq)
+        ctx.scale, ctx.interleaved = float(scale), interleaved
+        return _rope(q, k, position_ids, inv_freq, ctx.scale, 1, interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+        dq, dk = _rope(dq, dk, *ctx.saved_tensors, ctx.scale, -1, ctx.interleaved)  # the opposite rotation
+        return dq, dk, None, None, None, None
