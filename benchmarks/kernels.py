@@ -1,0 +1,225 @@
+"""Each fused operation, forward and backward, against Liger Kernel, torch.compile and eager PyTorch.
+
+Liger's kernels overwrite their inputs, so every timed call starts from restored ones. On a GPU the restoring
+and a cache flush also keep the card busy while the host queues the call: the times are the device's.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.harness import Bench, Measurement, synchronize
+from libs.kernels import Kernels
+
+Function = Callable[..., Any]
+EPS = 1e-5
+
+
+def measure(
+    sides: dict[str, Function], inputs: Sequence[Tensor], rounds: int, device: torch.device
+) -> dict[str, Measurement]:
+    """Times function(*inputs) and its backward. The norms of its results stand in for losses."""
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    with torch.no_grad():
+        pristine = [torch.randn_like(out) for out in _as_tuple(next(iter(sides.values()))(*inputs))]
+    # A loss's own gradient is 1.
+    pristine = [gradient if gradient.dim() else torch.ones_like(gradient) for gradient in pristine]
+    incoming = [gradient.clone() for gradient in pristine]
+
+    def restore() -> None:
+        with torch.no_grad():
+            for target, source in zip([*leaves, *incoming], [*inputs, *pristine], strict=True):
+                target.copy_(source)
+
+    def step(function: Function) -> tuple[Tensor, ...]:
+        outputs = _as_tuple(function(*leaves))
+        gradients = [gradient.to(out.dtype) for out, gradient in zip(outputs, incoming, strict=True)]
+        return *outputs, *torch.autograd.grad(outputs, leaves, gradients)
+
+    measurements = {side: Measurement() for side in sides}
+    for side, function in sides.items():
+        step(function)  # compiles
+        restore()
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            held = torch.cuda.memory_allocated()
+            step(function)
+            measurements[side].peak_bytes = torch.cuda.max_memory_allocated() - held
+            restore()
+        measurements[side].losses = [float(out.detach().norm(dtype=torch.float32)) for out in step(function)]
+    for _ in range(rounds):
+        for side, function in sides.items():
+            restore()
+            measurements[side].seconds.append(_time(step, function, device))
+    return measurements
+
+
+def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+
+
+def _time(step: Function, function: Function, device: torch.device) -> float:
+    if device.type != "cuda":
+        started = time.perf_counter()
+        step(function)
+        return time.perf_counter() - started
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    flush = torch.empty(2**28, device=device).uniform_()
+    for _ in range(6):
+        flush.sum()  # reading leaves the cache clean: nobody pays for writing back another's lines
+    start.record()
+    step(function)
+    end.record()
+    synchronize(device)
+    return start.elapsed_time(end) / 1e3
+
+
+def _compare(
+    bench: Bench, name: str, inputs: list[Tensor], ladle: Function, eager: Function, *liger: Function, **work: Any
+) -> None:
+    sides = {"ladle": ladle, "eager": eager}
+    if bench.device.type == "cuda":
+        sides |= {"torch.compile": torch.compile(eager, dynamic=False, fullgraph=True)}
+        sides |= dict(zip(["liger", "liger, big chunks"], liger, strict=False))
+    rounds = 1 if bench.toy else 20 if bench.device.type == "cuda" else 5
+    measurements = measure(sides, inputs, rounds, bench.device)
+    bench.record(name, measurements, tolerance=1e-2, dtype=inputs[0].dtype, **work)
+
+
+def _random(bench: Bench, *shape: int) -> Tensor:
+    dtype = torch.bfloat16 if bench.device.type == "cuda" else torch.float32
+    return torch.randn(shape, device=bench.device, dtype=dtype)
+
+
+def _kernels(bench: Bench) -> Kernels:
+    return Kernels("triton" if bench.toy or bench.device.type == "cuda" else "torch", bench.device)
+
+
+def _liger() -> Any:
+    from liger_kernel.transformers import functional
+
+    return functional
+
+
+def _plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, EPS)
+
+
+def rms_norm(bench: Bench, tokens: int, width: int) -> None:
+    kernels, x, weight = _kernels(bench), _random(bench, tokens, width), _random(bench, width)
+    _compare(
+        bench,
+        f"RMSNorm, {tokens} x {width}",
+        [x, weight],
+        lambda x, weight: kernels.rms_norm(x, weight, EPS),
+        _plain_rms_norm,
+        lambda x, weight: _liger().liger_rms_norm(x, weight, EPS),
+        bytes_moved=5 * x.nbytes,
+    )
+
+
+def add_rms_norm(bench: Bench, tokens: int, width: int) -> None:
+    def eager(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return _plain_rms_norm(total, weight), total
+
+    kernels, x = _kernels(bench), _random(bench, tokens, width)
+    _compare(
+        bench,
+        f"residual + RMSNorm, {tokens} x {width}",
+        [x, torch.randn_like(x), _random(bench, width)],
+        lambda x, residual, weight: kernels.add_rms_norm(x, residual, weight, EPS),
+        eager,
+        lambda x, residual, weight: _liger().liger_fused_add_rms_norm(x, residual, weight, EPS),
+        bytes_moved=8 * x.nbytes,
+    )
+
+
+def rope(bench: Bench, tokens: int, heads: int, kv_heads: int, head_dim: int) -> None:
+    """The peers get their cosines and sines ready made, as they do in transformers."""
+    kernels = _kernels(bench)
+    q, k = _random(bench, 1, tokens, heads, head_dim), _random(bench, 1, tokens, kv_heads, head_dim)
+    position_ids = torch.arange(tokens, device=bench.device)[None] % 4096
+    inv_freq = 5e5 ** -(torch.arange(0, head_dim, 2, device=bench.device) / head_dim)
+    angles = (position_ids[..., None] * inv_freq).repeat(1, 1, 2)
+    cos, sin = angles.cos().to(q.dtype), angles.sin().to(q.dtype)
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]
+
+    def liger(q: Tensor, k: Tensor) -> list[Tensor]:
+        return [x.transpose(1, 2) for x in _liger().liger_rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin)]
+
+    _compare(
+        bench,
+        f"RoPE, {tokens} x ({heads} + {kv_heads}) x {head_dim}",
+        [q, k],
+        lambda q, k: kernels.rope(q, k, position_ids, inv_freq),
+        lambda q, k: (rotate(q), rotate(k)),
+        liger,
+        bytes_moved=4 * (q.nbytes + k.nbytes),
+    )
+
+
+def swiglu(bench: Bench, tokens: int, width: int) -> None:
+    gate = _random(bench, tokens, width)
+    _compare(
+        bench,
+        f"SwiGLU, {tokens} x {width}",
+        [gate, torch.randn_like(gate)],
+        _kernels(bench).swiglu,
+        lambda gate, up: F.silu(gate) * up,
+        lambda gate, up: _liger().liger_swiglu(gate, up),
+        bytes_moved=8 * gate.nbytes,
+    )
+
+
+def linear_cross_entropy(bench: Bench, tokens: int, width: int, vocab_size: int) -> None:
+    kernels, targets = _kernels(bench), torch.randint(vocab_size, (tokens,), device=bench.device)
+
+    def liger(hidden: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        return _liger().liger_fused_linear_cross_entropy(hidden, weight, targets, reduction="sum", **options)
+
+    _compare(
+        bench,
+        f"linear + cross-entropy, {tokens} x {width} x {vocab_size}",
+        [_random(bench, tokens, width), _random(bench, vocab_size, width) * width**-0.5],
+        lambda hidden, weight: kernels.linear_cross_entropy(hidden, weight, targets),
+        lambda hidden, weight: F.cross_entropy(F.linear(hidden, weight).float(), targets, reduction="sum"),
+        liger,
+        lambda hidden, weight: liger(hidden, weight, chunk_mem_const=16),
+        flops=6 * tokens * width * vocab_size,
+    )
+
+
+# Llama 3.2 1B and Llama 3 8B; the last two heads are GPT-2's.
+_GPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
+    rms_norm: [(32768, 2048), (16384, 4096)],
+    add_rms_norm: [(32768, 2048), (16384, 4096)],
+    rope: [(32768, 32, 8, 64), (16384, 32, 8, 128)],
+    swiglu: [(16384, 8192), (8192, 14336)],
+    linear_cross_entropy: [(16384, 2048, 128256), (16384, 4096, 128256), (32768, 768, 50304), (32768, 768, 50257)],
+}
+# SmolLM2-135M.
+_CPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
+    rms_norm: [(2048, 576)],
+    add_rms_norm: [(2048, 576)],
+    rope: [(2048, 9, 3, 64)],
+    swiglu: [(2048, 1536)],
+    linear_cross_entropy: [(1024, 576, 49152)],
+}
+
+
+def kernels(bench: Bench) -> None:
+    torch.manual_seed(0)
+    for benchmark, sizes in (_GPU_SIZES if bench.device.type == "cuda" else _CPU_SIZES).items():
+        for size in sizes:
+            benchmark(bench, *(min(n, 16) if bench.toy else n for n in size))
+
+
+CPU_PARTS = GPU_PARTS = {"kernels": kernels}
