@@ -7,6 +7,7 @@ works out the same plan from the same sequences, with no communication.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,8 +57,15 @@ def _duration(sizes: list[int], ranks: int) -> int:
     return sum(sorted(sizes, reverse=True)[::ranks])
 
 
-@dataclass(frozen=True)
-class _Family:
+@dataclass
+class _Row:
+    size: int
+    members: list[int]
+    held: list[int]
+    """For each family, how much of its prefix the row has."""
+
+
+class _Family(NamedTuple):
     """Neighbours in trie order that go into one row."""
 
     start: int
@@ -98,21 +106,26 @@ class _SortedTrie:
 
     def place(self, families: list[_Family], spread_over: int = 0) -> list[np.ndarray]:
         """Largest family first: into the first row with room, or the least full of `spread_over` rows."""
-        links = np.array([min(self.shared[b.start], a.common, b.common) for a, b in pairwise(families)], np.int64)
-        members: list[list[int]] = [[] for _ in range(spread_over or 1)]
-        used = np.zeros(len(members), np.int64)
-        held = np.zeros((len(members), len(families)), np.int64)  # What each row has of each family's prefix.
+        links = [min(int(self.shared[b.start]), a.common, b.common) for a, b in pairwise(families)]
+        rows = [_Row(0, [], [0] * len(families)) for _ in range(spread_over)]
         for index in sorted(range(len(families)), key=lambda index: -families[index].size):
             family = families[index]
-            after = used + family.size - held[:, index]
-            row = int(after.argmin() if spread_over else (after <= self.capacity).argmax())
-            if after[row] > self.capacity:
-                row = len(members)  # Rows are added in bulk, since each addition copies `held`.
-                members += [[] for _ in range(row)]
-                used, held = np.pad(used, (0, row)), np.pad(held, ((0, row), (0, 0)))
-            used[row] += family.size - held[row, index]
-            members[row] += range(family.start, family.stop)
-            later, earlier = held[row, index + 1 :], held[row, :index][::-1]
-            np.maximum(later, np.minimum.accumulate(links[index:]), out=later)
-            np.maximum(earlier, np.minimum.accumulate(links[:index][::-1]), out=earlier)
-        return [np.sort(row) for row in members if row]
+            fitting = (row for row in rows if row.size + family.size - row.held[index] <= self.capacity)
+            if spread_over:
+                row = min(fitting, key=lambda row: row.size - row.held[index], default=None)
+            else:
+                row = next(fitting, None)
+            if row is None:
+                rows.append(row := _Row(0, [], [0] * len(families)))
+            row.size += family.size - row.held[index]
+            row.members += range(family.start, family.stop)
+            # The prefix in common only shrinks with distance, so stop where the row has that much already.
+            for direction in (1, -1):
+                other, common = index + direction, family.common
+                while 0 <= other < len(families):
+                    common = min(common, links[min(other, other - direction)])
+                    if common <= row.held[other]:
+                        break
+                    row.held[other] = common
+                    other += direction
+        return [np.sort(row.members) for row in rows if row.members]
