@@ -1,0 +1,5 @@
+"""The `ladle` command: list, run, new, doctor and report."""
+
+from libs.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,92 @@
+"""Finding recipes and copying them. Nothing registers a recipe: a folder with a train.py is one."""
+
+import ast
+import difflib
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from libs.errors import UserError
+
+ROOT = Path(__file__).resolve().parents[2]
+"""The folder that holds `libs`: a checkout, or site-packages."""
+
+# A wheel carries recipes/ under a name that no other distribution is likely to take.
+_INSTALLED = ROOT / "ladle_recipes"
+IN_CHECKOUT = not _INSTALLED.is_dir()
+
+_MAIN_GUARD = re.compile(rb"""^if __name__ == ["']__main__["']""", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    folder: Path
+
+    @property
+    def summary(self) -> str:
+        """The first paragraph of train.py's docstring."""
+        try:
+            docstring = ast.get_docstring(ast.parse((self.folder / "train.py").read_bytes())) or ""
+        except (SyntaxError, ValueError):  # A copy that is being edited is still a recipe.
+            return ""
+        return " ".join(docstring.partition("\n\n")[0].split())
+
+    @property
+    def presets(self) -> list[str]:
+        return sorted(file.stem for file in self.folder.glob("configs/*.yaml"))
+
+    @property
+    def scripts(self) -> list[str]:
+        """The files that do something when run, train first."""
+        names = sorted(file.stem for file in self.folder.glob("*.py") if _MAIN_GUARD.search(file.read_bytes()))
+        return ["train", *(name for name in names if name != "train")]
+
+    def script(self, name: str) -> Path:
+        name = name.removesuffix(".py")
+        if name not in self.scripts:
+            raise UserError(f'{self.folder.name} has no script "{name}". {_choices(name, self.scripts)}')
+        return self.folder / f"{name}.py"
+
+
+def named_recipes() -> dict[str, Recipe]:
+    """Those that come with Ladle, and those under ./recipes, which win."""
+    parents = (ROOT / "recipes" if IN_CHECKOUT else _INSTALLED, Path("recipes"))
+    found = {file.parent.name: Recipe(file.parent) for parent in parents for file in parent.glob("*/train.py")}
+    return dict(sorted(found.items()))
+
+
+def find_recipe(name_or_folder: str) -> Recipe:
+    folder, named = Path(name_or_folder).expanduser(), named_recipes()
+    if name_or_folder and (folder / "train.py").is_file():
+        return Recipe(folder)
+    if name_or_folder in named:
+        return named[name_or_folder]
+    if name_or_folder and folder.is_dir():
+        raise UserError(f"{folder} has no train.py, so it is not a recipe. {_choices(folder.name, named)}")
+    raise UserError(f'"{name_or_folder}" is neither a recipe nor a folder. {_choices(folder.name, named)}')
+
+
+def copy_recipe(template: Recipe, target: Path) -> None:
+    """What `cp -r` does, less the caches and runs. The copy is writable even if the installation is not."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} already exists and is not an empty folder. Name a new one.")
+    if template.folder.resolve() in target.resolve().parents:
+        raise UserError(f"{target} is inside the template. Name a folder outside {template.folder}.")
+    for file in sorted(template.folder.rglob("*")):
+        relative = file.relative_to(template.folder)
+        if file.is_file() and not any(_is_clutter(part) for part in relative.parts):
+            (target / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target / relative)
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__pycache__", "runs", "wandb")
+
+
+def _choices(typed: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    near = [choice for choice in choices if typed and choice.startswith(typed)]
+    near += difflib.get_close_matches(typed, choices, n=1)
+    return f"{f'Did you mean {near[0]}? ' if near else ''}The choices are: {', '.join(choices)}."
