@@ -4,6 +4,7 @@ FSDP2 and ZeRO gather weights only during a forward, so the fused loss cannot be
 """
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any, Literal
 
 import torch
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from libs.data.forest import Forest
+from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models.layers import ATTENTION_NAME, Block, Head, KeyValueCache, Row, SwiGLU
 from libs.models.probe import build_skeleton, probe, run_body, swap_modules
@@ -46,8 +48,8 @@ class CausalLM(nn.Module):
         self._layers_name, self._body_name = names[next(layers)], names[original.base_model]
         self.embedding_name = names[original.get_input_embeddings()]
         self.head_name = names[original.get_output_embeddings()]
-        self.block_class = type(original.get_submodule(self._layers_name)[0]).__name__
-        """transformers' name for a block, whether or not it has been swapped."""
+        inside = {name: module for module, name in names.items() if name.startswith(f"{self._layers_name}.")}
+        self._classes = {name: type(module).__name__ for name, module in inside.items()}
 
         self._stand_ins = dict(findings.stand_ins)
         if getattr(original.get_output_embeddings(), "bias", None) is None:
@@ -64,6 +66,14 @@ class CausalLM(nn.Module):
     @property
     def blocks(self) -> list[nn.Module]:
         return list(self.get_submodule(self._layers_name).children())
+
+    def modules_of_class(self, classes: Collection[str]) -> list[nn.Module]:
+        """The blocks, or their parts, that transformers built from `classes`: children before their parents."""
+        if unknown := set(classes).difference(self._classes.values()):
+            known = ", ".join(dict.fromkeys(self._classes.values()))
+            raise UserError(f"This model's blocks have no {min(unknown)} for FSDP to wrap. They have {known}.")
+        modules = dict(self.named_modules())
+        return [modules[name] for name, kind in reversed(self._classes.items()) if kind in classes and name in modules]
 
     def forward(self, forest: Forest, output: Output = "loss", cache: KeyValueCache | None = None) -> Tensor:
         """
@@ -85,9 +95,7 @@ class CausalLM(nn.Module):
 
         counts = forest.target_counts.float()
         if output == "loss" and isinstance(head, Head):
-            return head(
-                hidden.to(self.dtype), forest.target_ids, target_weights=counts, logit_scale=self.logit_scale
-            )
+            return head(hidden.to(self.dtype), forest.target_ids, target_weights=counts, logit_scale=self.logit_scale)
         logits = head(hidden).float()
         if self.logit_scale != 1:
             logits = logits * self.logit_scale

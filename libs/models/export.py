@@ -170,7 +170,8 @@ def _write_weights(tensors: NamedTensors, folder: Path) -> None:
 
 def _write_tokenizer(base: Pretrained, folder: Path, tokenizer: Any, stop_token_id: int | None) -> None:
     """The tokenizer with its template, and the generation config that says where to stop."""
-    (base.tokenizer() if tokenizer is None else tokenizer).save_pretrained(folder)
+    if tokenizer is not None or base.has_tokenizer:
+        (base.tokenizer() if tokenizer is None else tokenizer).save_pretrained(folder)
     if (base.folder / "generation_config.json").exists():
         generation = _read_json(base.folder / "generation_config.json")
     else:

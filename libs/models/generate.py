@@ -17,7 +17,7 @@ def generate(
     prompt_ids: Sequence[int],
     mesh: Mesh,
     *,
-    stop_ids: Collection[int] = (),
+    stop_ids: Collection[int | None] = (),
     max_new_tokens: int = 64,
     temperature: float = 0.0,
     top_p: float = 1.0,
@@ -49,7 +49,7 @@ def _next_logits(model: CausalLM, ids: list[int], cache: KeyValueCache, device: 
     with autocast, torch.compiler.set_stance("force_eager"):
         logits = model.eval()(forest.to(device), output="logits", cache=cache)[0]
     model.train(was_training)
-    for unit in (*model.blocks, model):  # FSDP2 leaves weights gathered for a backward that will not come.
+    for unit in model.modules():  # FSDP2 leaves weights gathered for a backward that will not come.
         getattr(unit, "reshard", lambda: None)()
     return logits
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
+from libs.models.pretrained import has_tokenizer, load_tokenizer
 from libs.parallel.shards import derive_seed
 
 ALL_LINEAR = "all-linear"
@@ -71,12 +72,8 @@ def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> list[str]:
     for target in resolved:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             choices = sorted({name.rpartition(".")[2] for name in names} | {ALL_LINEAR})
-            nearest = "".join(
-                f" Did you mean {name}?" for name in difflib.get_close_matches(target, choices, 1)
-            )
-            raise UserError(
-                f"--lora_targets: this model has no {target}.{nearest} It has {', '.join(choices)}."
-            )
+            nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(target, choices, 1))
+            raise UserError(f"--lora_targets: this model has no {target}.{nearest} It has {', '.join(choices)}.")
     if ALL_LINEAR in targets:
         modules = (pair for block in model.blocks for pair in block.named_modules())
         resolved |= {name.rpartition(".")[2] for name, module in modules if is_linear(module)}
@@ -130,13 +127,15 @@ class Adapter:
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             raise UserError(f"{folder} is not a complete LoRA adapter ({error}).") from None
         if variants := [name for name in _VARIANTS if config.get(name)]:
-            raise UserError(
-                f"The adapter {folder} uses {', '.join(variants)}. Merge it with peft, and use that."
-            )
+            raise UserError(f"The adapter {folder} uses {', '.join(variants)}. Merge it with peft, and use that.")
 
     @staticmethod
     def is_in(folder: str | Path) -> bool:
         return (Path(folder) / _CONFIG_FILE).is_file()
+
+    def tokenizer(self, trust_remote_code: bool = False) -> Any:
+        """The one that it was trained with, or None if the folder has none."""
+        return load_tokenizer(self.folder, str(self.folder), trust_remote_code) if has_tokenizer(self.folder) else None
 
     def weights(self, model: CausalLM) -> dict[str, Tensor]:
         """Its tensors under the names that they have in `model`, to which its `lora` has been added."""

@@ -35,7 +35,7 @@ class Pretrained:
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
         self.folder = _resolve(self.name, trust_remote_code, weights)
-        self.config = self._load("AutoConfig", "config.json")
+        self.config = _load("AutoConfig", "config.json", self.folder, self.name, trust_remote_code)
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Each tensor's shape, by its name on disk."""
         self._files: dict[str, Path] = {}
@@ -50,14 +50,16 @@ class Pretrained:
                 return dtype
         return self.config.dtype or torch.float32
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return has_tokenizer(self.folder)
+
     def dtype_of(self, name: str) -> torch.dtype:
         return self.read(name, (slice(0, 1),) if self.shapes[name] else ()).dtype
 
     def tokenizer(self) -> Any:
         """A new tokenizer, which the caller may change."""
-        if not any((self.folder / file).exists() for file in _TOKENIZER_FILES):
-            raise UserError(f"{self.name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-        return self._load("AutoTokenizer", "tokenizer")
+        return load_tokenizer(self.folder, self.name, self.trust_remote_code)
 
     def read(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
         """`slices` of the tensor that is called `name` on disk, in its stored type."""
@@ -76,9 +78,7 @@ class Pretrained:
 
     def _index_weights(self) -> None:
         if getattr(self.config, "quantization_config", None):
-            raise UserError(
-                f"{self.name} is quantized, so it cannot be trained. Use its unquantized version."
-            )
+            raise UserError(f"{self.name} is quantized, so it cannot be trained. Use its unquantized version.")
         files = _weight_files(self.folder)
         if not files:
             raise UserError(
@@ -95,24 +95,32 @@ class Pretrained:
                 raise UserError(f"{path} is missing or damaged ({error}). Fetch or copy it again.") from None
         copies = [self.read(name, (slice(0, 64),)) for name in self.stored_as(_HEAD)]
         if len(copies) == 2 and not torch.equal(*copies):
-            logger.warning(
-                "%s: the config ties the head to the embedding, but they differ. Untied.", self.name
-            )
+            logger.warning("%s: the config ties the head to the embedding, but they differ. Untied.", self.name)
             self.config.tie_word_embeddings = False
 
-    def _load(self, auto_class: str, what: str) -> Any:
-        import transformers
 
-        try:
-            loader = getattr(transformers, auto_class)
-            return loader.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
-        except Exception as error:  # Its parsers raise many types, and each means that a file is unusable.
-            if not self.trust_remote_code and "trust_remote_code" in str(error):
-                raise UserError(
-                    f"{self.name} needs its own Python code to load. Read that code, and if you trust it, "
-                    "pass --trust_remote_code."
-                ) from None
-            raise UserError(f"{self.name}: its {what} cannot be loaded: {first_line(error)}") from None
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in _TOKENIZER_FILES)
+
+
+def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
+    if not has_tokenizer(folder):
+        raise UserError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    return _load("AutoTokenizer", "tokenizer", folder, name, trust_remote_code)
+
+
+def _load(auto_class: str, what: str, folder: Path, name: str, trust_remote_code: bool) -> Any:
+    import transformers
+
+    try:
+        return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Its parsers raise many types, and each means that a file is unusable.
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            raise UserError(
+                f"{name} needs its own Python code to load. Read that code, and if you trust it, "
+                "pass --trust_remote_code."
+            ) from None
+        raise UserError(f"{name}: its {what} cannot be loaded: {first_line(error)}") from None
 
 
 def first_line(error: Exception) -> str:
@@ -184,4 +192,4 @@ def _is_complete(folder: Path, weights: bool) -> bool:
         folder / "config.json",
         *((_weight_files(folder) or [folder / WEIGHTS_FILE]) if weights else []),
     ]
-    return all(map(Path.exists, needed)) and any((folder / file).exists() for file in _TOKENIZER_FILES)
+    return all(map(Path.exists, needed)) and has_tokenizer(folder)

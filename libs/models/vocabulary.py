@@ -14,18 +14,15 @@ from libs.models.pretrained import Pretrained
 _DEFAULTS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "[PAD]"}
 
 
-def add_special_tokens(tokenizer: Any, config: Any) -> range:
+def add_special_tokens(tokenizer: Any) -> range:
     """Add any missing start, end, unknown or padding token, and the chat template's `<|markers|>`.
 
-    Grows `config.vocab_size` to fit, and returns the new ids.
+    Returns the new ids. The model's `vocab_size` must then cover them.
     """
     known = len(tokenizer)
-    tokenizer.add_special_tokens(
-        {key: text for key, text in _DEFAULTS.items() if not getattr(tokenizer, key)}
-    )
+    tokenizer.add_special_tokens({key: text for key, text in _DEFAULTS.items() if not getattr(tokenizer, key)})
     markers = set(re.findall(r"<\|\w+\|>", str(tokenizer.chat_template))) - tokenizer.get_vocab().keys()
     tokenizer.add_tokens(sorted(markers), special_tokens=True)
-    config.vocab_size = max(config.vocab_size, len(tokenizer))
     return range(known, len(tokenizer))
 
 
@@ -63,6 +60,4 @@ def _untrained(base: Pretrained, name: str, tokens: list[int], spare: list[int])
     typical = base.read(name, (slice(0, min(4096, rows_stored)),)).float().norm(dim=1).median()
     similarity = (F.normalize(rows) @ F.normalize(rows).T).fill_diagonal_(0).amax(1)
     untrained = (rows.norm(dim=1) < 0.01 * typical) | (similarity > 0.999)
-    return [
-        token for token, verdict in zip(ids, untrained.tolist(), strict=True) if verdict and token in tokens
-    ]
+    return [token for token, verdict in zip(ids, untrained.tolist(), strict=True) if verdict and token in tokens]

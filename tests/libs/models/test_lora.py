@@ -60,9 +60,7 @@ def test_an_adapter_has_pefts_gradients_and_loads_merged_or_not(tmp_path, family
     export_trained(model, base, trainable(model).items(), tmp_path / "adapter")
     export_trained(model, base, trainable(model).items(), tmp_path / "merged", merge=True)
 
-    reference = PeftModel.from_pretrained(
-        load_reference(base.folder), tmp_path / "adapter", is_trainable=True
-    )
+    reference = PeftModel.from_pretrained(load_reference(base.folder), tmp_path / "adapter", is_trainable=True)
     loss, expected = model(Forest.of(branches)), reference_loss(reference.eval(), branches)
     assert_near(loss, expected)
     assert_near(loss, reference_loss(load_reference(tmp_path / "merged"), branches))
@@ -89,9 +87,7 @@ def test_a_misspelt_target_is_refused_even_beside_a_good_one(tmp_path):
         load_patched(save_tiny_model(tmp_path), Lora(4, 8, targets=("q_proj", "vproj")))
 
 
-@pytest.mark.parametrize(
-    "untrain", [lambda table: table[1:3].mul_(1e-6), lambda table: table[1].copy_(table[2])]
-)
+@pytest.mark.parametrize("untrain", [lambda table: table[1:3].mul_(1e-6), lambda table: table[1].copy_(table[2])])
 def test_lora_that_leaves_untrained_template_tokens_frozen_is_refused(tmp_path, untrain):
     folder, tokenizer = save_tiny_model(tmp_path, "mistral"), tiny_tokenizer()
     require_trained_tokens(load_patched(folder, Lora(4, 8)), Pretrained(folder), tokenizer, [1, 2])
@@ -110,7 +106,8 @@ def test_added_tokens_start_at_the_mean_and_are_exported(tmp_path, family, lora)
     base = Pretrained(save_tiny_model(tmp_path / "base", family))
     tokenizer = base.tokenizer()
     tokenizer.chat_template += "<|new_turn|>"
-    new_tokens = add_special_tokens(tokenizer, base.config)
+    new_tokens = add_special_tokens(tokenizer)
+    base.config.vocab_size = len(tokenizer)
     assert tokenizer.convert_ids_to_tokens(list(new_tokens)) == ["<unk>", "<|new_turn|>"]
     model = CausalLM(base.config, Kernels("torch"))
     if lora:

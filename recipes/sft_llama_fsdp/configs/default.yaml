@@ -1,0 +1,9 @@
+# SmolLM2-135M-Instruct on a laptop. With no --data_path it learns, for 12 steps, to write a function's docstring;
+# with one, it trains for an epoch. For a model of billions of parameters, start from llama3_8b instead.
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+seq_len: 2048
+val_set_size: 0.03
+global_batch_size: 8
+learning_rate: 1e-4
+warmup_ratio: 0.05
+preview_tokens: 32

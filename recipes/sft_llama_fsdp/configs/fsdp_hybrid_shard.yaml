@@ -1,0 +1,6 @@
+# FSDP2 over several nodes: sharded inside each, replicated between them.
+fsdp: hybrid_shard
+seq_len: 2048
+global_batch_size: 64
+learning_rate: 2e-5
+warmup_ratio: 0.03

@@ -1,0 +1,56 @@
+"""Write any checkpoint as a transformers model, or as a LoRA adapter, merged into its base or not."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import torch
+
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.training import ExportType, Flags, main
+from model import Source
+
+logger = logging.getLogger(__name__)
+
+
+class ExportFlags(Flags):
+    checkpoint: str
+    """A run's folder, one of its checkpoints, or an adapter."""
+    output_dir: str
+    """A new or empty folder."""
+    merge: bool = False
+    """Fold a LoRA adapter into its base model, so that loading needs no peft."""
+    export_dtype: ExportType | None = None
+    """By default the base model's type. An adapter is always float32."""
+    base_model: str | None = None
+    """Where the base model is, if it has moved."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+
+def export(flags: ExportFlags) -> None:
+    target = Path(flags.output_dir).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"--output_dir {flags.output_dir} is not empty. Name a new folder.")
+    source = Source.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+    if flags.merge and not source.lora:
+        raise UserError(f"--merge would have no effect: {flags.checkpoint} has no LoRA adapter.")
+    if flags.export_dtype and source.lora and not flags.merge:
+        raise UserError("--export_dtype would have no effect: an adapter is always float32. Add --merge.")
+
+    model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
+    weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
+    # Written beside the target and then renamed, so that half a model never passes for a whole one.
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        draft, stop = Path(scratch, "model"), source.template.stop_token_id
+        source.export(model, weights, draft, stop_token_id=stop, dtype=flags.export_dtype, merge=flags.merge)
+        if task := source.relation_task():
+            task.save(draft)
+        draft.replace(target)
+    logger.info("Written to %s", flags.output_dir)
+
+
+if __name__ == "__main__":
+    main(export, ExportFlags)
