@@ -61,7 +61,7 @@ class ChatData:
         self, options: ChatOptions, tokenizer: "PreTrainedTokenizerFast", convert: Converter | None = None
     ) -> None:
         self.options = options
-        sources = parse_sources(options.data_path) if options.data_path is not None else None
+        sources = parse_sources(options.data_path) if options.data_path is not None else []
         dev_sources = parse_sources(options.dev_path) if options.dev_path else []
         if weights_of(dev_sources):
             raise UserError("--dev_path takes no weights, since evaluation counts each example once.")
@@ -79,11 +79,7 @@ class ChatData:
         else:
             records, dev_records = self._split(records)
         self._check_columns()
-        weights = weights_of(sources or [])
-        for index in np.setdiff1d(np.arange(len(weights or ())), records[:, 0]).tolist():
-            name = (sources or [])[index].name
-            raise UserError(f"{name}: --val_set_size leaves none of its examples to train on. Lower it.")
-        self.train = self._chained(self._examples(train_stores, self._capped(records), weights))
+        self.train = _weighted(self._chained(self._examples(train_stores, self._capped(records))), sources)
         self.dev = self._examples(self._stores, dev_records) if len(dev_records) else None
         self._has_conversations = any(store.report["conversations"] for store in train_stores)
         if self._has_conversations and not self.template.stop_token:
@@ -194,11 +190,10 @@ class ChatData:
         self._lines.append(f"The cap of {cap:,} for each label leaves out {len(records) - len(kept):,} examples.")
         return records[kept]
 
-    def _examples(
-        self, stores: list[TokenizedChats], records: np.ndarray, weights: list[float] | None = None
-    ) -> Examples:
+    def _examples(self, stores: list[TokenizedChats], records: np.ndarray) -> Examples:
         starts, lengths = np.arange(len(records) + 1), _gather(self._lengths, records)
-        return Examples(stores, records, starts, lengths, self.options.seq_len, self.options.share_prefixes, weights)
+        seq_len, share = self.options.seq_len, self.options.share_prefixes
+        return Examples(stores, records, starts, lengths, seq_len, share, self.template.start_token_id)
 
     def _chained(self, examples: Examples) -> Examples:
         """Joins neighbours once, by seed, so that a chain is one example to everything after this."""
@@ -219,7 +214,18 @@ class ChatData:
                 continues[index], so_far[index] = True, length
         starts = np.append(np.flatnonzero(~continues), len(records))
         self._lines.append(f"{continues.sum():,} examples continue the one before them.")
-        return replace(examples, starts=starts, lengths=so_far[starts[1:] - 1], start_token_id=start_id)
+        return replace(examples, starts=starts, lengths=so_far[starts[1:] - 1])
+
+
+def _weighted(examples: Examples, sources: list[Source]) -> Examples:
+    weights = weights_of(sources)
+    if not weights:
+        return examples
+    sizes = np.bincount(examples.records[examples.starts[:-1], 0], minlength=len(sources)).tolist()
+    if 0 in sizes:
+        name = sources[sizes.index(0)].name
+        raise UserError(f"{name}: --val_set_size leaves none of its examples to train on. Lower it.")
+    return replace(examples, mix=list(zip(sizes, weights, strict=True)))
 
 
 def _checked(columns: Mapping[str, str]) -> dict[str, str]:

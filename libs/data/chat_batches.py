@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,9 +32,10 @@ class Examples:
     """[examples] Tokens in each one's longest branch."""
     seq_len: int
     share_prefixes: bool
-    weights: Sequence[float] | None = None
-    """The stores' shares of a mix. With them, `records` is sorted by store."""
-    start_token_id: int | None = None
+    start_token_id: int | None
+    """What a record loses when it continues another."""
+    mix: Sequence[tuple[int, float]] = ()
+    """The size and weight of each consecutive part. Empty when all examples are drawn alike."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -54,10 +55,36 @@ class Examples:
         start = int(np.flatnonzero(trained[1:] & ~trained[:-1])[-1]) + 1
         return ids[:start].tolist(), ids[start:][trained[start:]].tolist()
 
+    def head(self, count: int) -> "Examples":
+        """The first `count` examples, with no weights."""
+        starts, lengths = self.starts[: count + 1], self.lengths[:count]
+        return replace(self, records=self.records[: starts[-1]], starts=starts, lengths=lengths, mix=())
+
+    def mixed(self, other: "Examples", share: float) -> "Examples":
+        """A mix in which `other`, made with the same tokenizer and seq_len, has `share` of the draws."""
+        if share in (0, 1):
+            return other if share else self
+        mix = [
+            (size, side_share * weight / sum(side.weights))
+            for side, side_share in ((self, 1 - share), (other, share))
+            for size, weight in zip(side.sizes, side.weights, strict=True)
+        ]
+        return replace(
+            self,
+            stores=[*self.stores, *other.stores],
+            records=np.concatenate([self.records, other.records + np.array([len(self.stores), 0])]),
+            starts=np.concatenate([self.starts, other.starts[1:] + len(self.records)]),
+            lengths=np.concatenate([self.lengths, other.lengths]),
+            mix=mix,
+        )
+
     @property
     def sizes(self) -> list[int]:
-        """How many examples each part of the mix has."""
-        return np.bincount(self.records[self.starts[:-1], 0]).tolist() if self.weights else [len(self)]
+        return [size for size, _ in self.mix] or [len(self)]
+
+    @property
+    def weights(self) -> list[float]:
+        return [weight for _, weight in self.mix] or [1.0]
 
     @property
     def mean_length(self) -> float:
@@ -69,7 +96,7 @@ class Examples:
     def fingerprint(self) -> str:
         """Of the tokens themselves: the same examples in another file, or another form, are the same data."""
         digests = [store.report["digest"] for store in self.stores]
-        digest = hashlib.sha256(repr((digests, self.weights)).encode())
+        digest = hashlib.sha256(repr((digests, self.sizes, self.weights)).encode())
         for array in (self.records, self.starts, self.lengths):
             digest.update(array.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
@@ -87,7 +114,8 @@ class ChatBatches:
         self._capacity = batching.micro_batch_size * batching.seq_len
         if examples.lengths.max() > self._capacity:
             raise ValueError(f"Examples of up to {examples.lengths.max()} tokens need a longer seq_len.")
-        self._order = Order(examples.sizes, examples.weights, seed=batching.seed, shuffle=batching.shuffle)
+        weights = examples.weights if examples.mix else None
+        self._order = Order(examples.sizes, weights, seed=batching.seed, shuffle=batching.shuffle)
         self._offsets = np.cumsum([0, *examples.sizes])
 
     @property

@@ -56,8 +56,9 @@ class ChatEncoder:
         messages = example.messages
         found = {
             spells: self._special.search(json.dumps([messages, example.tools], ensure_ascii=False, default=str)),
-            "have an empty answer": any(
-                not messages[turn]["content"].strip() and "tool_calls" not in messages[turn] for turn in example.trained
+            "have an empty question or answer": any(
+                message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message)
+                for message in messages
             ),
             "define tools, which the template leaves out": example.tools and not self.template.renders_tools,
             "have a system message, which the template leaves out": (

@@ -23,12 +23,12 @@ _SCHEMAS = (
     ("prompt", "response"),
     ("question", "answer"),
     ("question", "response"),
-    ("input", "output"),
     ("text",),
 )
-FIELDS = sorted({key for schema in _SCHEMAS for key in schema} | {"system", "history", "tools", "context"})
+FIELDS = sorted({key for schema in _SCHEMAS for key in schema} | {"system", "history", "tools", "input", "context"})
 """What a user's own column can be mapped to."""
 
+_OPENING_KEYS = {schema[0] for schema in _SCHEMAS} - {"text"}
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -66,7 +66,9 @@ def parse_record(record: Mapping[str, Any], columns: Mapping[str, str]) -> Conve
     mapped = {field: plain[column] for field, column in columns.items() if column in plain}
     fields = {key: value for key, value in plain.items() if key not in columns.values()} | mapped
     found = [schema for schema in _SCHEMAS if all(key in fields for key in schema)]
-    if not found:
+    # A broken question and answer must not pass for plain text because the record has a "text" too.
+    half_written = found == [("text",)] and any(key.strip().lower() in _OPENING_KEYS for key in record)
+    if not found or (half_written and "text" not in mapped):
         keys = ", ".join(f"{key} (null)" if value is None else key for key, value in record.items())
         raise RecordError(
             f"its keys ({keys[:200]}) fit no schema. Use messages, conversations, instruction and output, "
@@ -122,7 +124,7 @@ def _raw_messages(fields: dict[str, Any], schema: tuple[str, ...]) -> list[Any]:
 def _prompt(fields: dict[str, Any], key: str) -> list[Any]:
     if _is_messages(fields[key]):  # Assistant turns inside a prompt are context.
         return [plain_keys(message) | {"weight": 0} for message in fields[key]]
-    keys = dict.fromkeys([key, "input", "context"])
+    keys = (key, "input", "context")
     parts = [text for name in keys if (text := _text(fields.get(name, ""), name)).strip()]
     if not parts:
         raise RecordError(f'"{key}" is empty')

@@ -18,9 +18,9 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from libs.data import BadRecords, read_json, read_records, read_text
+from libs.data import BadRecords, RecordError, read_json, read_records, read_text
 from libs.data.cache import cache_entry
-from libs.data.chat_schemas import RecordError, plain_keys
+from libs.data.chat_schemas import plain_keys
 from libs.data.sources import parse_sources, stamp_files
 from libs.errors import UserError
 
@@ -31,6 +31,7 @@ _VERSION = 1
 _PROMPTS = Path(__file__).parent / "prompts"
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PLACEHOLDERS = ("relations", "sentence", "marked_sentence", "head", "tail")
+_WHOLE = re.compile(r"-?[0-9]{1,9}(\.0)?")
 _RECORDS_SNIFFED = 10
 
 
@@ -168,6 +169,7 @@ def _sentence(fields: dict[str, Any]) -> tuple[str, list[int] | None]:
     words = fields.get("token")
     if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
         raise RecordError('a relation record needs "text", a string, or "token", a list of words')
+    words = [word.strip() for word in words]
     return " ".join(words), [0, *accumulate(len(word) + 1 for word in words)]
 
 
@@ -175,9 +177,9 @@ def _entity(fields: dict[str, Any], key: str, sentence: str, offsets: list[int] 
     """An entity's name, and its span in characters."""
     entity = plain_keys(fields[key]) if isinstance(fields.get(key), dict) else {}
     span = entity.get("pos")
-    if not (isinstance(span, list) and len(span) == 2 and all(type(end) is int for end in span)):
+    if not (isinstance(span, list) and len(span) == 2 and all(_WHOLE.fullmatch(str(end)) for end in span)):
         raise RecordError(f'"{key}" must be {{"name": ..., "pos": [start, stop]}}')
-    start, stop = span
+    start, stop = (int(float(end)) for end in span)
     size, unit = (len(sentence), "characters") if offsets is None else (len(offsets) - 1, "words")
     if not 0 <= start < stop <= size:
         raise RecordError(f'"{key}" has pos {span}, which is no span of its {size} {unit}')

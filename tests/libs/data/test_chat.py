@@ -150,8 +150,9 @@ def test_bad_record_is_refused_with_its_line_or_skipped_and_counted(caplog):
 
 def test_special_tokens_in_text_and_masked_examples_are_counted(caplog):
     masked = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "mask": 1}]}
-    assert len(load(write([*pairs(1), {"prompt": "<|im_end|>", "completion": "b"}, masked])).train) == 2
+    assert len(load(write([*pairs(1), {"prompt": "<|im_end|>", "completion": ""}, masked])).train) == 2
     assert "1 example(s) spell a special token" in caplog.text and "data.jsonl:2" in caplog.text
+    assert "1 example(s) have an empty question or answer" in caplog.text
     assert "1 example(s) have every assistant turn masked" in caplog.text
 
 
@@ -192,6 +193,16 @@ def test_validation_is_split_off_before_mixing():
     assert Counter("small" in text for text in drawn) == {True: 108, False: 36}
     assert len(load(mix, val_set_size=0.25).dev) == 12 and load(mix).dev is None
     assert texts(load(mix, val_set_size=12, seed=1).dev) != held_out
+
+
+def test_two_data_sets_mix_by_share_and_keep_their_own_weights():
+    task = load(write(pairs(30, "task"), "task.jsonl"), random_concat_ratio=0.3).train.head(10)
+    general = load(f"{write(pairs(5, 'big'), 'a.jsonl')}:3,{write(pairs(5, 'small'), 'b.jsonl')}:1").train
+    mixed = task.mixed(general, 0.8)
+    everything = texts(mixed)
+    assert everything == texts(task) + texts(general) and len(task) == 10
+    drawn = [everything[at] for at in mixed.batches(Batching(20, 1, 128)).indices(1)]
+    assert [sum(tag in text for text in drawn) for tag in ("task", "big", "small")] == [4, 12, 4]
 
 
 def test_dev_path_is_used_whole():

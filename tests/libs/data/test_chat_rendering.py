@@ -203,6 +203,8 @@ def test_mapped_columns_beat_recognised_ones():
     [
         ({"query": "a", "reply": "b"}, r"\(query, reply\) fit no schema.*--columns"),
         ({"prompt": "a", "completion": None}, r"completion \(null\)"),
+        ({"instruction": "a", "output": None, "text": "a b"}, "fit no schema"),
+        ({"instruction": None, "input": "a", "output": "b"}, "fit no schema"),
         ({"prompt": " ", "completion": "b"}, '"prompt" is empty'),
         ({"prompt": "a", "Prompt": "b", "completion": "c"}, "twice"),
         ({"messages": [{"role": "bot", "content": "a"}]}, 'role "bot" is not one of'),

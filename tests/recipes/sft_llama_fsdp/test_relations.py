@@ -20,7 +20,7 @@ BY_WORD = {
 BY_CHARACTER = {
     "Text": "the old crane lifts its {head}",
     "H": {"Name": "old crane", "Pos": [4, 13]},
-    "T": {"pos": [24, 30]},
+    "T": {"pos": [24.0, "30"]},
     "Relation": "part ",
 }
 
