@@ -1,5 +1,6 @@
 """Settings, the optimizer step, schedules, checkpoints and metrics: what every training loop would repeat."""
 
+from libs.training.chat_flags import ChatFlags, ChatTrainSettings
 from libs.training.checkpoint import Checkpoint, open_checkpoint
 from libs.training.engine import Engine, Loss, TorchEngine, model_loss
 from libs.training.flags import Flags, OriginalFlags, parse_flags
@@ -10,6 +11,8 @@ from libs.training.script import main
 from libs.training.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
 
 __all__ = [
+    "ChatFlags",
+    "ChatTrainSettings",
     "Checkpoint",
     "ComputeType",
     "Engine",

@@ -135,6 +135,9 @@ class Engine(ABC):
 
     def _read_step(self, squared_norm: Tensor) -> tuple[dict[str, float], float]:
         """The step's sums and its gradient norm, over all ranks: its one wait for the device."""
+        if self.mesh.pp.size > 1:  # Only a pipeline's last stage has seen the loss, and knows its terms.
+            names = max(self.mesh.gather(list(self._sums)), key=len)
+            self._sums = {name: self._sums.get(name, torch.zeros_like(self._sums["loss"])) for name in names}
         sums = torch.stack(list(self._sums.values())) / self.mesh.tp.size  # Tensor-parallel ranks hold one loss.
         *values, squared = self._sum_over_ranks(torch.cat([sums, squared_norm.to(sums).view(1)])).tolist()
         return dict(zip(self._sums, values, strict=True)), math.sqrt(squared)

@@ -1,0 +1,16 @@
+# A small model that learns something of its text in about a minute on two CPU cores.
+architecture: modern
+num_layers: 3
+d_model: 96
+seq_len: 128
+val_fraction: 0.02
+
+dtype: float32  # At this size a CPU gains nothing from bf16.
+global_batch_size: 16
+micro_batch_size: 16
+train_steps: 400
+optimizer: muon
+learning_rate: 1.0e-2
+lr_scheduler: linear
+warmup_ratio: 0.02
+eval_interval: 100

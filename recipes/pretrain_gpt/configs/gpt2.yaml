@@ -1,0 +1,19 @@
+# GPT-2's smallest model (124M) with GPT-3's optimizer settings: half a million tokens a step, 10 billion in all.
+# The tokenizer is r50k_base unless --tokenizer or --vocab_size says otherwise.
+architecture: gpt2
+num_layers: 12
+d_model: 768
+seq_len: 1024
+val_fraction: 0.005
+
+global_batch_size: 512
+micro_batch_size: 16  # An 80 GB card takes 64. Add --compile on a GPU.
+train_steps: 19073
+learning_rate: 6.0e-4
+lr_scheduler: cosine
+warmup_ratio: 0.0375
+min_lr_ratio: 0.1
+weight_decay: 0.1
+eval_interval: 250
+eval_iters: 20
+save_interval: 1000

@@ -1,0 +1,83 @@
+"""Print a model's loss, perplexity and token count over the consecutive windows of a file, as one line of JSON."""
+
+import json
+import logging
+import math
+
+import torch
+from pydantic import PositiveInt
+from rich.console import Console
+from rich.progress import track
+
+from libs.data import Batching, TokenData, prefetch
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.parallel import Mesh
+from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main
+from storage import open_model
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_PER_PASS = 4096
+
+
+class EvaluateFlags(Flags):
+    checkpoint: str
+    """A run's folder, one of its checkpoints/step-N, or a CS336 or LightGPT checkpoint."""
+    dev_path: str
+    """Token files, text or JSON Lines."""
+    seq_len: PositiveInt | None = None
+    """Tokens in a window; by default the model's."""
+    micro_batch_size: PositiveInt | None = None
+    """Windows in a forward pass; by default about 4,096 tokens."""
+    tokenizer: str | None = None
+    """For text; by default the model's own."""
+    text_column: str = "text"
+    """Where a record holds its text."""
+    skip_bad_records: bool = False
+    """Count and skip a record without text, rather than refuse the file."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:N or mps."""
+    dtype: ComputeType = "float32"
+    """The compute type."""
+    kernels: KernelChoice = "auto"
+    """Triton kernels or PyTorch."""
+    trust_remote_code: bool = False
+    """Let a transformers tokenizer run its own code."""
+
+
+def evaluate(flags: EvaluateFlags) -> None:
+    mesh = Mesh.from_env(flags.device)
+    stored = open_model(flags.checkpoint)
+    config, dtype = stored.config, choose_dtype(flags.dtype, mesh.device)
+    seq_len = flags.seq_len or config.seq_len
+    if config.variant.positions == "learned" and seq_len > config.seq_len:
+        raise UserError(f"--seq_len {seq_len} is more than the {config.seq_len} positions that this model has.")
+
+    tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
+    options = flags.model_dump(include={"text_column", "skip_bad_records"})
+    data = TokenData(flags.dev_path, flags.dev_path, tokenizer=tokenizer, vocab_size=config.vocab_size, **options)
+    if data.tokenizer and not tokenizer:
+        logger.warning(
+            "The model does not say which tokenizer it had. Taking %s; see --tokenizer.", data.tokenizer.name
+        )
+    rows = flags.micro_batch_size or max(1, _TOKENS_PER_PASS // seq_len)
+    _, batches = data.batches(Batching(rows * mesh.dp.size, rows, seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size))
+    assert batches is not None
+    model = stored.build(Kernels(flags.kernels, mesh.device), dtype)
+
+    total, tokens = 0.0, 0
+    console = Console(stderr=True)
+    hidden = not (console.is_terminal and mesh.is_main)
+    stream = prefetch(batches, range(1, len(batches) + 1), mesh.device)
+    with torch.no_grad(), torch.autocast(mesh.device.type, dtype, enabled=dtype != torch.float32):
+        for batch in track(stream, "evaluating", total=len(batches), console=console, disable=hidden):
+            total += sum(model(**micro_batch).item() for micro_batch in batch.micro_batches)
+            tokens += batch.tokens
+    loss = sum(mesh.gather(total)) / tokens
+    if mesh.is_main:
+        print(json.dumps({"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": tokens}))
+
+
+if __name__ == "__main__":
+    main(evaluate, EvaluateFlags)

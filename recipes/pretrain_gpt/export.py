@@ -1,0 +1,152 @@
+"""Write a gpt2 or modern model as a transformers folder: GPT2LMHeadModel or Qwen3ForCausalLM, with no custom code."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from libs.errors import UserError
+from libs.training import ExportType, Flags, main
+from model import GPTConfig
+from originals import rename
+from storage import open_model
+
+logger = logging.getLogger(__name__)
+
+_GPT2_NAMES = {
+    "embedding": "transformer.wte",
+    "positions": "transformer.wpe",
+    "blocks.N.attention_norm": "transformer.h.N.ln_1",
+    "blocks.N.attention.qkv": "transformer.h.N.attn.c_attn",
+    "blocks.N.attention.out": "transformer.h.N.attn.c_proj",
+    "blocks.N.ffn_norm": "transformer.h.N.ln_2",
+    "blocks.N.ffn.up": "transformer.h.N.mlp.c_fc",
+    "blocks.N.ffn.out": "transformer.h.N.mlp.c_proj",
+    "norm": "transformer.ln_f",
+}
+_QWEN3_NAMES = {
+    "embedding": "model.embed_tokens",
+    "blocks.N.attention_norm": "model.layers.N.input_layernorm",
+    "blocks.N.attention.qkv": "model.layers.N.self_attn.{}_proj",
+    "blocks.N.attention.q_norm": "model.layers.N.self_attn.q_norm",
+    "blocks.N.attention.k_norm": "model.layers.N.self_attn.k_norm",
+    "blocks.N.attention.out": "model.layers.N.self_attn.o_proj",
+    "blocks.N.ffn_norm": "model.layers.N.post_attention_layernorm",
+    "blocks.N.ffn.gate": "model.layers.N.mlp.gate_proj",
+    "blocks.N.ffn.up": "model.layers.N.mlp.up_proj",
+    "blocks.N.ffn.out": "model.layers.N.mlp.down_proj",
+    "norm": "model.norm",
+}
+
+
+class ExportFlags(Flags):
+    checkpoint: str
+    """A run's folder, or one of its checkpoints/step-N."""
+    output_dir: str
+    """A new or empty folder."""
+    export_dtype: ExportType = "float32"
+    """The type of the weights on disk."""
+    tokenizer: str | None = None
+    """By default the model's own."""
+    trust_remote_code: bool = False
+    """Let a transformers tokenizer run its own code."""
+
+
+def export(flags: ExportFlags) -> None:
+    target = Path(flags.output_dir).expanduser().resolve()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"--output_dir {flags.output_dir} is not empty. Name a new folder.")
+    stored = open_model(flags.checkpoint)
+    config = stored.config
+    if config.architecture not in ("gpt2", "modern"):
+        raise UserError(
+            f"transformers has no class for the {config.architecture} architecture; gpt2 and modern export."
+        )
+    tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
+
+    from transformers import GenerationConfig
+
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eot_id if tokenizer else None)
+    # A pad token in the model's own config would stop the embedding of end-of-text from training further.
+    shared = special | {"pad_token_id": None, "dtype": flags.export_dtype}
+    hf_config, weights = (as_gpt2 if config.architecture == "gpt2" else as_qwen3)(config, stored.weights, shared)
+    meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, config.vocab_size)] if tokenizer else []
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
+        draft = Path(scratch, "model")
+        hf_config.save_pretrained(draft)
+        GenerationConfig(**special, suppress_tokens=meaningless or None).save_pretrained(draft)
+        dtype = getattr(torch, flags.export_dtype)
+        tensors = {name: tensor.to(dtype).contiguous().clone() for name, tensor in weights.items()}
+        save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
+        if tokenizer:
+            tokenizer.to_transformers().save_pretrained(draft)
+        else:
+            logger.warning("This model has no tokenizer, so the export has none. Name one with --tokenizer.")
+        draft.replace(target)
+    logger.info("Wrote %s", flags.output_dir)
+
+
+def as_gpt2(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    from transformers import GPT2Config
+
+    hf_config = GPT2Config(
+        architectures=["GPT2LMHeadModel"],
+        vocab_size=config.vocab_size,
+        n_positions=config.seq_len,
+        n_embd=config.d_model,
+        n_layer=config.num_layers,
+        n_head=config.num_heads,
+        n_inner=config.d_ff,
+        resid_pdrop=config.dropout,
+        embd_pdrop=config.dropout,
+        attn_pdrop=config.attention_dropout,
+        **shared,
+    )
+    renamed = {}
+    for name, tensor in weights.items():
+        module, _, kind = name.rpartition(".")
+        # GPT-2 stores its blocks' matrices as [inputs, outputs].
+        transposed = tensor.ndim == 2 and name.startswith("blocks.")
+        renamed[f"{rename(module, _GPT2_NAMES)}.{kind}"] = tensor.T if transposed else tensor
+    return hf_config, renamed
+
+
+def as_qwen3(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    from transformers import Qwen3Config
+
+    hf_config = Qwen3Config(
+        architectures=["Qwen3ForCausalLM"],
+        vocab_size=config.vocab_size,
+        max_position_embeddings=config.seq_len,
+        hidden_size=config.d_model,
+        num_hidden_layers=config.num_layers,
+        num_attention_heads=config.num_heads,
+        num_key_value_heads=config.num_kv_heads,
+        head_dim=config.head_dim,
+        intermediate_size=config.d_ff,
+        rms_norm_eps=config.variant.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": config.rope_theta},
+        attention_dropout=config.attention_dropout,
+        tie_word_embeddings=config.tie_embeddings,
+        **shared,
+    )
+    hf_config.rope_theta = config.rope_theta  # Where transformers 4 and older servers look for it.
+    renamed = {}
+    for name, tensor in weights.items():
+        theirs = rename(name.removesuffix(".weight"), _QWEN3_NAMES) + ".weight"
+        if "{}" in theirs:
+            parts = tensor.split([config.d_model, *[config.num_kv_heads * config.head_dim] * 2])
+            renamed |= {theirs.format(letter): part for letter, part in zip("qkv", parts, strict=True)}
+        else:
+            renamed[theirs] = tensor
+    return hf_config, renamed
+
+
+if __name__ == "__main__":
+    main(export, ExportFlags)

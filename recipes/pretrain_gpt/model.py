@@ -1,0 +1,219 @@
+"""A decoder-only transformer in four variants: GPT-2, Qwen3 ("modern"), CS336's and LightGPT's.
+
+Two things differ from the usual telling. A block hands on its output and the residual stream apart, so that
+the next norm can add them in the same pass. And given targets the model returns its loss, so that the logits,
+its largest tensor, never exist whole.
+"""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from libs.kernels import Kernels
+
+
+class Variant(NamedTuple):
+    positions: str  # "learned", "rope" or "none"
+    activation: str  # "gelu", "gelu_tanh", "silu" or "swiglu"
+    norm_eps: float
+    biases: bool = False  # With them the norm is LayerNorm, and without them RMSNorm.
+    qk_norm: bool = False
+    drops_tokens: bool = False  # Outside attention, dropout takes whole tokens after the feed-forward only.
+
+
+VARIANTS = {
+    "modern": Variant("rope", "swiglu", 1e-6, qk_norm=True),
+    "gpt2": Variant("learned", "gelu_tanh", 1e-5, biases=True),
+    "cs336": Variant("learned", "gelu", 1e-5),
+    "lightgpt": Variant("none", "silu", torch.finfo(torch.float32).eps, drops_tokens=True),
+}
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    architecture: str
+    vocab_size: int
+    seq_len: int
+    d_model: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    d_ff: int
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    tie_embeddings: bool = True
+    rope_theta: float = 10_000.0
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], vocab_size: int) -> "GPTConfig":
+        """The model that a run's settings describe."""
+        values = settings | {"vocab_size": vocab_size}
+        if values["attention_dropout"] is None:
+            values["attention_dropout"] = values["dropout"]
+        return cls(**{field.name: values[field.name] for field in fields(cls)})
+
+    @property
+    def variant(self) -> Variant:
+        return VARIANTS[self.architecture]
+
+    @property
+    def head_dim(self) -> int:
+        return self.d_model // self.num_heads
+
+
+KVCache = list[Tensor]
+"""One layer's keys and values so far, each [batch, kv_heads, tokens, head_dim]. It starts empty."""
+
+
+class Norm(nn.Module):
+    def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels, self.eps = kernels, config.variant.norm_eps
+        self.weight = nn.Parameter(torch.ones(config.d_model))
+        self.bias = nn.Parameter(torch.zeros(config.d_model)) if config.variant.biases else None
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the norm of x + residual, and that sum."""
+        if self.bias is not None:
+            x = x if residual is None else x + residual
+            return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps).to(x.dtype), x
+        if residual is None:
+            return self.kernels.rms_norm(x, self.weight, self.eps), x
+        return self.kernels.add_rms_norm(x, residual, self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.config, self.kernels = config, kernels
+        self.heads = [config.num_heads, config.num_kv_heads, config.num_kv_heads]
+        self.qkv = nn.Linear(config.d_model, sum(self.heads) * config.head_dim, config.variant.biases)
+        self.out = nn.Linear(config.d_model, config.d_model, config.variant.biases)
+        if config.variant.qk_norm:
+            self.q_norm = nn.Parameter(torch.ones(config.head_dim))
+            self.k_norm = nn.Parameter(torch.ones(config.head_dim))
+
+    def forward(self, x: Tensor, position_ids: Tensor, inv_freq: Tensor, cache: KVCache | None) -> Tensor:
+        """x: [batch, tokens, d_model]."""
+        config, variant = self.config, self.config.variant
+        q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)
+        if variant.qk_norm:
+            q = self.kernels.rms_norm(q, self.q_norm, variant.norm_eps)
+            k = self.kernels.rms_norm(k, self.k_norm, variant.norm_eps)
+        if variant.positions == "rope":
+            q, k = self.kernels.rope(q, k, position_ids, inv_freq)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, tokens, head_dim]
+        if cache is not None:
+            if cache:
+                k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
+            cache[:] = k, v
+        y = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            dropout_p=config.attention_dropout if self.training else 0.0,
+            is_causal=cache is None or q.shape[2] > 1,  # One new token sees the whole cache.
+            enable_gqa=config.num_kv_heads != config.num_heads,
+        )
+        return self.out(y.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels, self.activation = kernels, config.variant.activation
+        self.up = nn.Linear(config.d_model, config.d_ff, config.variant.biases)
+        self.out = nn.Linear(config.d_ff, config.d_model, config.variant.biases)
+        if self.activation == "swiglu":
+            self.gate = nn.Linear(config.d_model, config.d_ff, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.activation == "swiglu":
+            return self.out(self.kernels.swiglu(self.gate(x), self.up(x)))
+        if self.activation == "silu":
+            return self.out(F.silu(self.up(x)))
+        return self.out(F.gelu(self.up(x), approximate="tanh" if self.activation == "gelu_tanh" else "none"))
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.config = config
+        self.attention_norm, self.attention = Norm(config, kernels), Attention(config, kernels)
+        self.ffn_norm, self.ffn = Norm(config, kernels), FeedForward(config, kernels)
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, position_ids: Tensor, inv_freq: Tensor, cache: KVCache | None
+    ) -> tuple[Tensor, Tensor]:
+        drops_tokens, dropout = self.config.variant.drops_tokens, self.config.dropout if self.training else 0.0
+        x, residual = self.attention_norm(x, residual)
+        x = self.attention(x, position_ids, inv_freq, cache)
+        if dropout and not drops_tokens:
+            x = F.dropout(x, dropout)
+        x, residual = self.ffn_norm(x, residual)
+        x = self.ffn(x)
+        if dropout:
+            x = F.dropout1d(x, dropout) if drops_tokens else F.dropout(x, dropout)
+        return x, residual
+
+
+class GPT(nn.Module):
+    """Its parameters start on the meta device, so that they can be sharded before they take any memory."""
+
+    inv_freq: Tensor
+
+    def __init__(self, config: GPTConfig, kernels: Kernels, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.config, self.kernels, self.dtype = config, kernels, dtype
+        with torch.device("meta"):
+            self.embedding = _table(config.vocab_size, config.d_model)
+            self.positions = _table(config.seq_len, config.d_model) if config.variant.positions == "learned" else None
+            self.blocks = nn.ModuleList(Block(config, kernels) for _ in range(config.num_layers))
+            self.norm = Norm(config, kernels)
+            self.lm_head = None if config.tie_embeddings else nn.Linear(config.d_model, config.vocab_size, bias=False)
+        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
+        self.register_buffer("inv_freq", 1 / config.rope_theta**exponents, persistent=False)
+
+    def forward(self, input_ids: Tensor, targets: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
+        """input_ids, targets: [batch, tokens].
+
+        Returns the summed loss of the targets that are not -100; without targets, logits [batch, tokens, vocab].
+        With `caches`, one for each layer, the first call takes a prompt and each later call one token, and only
+        the last position's logits are computed.
+        """
+        past = caches[0][0].shape[2] if caches and caches[0] else 0
+        position_ids = torch.arange(past, past + input_ids.shape[1], device=input_ids.device)
+        x = self.embedding(input_ids)
+        if self.positions is not None:
+            x = x + self.positions(position_ids)
+        x, residual = x.to(self.dtype), None
+        if self.config.dropout and not self.config.variant.drops_tokens:
+            x = F.dropout(x, self.config.dropout, self.training)
+        for layer, block in enumerate(self.blocks):
+            x, residual = block(x, residual, position_ids, self.inv_freq, caches[layer] if caches else None)
+        hidden, _ = self.norm(x, residual)
+
+        head = self.embedding.weight if self.lm_head is None else self.lm_head.weight
+        if targets is not None:
+            return self.kernels.linear_cross_entropy(hidden, head, targets)
+        return F.linear(hidden[:, -1:] if caches else hidden, head)
+
+    def init_std(self, name: str) -> float:
+        """The spread of a matrix's initial weights."""
+        std = 0.02 if self.config.architecture != "modern" else 0.5 * self.config.d_model**-0.5
+        # Each block adds to the residual stream twice. This keeps its variance from growing with depth.
+        return std * (2 * self.config.num_layers) ** -0.5 if name.endswith("out.weight") else std
+
+    def flops_per_token(self) -> int:
+        """Forward and backward, with attention counted as nanoGPT and PaLM count it."""
+        config = self.config
+        matrices = sum(p.numel() for p in self.blocks.parameters() if p.ndim == 2) + config.vocab_size * config.d_model
+        return 6 * matrices + 12 * config.num_layers * config.d_model * config.seq_len
+
+
+def _table(rows: int, width: int) -> nn.Embedding:
+    # The usual constructor would draw values, which on the meta device costs a second of imports.
+    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)

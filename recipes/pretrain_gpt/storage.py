@@ -1,0 +1,96 @@
+"""A trained model on disk: writing a run's final one, and opening any that this recipe reads."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from libs.data import Tokenizer, load_tokenizer, read_json, saved_tokenizer
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.parallel import Mesh, allocate
+from libs.training import open_checkpoint
+from model import GPT, GPTConfig
+from originals import CS336_CONFIG, CS336_WEIGHTS, load_weights, read_cs336, read_lightgpt, write_cs336
+
+_WEIGHTS, _CONFIG = "model.safetensors", "gpt.json"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    path: Path
+    config: GPTConfig
+    weights: dict[str, Tensor]
+    folder: Path | None = None
+    """The run's folder, which holds its tokenizer."""
+    encoding: str | None = None
+    """The tokenizer that a LightGPT file names."""
+
+    def build(self, kernels: Kernels, dtype: torch.dtype) -> GPT:
+        model = GPT(self.config, kernels, dtype)
+        allocate(model, kernels.device)
+        load_weights(model, self.weights, self.path)
+        return model.eval()
+
+    def tokenizer(self, name: str | None = None, trust_remote_code: bool = False) -> Tokenizer | None:
+        """The one named, else the model's own, if it has one."""
+        found = saved_tokenizer(self.folder, trust_remote_code) if self.folder and not name else None
+        if name or self.encoding:
+            found = load_tokenizer(name or str(self.encoding), trust_remote_code=trust_remote_code)
+        if found and found.vocab_size > self.config.vocab_size:
+            raise UserError(f"{found.name} has {found.vocab_size} ids, and the model only {self.config.vocab_size}.")
+        return found
+
+
+def save_model(
+    config: GPTConfig, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh, dtype: str | None
+) -> None:
+    """Every rank calls this, since reading `weights` gathers them. Rank 0 writes."""
+    kept = {name: tensor.to("cpu", getattr(torch, dtype or "float32")) for name, tensor in weights if mesh.is_main}
+    if not mesh.is_main:
+        return
+    if config.architecture == "cs336":
+        write_cs336(config, kept, folder)
+    else:
+        save_file({name: tensor.contiguous() for name, tensor in kept.items()}, folder / _WEIGHTS)
+        (folder / _CONFIG).write_text(json.dumps({"format_version": _FORMAT_VERSION} | asdict(config), indent=2))
+
+
+def open_model(location: str | Path) -> StoredModel:
+    """A run's final model or newest checkpoint, one of its checkpoints, or a CS336 or LightGPT file."""
+    path = Path(location).expanduser()
+    folder = path.parent if path.is_file() else path
+    if (folder / _CONFIG).exists() and (path.is_dir() or path.name in (_WEIGHTS, _CONFIG)):
+        return _open_own(folder)
+    if (folder / CS336_CONFIG).exists():
+        file = path if path.is_file() and path.name != CS336_CONFIG else folder / CS336_WEIGHTS
+        return StoredModel(file, *read_cs336(file), folder)
+    if path.is_file() or (path / "checkpoint.pt").is_file():
+        saved = read_lightgpt(path if path.is_file() else path / "checkpoint.pt")
+        return StoredModel(path, saved.config, saved.weights, encoding=saved.usable_encoding)
+
+    checkpoint = open_checkpoint(path)
+    if "architecture" not in checkpoint.settings:
+        raise UserError(f"{checkpoint.path} is another recipe's checkpoint. Use that recipe's scripts.")
+    weights = checkpoint.weights()
+    config = GPTConfig.of(checkpoint.settings, vocab_size=len(weights["embedding.weight"]))
+    return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir)
+
+
+def _open_own(folder: Path) -> StoredModel:
+    try:
+        values = read_json(folder / _CONFIG)
+        if (version := values.pop("format_version")) > _FORMAT_VERSION:
+            raise UserError(
+                f"{folder / _CONFIG} has format version {version}, and this Ladle reads up to {_FORMAT_VERSION}. "
+                "Upgrade Ladle."
+            )
+        return StoredModel(folder, GPTConfig(**values), load_file(folder / _WEIGHTS), folder)
+    except (KeyError, TypeError, SafetensorError, FileNotFoundError) as error:
+        raise UserError(f"The model in {folder} is damaged ({error}). Name one of its checkpoints/step-N.") from None

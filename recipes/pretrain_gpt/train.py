@@ -1,0 +1,98 @@
+"""Pretrain a GPT on text or token files, on one process or, under torchrun, on many.
+
+With no flags it trains a small model on the text of Python's standard library, and prints a sample.
+"""
+
+import logging
+from pathlib import Path
+
+from config import Settings
+from libs.data import TokenData, prepare_lightgpt
+from libs.kernels import Kernels
+from libs.parallel import Mesh, data_parallel, initialize, optimize_blocks
+from libs.training import Run, Schedule, TorchEngine, build_optimizer, main
+from model import GPT
+from originals import import_original
+from sample import sample_text
+from storage import open_model, save_model
+
+logger = logging.getLogger(__name__)
+
+
+def train(settings: Settings) -> None:
+    mesh = Mesh.from_env(settings.device)
+    kernels = Kernels(settings.kernels, mesh.device)
+
+    with Run(settings, mesh) as run:  # Takes the folder. If a run is in it already, this one continues it.
+        settings = run.settings
+        logger.info("kernels: %s", kernels.describe())
+
+        with mesh.main_first():
+            data = load_data(settings)
+        batches, dev_batches = data.batches(settings.batching(mesh), random_windows=settings.random_windows)
+        logger.info("data: %s", data.summary())
+
+        # The model is sharded while it is only shapes. Each rank then draws its own part of the same weights.
+        model = GPT(settings.gpt_config(data.vocab_size), kernels, settings.compute_dtype)
+        optimize_blocks(
+            model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
+        )
+        optimize_blocks([model.norm], compile=settings.compile)
+        parallel = data_parallel(model, model.blocks, mesh, settings.sharding, settings.compute_dtype)
+        if run.fresh and not settings.dry_run:
+            initialize(model, settings.seed, model.init_std)
+            if data.tokenizer and mesh.is_main:
+                data.tokenizer.save(run.folder)  # Now rather than at the end, so that any checkpoint can sample.
+
+        optimizer = build_optimizer(model, settings)
+        engine = TorchEngine(parallel, optimizer, settings, mesh)
+        schedule = Schedule.of(settings, settings.total_steps(batches))
+
+        def import_checkpoint(file: Path) -> int:
+            resumed_optimizer = optimizer if settings.init_mode == "full" else None
+            return import_original(file, model, resumed_optimizer, settings.lightgpt_epoch_steps)
+
+        steps = run.steps(
+            engine, batches, schedule, flops_per_token=model.flops_per_token(), import_checkpoint=import_checkpoint
+        )
+        for step, batch in steps:
+            engine.accumulate(batch)  # For another loss, also pass loss_fn(model, micro_batch), summed over tokens.
+            run.log(step, **engine.update(schedule(step)))
+            if dev_batches and run.is_due(step, settings.eval_interval):
+                run.log_evaluation(step, eval_loss=engine.evaluate(dev_batches))
+            run.save_if_due(step)  # After a signal, or at --stop_after_steps, this saves and exits.
+
+        with run.finish() as folder:
+            save_model(model.config, engine.weights(), folder, mesh, settings.export_dtype)
+
+    if mesh.is_main and data.tokenizer and settings.sample_tokens:
+        trained = open_model(run.folder).build(kernels, settings.compute_dtype)
+        print(sample_text(trained, data.tokenizer, "\n", max_new_tokens=settings.sample_tokens, seed=settings.seed))
+
+
+def load_data(settings: Settings) -> TokenData:
+    train_path: str | Path | None = settings.train_path
+    dev_path: str | Path | None = settings.dev_path
+    if settings.fineweb_subset:
+        train_path, test_path = prepare_lightgpt(
+            settings.fineweb_dir,
+            None if settings.fineweb_subset == "all" else settings.fineweb_subset,
+            settings.tokenizer or "r50k_base",
+            settings.fineweb_test_documents,
+            settings.fineweb_workers,
+        )
+        dev_path = dev_path or test_path
+    return TokenData(
+        train_path,
+        dev_path,
+        tokenizer=settings.tokenizer,
+        vocab_size=settings.vocab_size,
+        val_fraction=settings.val_fraction,
+        text_column=settings.text_column,
+        skip_bad_records=settings.skip_bad_records,
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
+if __name__ == "__main__":
+    main(train, Settings)
