@@ -4,20 +4,32 @@ from libs.models.causal_lm import CausalLM
 from libs.models.export import export_model, export_trained
 from libs.models.generate import generate
 from libs.models.lora import Adapter, Lora, add_lora
+from libs.models.moe import MoeLM
+from libs.models.moe_adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
+from libs.models.moe_routing import balance_loss, score_experts
+from libs.models.moe_selection import ExpertConfig, ExpertScores
 from libs.models.pretrained import Pretrained
 from libs.models.vocabulary import add_special_tokens, require_trained_tokens
 from libs.models.weights import weight_reader
 
 __all__ = [
     "Adapter",
+    "AdapterOrigin",
     "CausalLM",
+    "ExpertAdapter",
+    "ExpertConfig",
+    "ExpertScores",
     "Lora",
+    "MoeLM",
     "Pretrained",
     "add_lora",
     "add_special_tokens",
+    "balance_loss",
     "export_model",
     "export_trained",
     "generate",
     "require_trained_tokens",
+    "score_experts",
     "weight_reader",
+    "write_adapter_weights",
 ]

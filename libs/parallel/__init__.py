@@ -3,6 +3,7 @@
 from libs.parallel.combined import Combined
 from libs.parallel.context import RingAttention
 from libs.parallel.data import Sharding, data_parallel
+from libs.parallel.expert import ExpertParallel
 from libs.parallel.mesh import Axis, Mesh, choose_device, launched_world_size
 from libs.parallel.model import LossFunction, Objective, ParallelModel, optimize_blocks
 from libs.parallel.pipeline import PipelineEngine, Stage, schedule_length, split_layers
@@ -11,6 +12,7 @@ from libs.parallel.shards import allocate, fill, initialize, local, local_slices
 __all__ = [
     "Axis",
     "Combined",
+    "ExpertParallel",
     "LossFunction",
     "Mesh",
     "Objective",

@@ -1,0 +1,126 @@
+"""Which experts train, and the scores that decide it. Both files are in the ESFT authors' formats."""
+
+import json
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeInt, StrictBool
+
+from libs.data import read_json
+from libs.errors import UserError
+
+ScoreFunction = Literal["token", "gate"]
+_Id = Annotated[int, Field(strict=True, ge=0)]
+_Score = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Table = dict[NonNegativeInt, Annotated[dict[NonNegativeInt, _Score], Field(min_length=1)]]
+
+
+class _JsonFile(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        try:
+            return cls.model_validate(read_json(Path(path)))
+        except pydantic.ValidationError as faults:
+            fault = faults.errors()[0]
+        where = " > ".join(str(part) for part in fault["loc"] if part != "[key]") or "the top level"
+        cause = "it should be an object" if fault["type"] == "model_type" else fault["msg"].lower()
+        raise UserError(f"{path}: at {where}: {cause}. The form is {cls._form()}")
+
+    def write(self, path: str | Path) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(json.dumps(self.as_json()) + "\n", encoding="utf-8")
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    @staticmethod
+    def _form() -> str:
+        raise NotImplementedError
+
+
+class ExpertConfig(_JsonFile):
+    """What trains."""
+
+    experts: dict[NonNegativeInt, list[_Id]]
+    """Ids of routed experts, by the layer's index in the model. A layer that is left out has none."""
+    shared_experts: StrictBool = False
+    non_expert_modules: StrictBool = False
+    """Everything that is neither a routed nor a shared expert, the routers included."""
+
+    def check(self, layers: Mapping[int, int], has_shared_experts: bool, source: str) -> None:
+        """Refuse a config that does not fit a model with `layers[index]` experts in each of its mixtures."""
+        for layer, ids in self.experts.items():
+            if layer not in layers:
+                raise UserError(
+                    f"{source} names layer {layer}, but the model has experts in layers {_listed(list(layers))} only."
+                )
+            for expert in ids:
+                if expert >= layers[layer]:
+                    raise UserError(
+                        f"{source} names expert {expert} of layer {layer}, which has experts 0 to {layers[layer] - 1}."
+                    )
+                if ids.count(expert) > 1:
+                    raise UserError(f"{source} names expert {expert} of layer {layer} twice. Keep one.")
+        if self.shared_experts and not has_shared_experts:
+            raise UserError(f"{source} trains the shared experts, but the model has none. Turn that off.")
+        if not (any(self.experts.values()) or self.shared_experts or self.non_expert_modules):
+            raise UserError(f"{source} selects nothing to train. Name an expert, or let the scores choose some.")
+
+    def at_random(self, layers: Mapping[int, int], seed: int) -> "ExpertConfig":
+        """As many experts in each layer, drawn without regard to the task."""
+        drawn = {
+            layer: random.Random(f"{seed} {layer}").sample(range(layers[layer]), len(ids))
+            for layer, ids in self.experts.items()
+        }
+        return self.model_copy(update={"experts": drawn})
+
+    @staticmethod
+    def _form() -> str:
+        return '{"experts": {"1": [8, 26]}, "shared_experts": false, "non_expert_modules": false}'
+
+
+class ExpertScores(_JsonFile):
+    """How much a task uses each expert, by layer and then by expert."""
+
+    token_scores: _Table = {}
+    """The expert's share of the layer's routing choices."""
+    gate_scores: _Table = {}
+    """Its summed gate weight over the number of tokens."""
+
+    @classmethod
+    def even(cls, layers: Mapping[int, int]) -> Self:
+        """The scores of a router that has no preference."""
+        table = {layer: dict.fromkeys(range(count), 1 / count) for layer, count in layers.items()}
+        return cls(token_scores=table, gate_scores=table)
+
+    def table(self, function: ScoreFunction) -> dict[int, dict[int, float]]:
+        table = self.token_scores if function == "token" else self.gate_scores
+        if not table:
+            raise UserError(f'The scores have no "{function}_scores". The form is {self._form()}')
+        return table
+
+    def select(self, function: ScoreFunction, top_p: float) -> ExpertConfig:
+        """In each layer, the highest scores until their sum reaches `top_p`. Ties go to the lower id."""
+        experts: dict[int, list[int]] = {}
+        for layer, scores in self.table(function).items():
+            experts[layer], total = [], 0.0
+            for expert in sorted(scores, key=lambda expert: (-scores[expert], expert)):
+                if total >= top_p:
+                    break
+                experts[layer].append(expert)
+                total += scores[expert]
+        return ExpertConfig(experts=experts)
+
+    @staticmethod
+    def _form() -> str:
+        return '{"token_scores": {"1": {"0": 0.0101, "1": 0.0119}}, "gate_scores": {...}}'
+
+
+def _listed(layers: list[int]) -> str:
+    unbroken = len(layers) > 2 and layers == list(range(layers[0], layers[-1] + 1))
+    return f"{layers[0]} to {layers[-1]}" if unbroken else ", ".join(map(str, layers))

@@ -1,0 +1,92 @@
+"""Expert parallelism: each rank of a group holds some of the experts, and tokens travel to theirs.
+
+Every rank has its own examples, and all weights but the experts. An expert's gradient already covers its whole
+group's tokens, so it is summed only over the ranks that hold the same expert. Nothing is dropped or padded: the
+all-to-alls are as uneven as the routing.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from libs.parallel.mesh import Axis, Mesh
+from libs.parallel.model import LossFunction, Objective, ParallelModel
+
+
+class ExpertParallel(ParallelModel):
+    """A model whose `expert_names` parameters are spread over `mesh.ep`, and whose others are replicated.
+
+    Any rank may have nothing to train. With `ep` 1, this is plain data parallelism.
+    """
+
+    def __init__(self, module: nn.Module, mesh: Mesh, expert_names: Collection[str]) -> None:
+        super().__init__(module, mesh)
+        self._expert_names = frozenset(expert_names)
+
+    def forward_backward(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        super().forward_backward(micro_batches, loss_fn, objective)
+        # One group after the other: ranks hold different experts, so they could not agree on a mixed order.
+        for experts, axis in ((False, self.mesh.dp), (True, self.mesh.ep_replicas)):
+            sums = []
+            for name, parameter in self.module.named_parameters():
+                if axis.size > 1 and parameter.requires_grad and (name in self._expert_names) == experts:
+                    if parameter.grad is None:
+                        parameter.grad = torch.zeros_like(parameter)
+                    sums.append(dist.all_reduce(parameter.grad, group=axis.group, async_op=True))
+            for work in sums:
+                work.wait()
+
+    def copies(self, name: str, parameter: Tensor) -> int:
+        return self.mesh.ep_replicas.size if name in self._expert_names else self.mesh.dp.size
+
+
+def run_on_owners(
+    experts: Callable[[Tensor, Tensor], Tensor],
+    hidden: Tensor,
+    expert_ids: Tensor,
+    routing: Tensor,
+    *,
+    per_rank: int,
+    axis: Axis,
+    trains: bool,
+) -> Tensor:
+    """The weighted sum of each token's experts, of which rank r holds the ids from `r * per_rank` on.
+
+    hidden: [tokens, width]. expert_ids, routing: [tokens, top_k]. `experts(rows, local_ids)` runs this rank's.
+    `trains` says whether any rank of the group trains one of these experts.
+    """
+    tokens, top_k = expert_ids.shape
+    ids, order = expert_ids.flatten().sort(stable=True)
+    leaving = torch.searchsorted(ids, torch.arange(axis.size * per_rank + 1, device=ids.device)).diff()
+    arriving = torch.empty_like(leaving)  # [ranks * per_rank] Rows from each rank for each expert here.
+    dist.all_to_all_single(arriving, leaving, group=axis.group)
+    sent, received = torch.stack([leaving, arriving]).view(2, axis.size, per_rank).sum(2).tolist()
+
+    # Repeating and then permuting has a gradient without atomic adds, which picking rows twice has not.
+    rows = hidden.repeat_interleave(top_k, dim=0).index_select(0, order)
+    rows = _AllToAll.apply(rows, sent, received, axis.group)
+    local_ids = torch.arange(len(arriving), device=ids.device) % per_rank
+    rows = experts(rows, local_ids.repeat_interleave(arriving, output_size=sum(received)))
+    if trains and torch.is_grad_enabled() and not rows.requires_grad:
+        rows.requires_grad_()  # This rank trains nothing so far, but another waits for its tokens' gradients.
+    rows = _AllToAll.apply(rows, received, sent, axis.group)
+    rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1)
+    return (rows * routing.to(rows.dtype)[:, :, None]).sum(1, dtype=rows.dtype)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+        ctx.way_back = received, sent, group
+        arrived = rows.new_empty(sum(received), rows.shape[1])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
