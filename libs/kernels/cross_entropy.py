@@ -88,26 +88,31 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, *args: Any) -> Tensor:
         loss, dhidden, dweight, factor = _loss_and_gradients(hidden, weight, *args)
         ctx.save_for_backward(dhidden, dweight, factor)
-        ctx.dtypes, ctx.rows = (hidden.dtype, weight.dtype), weight.shape[0]
+        ctx.dtypes, ctx.rows, ctx.use_triton = (hidden.dtype, weight.dtype), weight.shape[0], args[-1]
         return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dweight, factor = ctx.saved_tensors
         factor = factor * dloss
-        dhidden = _scaled(dhidden, factor, ctx.dtypes[0]) if ctx.needs_input_grad[0] else None
-        dweight = _scaled(dweight[: ctx.rows], factor, ctx.dtypes[1]) if ctx.needs_input_grad[1] else None
+        wants_dhidden, wants_dweight = ctx.needs_input_grad[:2]
+        dhidden = _scaled(dhidden, factor, ctx.dtypes[0], ctx.use_triton) if wants_dhidden else None
+        dweight = _scaled(dweight[: ctx.rows], factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
         return dhidden, dweight, None, None, None, None, None, None, None, None, None
 
 
-def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
     """Scales before it narrows, so that a loss scale can lift small gradients into float16's range."""
     if torch.compiler.is_compiling():
         return (gradient * factor).to(dtype)
     # The head's gradient is often a model's largest tensor. Reuse it, unless backward may run again.
-    if gradient.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph():
-        return gradient.mul_(factor)
-    return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+    reuse = gradient.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph()
+    out = gradient if reuse else torch.empty_like(gradient, dtype=dtype)
+    if use_triton:
+        from libs.kernels.cross_entropy_triton import scale
+
+        return scale(gradient, factor, out=out)
+    return torch.mul(gradient, factor, out=out)
 
 
 def _aligned_rows(weight: Tensor) -> int:

@@ -14,7 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from libs.kernels.cross_entropy import merge_shards
-from libs.kernels.launch import launch, power_of_two
+from libs.kernels.launch import launch
+
+# By the vocabulary's size: logits in a tile, and warps.
+_TILES = {50304: (16384, 32), 128256: (16384, 32)}
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LN_2 = tl.constexpr(0.6931471805599453)
@@ -73,10 +76,17 @@ def _kernel(
         _write_gradient(row_ptr, log_sum, target, gain, COLUMNS, WIDTH, BLOCK)
 
 
-def _tile(width: int) -> tuple[int, int]:
-    """Logits in a tile, and warps."""
-    block = min(16384, max(256, power_of_two(width)))
-    return block, max(1, block // 512)
+@triton.jit
+def _scale_kernel(x_ptr, factor_ptr, out_ptr, size, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + index, tl.load(x_ptr + index, index < size) * tl.load(factor_ptr), index < size)
+
+
+def scale(x: Tensor, factor: Tensor, *, out: Tensor) -> Tensor:
+    """torch.mul for contiguous tensors. torch's does not vectorize when it broadcasts or narrows."""
+    block = 2**17 if x.is_cpu else 2048  # the interpreter's time goes by programs
+    launch(_scale_kernel, (-(-x.numel() // block),), x, factor, out, x.numel(), BLOCK=block)
+    return out
 
 
 def softmax_step(
@@ -89,7 +99,9 @@ def softmax_step(
 ) -> Tensor:
     """Returns each row's loss, and replaces logits: [rows, >= columns] by gains * (softmax - one-hot)."""
     rows, width = logits.shape
-    block, warps = _tile(width)
+    block, warps = _TILES[min(_TILES, key=lambda measured: abs(measured - width))]
+    while block >= 2 * width and warps > 1:
+        block, warps = block // 2, warps // 2
 
     def run(log_sum: Tensor, target_logit: Tensor, reduce: bool, write: bool) -> None:
         launch(

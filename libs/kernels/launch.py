@@ -33,6 +33,15 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def tuned(table: dict[int, tuple[int, ...]], columns: int) -> tuple[int, ...]:
+    """The launch settings measured for the nearest width. The first is rows, scaled to keep the tile's size."""
+    if columns in table:
+        return table[columns]
+    nearest = min(table, key=lambda measured: max(measured / columns, columns / measured))
+    rows, *rest = table[nearest]
+    return max(1, rows * nearest // columns), *rest
+
+
 def multiprocessors(x: Tensor) -> int:
     """How many programs can run side by side. Off a GPU it is small, so that persistent loops still loop."""
     return _multiprocessors(x.get_device()) if x.is_cuda else 2

@@ -64,6 +64,8 @@ def self_check(
     """Raises unless the candidate's outputs and gradients agree with the reference's."""
 
     def compare() -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # a new thread starts on the first GPU
         generator = torch.Generator().manual_seed(0)
 
         def random(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -10,8 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.launch import as_rows, launch, multiprocessors, power_of_two
+from libs.kernels.launch import as_rows, launch, multiprocessors, power_of_two, tuned
 from libs.kernels.op import custom_op
+
+# By a tile's columns: its rows, and warps. Then, for backward, pipeline stages and programs per multiprocessor.
+_FORWARD_TILES = {128: (16, 4), 1024: (2, 4), 2048: (1, 4), 4096: (1, 8), 8192: (1, 16)}
+_BACKWARD_TILES = {128: (32, 8, 3, 2), 1024: (4, 8, 3, 2), 2048: (2, 8, 3, 2), 4096: (1, 8, 3, 2), 8192: (1, 16, 3, 1)}
+_SHARED_MEMORY = 96 * 1024  # the least that a GPU since Ampere gives a program
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -77,16 +82,6 @@ def _sum_kernel(
     tl.store(dweight_ptr + column, tl.sum(total, 0), column < WIDTH)
 
 
-def _forward_tile(columns: int) -> tuple[int, int]:
-    """Rows in a tile, and warps."""
-    return max(1, 2048 // columns), min(32, max(4, columns // 512))
-
-
-def _backward_tile(columns: int) -> tuple[int, int, int, int]:
-    """Rows in a tile, warps, tiles loaded ahead, and programs on each multiprocessor."""
-    return max(1, 4096 // columns), min(32, max(8, columns // 512)), 3 if columns <= 4096 else 1, 2
-
-
 def _forward_outputs(x: Tensor, residual: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     total = x.new_empty(0 if residual is None else x.shape)
     return x.new_empty(x.shape), total, x.new_empty(x.shape[:-1], dtype=torch.float32)
@@ -98,7 +93,7 @@ def _forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     x, residual = as_rows(x), None if residual is None else as_rows(residual)
     rows, width = x.shape
     columns = power_of_two(width)
-    tile_rows, warps = _forward_tile(columns)
+    tile_rows, warps = tuned(_FORWARD_TILES, columns)
     launch(
         _forward_kernel, (-(-rows // tile_rows),),
         x, residual, weight.contiguous(), y, None if residual is None else total, rstd,
@@ -122,7 +117,9 @@ def _backward(
     dy, x, dtotal = as_rows(dy), as_rows(x), None if dtotal is None else as_rows(dtotal)
     rows, width = x.shape
     columns = power_of_two(width)
-    tile_rows, warps, stages, occupancy = _backward_tile(columns)
+    tile_rows, warps, stages, occupancy = tuned(_BACKWARD_TILES, columns)
+    tile_bytes = tile_rows * columns * x.element_size() * (2 if dtotal is None else 3)
+    stages = min(stages, 1 + _SHARED_MEMORY // tile_bytes)
     programs = min(-(-rows // tile_rows), occupancy * multiprocessors(x))
     partial = rstd.new_empty(programs, width) if wants_dweight else None
     launch(

@@ -45,27 +45,28 @@ class _Rope(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Any:
-        cos = cos.repeat_interleave(2, -1) if interleaved else torch.cat([cos, cos], -1)
+        if not interleaved:
+            cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         ctx.save_for_backward(cos, sin)
-        ctx.interleaved = interleaved
-        return _rotate(q, cos, sin, 1, interleaved), _rotate(k, cos, sin, 1, interleaved)
+        ctx.rotate = _rotate_neighbours if interleaved else _rotate_halves
+        return ctx.rotate(q, cos, sin), ctx.rotate(k, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> Any:
         cos, sin = ctx.saved_tensors
-        dq, dk = _rotate(dq, cos, sin, -1, ctx.interleaved), _rotate(dk, cos, sin, -1, ctx.interleaved)
-        return dq, dk, None, None, None
+        sin = -sin
+        return ctx.rotate(dq, cos, sin), ctx.rotate(dk, cos, sin), None, None, None
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: int, interleaved: bool) -> Tensor:
+def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    # Arithmetic on whole heads vectorizes. On their halves, which can be as short as 8, it does not.
     wide = x.to(cos.dtype)
-    out = wide * cos
-    if interleaved:
-        first, second, out_first, out_second = wide[..., ::2], wide[..., 1::2], out[..., ::2], out[..., 1::2]
-    else:
-        (first, second), (out_first, out_second) = wide.chunk(2, -1), out.chunk(2, -1)
-    out_first.addcmul_(second, sin, value=-sign)
-    out_second.addcmul_(first, sin, value=sign)
+    return wide.roll(x.shape[-1] // 2, -1).mul_(sin).addcmul_(wide, cos).to(x.dtype)
+
+
+def _rotate_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    out = x.to(cos.dtype, copy=True, memory_format=torch.contiguous_format)
+    torch.view_as_complex(out.unflatten(-1, (-1, 2))).mul_(torch.complex(cos, sin))
     return out.to(x.dtype)
 
 

@@ -10,8 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.launch import launch, power_of_two
+from libs.kernels.launch import launch, power_of_two, tuned
 from libs.kernels.op import custom_op
+
+# By the pairs in a head: the most heads in a tile, and warps.
+_TILES = {32: (32, 2), 64: (16, 2)}
 
 
 @triton.jit
@@ -72,11 +75,6 @@ def _kernel(
     _rotate(k_ptr, k_out_ptr, k_head_stride, cos, sin, KV_HEADS, HALF, INTERLEAVED, K_ROWS, PAIRS)
 
 
-def _tile(pairs: int) -> tuple[int, int]:
-    """The most heads in a tile, and warps."""
-    return max(1, 1024 // pairs), 2
-
-
 def _batched(x: Tensor, inner: int) -> Tensor:
     """Gives x exactly two dimensions before its last `inner`. Views such as a transposed q stay views."""
     while x.dim() < inner + 2:
@@ -93,7 +91,7 @@ def _rope(
     q, k = (_batched(x if x.stride(-1) == 1 else x.contiguous(), 2) for x in (q, k))
     batches, length, heads, head_dim = q.shape
     pairs = power_of_two(head_dim // 2)
-    rows, warps = _tile(pairs)
+    rows, warps = tuned(_TILES, pairs)
     # With under 8 heads in a tile, threads would be left with narrow loads.
     q_rows, k_rows = (min(rows, max(8, power_of_two(count))) for count in (heads, k.shape[2]))
     launch(
