@@ -4,6 +4,7 @@ Liger's kernels overwrite their inputs, so every timed call starts from restored
 and a cache flush also keep the card busy while the host queues the call: the times are the device's.
 """
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from benchmarks.harness import Bench, Measurement, synchronize
 from libs.kernels import Kernels
+from libs.kernels.op import Op
 
 Function = Callable[..., Any]
 EPS = 1e-5
@@ -24,8 +26,7 @@ def measure(
 ) -> dict[str, Measurement]:
     """Times function(*inputs) and its backward. The norms of its results stand in for losses."""
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-    with torch.no_grad():
-        pristine = [torch.randn_like(out) for out in _as_tuple(next(iter(sides.values()))(*inputs))]
+    pristine = [torch.randn_like(out) for out in _as_tuple(next(iter(sides.values()))(*leaves))]
     # A loss's own gradient is 1.
     pristine = [gradient if gradient.dim() else torch.ones_like(gradient) for gradient in pristine]
     incoming = [gradient.clone() for gradient in pristine]
@@ -197,6 +198,57 @@ def linear_cross_entropy(bench: Bench, tokens: int, width: int, vocab_size: int)
     )
 
 
+class _LeftToInductor(Kernels):
+    """Triton for every operation but those named."""
+
+    def __init__(self, device: torch.device, names: tuple[str, ...]) -> None:
+        super().__init__("triton", device)
+        self.names = names
+
+    def pick(self, op: Op, *shape_class: Any) -> Function:
+        return op.pytorch if op.name in self.names else super().pick(op, *shape_class)
+
+
+def compiled_block(bench: Bench, tokens: int, width: int) -> None:
+    """A Qwen3 block under torch.compile, where Inductor can fuse an operation with its neighbours.
+
+    The compiler cannot look into a Triton kernel, so this decides what `auto` leaves to it.
+    """
+    length, head_dim = min(tokens, 1024), min(width // 4, 128)
+    position_ids = torch.arange(length, device=bench.device)
+    inv_freq = 1e4 ** -(torch.arange(0, head_dim, 2, device=bench.device) / head_dim)
+
+    def block(kernels: Kernels, x: Tensor, *weights: Tensor) -> Tensor:
+        norm1, norm2, q_norm, k_norm, qkv, out, gate_up, down = weights
+        heads = F.linear(kernels.rms_norm(x, norm1, EPS), qkv).unflatten(-1, (-1, head_dim))
+        q, k, v = heads.split([2 * width // head_dim, width // head_dim, width // head_dim], -2)
+        q, k = kernels.rms_norm(q, q_norm, EPS), kernels.rms_norm(k, k_norm, EPS)
+        q, k, v = (t.transpose(1, 2) for t in (*kernels.rope(q, k, position_ids, inv_freq), v))
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        y, x = kernels.add_rms_norm(F.linear(attended.transpose(1, 2).flatten(2), out), x, norm2, EPS)
+        return x + F.linear(kernels.swiglu(*F.linear(y, gate_up).chunk(2, -1)), down)
+
+    norms = [_random(bench, size) for size in (width, width, head_dim, head_dim)]
+    shapes = [(4 * width, width), (width, 2 * width), (6 * width, width), (width, 3 * width)]
+    inputs = [_random(bench, tokens // length, length, width), *norms]
+    inputs += [_random(bench, *shape) * shape[1] ** -0.5 for shape in shapes]
+    compiled = torch.compile(block, dynamic=False, fullgraph=True, backend="eager" if bench.toy else "inductor")
+    sides: dict[str, Function] = {
+        side: functools.partial(compiled, _LeftToInductor(bench.device, names))
+        for side, names in _LEFT_TO_INDUCTOR.items()
+    }
+    measurements = measure(sides, inputs, 1 if bench.toy else 30, bench.device)
+    bench.record(f"compiled Qwen3 block, {tokens} x {width}", measurements, tolerance=1e-2)
+
+
+_LEFT_TO_INDUCTOR = {
+    "all Triton": (),
+    "all Inductor": ("rms_norm", "rope", "swiglu"),
+    "Inductor RMSNorm": ("rms_norm",),
+    "Inductor RoPE": ("rope",),
+    "Inductor SwiGLU": ("swiglu",),
+}
+
 # Llama 3.2 1B and Llama 3 8B; the last two heads are GPT-2's.
 _GPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
     rms_norm: [(32768, 2048), (16384, 4096)],
@@ -211,7 +263,7 @@ _CPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
     add_rms_norm: [(2048, 576)],
     rope: [(2048, 9, 3, 64)],
     swiglu: [(2048, 1536)],
-    linear_cross_entropy: [(1024, 576, 49152)],
+    linear_cross_entropy: [(512, 576, 49152)],
 }
 
 
@@ -222,4 +274,10 @@ def kernels(bench: Bench) -> None:
             benchmark(bench, *(min(n, 16) if bench.toy else n for n in size))
 
 
-CPU_PARTS = GPU_PARTS = {"kernels": kernels}
+def kernels_compiled(bench: Bench) -> None:
+    torch.manual_seed(0)
+    compiled_block(bench, *((2, 16) if bench.toy else (16384, 1024)))
+
+
+CPU_PARTS = {"kernels": kernels}
+GPU_PARTS = {"kernels": kernels, "kernels_compiled": kernels_compiled}

@@ -48,6 +48,7 @@ def main(command: str, table: str, description: str, limit_s: float) -> None:
         parts[flags.parts[0]](Bench(device, flags.toy, flags.append_to))
         return
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, and so stops the running part
     report = _stamp(device, flags.commit) | {"toy": flags.toy, "parts": {}}
     words = f"{'toy' if flags.toy else ''} {command} {report['hardware']} {report['date']}"
     path = flags.output_dir / f"{'-'.join(re.findall('[a-z0-9]+', words.lower()))}.json"
