@@ -1,8 +1,10 @@
 """The command line of `ladle`. Nothing here imports torch, so `ladle run` adds next to nothing to a script's start."""
 
 import argparse
+import os
 import shlex
 import shutil
+import signal
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -24,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.pop("command")(**options)
     except UserError as error:
         _fail(f"error: {error}", 2)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os._exit(128 + signal.SIGPIPE)
     except OSError as error:
         _fail(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}", 2)
     except KeyboardInterrupt:
@@ -60,6 +64,16 @@ def _parser() -> argparse.ArgumentParser:
     new.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
     new.add_argument("--template", metavar="NAME", default="pretrain_gpt", help="a recipe (default: %(default)s)")
     new.set_defaults(command=_new)
+
+    doctor = add("doctor", "Say what this machine will do, and check each kernel on it.")
+    doctor.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: %(default)s)")
+    doctor.set_defaults(command=_doctor)
+
+    report = add("report", "Plot runs side by side, as an HTML page and a PNG.")
+    report.add_argument("folders", metavar="RUN_DIR", type=Path, nargs="+", help="a run, or a folder of runs")
+    about_output = "the page; the PNG goes beside it (default: %(default)s)"
+    report.add_argument("--output", metavar="FILE", type=Path, default=Path("report.html"), help=about_output)
+    report.set_defaults(command=_report)
     return parser
 
 
@@ -99,3 +113,17 @@ def _new(folder: Path, template: str) -> None:
     recipe, folder = find_recipe(template), folder.expanduser()
     copy_recipe(recipe, folder)
     print(f"Copied {recipe.folder.name} to {folder}. To train it: ladle run {shlex.quote(str(folder))}")
+
+
+def _doctor(device: str) -> None:
+    from libs.cli.doctor import examine
+
+    if not examine(device):
+        raise SystemExit(1)
+
+
+def _report(folders: list[Path], output: Path) -> None:
+    from libs.cli.report import write_report
+
+    page, picture = write_report(folders, output.expanduser())
+    print(f"Wrote {page} and {picture}")

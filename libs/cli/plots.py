@@ -1,0 +1,194 @@
+"""A report's pictures: one SVG to a chart for the page, and the main ones together in a PNG."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib import style, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from libs.cli.runs import Experts, RunRecord
+from libs.models.moe_heat_map import heat_map_height, plot_scores
+
+
+class Chart(NamedTuple):
+    metric: str
+    title: str
+    smoothed: bool = True
+    from_zero: bool = False
+
+
+_MAIN_CHARTS = (
+    Chart("loss", "Loss"),
+    Chart("eval_loss", "Evaluation loss", smoothed=False),
+    Chart("grad_norm", "Gradient norm"),
+    Chart("lr", "Learning rate", smoothed=False, from_zero=True),
+    Chart("tokens_per_s", "Tokens per second", from_zero=True),
+)
+_OTHER_CHARTS = (
+    Chart("peak_memory_gib", "Peak memory (GiB)", smoothed=False, from_zero=True),
+    Chart("mfu", "Model FLOPs utilisation", from_zero=True),
+)
+_NOT_CHARTED = ("tokens", "step_s")
+
+# Okabe and Ito's colours, which stay apart under colour blindness, less the yellow that white would swallow.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+_DASHES = ("solid", "dashed", "dotted")
+_MOST_POINTS = 800
+_FEW_POINTS = 40
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A run or a metric may have $ in its name.
+    "font.size": 9.5,
+    "text.color": "#1f2933",
+    "axes.titlesize": 11,
+    "axes.titleweight": "bold",
+    "axes.labelcolor": "#616e7c",
+    "axes.edgecolor": "#cbd2d9",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e9edf1",
+    "xtick.color": "#cbd2d9",
+    "xtick.labelcolor": "#616e7c",
+    "ytick.labelcolor": "#616e7c",
+    "ytick.major.size": 0,
+    "ytick.minor.size": 0,
+    "figure.constrained_layout.w_pad": 0.08,
+    "figure.constrained_layout.h_pad": 0.06,
+    "svg.hashsalt": "ladle",  # The same runs give the same page.
+}
+
+
+def line_style(index: int) -> tuple[str, str]:
+    """The colour and the dashes of the run at `index`."""
+    return _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+
+
+def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
+    """One for each metric that any of the runs logged, a recipe's own included."""
+    logged = dict.fromkeys(metric for run in runs for metric in run.curves if metric not in _NOT_CHARTED)
+    known = {chart.metric: chart for chart in (*_MAIN_CHARTS, *_OTHER_CHARTS)}
+    own = [Chart(metric, metric) for metric in logged if metric not in known]
+    return [chart for chart in known.values() if chart.metric in logged] + own
+
+
+def chart_svg(chart: Chart, runs: Sequence[RunRecord]) -> bytes:
+    with _styled():
+        figure = Figure(figsize=(4.6, 3.1), layout="constrained")
+        _draw_chart(figure.add_subplot(), chart, runs)
+        return _encode(figure, "svg", metadata={"Date": None})
+
+
+def heat_map_svg(experts: Experts) -> bytes:
+    with _styled():
+        figure = Figure(figsize=(14, heat_map_height(experts.scores, experts.function)), layout="constrained")
+        plot_scores(figure.add_subplot(), *experts)
+        return _encode(figure, "svg", metadata={"Date": None})
+
+
+def overview_png(runs: Sequence[RunRecord]) -> bytes:
+    """A legend, the two losses above the three other main charts, and the first heat map."""
+    charts = [chart for chart in charts_of(runs) if chart in _MAIN_CHARTS]
+    losses = [chart for chart in charts if chart.metric.endswith("loss")]
+    rows = [row for row in (losses, charts[len(losses) :]) if row]
+    name, experts = next(((run.name, run.experts) for run in runs if run.experts), ("", None))
+    columns = max(1, min(len(runs), 130 // (max(len(run.name) for run in runs) + 10)))
+    heights = [0.1 + 0.24 * math.ceil(len(runs) / columns), *[3.3, 2.4][: len(rows)]]
+    heights += [heat_map_height(experts.scores, experts.function)] if experts else []
+    with _styled():
+        figure = Figure(figsize=(11, sum(heights)), layout="constrained")
+        legend, *bands = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+        lines = [
+            Line2D([], [], color=colour, ls=dashes, lw=2.5) for colour, dashes in map(line_style, range(len(runs)))
+        ]
+        legend.legend(lines, [run.name for run in runs], loc="center", ncols=columns, frameon=False, fontsize=10)
+        for band, row in zip(bands, rows, strict=False):
+            for axes, chart in zip(band.subplots(1, len(row), squeeze=False)[0], row, strict=True):
+                _draw_chart(axes, chart, runs)
+        if experts:
+            axes = bands[-1].add_subplot()
+            plot_scores(axes, *experts)
+            axes.set_title(name if len(runs) > 1 else "", loc="right", fontsize=9.5, fontweight="normal")
+        return _encode(figure, "png", dpi=150)
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    """Ladle's look, whatever the user's matplotlibrc says."""
+    with style.context("default"), matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page has the names in the browser's fonts.
+        yield
+
+
+def _encode(figure: Figure, kind: str, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, **options)
+    return buffer.getvalue()
+
+
+def _draw_chart(axes: Axes, chart: Chart, runs: Sequence[RunRecord]) -> None:
+    for index, run in enumerate(runs):
+        if chart.metric not in run.curves:
+            continue
+        (steps, values), (colour, dashes) = run.curves[chart.metric], line_style(index)
+        if chart.smoothed and len(steps) > _FEW_POINTS:
+            axes.plot(*thin_out(steps, values), color=colour, linewidth=0.6, alpha=0.25, zorder=2)
+            values = moving_average(values)
+        marker = "o" if len(steps) <= _FEW_POINTS else ""
+        axes.plot(*thin_out(steps, values), color=colour, linestyle=dashes, marker=marker, markersize=3, zorder=3)
+
+    every = np.concatenate([run.values(chart.metric) for run in runs])
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    logarithmic = not chart.from_zero and every.min() > 0 and every.max() > 10 * every.min()
+    if logarithmic:  # The first steps would otherwise flatten all the rest.
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if every.max() < 1e3 * every.min() else (1,)))
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+    elif chart.from_zero and every.max() > 0:
+        axes.set_ylim(0, 1.06 * every.max())
+    last_step = max(1, *(run.last_step for run in runs))
+    axes.set_xlim(-0.01 * last_step, 1.02 * last_step)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
+    axes.xaxis.set_major_formatter(_tick_label)
+    axes.yaxis.set_major_formatter(_tick_label)
+    axes.set_title(chart.title + (" (log scale)" if logarithmic else ""), loc="left")
+    axes.set_xlabel("step")
+
+
+def _tick_label(value: float, position: int) -> str:
+    for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= unit:
+            return f"{value / unit:g}{suffix}"
+    if 0 < abs(value) < 1e-3:
+        return np.format_float_scientific(value, 3, trim="-", exp_digits=1)
+    return f"{value:g}"
+
+
+def moving_average(values: np.ndarray) -> np.ndarray:
+    """Centred, over about 3% of the run. It narrows at the start, where a loss falls fastest."""
+    index = np.arange(len(values))
+    reach = np.minimum(index // 4, max(1, len(values) // 60))
+    start, stop = index - reach, np.minimum(index + reach + 1, len(values))
+    sums = np.concatenate([[0], np.cumsum(values)])
+    return (sums[stop] - sums[start]) / (stop - start)
+
+
+def thin_out(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Keep the ends, and each stretch's lowest and highest point, so that no spike is lost."""
+    if len(steps) <= _MOST_POINTS:
+        return steps, values
+    kept = {0, len(steps) - 1}
+    for stretch in np.array_split(np.arange(len(steps)), _MOST_POINTS // 2):
+        kept |= {stretch[values[stretch].argmin()], stretch[values[stretch].argmax()]}
+    return steps[sorted(kept)], values[sorted(kept)]

@@ -1,0 +1,84 @@
+"""`ladle report`: runs side by side, as one HTML page and a PNG.
+
+The page has no script and refers to no other file. The template escapes all that comes from a run.
+"""
+
+import base64
+import json
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from libs.cli.plots import chart_svg, charts_of, heat_map_svg, line_style, overview_png
+from libs.cli.runs import RunRecord, read_runs
+from libs.errors import UserError
+
+_ABSENT = "–"
+
+
+def write_report(folders: Sequence[Path], page: Path) -> tuple[Path, Path]:
+    """Returns the page and the picture beside it."""
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output {page} should end in .html. The PNG is written beside it, under the same name.")
+    runs = read_runs(folders)
+    html, png = _render(runs), overview_png(runs)
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(html, encoding="utf-8", errors="replace")
+    page.with_suffix(".png").write_bytes(png)
+    return page, page.with_suffix(".png")
+
+
+def _render(runs: list[RunRecord]) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(resources.files("libs.cli").joinpath("report.html").read_text("utf-8"))
+    settings = _side_by_side([_settings_of(run) for run in runs])
+    # Flags that only some of the recipes have go last, or they would bury the rest.
+    in_order = sorted(settings.items(), key=lambda setting: _ABSENT in setting[1])
+    differing = {name: values for name, values in in_order if len(set(values)) > 1}
+    return template.render(
+        runs=runs,
+        styles=[line_style(index) for index in range(len(runs))],
+        summaries=[_summary(run) for run in runs],
+        charts=[(chart.title, _data_url(chart_svg(chart, runs))) for chart in charts_of(runs)],
+        heat_maps=[(run.name, _data_url(heat_map_svg(run.experts))) for run in runs if run.experts],
+        differing=differing,
+        shared={name: values for name, values in settings.items() if name not in differing},
+    )
+
+
+def _data_url(svg: bytes) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+
+
+def _summary(run: RunRecord) -> dict[str, str]:
+    loss, evaluations, speeds = run.values("loss"), run.values("eval_loss"), run.values("tokens_per_s")
+    memory, seconds = run.values("peak_memory_gib"), round(run.values("step_s").sum())
+    best = int(run.curves["eval_loss"][0, evaluations.argmin()]) if len(evaluations) else None
+    return {
+        "Steps": f"{run.last_step:,}",
+        "Trained tokens": f"{run.values('tokens').sum():,.0f}",
+        "Last loss": f"{loss[-1]:.4f}" if len(loss) else _ABSENT,
+        "Best evaluation": _ABSENT if best is None else f"{evaluations.min():.4f} at {best:,}",
+        "Median tokens/s": f"{np.median(speeds):,.0f}" if len(speeds) else _ABSENT,
+        "Peak GiB": f"{memory.max():.2f}" if len(memory) else _ABSENT,
+        "Time in steps": f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
+    }
+
+
+def _settings_of(run: RunRecord) -> dict[str, Any]:
+    """Its flags, and what else may explain a difference. The folder is left out: it always differs."""
+    flags = {name: value for name, value in run.settings.items() if name != "output_dir"}
+    stamp = {name.replace("_", " "): run.stamp.get(name) for name in ("data_parallel_ranks", "data_fingerprint")}
+    return flags | stamp | {f"{name} version": version for name, version in run.stamp.get("versions", {}).items()}
+
+
+def _side_by_side(tables: list[dict[str, Any]]) -> dict[str, list[str]]:
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: [text(table[name]) if name in table else _ABSENT for table in tables] for name in names}
