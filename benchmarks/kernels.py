@@ -1,11 +1,13 @@
 """Each fused operation, forward and backward, against Liger Kernel, torch.compile and eager PyTorch.
 
-Liger's kernels overwrite their inputs, so every timed call starts from restored ones. On a GPU the restoring
-and a cache flush also keep the card busy while the host queues the call: the times are the device's.
+Liger's kernels overwrite their inputs, so every timed call starts from restored ones. On a GPU a cache flush
+comes next, and keeps the card busy while the host queues the call: the times are the device's alone.
 """
 
 import functools
+import importlib.util
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,7 +72,7 @@ def _time(step: Function, function: Function, device: torch.device) -> float:
         return time.perf_counter() - started
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     flush = torch.empty(2**28, device=device).uniform_()
-    for _ in range(6):
+    for _ in range(10):
         flush.sum()  # reading leaves the cache clean: nobody pays for writing back another's lines
     start.record()
     step(function)
@@ -85,7 +87,10 @@ def _compare(
     sides = {"ladle": ladle, "eager": eager}
     if bench.device.type == "cuda":
         sides |= {"torch.compile": torch.compile(eager, dynamic=False, fullgraph=True)}
-        sides |= dict(zip(["liger", "liger, big chunks"], liger, strict=False))
+        if importlib.util.find_spec("liger_kernel"):
+            sides |= dict(zip(["liger", "liger, big chunks"], liger, strict=False))
+        else:
+            name += " (liger-kernel is not installed)"
     rounds = 1 if bench.toy else 20 if bench.device.type == "cuda" else 5
     measurements = measure(sides, inputs, rounds, bench.device)
     bench.record(name, measurements, tolerance=1e-2, dtype=inputs[0].dtype, **work)
@@ -269,9 +274,16 @@ _CPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
 
 def kernels(bench: Bench) -> None:
     torch.manual_seed(0)
+    failed = []
     for benchmark, sizes in (_GPU_SIZES if bench.device.type == "cuda" else _CPU_SIZES).items():
         for size in sizes:
-            benchmark(bench, *(min(n, 16) if bench.toy else n for n in size))
+            try:
+                benchmark(bench, *(min(n, 16) if bench.toy else n for n in size))
+            except Exception:  # such as a peer that runs out of memory: the other sizes are still wanted
+                traceback.print_exc()
+                failed.append(f"{benchmark.__name__}{size}")
+    if failed:
+        raise RuntimeError(f"These comparisons failed: {', '.join(failed)}")
 
 
 def kernels_compiled(bench: Bench) -> None:

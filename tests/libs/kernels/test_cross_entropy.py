@@ -189,7 +189,8 @@ def test_vocabulary_shards_give_the_whole_loss_and_their_share_of_the_gradients(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rows", "vocab_size"), [(12001, 50257), (4501, 128256)])
-def test_loss_is_right_at_real_sizes(rows, vocab_size):
+@pytest.mark.parametrize(("rows", "vocab_size"), [(3001, 50257), (1201, 128256)])
+def test_loss_is_right_at_real_sizes(rows, vocab_size, monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_GPU_CHUNK", 2**26)  # several chunks, with a reference that fits
     check(shared_kernels("triton", "cuda"), *problem("cuda", torch.bfloat16, rows, 256, vocab_size))
     torch.cuda.empty_cache()
