@@ -76,12 +76,9 @@ class Combined(ParallelModel):
     def forward_backward(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
     ) -> None:
-        for parameters, group in self._sums:  # Gradients from an earlier call are about to be summed again.
-            for gradient in _local_gradients(parameters):
-                gradient.div_(group.size())
         self._passes.forward_backward(self._our_positions(micro_batches), loss_fn, objective)
         for parameters, group in self._sums:
-            _sum(_local_gradients(parameters), group)
+            _sum([local(parameter.grad) for parameter in parameters if parameter.grad is not None], group)
 
     def forward_only(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
@@ -114,10 +111,6 @@ class Combined(ParallelModel):
         if self.mesh.cp.size == 1:
             return micro_batches
         return [split_sequences(micro_batch, self.mesh.cp) for micro_batch in micro_batches]
-
-
-def _local_gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
-    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
 
 def _sum(gradients: list[Tensor], group: dist.ProcessGroup) -> None:

@@ -1,0 +1,118 @@
+"""The four sizes of a job: whether they fit the model and the batch, and where they cut the layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from libs.errors import UserError
+from libs.parallel import PipelineEngine, Stage, split_layers
+
+if TYPE_CHECKING:
+    from transformers import LlamaConfig
+
+
+@dataclass(frozen=True)
+class Layout:
+    dp: int = 1
+    pp: int = 1
+    cp: int = 1
+    tp: int = 1
+    fsdp: bool = False
+    pp_engine: PipelineEngine = "1f1b"
+    pp_chunks: int = 2
+
+    def __str__(self) -> str:
+        dp = f"dp {self.dp}{' (FSDP2)' * (self.fsdp and self.dp * self.cp > 1)}"
+        pp = f"pp {self.pp}{f' ({self.pp_engine})' * (self.pp > 1)}"
+        return f"{dp} × {pp} × cp {self.cp} × tp {self.tp} = {self.world_size} rank(s)"
+
+    @property
+    def world_size(self) -> int:
+        return self.dp * self.pp * self.cp * self.tp
+
+    @property
+    def stages_per_rank(self) -> int:
+        return self.pp_chunks if self.pp_engine == "interleaved" and self.pp > 1 else 1
+
+    def stages(self, config: "LlamaConfig", seq_len: int) -> list[Stage]:
+        """All stages, in order. The first and the last get fewer layers, for their other work."""
+        table, layer = config.vocab_size * config.hidden_size, layer_matrix_parameters(config)
+        head_cost = 6 * table / layer_flops_per_token(config, seq_len)
+        # A lookup has no matmul, but its table has a gradient to add up and optimizer state to update.
+        embedding_cost = min(1.0, table / layer)
+        count = self.pp * self.stages_per_rank
+        return split_layers(config.num_hidden_layers, count, embedding_cost, head_cost)
+
+    def check(self, config: "LlamaConfig", seq_len: int, global_batch_size: int) -> None:
+        heads, layers = config.num_attention_heads, config.num_hidden_layers
+        if heads % self.tp:
+            raise UserError(
+                f"--tp_size {self.tp} does not divide the model's {heads} attention heads. "
+                f"Use one of {_sizes(heads, lambda tp: heads % tp == 0)}."
+            )
+        for what, width in ("vocabulary", config.vocab_size), ("MLP", config.intermediate_size):
+            if -(-width // self.tp) * (self.tp - 1) >= width:
+                raise UserError(
+                    f"--tp_size {self.tp} would leave a rank no part of the {what}, which is {width} wide. "
+                    "Use a smaller --tp_size."
+                )
+        if self.pp * self.stages_per_rank > layers:
+            chunks = f" × --pp_chunks {self.pp_chunks}" if self.stages_per_rank > 1 else ""
+            raise UserError(
+                f"--pp_size {self.pp}{chunks} makes more stages than the model's {layers} layers. "
+                f"Use --pp_size {max(1, layers // self.stages_per_rank)} or less."
+            )
+        # Context parallelism cuts a sequence into two chunks per rank. Tensor parallelism cuts a rank's part.
+        unit = self.cp * self.tp * (2 if self.cp > 1 and self.tp % 2 else 1)
+        if seq_len % unit:
+            below = seq_len - seq_len % unit
+            raise UserError(
+                f"--seq_len {seq_len} cannot be cut evenly for --cp_size {self.cp} and --tp_size {self.tp}. "
+                f"Use a multiple of {unit}, such as {f'{below} or ' if below else ''}{below + unit}."
+            )
+        if global_batch_size % self.dp:
+            below = global_batch_size - global_batch_size % self.dp
+            raise UserError(
+                f"--global_batch_size {global_batch_size} does not divide over {self.dp} data-parallel ranks. "
+                f"Use {f'{below} or ' if below else ''}{below + self.dp}, or a --dp_size of "
+                f"{_sizes(global_batch_size, lambda dp: global_batch_size % dp == 0)}."
+            )
+
+
+def data_parallel_size(world_size: int, dp: int | None, pp: int, cp: int, tp: int) -> int:
+    """What the other sizes leave of `world_size`. If `dp` is given, it must be that."""
+    others = pp * cp * tp
+    if world_size % others == 0 and dp in (None, world_size // others):
+        return world_size // others
+    given = f"--pp_size {pp} × --cp_size {cp} × --tp_size {tp}"
+    if dp is None:
+        problem, needed = f"{given} = {others} does not divide", f"a multiple of {others}"
+    else:
+        problem, needed = f"--dp_size {dp} × {given} = {dp * others} is not", str(dp * others)
+    if world_size % others == 0:
+        otherwise = f"use --dp_size {world_size // others}"
+    else:
+        otherwise = f"choose sizes whose product is one of {_sizes(world_size, lambda n: world_size % n == 0)}"
+    raise UserError(
+        f"{problem} the number of processes, {world_size}. "
+        f"Start {needed} with torchrun --nproc_per_node, or {otherwise}."
+    )
+
+
+def layer_matrix_parameters(config: "LlamaConfig") -> int:
+    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
+    return config.hidden_size * (attention + 3 * config.intermediate_size)
+
+
+def layer_flops_per_token(config: "LlamaConfig", seq_len: int) -> int:
+    """Forward and backward. A query sees half of its sequence on average."""
+    return 6 * (layer_matrix_parameters(config) + config.num_attention_heads * config.head_dim * seq_len)
+
+
+def flops_per_token(config: "LlamaConfig", seq_len: int) -> int:
+    head = 6 * config.vocab_size * config.hidden_size
+    return config.num_hidden_layers * layer_flops_per_token(config, seq_len) + head
+
+
+def _sizes(most: int, fits: Callable[[int], bool]) -> str:
+    return ", ".join(str(size) for size in range(1, most + 1) if fits(size))

@@ -1,0 +1,179 @@
+"""Llama in plain PyTorch, with transformers' parameter names.
+
+Nothing here knows about ranks; parallelize.py swaps modules afterwards. Three habits make that possible: heads
+are counted from a tensor's width, positions are passed in, and a `Llama` can be a run of layers instead of all.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from libs.kernels import Kernels
+
+if TYPE_CHECKING:
+    from transformers import LlamaConfig
+
+
+def local_weight(weight: Any) -> Tensor:
+    """Tensor parallelism wraps every weight in a DTensor, and a kernel wants the plain tensor inside."""
+    return weight.to_local() if hasattr(weight, "to_local") else weight
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels, self.eps = kernels, config.rms_norm_eps
+        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.kernels.rms_norm(hidden, local_weight(self.weight), self.eps)
+
+    def of_sum(self, update: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of `hidden + update`, and that sum, in one pass over memory."""
+        return self.kernels.add_rms_norm(update, hidden, local_weight(self.weight), self.eps)
+
+
+class Rotary(nn.Module):
+    """Half-split RoPE, at the frequencies that the config's scaling (Llama 3's, linear or YaRN) gives."""
+
+    inv_freq: Tensor
+
+    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels, self.scale = kernels, 1.0
+        rope = config.rope_parameters
+        with torch.device("cpu"):  # No checkpoint holds the frequencies, so they are real even in a meta model.
+            if rope["rope_type"] == "default":
+                inv_freq = 1.0 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2) / config.head_dim)
+            else:
+                from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+                inv_freq, self.scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+        self.register_buffer("inv_freq", inv_freq, persistent=False)
+
+    def forward(self, q: Tensor, k: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return self.kernels.rope(q, k, position_ids, self.inv_freq, scale=self.scale)
+
+
+class CausalAttention(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """q and the result: [rows, heads, seq, head_dim]. k and v may have fewer heads."""
+        if q.is_cuda and q.dtype == torch.float32:  # With shared heads, torch would build the [seq, seq] scores.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+        super().__init__()
+        self.head_dim = config.head_dim
+        q_width = config.num_attention_heads * config.head_dim
+        kv_width = config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, q_width, config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, kv_width, config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, kv_width, config.attention_bias)
+        self.o_proj = nn.Linear(q_width, config.hidden_size, config.attention_bias)
+        self.rotary = Rotary(config, kernels)
+        self.attend: nn.Module = CausalAttention()
+
+    def forward(self, hidden: Tensor, position_ids: Tensor) -> Tensor:
+        q = self.q_proj(hidden).unflatten(-1, (-1, self.head_dim))  # [rows, seq, heads, head_dim]
+        k = self.k_proj(hidden).unflatten(-1, (-1, self.head_dim))
+        v = self.v_proj(hidden).unflatten(-1, (-1, self.head_dim))
+        q, k = self.rotary(q, k, position_ids)
+        attended = self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return self.o_proj(attended.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self.kernels.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
+
+
+class Block(nn.Module):
+    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config, kernels)
+        self.self_attn = Attention(config, kernels)
+        self.post_attention_layernorm = RMSNorm(config, kernels)
+        self.mlp = MLP(config, kernels)
+
+    def forward(self, hidden: Tensor, position_ids: Tensor) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(hidden), position_ids)
+        normed, hidden = self.post_attention_layernorm.of_sum(attended, hidden)
+        return hidden + self.mlp(normed)
+
+
+class Head(nn.Linear):
+    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+        super().__init__(config.hidden_size, config.vocab_size, bias=False)
+        self.kernels = kernels
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return F.linear(hidden, self.weight)
+        return self.kernels.linear_cross_entropy(hidden, self.weight, targets)
+
+
+class Llama(nn.Module):
+    """The whole model, or a pipeline stage: `layers`, after the embedding if `first`, before the head if `last`."""
+
+    def __init__(
+        self,
+        config: "LlamaConfig",
+        kernels: Kernels,
+        compute_dtype: torch.dtype = torch.float32,
+        layers: range | None = None,
+        first: bool = True,
+        last: bool = True,
+    ) -> None:
+        super().__init__()
+        self.compute_dtype, self.first, self.last = compute_dtype, first, last
+        self.tied = last and config.tie_word_embeddings
+        self.model: Any = nn.Module()
+        # A last stage keeps its copy of a tied weight under the first stage's name, so that seeding, loading
+        # and saving by name treat the two as one.
+        if first or self.tied:
+            self.model.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        layers = range(config.num_hidden_layers) if layers is None else layers
+        self.model.layers = nn.ModuleDict({str(index): Block(config, kernels) for index in layers})
+        if last:
+            self.model.norm = RMSNorm(config, kernels)
+            self.lm_head: Any = Head(config, kernels)
+        self.tie_weights()
+
+    def tie_weights(self) -> None:
+        if self.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    def blocks(self) -> list[Any]:
+        return list(self.model.layers.values())
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        targets: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        hidden: Tensor | None = None,
+    ) -> Tensor:
+        """The loss summed over `targets` [rows, seq], or without them the logits [rows, seq, vocab].
+
+        A stage that is not the first starts from `hidden`, and one that is not the last returns it.
+        """
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+        if self.first:
+            hidden = self.model.embed_tokens(input_ids).to(self.compute_dtype)
+        assert hidden is not None
+        for block in self.blocks():
+            hidden = block(hidden, position_ids)
+        return self.lm_head(self.model.norm(hidden), targets) if self.last else hidden

@@ -1,0 +1,80 @@
+"""The plan: how model.py's Llama is spread over the ranks.
+
+The order matters. The pipeline decides which layers a rank builds at all. Tensor and context parallelism swap
+modules inside them. Recomputation and the compiler wrap what results, and data parallelism goes round everything.
+All of it happens on the meta device, so a rank never allocates more than its share.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from layout import Layout
+from libs.kernels import Kernels
+from libs.parallel import Combined, Mesh, RingAttention, optimize_blocks
+from model import Llama
+
+if TYPE_CHECKING:
+    from transformers import LlamaConfig
+
+
+def parallelize(
+    config: "LlamaConfig",
+    layout: Layout,
+    mesh: Mesh,
+    kernels: Kernels,
+    seq_len: int,
+    dtype: torch.dtype = torch.float32,
+    *,
+    activation_checkpointing: bool = False,
+    compile: bool = False,
+) -> Combined:
+    """This rank's part of the model, with memory but no values yet."""
+    with torch.device("meta"):
+        stages = {
+            stage: Llama(config, kernels, dtype, stage.layers, stage.first, stage.last)
+            for stage in layout.stages(config, seq_len)[mesh.pp.rank :: mesh.pp.size]
+        }
+    for model in stages.values():
+        if mesh.tp.size > 1:
+            split_tensors(model, config, mesh.device_mesh("tp"), kernels)
+        if mesh.cp.size > 1:
+            for block in model.blocks():
+                block.self_attn.attend = RingAttention(mesh.cp)
+        optimize_blocks(model.blocks(), activation_checkpointing=activation_checkpointing, compile=compile)
+    return Combined(
+        stages,
+        Llama.blocks,
+        mesh,
+        fsdp=layout.fsdp,
+        pp_engine=layout.pp_engine,
+        dtype=dtype,
+        width=config.hidden_size,
+        tied="model.embed_tokens.weight" if config.tie_word_embeddings else None,
+    )
+
+
+def split_tensors(model: Llama, config: "LlamaConfig", tp: DeviceMesh, kernels: Kernels) -> None:
+    from libs.parallel import tensor  # It imports DTensor, which `--help` should not wait for.
+
+    heads = config.num_attention_heads, config.num_key_value_heads
+    if model.first or model.tied:
+        model.model.embed_tokens = tensor.VocabEmbedding(model.model.embed_tokens, tp)
+    for block in model.blocks():
+        attention, mlp = block.self_attn, block.mlp
+
+        tensor.gather_sequence_before(attention, tp)
+        attention.q_proj = tensor.ColumnLinear(attention.q_proj, tp)
+        attention.k_proj = tensor.key_value_linear(attention.k_proj, tp, *heads)
+        attention.v_proj = tensor.key_value_linear(attention.v_proj, tp, *heads)
+        attention.o_proj = tensor.RowLinear(attention.o_proj, tp)
+
+        tensor.gather_sequence_before(mlp, tp)
+        mlp.gate_proj = tensor.ColumnLinear(mlp.gate_proj, tp)
+        mlp.up_proj = tensor.ColumnLinear(mlp.up_proj, tp)
+        mlp.down_proj = tensor.RowLinear(mlp.down_proj, tp)
+    if model.last:
+        model.lm_head = tensor.VocabHead(model.lm_head, tp, kernels)
+        model.tie_weights()
+    tensor.replicate_the_rest(model, tp)

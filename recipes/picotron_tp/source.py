@@ -1,0 +1,178 @@
+"""Where the model comes from (a named one, or --architecture), the data in its vocabulary, and its export."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from config import Settings
+from layout import Layout
+from libs.data import TokenData
+from libs.data.tokenizer import TransformersTokenizer
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.models import Pretrained, export_model
+from libs.parallel import Combined, fill, initialize
+from model import Llama
+
+if TYPE_CHECKING:
+    from transformers import LlamaConfig
+
+logger = logging.getLogger(__name__)
+
+_OVERRIDES = (
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("hidden_size", "intermediate_size", "vocab_size", "tie_word_embeddings"),
+)
+
+
+class Source:
+    """Everything that can be refused is refused here, and the sizes before any text is tokenized."""
+
+    def __init__(self, settings: Settings, layout: Layout) -> None:
+        self.settings, name = settings, settings.model_name
+        self.base = Pretrained(name, settings.trust_remote_code, weights=settings.pretrained) if name else None
+        if self.base and self.base.config.model_type != "llama":
+            raise UserError(
+                f"--model_name {name} is a {self.base.config.model_type} model, and model.py is a Llama. "
+                "Name a Llama, or fine-tune this one with the recipe sft_llama_fsdp."
+            )
+        keys = self.base.config.to_dict() if self.base else _known_keys(settings.architecture or {})
+        self._changes = _changes(settings, keys)
+        keys |= self._changes
+        sizes = settings.seq_len, settings.batch_size_on(layout.dp)
+        self.config = _llama_config(keys, settings.seq_len)
+        layout.check(self.config, *sizes)
+        if self.base and settings.pretrained:
+            _check_weights(self.base, self.config)
+
+        own_tokenizer = None
+        if self.base and self.base.has_tokenizer and not settings.tokenizer:
+            own_tokenizer = TransformersTokenizer(self.base.tokenizer(), name)
+        self.data = TokenData(
+            settings.train_path,
+            settings.dev_path,
+            tokenizer=own_tokenizer or settings.tokenizer,
+            vocab_size=keys.get("vocab_size"),
+            val_fraction=settings.val_fraction,
+            text_column=settings.text_column,
+            skip_bad_records=settings.skip_bad_records,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        tokenizer = self.data.tokenizer
+        self.config.vocab_size = self.data.vocab_size
+        layout.check(self.config, *sizes)
+        if not own_tokenizer and (tokenizer or not self.base):  # The config's ids are another tokenizer's.
+            end = tokenizer.eot_id if tokenizer else None
+            ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+            self._changes |= ids
+            self.config.update(ids)
+        if tokenizer and 2 * tokenizer.vocab_size < self.config.vocab_size:
+            logger.warning(
+                "The tokenizer %s uses only %d of the model's %d ids. Is --tokenizer missing?",
+                *(tokenizer.name, tokenizer.vocab_size, self.config.vocab_size),
+            )
+
+    def load_weights(self, model: nn.Module) -> None:
+        """Each rank reads, or draws, only the slices that it holds."""
+        if (base := self.base) and self.settings.pretrained:
+            fill(model, lambda name, slices: base.read(base.stored_as(name)[0], slices))
+        else:
+            initialize(model, self.settings.seed, lambda name: self.config.initializer_range)
+
+    def export(self, model: Combined, folder: Path) -> None:
+        """Write a transformers folder. Every rank must call this."""
+        tokenizer, dtype = self.data.tokenizer, self.settings.export_dtype
+        with tempfile.TemporaryDirectory() as scratch:
+            if self.base is None:
+                self.config.architectures = ["LlamaForCausalLM"]
+                self.config.save_pretrained(scratch)
+            export_model(
+                self.base or Pretrained(scratch, weights=False),
+                model.whole_parameters(),
+                folder,
+                model.mesh,
+                tokenizer=tokenizer.to_transformers() if tokenizer and model.mesh.is_main else None,
+                dtype=getattr(torch, dtype) if dtype else None if self.base else torch.float32,
+                stop_token_id=tokenizer.eot_id if tokenizer else None,
+                config_changes=self._changes,
+            )
+
+
+def _known_keys(architecture: dict[str, Any]) -> dict[str, Any]:
+    from transformers import LlamaConfig
+
+    known = LlamaConfig.__annotations__.keys() | {"rope_theta", "rope_scaling"}
+    if unknown := architecture.keys() - known:
+        raise UserError(f'--architecture: "{min(unknown)}" is not one of {", ".join(sorted(known))}.')
+    return dict(architecture)
+
+
+def _changes(settings: Settings, keys: dict[str, Any]) -> dict[str, Any]:
+    """What the size flags change in the model's config."""
+    given = {name: getattr(settings, name) for name in _OVERRIDES}
+    changes = {name: value for name, value in given.items() if value not in (None, keys.get(name))}
+    if settings.pretrained and changes:
+        name = next(iter(changes))
+        raise UserError(
+            f"--pretrained: the weights of {settings.model_name} are for {name} {keys[name]}, not {changes[name]}. "
+            f"Give --{name} none, or train from random weights with --pretrained false."
+        )
+    if keys.get("head_dim") and changes.keys() & {"hidden_size", "num_attention_heads"}:
+        sizes = keys | changes
+        changes["head_dim"] = sizes["hidden_size"] // sizes["num_attention_heads"]
+    return changes
+
+
+def _llama_config(keys: dict[str, Any], seq_len: int) -> "LlamaConfig":
+    """A config that model.py computes exactly as transformers would."""
+    from transformers import LlamaConfig
+
+    try:
+        config = LlamaConfig(**{"max_position_embeddings": max(seq_len, 2048)} | keys)
+    except Exception as error:  # Its validators raise several types.
+        raise UserError(f"The model's sizes are not a valid Llama: {str(error.__cause__ or error).strip()}") from None
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if min(config.num_hidden_layers, config.hidden_size, config.intermediate_size, heads, kv_heads) < 1:
+        raise UserError("The model's sizes must all be at least 1. Check --architecture.")
+    if heads % kv_heads:
+        fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
+        raise UserError(
+            f"{kv_heads} key-value heads do not divide {heads} query heads. "
+            f"Give --num_key_value_heads one of {fitting}."
+        )
+    if config.head_dim % 2:
+        raise UserError(
+            f"A width of {config.hidden_size} over {heads} heads makes each {config.head_dim} wide, and RoPE needs "
+            "an even size. Change --num_attention_heads or --hidden_size."
+        )
+    supported = {
+        "hidden_act": (config.hidden_act, ["silu"]),
+        "attention_dropout": (config.attention_dropout or 0, [0]),
+        "rope_type": (config.rope_parameters["rope_type"], ["default", "linear", "llama3", "yarn"]),
+    }
+    for key, (value, choices) in supported.items():
+        if value not in choices:
+            raise UserError(
+                f"The model's config has {key} {value}, and model.py computes only {', '.join(map(str, choices))}. "
+                "Change the config, or fine-tune it with the recipe sft_llama_fsdp."
+            )
+    if seq_len > config.max_position_embeddings:
+        logger.warning("--seq_len %d is beyond the model's %d positions.", seq_len, config.max_position_embeddings)
+    return config
+
+
+def _check_weights(base: Pretrained, config: "LlamaConfig") -> None:
+    with torch.device("meta"):
+        model = Llama(config, Kernels("torch"))
+    for name, parameter in model.named_parameters():
+        stored = base.stored_as(name)
+        if not stored or base.shapes[stored[0]] != parameter.shape:
+            found = f"has it as {list(base.shapes[stored[0]])}" if stored else "lacks it"
+            raise UserError(
+                f"{base.name}: its config calls for {name} of shape {list(parameter.shape)}, but its weights file "
+                f"{found}. Fetch or copy the model again."
+            )
