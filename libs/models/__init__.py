@@ -6,6 +6,7 @@ from libs.models.generate import generate
 from libs.models.lora import Adapter, Lora, add_lora
 from libs.models.moe import MoeLM
 from libs.models.moe_adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
+from libs.models.moe_heat_map import draw_heat_map
 from libs.models.moe_routing import balance_loss, score_experts
 from libs.models.moe_selection import ExpertConfig, ExpertScores
 from libs.models.pretrained import Pretrained
@@ -25,6 +26,7 @@ __all__ = [
     "add_lora",
     "add_special_tokens",
     "balance_loss",
+    "draw_heat_map",
     "export_model",
     "export_trained",
     "generate",

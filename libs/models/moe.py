@@ -111,16 +111,23 @@ class MoeLM(CausalLM):
     @torch.no_grad()
     def load(self, base: Pretrained, device: torch.device, trained: Mapping[str, Tensor] | None = None) -> None:
         """Read what is still on the meta device: from `trained`, by adapter key, if it is there, else from `base`."""
-        trained = {} if trained is None else trained
-
-        def read(name: str, shape: torch.Size) -> Tensor:
-            key = adapter_key(name)
-            return trained[key] if key in trained else moe_storage.read(base, key, shape)
-
-        self._fill(read, device)
+        given = trained or {}
+        self.fill(lambda key, shape: given[key] if key in given else moe_storage.read(base, key, shape), device)
         for name, buffer in self.named_buffers():
             if place := moe_storage.locate(base, adapter_key(name)):
                 buffer.copy_(base.read(place.name))
+
+    @torch.no_grad()
+    def fill(self, read: Callable[[str, torch.Size], Tensor], device: torch.device) -> None:
+        """Give each weight that is still on the meta device the value `read(adapter key, shape)`."""
+        empty = {name: parameter for name, parameter in self.named_parameters() if parameter.is_meta}
+        stacked = [(path, experts) for path, experts in self._experts.values() if experts.stacks[0].is_meta]
+        allocate(self, device)
+        stacks = {stack for _, experts in stacked for stack in experts.stacks}
+        targets = [(name, parameter) for name, parameter in empty.items() if parameter not in stacks]
+        targets += [(f"{path}.{name}", view) for path, experts in stacked for name, view in experts.frozen_matrices()]
+        for name, target in targets:
+            target.copy_(read(adapter_key(name), target.shape))
 
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every weight that trains on any rank, by adapter key."""
@@ -174,16 +181,6 @@ class MoeLM(CausalLM):
             spread = ", ".join(f"rank {rank}: {owners.count(rank)}" for rank in range(self._ep.size))
             text += f". Trained experts in each expert-parallel group: {spread}"
         return text + "."
-
-    def _fill(self, read: Callable[[str, torch.Size], Tensor], device: torch.device) -> None:
-        empty = {name: parameter for name, parameter in self.named_parameters() if parameter.is_meta}
-        stacked = [(path, experts) for path, experts in self._experts.values() if experts.stacks[0].is_meta]
-        allocate(self, device)
-        stacks = {stack for _, experts in stacked for stack in experts.stacks}
-        targets = [(name, parameter) for name, parameter in empty.items() if parameter not in stacks]
-        targets += [(f"{path}.{name}", view) for path, experts in stacked for name, view in experts.frozen_matrices()]
-        for name, target in targets:
-            target.copy_(read(name, target.shape))
 
     def _replace_mixture(self, name: str, original: nn.Module, kernels: Kernels) -> None:
         block = self.get_submodule(name.removesuffix(".experts"))
