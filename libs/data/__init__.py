@@ -3,33 +3,48 @@
 from libs.data.batches import Batch, Batches, Batching, MicroBatch, prefetch
 from libs.data.builtin import builtin_task, builtin_text
 from libs.data.cache import cache_dir
+from libs.data.chat import ChatData, ChatOptions
+from libs.data.chat_schemas import RecordError
+from libs.data.documents import Corpus, HubCorpus, corpora_of
 from libs.data.fineweb import prepare_lightgpt
+from libs.data.forest import Branch, Forest
 from libs.data.records import BadRecords, Record, read_records
 from libs.data.text_files import read_json, read_text, read_yaml
 from libs.data.token_batches import TokenBatches
 from libs.data.token_data import TokenData
+from libs.data.token_writer import prepare_folder
 from libs.data.tokenizer import Tokenizer, saved_tokenizer
-from libs.data.vocabularies import load_tokenizer
+from libs.data.vocabularies import load_tokenizer, train_bpe
 
 __all__ = [
     "BadRecords",
     "Batch",
     "Batches",
     "Batching",
+    "Branch",
+    "ChatData",
+    "ChatOptions",
+    "Corpus",
+    "Forest",
+    "HubCorpus",
     "MicroBatch",
     "Record",
+    "RecordError",
     "TokenBatches",
     "TokenData",
     "Tokenizer",
     "builtin_task",
     "builtin_text",
     "cache_dir",
+    "corpora_of",
     "load_tokenizer",
     "prefetch",
+    "prepare_folder",
     "prepare_lightgpt",
     "read_json",
     "read_records",
     "read_text",
     "read_yaml",
     "saved_tokenizer",
+    "train_bpe",
 ]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from libs.data.builtin import builtin_text
 from libs.data.records import BadRecords, file_form, file_records
-from libs.data.sources import parse_sources, stamp_files
+from libs.data.sources import parse_sources, stamp_files, weights_of
 from libs.data.text_files import open_text, require_text
 from libs.data.token_files import is_token_file
 from libs.data.tokenizer import END_OF_TEXT
@@ -131,7 +131,9 @@ class HubCorpus(Corpus):
         try:
             import datasets
         except ImportError:
-            raise UserError(f"{self.name}: reading from the Hub needs `pip install datasets`.") from None
+            raise UserError(
+                f"{self.name}: reading from the Hub needs datasets. Install it with: pip install datasets"
+            ) from None
         try:
             rows = datasets.load_dataset(self.name, self.subset, split=self.split, streaming=True)
             if self.text_column in (rows.column_names or ()):
@@ -151,7 +153,10 @@ def corpora_of(
     """One corpus for each source in `path`; for None, the built-in text."""
     if path is None:
         return [BuiltinCorpus()]
-    return [FileCorpus(source.name, source.files, text_column, skip_bad_records) for source in parse_sources(path)]
+    sources = parse_sources(path)
+    if weights_of(sources):
+        raise UserError(f"{path}: weights apply in training. Prepare each source apart, and mix them in train.py.")
+    return [FileCorpus(source.name, source.files, text_column, skip_bad_records) for source in sources]
 
 
 def _blocks(path: Path) -> Iterator[str]:

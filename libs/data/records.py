@@ -142,7 +142,7 @@ def _json_lines(file: IO[str]) -> _Parsed:
                 yield line, _checked(json.loads(text, strict=False), text)
             except json.JSONDecodeError as error:
                 fault = encoding_fault(text)
-                yield line, fault[1] if fault else f"{describe_json_error(error)} at column {error.colno}"
+                yield line, fault[1] if fault else f"{describe_json_error(error)} (column {error.colno})"
             except ValueError as error:
                 yield line, f"is not valid JSON: {error}"
             except RecursionError:
@@ -233,7 +233,7 @@ def _parquet_rows(path: Path, columns: Sequence[str]) -> _Parsed:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise UserError(f"{path}: reading Parquet needs pyarrow. Run `pip install pyarrow`.") from None
+        raise UserError(f"{path}: reading Parquet needs pyarrow. Install it with: pip install pyarrow") from None
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=_BLOCK_CHARS, pre_buffer=False) as table:
             wanted = [name for name in table.schema_arrow.names if name.strip().lower() in columns]

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -31,6 +32,13 @@ def table_rows(path: Path) -> Iterator[tuple[int, dict[str, str] | str]]:
             logger.info("%s:%d: read as a title, not as the header: %.60s", path, line, " ".join(cells))
         else:
             return
+        below = next(rows, None)
+        if below and _heads_groups(cells, below[1]):
+            logger.info("%s:%d: read as headings over groups of columns, not as the header.", path, line)
+            line, cells = below
+            require_text("".join(cells), path, line)
+        elif below:
+            rows = itertools.chain([below], rows)
         names = [cell.strip() for cell in cells]
         repeated = [name for name, count in Counter(map(str.lower, names)).items() if name and count > 1]
         if repeated:
@@ -40,6 +48,17 @@ def table_rows(path: Path) -> Iterator[tuple[int, dict[str, str] | str]]:
             cells = [cell.strip() for cell in cells]
             if cells != names:  # Files that were joined with `cat` repeat their header.
                 yield line, _by_name(names[:width], cells)
+
+
+def _heads_groups(cells: list[str], below: list[str]) -> bool:
+    """A merged cell is saved as its text and then gaps, and the row below it names every column."""
+    named = [index for index, cell in enumerate(cells) if cell.strip()]
+    has_gaps = named[-1] - named[0] >= len(named)
+    return has_gaps and _filled(below) >= len(cells) and _could_be_names(below)
+
+
+def _could_be_names(cells: list[str]) -> bool:
+    return all(len(cell.split()) <= 4 for cell in cells)
 
 
 def _by_name(names: list[str], cells: list[str]) -> dict[str, str] | str:
@@ -62,15 +81,9 @@ def _rows(file: IO[str], separator: str, path: Path) -> Iterator[tuple[int, list
         while text := file.readline(MAX_RECORD_CHARS + 1):
             chars += len(text)
             if chars > MAX_RECORD_CHARS:
-                raise UserError(
-                    f"{path}:{line}: the row is over the limit of {MAX_RECORD_CHARS:,} characters."
-                )
+                raise UserError(f"{path}:{line}: the row is over the limit of {MAX_RECORD_CHARS:,} characters.")
             # Spaces after a closing quote would otherwise be an error.
-            yield (
-                text.rstrip(" \n") + "\n"
-                if text.rstrip(" \n").endswith('"') and text.count('"') % 2 == 0
-                else text
-            )
+            yield (text.rstrip(" \n") + "\n" if text.rstrip(" \n").endswith('"') and text.count('"') % 2 == 0 else text)
 
     # Strict, or a quote that is never closed would swallow the rows after it in silence.
     reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
@@ -103,8 +116,7 @@ def _separator(sample: str) -> str | None:
         names, body = rows[header], rows[header + 1 :]
         alike = sum(len(cells) == len(names) for cells in body) / max(len(body), 1)
         # Below a one-word first row, only a table that is plainly one makes that row a title.
-        looks_like_names = all(len(name.split()) <= 4 for name in names)
-        if header == 0 or (alike > 0.75 and looks_like_names):
+        if header == 0 or (alike > 0.75 and _could_be_names(names)):
             fits[separator] = (alike, -header, len(names))
     return max(fits, key=lambda separator: fits[separator], default=None)
 

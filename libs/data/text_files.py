@@ -27,6 +27,7 @@ MAX_YAML_VALUES = 100_000
 """Counted with every alias written out, which is how a few lines of YAML can stand for gigabytes."""
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
+_NO_BREAK_SYNTAX = re.compile(r"^[ \xa0]*([\w-]+:[ \xa0]*)?", re.MULTILINE)
 _UNDECODED = re.compile("[\x00\ud800-\udfff]")
 
 
@@ -90,9 +91,7 @@ def nests_too_deeply(value: Any) -> bool:
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
             return False
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     return True
 
 
@@ -111,7 +110,7 @@ def read_json(path: str | Path) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
-            if result.setdefault(key.strip(), value) != value:
+            if result.setdefault(key.strip(), value) not in [value]:  # `in` also lets a NaN equal itself.
                 raise UserError(f'{path}: the key "{key}" is given twice. Keep one.')
         return result
 
@@ -119,8 +118,7 @@ def read_json(path: str | Path) -> Any:
     try:
         value = json.loads(read_text(path), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        cause = describe_json_error(error)
-        raise UserError(f"{path}:{error.lineno}: {cause} at column {error.colno}.") from None
+        raise UserError(f"{path}:{error.lineno}: {describe_json_error(error)} (column {error.colno}).") from None
     except ValueError as error:
         raise UserError(f"{path}: is not valid JSON: {error}.") from None
     except RecursionError:
@@ -135,6 +133,8 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 8]
     if not error.doc.strip():
         cause = "it is empty"
+    elif after.startswith("```"):
+        cause = "remove the Markdown fence"
     elif after.startswith(("//", "/*", "#")):
         cause = "remove the comment"
     elif before.endswith(",") and after.startswith(("}", "]")):
@@ -171,7 +171,8 @@ def read_yaml(path: str | Path, *, raw: bool = False) -> Any:
 
     With `raw`, every scalar but null stays the string that was typed, for a caller that knows the types.
     """
-    text = read_text(path, MAX_YAML_CHARS)
+    # Text copied from a web page has no-break spaces where YAML needs plain ones: in indents, and after a key.
+    text = _NO_BREAK_SYNTAX.sub(lambda found: found[0].replace("\xa0", " "), read_text(path, MAX_YAML_CHARS))
     try:
         loader = (_RawLoader if raw else _TypedLoader)(text)
         root = loader.get_single_node()
@@ -184,6 +185,8 @@ def read_yaml(path: str | Path, *, raw: bool = False) -> Any:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in cause:
             cause = "it has a tab where YAML takes only spaces"
+        elif "'`'" in cause:
+            cause = "remove the Markdown fence"
         elif "double-quoted" in cause and "escape" in cause:
             cause += ". Put a path with backslashes in single quotes"
         raise UserError(f"{path}{line}: is not valid YAML: {cause}.") from None
@@ -214,7 +217,5 @@ def _check_yaml(root: yaml.Node, path: str | Path) -> None:
                     keys.add(key.value)
         seen += len(children)
         if seen > MAX_YAML_VALUES:
-            raise UserError(
-                f"{path}: with its aliases written out, is over the limit of {MAX_YAML_VALUES:,} values."
-            )
+            raise UserError(f"{path}: with its aliases written out, is over the limit of {MAX_YAML_VALUES:,} values.")
         pending += [(child, depth + 1) for child in children]

@@ -104,19 +104,19 @@ class TiktokenTokenizer(Tokenizer):
         import tiktoken
 
         self.name, self._ranks, self._pattern, self._special = name, ranks, pattern, special
-        self._encoding = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
-        self.vocab_size, self.eot_id = self._encoding.n_vocab, special[END_OF_TEXT]
+        self.encoding = tiktoken.Encoding(name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+        self.vocab_size, self.eot_id = self.encoding.n_vocab, special[END_OF_TEXT]
         self.unassigned_ids = tuple(sorted(set(range(self.vocab_size)) - {*ranks.values(), *special.values()}))
 
     def encode_array(self, text: str) -> NDArray[np.integer]:
         try:
-            return self._encoding.encode_to_numpy(text, disallowed_special=())
+            return self.encoding.encode_to_numpy(text, disallowed_special=())
         except UnicodeEncodeError:  # A prompt from a terminal that is not in UTF-8.
-            return np.array(self._encoding.encode_ordinary(text), np.uint32)
+            return np.array(self.encoding.encode_ordinary(text), np.uint32)
 
     def decode(self, ids: Iterable[int]) -> str:
         known = [int(i) for i in ids if 0 <= i < self.vocab_size and i not in self.unassigned_ids]
-        return self._encoding.decode(known)
+        return self.encoding.decode(known)
 
     def to_transformers(self) -> Any:
         return _as_transformers(self._ranks, self._pattern, self._special)

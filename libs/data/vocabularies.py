@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from libs.data.cache import cache_entry
-from libs.data.documents import Corpus, corpora_of
+from libs.data.documents import Corpus
 from libs.data.tokenizer import (
     END_OF_TEXT,
     ByteTokenizer,
@@ -36,22 +36,16 @@ _BPE_PATTERN = (
 )
 
 
-def load_tokenizer(
-    name: str,
-    train_path: str | Sequence[str] | None = None,
-    vocab_size: int | None = None,
-    trust_remote_code: bool = False,
-) -> Tokenizer:
+def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     """The tokenizer that `name` stands for.
 
     That is "bytes", one of tiktoken's encodings, a .tiktoken file, a folder that Ladle saved a tokenizer in,
-    a transformers tokenizer on the Hub or in a folder, or "bpe": one of `vocab_size` ids trained on the text
-    at `train_path`.
+    or a transformers tokenizer on the Hub or in a folder. "bpe" needs text, and so is `train_bpe`'s.
     """
     if name == "bytes":
         return ByteTokenizer()
     if name == "bpe":
-        return train_bpe(corpora_of(train_path), vocab_size)
+        raise UserError("--tokenizer bpe trains a new one. For one that is trained, name the folder of its run.")
     if name in ENCODINGS:
         entry = _cached_ranks(["encoding", name], lambda: _download(name))
         return TiktokenTokenizer(name, entry, *_encoding(name)[:2])
