@@ -1,0 +1,71 @@
+"""Where the scripts get a base model and an adapter from."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from config import SelectionFlags, Settings
+from libs.errors import UserError
+from libs.models import AdapterOrigin, ExpertAdapter, Pretrained
+from libs.parallel import Mesh
+from libs.training import Run, open_checkpoint
+from toy import DEFAULT_STEPS, toy_folder
+
+logger = logging.getLogger(__name__)
+
+
+def open_base(path: str | None, mesh: Mesh, toy_steps: int = DEFAULT_STEPS) -> Pretrained:
+    with mesh.main_first():  # One rank downloads, or pretrains.
+        if path is None:
+            logger.info("The base model is a toy, which shows the pipeline only. Give a real one as --base_model_path.")
+        try:
+            return Pretrained(path or toy_folder(toy_steps))
+        except UserError as error:
+            if "--trust_remote_code" not in str(error):
+                raise
+    raise UserError(f"{path} needs its own Python code. This recipe takes the mixtures that transformers has built in.")
+
+
+def earlier_run(run: Run[Settings], base: Pretrained) -> Path | None:
+    """The folder of the run that this one continues or starts from. Its base and its selection must be this one's."""
+    settings, folder = run.settings, run.folder
+    if run.fresh:
+        if not settings.init_from:
+            return None
+        checkpoint = open_checkpoint(settings.init_from)
+        folder = checkpoint.run_dir
+        for name in SelectionFlags.model_fields.keys() & settings.model_fields_set:
+            if getattr(settings, name) != checkpoint.settings.get(name):
+                raise UserError(f"--{name} would have no effect: --init_from trains on what its own run selected.")
+    if origin := AdapterOrigin.read(folder):
+        origin.check(base, folder)
+    return folder
+
+
+def open_adapter(path: str) -> ExpertAdapter:
+    """An adapter's folder, a run's folder, or one of a run's checkpoints."""
+    if not Path(path).expanduser().is_dir():
+        raise UserError(f"--adapter_dir {path} is not a folder.")
+    if adapter := ExpertAdapter.find(path):
+        return adapter
+    try:
+        checkpoint = open_checkpoint(Path(path).expanduser())
+    except UserError as error:
+        raise UserError(f"--adapter_dir {path} has no .safetensors file, and {error}") from None
+    return ExpertAdapter(checkpoint.path, checkpoint.weights(), checkpoint.run_dir)
+
+
+def base_of(adapter: ExpertAdapter | None, base_model_path: str | None) -> str:
+    if base_model_path:
+        return base_model_path
+    if adapter and adapter.origin:
+        return adapter.origin.base_model
+    raise UserError(f"--base_model_path is needed{f': {adapter.name} does not name its base' if adapter else ''}.")
+
+
+def tokenizer_of(base: Pretrained, adapter: ExpertAdapter | None) -> Any:
+    """The base's tokenizer, with the chat template that the adapter was trained with."""
+    tokenizer = base.tokenizer()
+    if adapter and adapter.origin and adapter.origin.chat_template:
+        tokenizer.chat_template = adapter.origin.chat_template
+    return tokenizer

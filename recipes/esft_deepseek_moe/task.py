@@ -1,0 +1,79 @@
+"""The task's examples, and the general ones beside them. Scores and held-out losses never see the two mixed."""
+
+import json
+import logging
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from config import Settings
+from libs.data import Batch, Batches, Batching, ChatData, builtin_text
+from libs.data.cache import cache_entry
+from libs.data.chat_batches import Examples
+from libs.parallel import Mesh
+from toy import HELD_OUT_CHARS
+
+logger = logging.getLogger(__name__)
+
+_GENERAL_HELD_OUT_SHARE, _GENERAL_EVALUATED = 0.1, 32
+
+
+class Task:
+    def __init__(self, settings: Settings, tokenizer: Any, mesh: Mesh) -> None:
+        self.data = ChatData(settings.chat_options(settings.train_dataset), tokenizer)
+        logger.info("%s", self.data.summary())
+        general_train, general_dev = _general_examples(settings, tokenizer)
+        train = self.data.train.mixed(general_train, settings.general_weight) if general_train else self.data.train
+        batching = settings.batching(mesh)
+        in_order = replace(batching, shuffle=False)
+        self.batches = train.batches(batching)
+        self.held_out: dict[str, Batches] = {"general": general_dev.head(_GENERAL_EVALUATED).batches(in_order)}
+        """Under "general" and, if the task has validation data, "task"."""
+        if self.data.dev:
+            self.held_out["task"] = self.data.dev.batches(in_order)
+
+
+def scoring_sample(examples: Examples, tokens: int, rows: int, seed: int, mesh: Mesh) -> Batch:
+    """About so many tokens of examples, drawn by seed, as one batch."""
+    count = min(len(examples), max(1, round(tokens / examples.mean_length)))
+    return examples.batches(Batching(count, rows, examples.seq_len, seed, True, mesh.dp.rank, mesh.dp.size))[1]
+
+
+def with_batch_in_examples(settings: Settings, tokenizer: Any) -> Settings:
+    """Turns --full_micro_batches, which counts rows of tokens, into the usual flag, which counts examples."""
+    if not settings.full_micro_batches:
+        return settings
+    examples = ChatData(settings.chat_options(settings.train_dataset), tokenizer).train
+    if settings.general_weight:
+        examples = examples.mixed(_general_examples(settings, tokenizer)[0], settings.general_weight)
+    steps = max(1, round(settings.full_micro_batches * settings.seq_len / examples.mean_length))
+    return settings.model_copy(update={"gradient_accumulation_steps": steps, "full_micro_batches": None})
+
+
+def _general_examples(settings: Settings, tokenizer: Any) -> tuple[Examples | None, Examples]:
+    """Those to mix in, if any are, and those to evaluate: the same whatever the weight, so that runs compare."""
+
+    def load(path: str, held_out: float = 0, overlong: str = settings.overlong) -> ChatData:
+        options = settings.chat_options(
+            path, dev_path=None, val_set_size=held_out, columns={}, random_concat_ratio=0.0, overlong=overlong
+        )
+        return ChatData(options, tokenizer)
+
+    if settings.general_dataset:
+        data = load(settings.general_dataset, _GENERAL_HELD_OUT_SHARE)
+        assert data.dev is not None
+        return data.train if settings.general_weight else None, data.dev
+    # Short enough to fit a row even at one token a character.
+    size = min(500, settings.seq_len // 2)
+    folder = cache_entry("passages", [sys.version, size, HELD_OUT_CHARS], lambda folder: _write_passages(folder, size))
+    train = load(str(folder / "train.jsonl"), overlong="cut").train if settings.general_weight else None
+    return train, load(str(folder / "dev.jsonl"), overlong="cut").train
+
+
+def _write_passages(folder: Path, size: int) -> None:
+    text = builtin_text()
+    for name, part in (("train", text[:-HELD_OUT_CHARS]), ("dev", text[-HELD_OUT_CHARS:])):
+        passages = (part[start : start + size] for start in range(0, len(part) - size + 1, size))
+        lines = (json.dumps({"text": passage}) + "\n" for passage in passages if passage.strip())
+        (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
