@@ -1,0 +1,21 @@
+import json
+
+from tests.launch import run_script
+from tests.tiny_models import tiny_config
+from tests.tiny_tokenizer import tiny_tokenizer
+
+
+def test_shows_the_trained_tokens_and_the_lengths_without_weights(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    records = [{"prompt": "[red]Hi\x1b[2J", "completion": "Hello :smile:"}] + [{"text": "z" * 99}] * 2
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
+    result = run_script(
+        "recipes/sft_llama_fsdp/inspect_data.py",
+        *("--base_model", str(tmp_path), "--data_path", str(tmp_path / "data.jsonl")),
+        *("--val_set_size", "0", "--shuffle", "false", "--examples", "1"),
+    ).ok()
+    assert "user\n[red]Hi\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦Hello :smile:<|im_end|>⟧" in result.stdout
+    assert "zzz" not in result.stdout
+    assert [line.split()[3] for line in result.stdout.splitlines() if "█" in line] == ["1", "2"]
+    assert (result.json()["examples"], result.json()["max_tokens"]) == (3, 100)
