@@ -32,7 +32,7 @@ from libs.data.chat_schemas import RecordError, parse_record
 from libs.data.records import BadRecords, Record, file_form, file_records
 from libs.data.sources import stamp_files
 from libs.data.text_files import read_json
-from libs.data.workers import chunks, map_in_order
+from libs.data.workers import map_in_order
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ ALL_MASKED = "have every assistant turn masked, and were left out"
 
 _VERSION = 1
 _DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8"}
-_CHUNK_RECORDS = 256
+_CHUNK_RECORDS, _CHUNK_CHARS = 256, 2**19
 _PROGRESS_SECONDS = 15
 
 
@@ -141,7 +141,7 @@ class ChatTokenizer:
         conversations, reported = 0, time.monotonic()
         with ExitStack() as stack:
             files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in _DTYPES}
-            for chunk in map_in_order(self._encode, chunks(records, _CHUNK_RECORDS), processes=True):
+            for chunk in map_in_order(self._encode, _chunks(records), processes=True):
                 for where, cause in chunk.faults:
                     bad.reject(where, cause)
                 for where, note in chunk.notes:
@@ -206,6 +206,20 @@ def _read(files: Sequence[Path], bad: BadRecords) -> Iterator[Record]:
         is_parquet = file_form(path) == "parquet"
         for record in file_records(path, bad):
             yield record._replace(data=_without_filler(record.data)) if is_parquet else record
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Bounded by size too, so that memory stays flat when each record is a book."""
+    chunk: list[Record] = []
+    chars = 0
+    for record in records:
+        chunk.append(record)
+        chars += len(repr(record.data))
+        if len(chunk) == _CHUNK_RECORDS or chars >= _CHUNK_CHARS:
+            yield chunk
+            chunk, chars = [], 0
+    if chunk:
+        yield chunk
 
 
 def _without_filler(value: Any) -> Any:

@@ -67,7 +67,7 @@ class ChatTemplate:
             source = _DEFAULT_TEMPLATE
             logger.info('The model has no chat template, so turns are "User: ..." and "Assistant: ...".')
         if source:
-            tokenizer.chat_template = _load(source)
+            tokenizer.chat_template = read_template(source)
         self.tokenizer, self.kwargs = tokenizer, dict(kwargs or {})
         self.name = f"chat template {source}" if source else "model's chat template"
         self.added_ids = frozenset(tokenizer.added_tokens_decoder)
@@ -182,7 +182,8 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _load(source: str) -> str | dict[str, str]:
+def read_template(source: str) -> str | dict[str, str]:
+    """What `--chat_template` names. A model may have several templates, by name."""
     path = Path(source).expanduser()
     if source in BUILTIN_TEMPLATES:
         return read_text(BUILTIN_TEMPLATES[source])

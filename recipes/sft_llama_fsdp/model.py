@@ -10,7 +10,7 @@ from torch import Tensor
 
 from config import Settings
 from libs.data.chat import ChatData
-from libs.data.chat_template import ChatTemplate
+from libs.data.chat_template import ChatTemplate, read_template
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Adapter, CausalLM, Pretrained, add_lora, add_special_tokens, export_trained, weight_reader
@@ -25,19 +25,21 @@ Read = Callable[[str, tuple[slice, ...]], Tensor]
 class Source:
     """The base model and tokenizer of `settings`, and whatever has been trained on top of them."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint | None = None, *, weights: bool = True) -> None:
         self.settings, self.checkpoint = settings, checkpoint
         self.adapter = Adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
-        self.base = Pretrained(settings.base_model, settings.trust_remote_code)
+        self.base = Pretrained(settings.base_model, settings.trust_remote_code, weights)
         self.tokenizer = self.base.tokenizer()
         known = len(self.tokenizer)
         if self.adapter and (own := self.adapter.tokenizer(settings.trust_remote_code)):
             self.tokenizer = own
         options = settings.chat_options(None)
+        if settings.smart_embedding:
+            if options.chat_template:
+                self.tokenizer.chat_template = read_template(options.chat_template)
+            add_special_tokens(self.tokenizer)
         self.template = ChatTemplate(self.tokenizer, options.chat_template, options.chat_template_kwargs)
-        if settings.smart_embedding and add_special_tokens(self.tokenizer):
-            self.template = ChatTemplate(self.tokenizer, None, options.chat_template_kwargs)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         self.new_tokens = range(known, len(self.tokenizer))
