@@ -1,0 +1,255 @@
+"""Fine-tuning against the Hugging Face Trainer and TRL: SmolLM2 on a CPU, Llama-3.2-1B's shape on a GPU.
+
+The peers get the same token ids, and their best case. Each step's examples are sorted by length, so that
+micro-batches carry next to no padding, and no mask is passed, so that attention takes its causal fast path. On the
+GPU all examples are equally long, which is what a perfect packing with variable-length attention would give them.
+
+The CPU parts read gsm8k/train.jsonl and semeval/train.txt from the folder that LADLE_BENCH_DATA names.
+"""
+
+import os
+import runpy
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.harness import Bench, Report
+from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, load_tokenizer
+from libs.data.packing import pack
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.models import CausalLM, Pretrained, weight_reader
+from libs.parallel import Mesh, data_parallel, fill
+from libs.parallel.shards import derive_seed
+from libs.training import TorchEngine, TrainSettings, build_optimizer
+
+_RELATIONS = Path(__file__).resolve().parent.parent / "recipes" / "sft_llama_fsdp" / "relations.py"
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LEARNING_RATE = 1e-5
+_EXAMPLES = 32
+_LLAMA_3_2_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+    "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+    | {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192},
+}
+_TOY_SIZES = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+_TOY_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@dataclass(frozen=True)
+class Work:
+    """What every side trains on."""
+
+    config: Any
+    weights: str | None
+    """A model's name; None for random weights."""
+    steps: list[list[Branch]]
+    device: torch.device
+    row_tokens: int
+    """The most that Ladle puts in a pass."""
+    peer_examples: int
+    """What a peer puts in a pass: about as many tokens."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.device.type == "cuda" else torch.float32
+
+    def batch(self, branches: list[Branch]) -> Batch:
+        packing = pack([branch.ids for branch in branches], self.row_tokens, ranks=1)
+        rows = [{"forest": Forest.of([branches[index] for index in row]).to(self.device)} for row in packing.rows[0]]
+        tokens = sum(int(branch.trained.sum()) for branch in branches)
+        return Batch(rows, tokens, len(branches), sum(len(branch.ids) for branch in branches), packing.tokens)
+
+
+def gsm8k_file() -> Path:
+    return _data_file("gsm8k/train.jsonl", "grade_school_math/data/train.jsonl of openai/grade-school-math")
+
+
+def gsm8k(bench: Bench) -> None:
+    work = _smollm2_work(None if bench.toy else gsm8k_file(), None, bench)
+    _compare(bench, "SmolLM2-135M-Instruct on GSM8K", work, _CPU_PEERS, "1.5x the speed, in no more memory")
+
+
+def semeval(bench: Bench) -> None:
+    path = None if bench.toy else _data_file("semeval/train.txt", "dataset/semeval/train.txt of zjunlp/KnowPrompt")
+    task = runpy.run_path(str(_RELATIONS))["RelationTask"].of(path and str(path), "listed")
+    work = _smollm2_work(path, task, bench)
+    _compare(bench, "SmolLM2-135M-Instruct on SemEval, with the relations listed", work, _CPU_PEERS, "4x")
+
+
+def llama_plain(bench: Bench) -> None:
+    work = _random_work(bench, shared=0, own=256, answer=256, row_tokens=8192)
+    _compare(bench, "Llama-3.2-1B's shape, 256 prompt and 256 answer tokens", work, {"trainer": trainer}, "1.25x")
+
+
+def llama_shared_prefix(bench: Bench) -> None:
+    work = _random_work(bench, shared=768, own=128, answer=128, row_tokens=9216)
+    name = "Llama-3.2-1B's shape, 768 shared, 128 own prompt and 128 answer tokens"
+    _compare(bench, name, work, {"trainer": trainer}, "3x")
+
+
+def ladle(work: Work, report: Report) -> None:
+    mesh = Mesh.from_env(work.device.type)
+    model = CausalLM(work.config, Kernels("auto", mesh.device), dtype=work.dtype, seq_len=work.row_tokens)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    read = weight_reader(model, Pretrained(work.weights)) if work.weights else None
+    parallel = data_parallel(model, model.blocks, mesh)
+    fill(model, read or (lambda name, _: _random_weight(name, shapes[name], mesh.device)))
+    dtype = str(work.dtype).removeprefix("torch.")
+    settings = TrainSettings.model_validate({"dtype": dtype, "learning_rate": _LEARNING_RATE})
+    engine = TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)
+    for branches in work.steps:
+        engine.accumulate(work.batch(branches))
+        report(engine.update()["loss"])
+
+
+def trainer(work: Work, report: Report) -> None:
+    from transformers import Trainer, TrainingArguments
+
+    arguments = partial(TrainingArguments, use_liger_kernel=work.device.type == "cuda")
+    _train_peer(work, report, partial(Trainer, data_collator=_pad_right), arguments, list)
+
+
+def trl(work: Work, report: Report) -> None:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    tokenizer = Pretrained(work.weights).tokenizer() if work.weights else load_tokenizer("bytes").to_transformers()
+    arguments = partial(SFTConfig, dataset_kwargs={"skip_prepare_dataset": True}, max_length=None)
+
+    def collate(rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:
+        batch = _pad_right(rows)  # TRL insists on a mask, for its own count of tokens. A full one costs nothing.
+        return batch | {"attention_mask": torch.ones_like(batch["input_ids"])}
+
+    make = partial(SFTTrainer, processing_class=tokenizer, data_collator=collate)
+    _train_peer(work, report, make, arguments, Dataset.from_list)
+
+
+def _train_peer(work: Work, report: Report, make: Any, make_arguments: Any, make_dataset: Any) -> None:
+    from transformers import AutoModelForCausalLM, TrainerCallback
+
+    if work.weights:
+        model = AutoModelForCausalLM.from_pretrained(Pretrained(work.weights).folder, dtype=torch.float32)
+    else:
+        with work.device, torch.no_grad():
+            model = AutoModelForCausalLM.from_config(work.config, dtype=torch.float32)
+            for name, parameter in model.named_parameters():
+                parameter.copy_(_random_weight(name, parameter.shape, work.device))
+    model.config.use_cache = False
+    ordered = (branch for step in work.steps for branch in sorted(step, key=lambda branch: len(branch.ids)))
+    pairs = ((ids.astype(int), trained) for ids, trained, _ in ordered)
+    rows = [{"input_ids": ids.tolist(), "labels": np.where(trained, ids, -100).tolist()} for ids, trained in pairs]
+
+    class Reporter(TrainerCallback):
+        def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+            if "loss" in logs:
+                report(logs["loss"])
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = make_arguments(
+            folder,
+            per_device_train_batch_size=work.peer_examples,
+            gradient_accumulation_steps=_EXAMPLES // work.peer_examples,
+            train_sampling_strategy="sequential",
+            learning_rate=_LEARNING_RATE,
+            lr_scheduler_type="constant",
+            adam_beta2=0.95,
+            optim="adamw_torch_fused",
+            bf16=work.dtype == torch.bfloat16,
+            gradient_checkpointing=False,
+            use_cpu=work.device.type == "cpu",
+            logging_steps=1,
+            logging_nan_inf_filter=False,  # It waits for the device after every pass.
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        make(model, arguments, train_dataset=make_dataset(rows), callbacks=[Reporter()]).train()
+
+
+def _pad_right(rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:
+    """Causal attention never looks to the right, so this padding needs no mask."""
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    fillers = {"input_ids": 0, "labels": -100}
+    return {key: pad([torch.tensor(row[key]) for row in rows], padding_value=value) for key, value in fillers.items()}
+
+
+def _compare(bench: Bench, name: str, work: Work, peers: dict[str, Callable[..., None]], target: str) -> None:
+    warmup = 2 if work.device.type == "cuda" else 1
+    timed = [work.batch(branches) for branches in work.steps[warmup:]]
+    # The work that is needed: the body on each distinct token, and the head on the trained ones.
+    head = 6 * work.config.vocab_size * work.config.hidden_size
+    body = CausalLM(work.config, Kernels("torch")).flops_per_token() - head
+    targets = [sum(len(row["forest"].target_ids) for row in batch.micro_batches) for batch in timed]
+    flops = [body * (batch.computed_tokens or 0) + head * count for batch, count in zip(timed, targets, strict=True)]
+    bench.compare(
+        f"{name}, {_EXAMPLES} examples a step",
+        {side: partial(function, work) for side, function in ({"ladle": ladle} | peers).items()},
+        steps=len(timed),
+        warmup=warmup,
+        tolerance=1e-3 if work.dtype == torch.float32 else 1e-2,
+        dtype=work.dtype,
+        flops=float(np.median(flops)),
+        tokens=float(np.median([batch.input_tokens for batch in timed])),
+        computed_tokens=float(np.median([batch.computed_tokens or 0 for batch in timed])),
+        target=target,
+    )
+
+
+def _smollm2_work(path: Path | None, task: Any, bench: Bench) -> Work:
+    if bench.toy:
+        return _random_work(bench, shared=256, own=256, answer=256, row_tokens=2048)
+    base = Pretrained(_SMOLLM2)
+    examples = ChatData(ChatOptions(str(path), seq_len=1024), base.tokenizer(), convert=task).train
+    batches = examples.batches(Batching(_EXAMPLES, 1, 1024))
+    steps = [[examples[index][0] for index in batches.indices(step)] for step in range(1, 5)]
+    return Work(base.config, _SMOLLM2, steps, bench.device, row_tokens=1024, peer_examples=4)
+
+
+def _random_work(bench: Bench, shared: int, own: int, answer: int, row_tokens: int) -> Work:
+    from transformers import LlamaConfig
+
+    config = LlamaConfig(**_LLAMA_3_2_1B | (_TOY_SIZES if bench.toy else {}))
+    peer_examples = 2 ** int(np.log2(row_tokens / (shared + own + answer)))
+    if bench.toy:
+        shared, own, answer, row_tokens = (size // 64 for size in (shared, own, answer, row_tokens))
+    random, trained = np.random.default_rng(0), np.arange(shared + own + answer) >= shared + own
+    prefix = random.integers(config.vocab_size, size=shared)
+    tails = random.integers(config.vocab_size, size=(3 if bench.toy else 8, _EXAMPLES, own + answer))
+    steps = [[Branch(np.append(prefix, tail), trained) for tail in step] for step in tails]
+    return Work(config, None, steps, bench.device, row_tokens, peer_examples)
+
+
+def _random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor:
+    """A function of the name alone, so that the sides start alike with no file between them."""
+    if len(shape) == 1:
+        return torch.ones(shape, device=device)
+    generator = torch.Generator(device).manual_seed(derive_seed(name))
+    return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)
+
+
+def _data_file(name: str, origin: str) -> Path:
+    path = Path(os.environ.get("LADLE_BENCH_DATA", "data"), name)
+    if not path.is_file():
+        raise UserError(f"{path} is missing. Save {origin} on GitHub there, or set LADLE_BENCH_DATA to its folder.")
+    return path
+
+
+_CPU_PEERS: dict[str, Callable[..., None]] = {"trainer": trainer, "trl": trl}
+CPU_PARTS = {"sft_gsm8k": gsm8k, "sft_semeval": semeval}
+GPU_PARTS = {"sft": llama_plain, "sft_shared_prefix": llama_shared_prefix}
