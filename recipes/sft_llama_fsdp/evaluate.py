@@ -7,6 +7,7 @@ small trie, so a single pass scores them all.
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -66,15 +67,13 @@ class EvaluateFlags(ChatFlags):
 def evaluate(flags: EvaluateFlags) -> None:
     mesh = Mesh.from_env(flags.device)
     source = Source.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
-    inherited = ("chat_template_kwargs", "last_turn_only", "overlong", "seq_len")
-    flags = flags.model_copy(
-        update={n: getattr(source.settings, n) for n in inherited if n not in flags.model_fields_set}
-    )
-    if "columns" not in flags.model_fields_set:
-        flags.columns = source.settings.columns
+    inherited = {"chat_template_kwargs", "last_turn_only", "columns", "overlong"} - flags.model_fields_set
+    flags = flags.model_copy(update={name: getattr(source.settings, name) for name in inherited})
 
-    task = found = RelationTask.of(flags.data_path, flags.relation_prompt or source.settings.relation_prompt)
-    if found and (trained := source.relation_task()):
+    trained = source.relation_task()
+    prompt = flags.relation_prompt or ("listed" if trained else source.settings.relation_prompt)
+    task = found = RelationTask.of(flags.data_path, prompt)
+    if found and trained:
         task = RelationTask(found.prompt if flags.relation_prompt else trained.prompt, trained.labels)
     elif flags.relation_prompt and not found:
         raise UserError(f"--relation_prompt would have no effect: {flags.data_path} is no relation file.")
@@ -82,7 +81,7 @@ def evaluate(flags: EvaluateFlags) -> None:
     data = ChatData(options, source.tokenizer, convert=task)
     examples = data.train
     if flags.max_examples and flags.max_examples < len(examples):
-        sampled = flags.chat_options(flags.data_path, seq_len=options.seq_len, val_set_size=flags.max_examples)
+        sampled = replace(options, val_set_size=flags.max_examples)
         examples = ChatData(sampled, source.tokenizer, convert=task).dev or examples
 
     model = source.load(Kernels(flags.kernels, mesh.device), choose_dtype(flags.dtype, mesh.device), options.seq_len)

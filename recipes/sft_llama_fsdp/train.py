@@ -5,6 +5,7 @@ several examples share, or on logits that are not trained, and the gradient is s
 """
 
 import logging
+from typing import Any
 
 from config import Settings
 from evaluate import evaluate_held_out
@@ -13,6 +14,7 @@ from libs.kernels import Kernels
 from libs.models import CausalLM, generate, require_trained_tokens
 from libs.parallel import Mesh, data_parallel, fill, optimize_blocks
 from libs.training import Engine, Run, Schedule, TorchEngine, build_optimizer, main
+from libs.training.zero import ZeroEngine, zero_config
 from model import Read, Source
 
 logger = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ def train(settings: Settings) -> None:
         settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
+        zero = zero_config(settings.deepspeed_file, settings, mesh) if settings.deepspeed_file else None
 
         with mesh.main_first():  # One rank downloads.
             source = Source(settings)
@@ -41,7 +44,7 @@ def train(settings: Settings) -> None:
         require_trained_tokens(model, source.base, source.tokenizer, data.template_token_ids, source.new_tokens)
 
         flops_per_token = model.flops_per_token()
-        engine = build_engine(model, read, settings, mesh)
+        engine = build_engine(model, read, zero, settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))
         if settings.preview_tokens and run.fresh and not (settings.init_from or settings.dry_run):
             preview("Before", model, data, settings.preview_tokens, mesh)
@@ -66,13 +69,11 @@ def train(settings: Settings) -> None:
                 task.save(folder)
 
 
-def build_engine(model: CausalLM, read: Read, settings: Settings, mesh: Mesh) -> Engine:
+def build_engine(model: CausalLM, read: Read, zero: dict[str, Any] | None, settings: Settings, mesh: Mesh) -> Engine:
     """Spreads the model over the ranks, and fills it."""
     optimize_blocks(model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile)
-    if settings.deepspeed_file:
-        from libs.training.zero import ZeroEngine, zero_config
-
-        return ZeroEngine(model, read, zero_config(settings.deepspeed_file, settings, mesh), settings, mesh)
+    if zero:
+        return ZeroEngine(model, read, zero, settings, mesh)
 
     units = model.modules_of_class(settings.fsdp_wrap) if settings.fsdp_wrap else model.blocks
     parallel = data_parallel(model, units, mesh, settings.sharding, settings.compute_dtype, offload=settings.offload)
