@@ -1,0 +1,134 @@
+import base64
+import json
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from libs.cli import main
+from libs.cli.plots import moving_average, thin_out
+from libs.cli.runs import read_runs
+from libs.errors import UserError
+from libs.training.run_file import write_run_file
+
+MARKUP = '_<img src=x onerror="alert(1)"> $\\frac$ {{ 7*7 }} 模型'
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.tables, self._in_cell = [], [], False
+        self.feed(file.read_text(encoding="utf-8"))
+        self.images = {attributes["alt"]: attributes["src"] for tag, attributes in self.tags if tag == "img"}
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        if tag == "table":
+            self.tables.append([])
+        elif tag == "tr":
+            self.tables[-1].append([])
+        elif tag in ("td", "th"):
+            self.tables[-1][-1].append("")
+            self._in_cell = True
+
+    def handle_endtag(self, tag):
+        self._in_cell &= tag not in ("td", "th")
+
+    def handle_data(self, text):
+        if self._in_cell:
+            self.tables[-1][-1][-1] += text
+
+
+def write_run(folder, rows=(), **settings):
+    folder.mkdir(parents=True)
+    write_run_file(folder, {"output_dir": str(folder), "seed": 0} | settings, {"recipe": "mine"})
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+def steps(count):
+    fixed = {"lr": 1e-4, "grad_norm": 1.0, "tokens": 1000, "step_s": 61.0, "tokens_per_s": 2500.0}
+    return [{"step": step, "loss": 6 / step} | fixed for step in range(1, count + 1)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A finished run, and a live one with experts, a skipped float16 step, half a line and markup everywhere."""
+    folder = tmp_path_factory.mktemp("report")
+    evaluations = [{"step": 30, "eval_loss": 0.5}, {"step": 60, "eval_loss": 0.75}]
+    (write_run(folder / "runs/Done", steps(60) + evaluations, learning_rate=1e-4, prompt="plain") / "finished").touch()
+    rows = [*steps(2), {"step": 3, "loss": 2.0, "grad_norm": None, MARKUP: 1.0}]
+    live = write_run(folder / "runs" / MARKUP, rows, learning_rate=2e-4, prompt=MARKUP)
+    with (live / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 4, "loss": 1')
+    (live / "expert_scores.json").write_text('{"token_scores": {"1": {"0": 0.75, "1": 0.25}}}')
+    (live / "expert_cfg.json").write_text('{"experts": {"1": [0]}}')
+    main(["report", str(folder / "runs"), "--output", str(folder / "out/page.html")])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def page(folder):
+    return Page(folder / "out/page.html")
+
+
+def test_the_summary_has_each_runs_figures_up_to_its_last_whole_line(page):
+    _, done, live = page.tables[0]
+    assert done == ["Done", "mine", "finished", "60", "60,000", "0.1000", "0.5000 at 30", "2,500", "–", "1:01:00"]
+    assert live[2:7] == ["not finished", "3", "2,000", "2.0000", "–"]
+
+
+def test_only_settings_that_differ_are_listed_as_differing(page):
+    assert page.tables[1][1:] == [["learning_rate", "0.0001", "0.0002"], ["prompt", "plain", MARKUP]]
+    assert ["seed", "0", "0"] in page.tables[2]
+
+
+def test_every_metric_has_a_chart_and_the_experts_a_heat_map(page):
+    titles = ["Loss", "Evaluation loss", "Gradient norm", "Learning rate", "Tokens per second", MARKUP]
+    assert list(page.images)[:-1] == [f"{title}, by step" for title in titles]
+    pictures = [base64.b64decode(url.partition(",")[2]) for url in page.images.values()]
+    assert all(ElementTree.fromstring(picture).tag.endswith("svg") for picture in pictures)
+    assert b"#0072b2" in pictures[0] and b"#d55e00" in pictures[0] and b"1 of 2 experts" in pictures[-1]
+
+
+def test_names_stay_text_and_the_page_needs_no_other_file(page):
+    assert page.tables[0][2][0] == page.tables[1][0][2] == MARKUP
+    for tag, attributes in page.tags:
+        assert tag not in ("script", "link", "iframe") and not {"onerror", "href"} & set(attributes)
+        assert attributes.get("src", "data:").startswith("data:")
+
+
+def test_the_png_shows_each_run_in_its_colour(folder):
+    pixels = (imread(folder / "out/page.png")[100:600, :, :3] * 255).round()
+    for colour in ((0x00, 0x72, 0xB2), (0xD5, 0x5E, 0x00)):
+        assert (pixels == colour).all(-1).sum() > 100
+
+
+def test_a_run_that_has_logged_nothing_yet_gets_a_page(tmp_path):
+    main(["report", str(write_run(tmp_path / "run")), "--output", str(tmp_path / "page.html")])
+    assert "No step has been logged yet." in (tmp_path / "page.html").read_text()
+
+
+def test_runs_of_one_name_are_told_apart_and_one_given_twice_counts_once(tmp_path):
+    first, second = write_run(tmp_path / "a/run"), write_run(tmp_path / "b/run")
+    assert [run.name for run in read_runs([first, second, second / "../run"])] == ["a/run", "b/run"]
+
+
+def test_a_run_in_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.yaml").write_text("ladle: {format_version: 99}")
+    with pytest.raises(UserError, match="format version 99"):
+        read_runs([tmp_path])
+
+
+def test_a_long_run_is_thinned_out_and_keeps_its_spike():
+    values = np.ones(1_000_000)
+    values[123_456] = 50
+    kept_steps, kept_values = thin_out(np.arange(len(values)), values)
+    assert len(kept_steps) < 1000 and kept_steps[kept_values.argmax()] == 123_456 and kept_steps[-1] == 999_999
+
+
+def test_the_moving_average_does_not_lag():
+    line = np.linspace(5, 1, 600)
+    assert moving_average(line)[:-10] == pytest.approx(line[:-10])
