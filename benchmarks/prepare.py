@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -35,19 +36,18 @@ def at_scale(bench: Bench) -> None:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, str(_PREPARE), "--train_path", str(_write_corpus(Path(folder), size))]
             command += ["--output_dir", f"{folder}/tokens", "--tokenizer", "bytes" if bench.toy else "r50k_base"]
-            seconds, peak_bytes = _watch(command)
+            figures = _watch(command)
             started = time.perf_counter()
             summary = TokenData(f"{folder}/tokens").summary()
-            figures = {"seconds": seconds, "peak_memory_gib": peak_bytes / 2**30}
             figures["open_seconds"] = time.perf_counter() - started
             bench.save({"name": f"prepare {size / 1e6:g} MB", **figures, "data": summary.replace(folder, "")})
 
 
-def _watch(command: list[str]) -> tuple[float, int]:
+def _watch(command: list[str]) -> dict[str, float]:
     """Its time, and the most memory that it and its workers held together, each shared page counted once."""
     import psutil
 
-    started, peak = time.perf_counter(), 0
+    started, before, peak = time.perf_counter(), os.times(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
@@ -57,7 +57,9 @@ def _watch(command: list[str]) -> tuple[float, int]:
                 process.wait(0.5)
     if process.returncode:
         raise RuntimeError(f"{command} failed.")
-    return time.perf_counter() - started, peak
+    after = os.times()
+    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    return {"seconds": time.perf_counter() - started, "cpu_seconds": cpu, "peak_memory_gib": peak / 2**30}
 
 
 def _write_corpus(folder: Path, size: int) -> Path:

@@ -1,6 +1,7 @@
 """Pretraining text, from files, the Hub or the standard library, as a stream of pieces of bounded size."""
 
 import hashlib
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +15,8 @@ from libs.data.text_files import open_text, require_text
 from libs.data.token_files import is_token_file
 from libs.data.tokenizer import END_OF_TEXT
 from libs.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 PIECE_CHARS = 2**17
 
@@ -88,6 +91,8 @@ class FileCorpus(Corpus):
     def _pieces(self) -> Iterator[Piece]:
         for path in self.files:
             if file_form(path) == "text":
+                if not path.stat().st_size:
+                    logger.warning("%s is empty.", path)
                 yield from _cut(_blocks(path), END_OF_TEXT)
                 continue
             for record in file_records(path, self.bad, [self.text_column.lower()]):

@@ -95,11 +95,14 @@ def file_records(path: Path, bad: BadRecords, columns: Sequence[str] = ()) -> It
     else:
         # What is plain text to a reader of documents can only be broken JSON Lines here.
         parsed = table_rows(path) if form == "csv" else _json_records(path)
+    line = 0
     for line, data in parsed:
         if isinstance(data, str):
             bad.reject(f"{name}:{line}", data)
         else:
             yield Record(data, name, line)
+    if not line:
+        logger.warning("%s has no records.", name)
 
 
 def file_form(path: Path) -> FileForm:

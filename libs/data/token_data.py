@@ -52,6 +52,8 @@ class TokenData:
         prepared_dev = [_prepared(source, DEV_FILE) for source in train_sources]
         if not dev_sources and (all(prepared_dev) or not val_fraction):
             dev_sources = [source for source in prepared_dev if source]
+            if dev_sources and val_fraction:
+                logger.info("Evaluating on %s, so --val_fraction holds nothing out.", dev_sources[0].name)
         train_sources = [_prepared(source, TRAIN_FILE) or source for source in train_sources]
         for source in train_sources:
             _refuse_held_out_files(source)

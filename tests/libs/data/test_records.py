@@ -123,6 +123,10 @@ def test_headings_over_groups_of_columns_are_not_the_header(tmp_path):
     assert record.data == {"question": "Why?", "answer": "So.", "score": "1"}
 
 
+def test_an_empty_file_is_reported(tmp_path, caplog):
+    assert read(tmp_path, "a.jsonl", "\n") == [] and "a.jsonl has no records" in caplog.text
+
+
 def test_one_column_of_prose_is_not_cut_at_its_punctuation(tmp_path):
     rows = [{"text": text} for text in ("Well; it rained", "Then, later; it stopped", "So; there")]
     assert [record.data for record in read(tmp_path, "prose.csv", as_csv(rows))] == rows
