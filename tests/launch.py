@@ -21,27 +21,13 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import cloudpickle
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.fsdp",
-        "torch.distributed.pipelining",
-        "torch.distributed.tensor.parallel",
-        "transformers.models.auto.modeling_auto",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama.modeling_llama",
-        "peft",
-        "fire",
-        "pydantic.main",
-        "rich.progress",
-        "pytest",
-    ]
-)
+# A process that has asked for CUDA cannot fork one that uses it, and some of the server's imports ask.
+_context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+_context.set_forkserver_preload(["tests.preloaded"])
 
 
 @dataclass
@@ -181,8 +167,6 @@ _recipe_modules = {}
 
 
 def _enter(pickled_function, variables, cwd, folder, rank):
-    import torch
-
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(cwd)

@@ -110,8 +110,8 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
 
 def split_command_line(argv: Sequence[str]) -> dict[str, str]:
     """Each flag's name, with underscores, and its text. A flag with no value has "True"."""
-    if "--" in argv:
-        raise UserError('"--" is not a flag. Write each setting as --name value.')
+    if nameless := [word for word in argv if word.startswith("--") and not word.lstrip("-").partition("=")[0]]:
+        raise UserError(f'"{nameless[0]}" is not a flag. Write each setting as --name value.')
     found: dict[str, str] = {}
 
     # fire would run the script first and complain afterwards, so it only gets to call this.

@@ -154,7 +154,7 @@ class WholeMatrices(_Joint):
         local(parameter).copy_(gathered[mine])
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape:
-                if key not in kept:
+                if key not in kept or not is_dtensor(kept[key]):
                     kept[key] = torch.empty_like(parameter, dtype=value.dtype)
                 local(kept[key]).copy_(value[mine])
             else:

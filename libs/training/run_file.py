@@ -1,5 +1,6 @@
 """run.yaml: every resolved setting of a run, and a stamp of what it ran on."""
 
+import functools
 import os
 import platform
 from importlib import metadata
@@ -44,6 +45,7 @@ def check_format_version(found: Any, known: int, file: Path) -> None:
         raise UserError(f"{file} has format version {found}, and this Ladle reads up to {known}. Upgrade Ladle.")
 
 
+@functools.cache
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:

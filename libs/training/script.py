@@ -5,6 +5,7 @@ However many ranks there are, the user sees one message: the first error, not th
 
 import logging
 import os
+import signal
 import sys
 import time
 import traceback
@@ -41,6 +42,7 @@ def main(function: Callable[[F], object], flags: type[F], argv: Sequence[str] | 
         if set(HELP_FLAGS) & set(argv):
             text = help_text(flags, argv, Path(sys.argv[0]).name, function.__globals__.get("__doc__") or "")
             if speaks:
+                signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly when piped into `head`.
                 print(text)
             return
         settings = parse_flags(flags, argv, launched_world_size())

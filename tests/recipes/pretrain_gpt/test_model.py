@@ -1,0 +1,100 @@
+"""The model, sampling from it, and exporting it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.parallel import allocate, initialize
+from libs.training import parse_flags
+from tests.launch import load_recipe, read_metrics, run_script
+
+gpt, sample, config, storage = (load_recipe("pretrain_gpt", name) for name in ("model", "sample", "config", "storage"))
+
+
+def build(architecture, **changes):
+    model = gpt.GPT(
+        gpt.GPTConfig(architecture, 30, 8, 16, 2, 4, **{"num_kv_heads": 4, "d_ff": 24} | changes), Kernels()
+    )
+    allocate(model, torch.device("cpu"))
+    initialize(model, 0, lambda name: 0.5)
+    return model.eval()
+
+
+def sized(*argv):
+    return parse_flags(config.Settings, list(argv)).gpt_config(50_257)
+
+
+def test_the_gpt2_preset_has_gpt2s_parameter_count():
+    assert sum(p.numel() for p in gpt.GPT(sized("--config", "gpt2"), Kernels()).parameters()) == 124_439_808
+
+
+def test_depth_sizes_the_whole_model_and_every_preset_parses():
+    model = sized("--depth", "20")
+    assert (model.num_layers, model.d_model, model.num_heads, model.num_kv_heads, model.d_ff) == (
+        20,
+        1280,
+        20,
+        20,
+        3840,
+    )
+    assert {sized("--config", name).architecture for name in config.Settings.presets()} == set(gpt.VARIANTS)
+    with pytest.raises(UserError, match="4 would"):
+        sized("--d_model", "64", "--num_heads", "5")
+
+
+@pytest.mark.parametrize("architecture", gpt.VARIANTS)
+def test_the_cache_gives_the_tokens_of_a_full_pass_also_past_the_context(architecture):
+    model, ids = build(architecture, **({"num_kv_heads": 2} if architecture == "modern" else {})), [3, 1, 4]
+    for _ in range(12):
+        ids.append(model(torch.tensor([ids[-8:]]))[0, -1].argmax().item())
+    assert list(sample.generate(model, ids[:3], max_new_tokens=12, temperature=0)) == ids[3:]
+
+
+def test_lightgpt_drops_whole_tokens_after_the_feed_forward():
+    block = build("lightgpt", dropout=0.5).train().blocks[0]
+    dropped = block(torch.randn(4, 8, 16), None, None, None, None)[0] == 0
+    assert torch.equal(dropped.any(-1), dropped.all(-1)) and 0 < dropped.float().mean() < 1
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "kept"), [(0, 1, {0, 1, 2, 3}), (2, 1, {1, 3}), (0, 0.75, {1, 2, 3}), (0, 0.1, {1})]
+)
+def test_top_k_and_top_p_keep_just_the_likeliest(top_k, top_p, kept):
+    logits, generator = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), torch.Generator().manual_seed(0)
+    assert {sample.draw(logits, 1.0, top_k, top_p, generator) for _ in range(200)} == kept
+
+
+def test_sampling_never_emits_a_padded_or_unassigned_id():
+    tokenizer = SimpleNamespace(vocab_size=6, unassigned_ids=(2, 4), eot_id=None)
+    assert set(sample.generate(build("modern"), [1], tokenizer, max_new_tokens=100, temperature=100)) == {0, 1, 3, 5}
+
+
+def test_any_checkpoint_evaluates_and_samples_with_the_runs_tokenizer(train, text, tmp_path):
+    train(tmp_path, "--dev_path", text, "--tokenizer", "bpe", "--vocab_size", 270, "--save_interval", 4).ok()
+    for checkpoint, expected in zip(
+        (tmp_path / "checkpoints/step-4", tmp_path), read_metrics(tmp_path, "eval_loss"), strict=True
+    ):
+        result = run_script("recipes/pretrain_gpt/evaluate.py", "--checkpoint", checkpoint, "--dev_path", text).json()
+        assert result["loss"] == pytest.approx(expected, rel=1e-5)
+    flags = ["--checkpoint", tmp_path / "checkpoints/step-4", "--prompt", "[bold] 1,2", "--max_new_tokens", 5]
+    assert run_script("recipes/pretrain_gpt/sample.py", *flags).ok().stdout.startswith("[bold] 1,2")
+
+
+def test_an_untied_export_has_the_same_logits_and_tokenizer_in_transformers(train, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    train(tmp_path / "run", "--tie_embeddings", "false", "--rope_theta", 500, "--vocab_size", 260).ok()
+    flags = ["--checkpoint", tmp_path / "run", "--output_dir", tmp_path / "hf"]
+    run_script("recipes/pretrain_gpt/export.py", *flags).ok()
+    assert "not empty" in run_script("recipes/pretrain_gpt/export.py", *flags).refusal()
+
+    theirs, report = AutoModelForCausalLM.from_pretrained(tmp_path / "hf", output_loading_info=True)
+    assert type(theirs).__name__ == "Qwen3ForCausalLM" and not report["missing_keys"] and not report["unexpected_keys"]
+    assert theirs.generation_config.suppress_tokens == [257, 258, 259] and theirs.generation_config.eos_token_id == 256
+    ids = AutoTokenizer.from_pretrained(tmp_path / "hf")("def é(x):", return_tensors="pt").input_ids
+    assert ids.tolist() == [list("def é(x):".encode())]
+    ours = storage.open_model(tmp_path / "run").build(Kernels(), torch.float32)
+    torch.testing.assert_close(ours(ids), theirs(ids).logits, rtol=1e-5, atol=1e-5)
