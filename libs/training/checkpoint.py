@@ -9,6 +9,7 @@ import logging
 import math
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,13 +50,12 @@ class Checkpoint:
     def run_dir(self) -> Path:
         return self.path.resolve().parent.parent
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self) -> Mapping[str, Tensor]:
         """Every trained parameter, whole, by name. It needs no ranks, whatever layout wrote the checkpoint."""
-        if self.engine == "deepspeed":
-            from libs.training.zero import read_weights
-        else:
-            from libs.training.sharded_state import read_weights  # type: ignore[assignment]
-        return read_weights(self.path)
+        from libs.training.sharded_state import StoredWeights
+        from libs.training.zero_checkpoint import read_weights
+
+        return read_weights(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:

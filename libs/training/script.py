@@ -5,6 +5,7 @@ However many ranks there are, the user sees one message: the first error, not th
 
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -62,6 +63,8 @@ def main(function: Callable[[F], object], flags: type[F], argv: Sequence[str] | 
             _fail(f"error: {_OUT_OF_MEMORY}", 2)
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             _fail(f"error: {error.filename or 'a file'}: {error.strerror}.", 2)
+        if system := re.search(r"I/O error: (.*) \(os error \d+\)", str(error)):  # How safetensors reports one.
+            _fail(f"error: a model file could not be read or written: {system[1]}.", 2)
         _fail(traceback.format_exc().rstrip(), 1)
     except SystemExit as stop:
         if stop.code:

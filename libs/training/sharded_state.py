@@ -9,7 +9,7 @@ import os
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -74,12 +74,13 @@ def load_state(parallel: ParallelModel, optimizer: Optimizer | None, checkpoint:
             local(tensor).copy_(weights[key][local_slices(tensor)])
         return
 
-    stored = _read_metadata(checkpoint.path).state_dict_metadata
+    metadata = _read_metadata(checkpoint.path)
+    stored = metadata.state_dict_metadata
     _check_fit(
         parallel, state, {key: entry.size for key, entry in stored.items() if key.startswith("model/")}, checkpoint
     )
     if optimizer is None:
-        _load(state, checkpoint.path)
+        _load(state, checkpoint.path, metadata)
         return
 
     entries: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -102,22 +103,35 @@ def load_state(parallel: ParallelModel, optimizer: Optimizer | None, checkpoint:
                 )
             loaded[name][key] = value
             state |= _state_views(parallel, name, parameter, key, value)
-    _load(state, checkpoint.path)
+    _load(state, checkpoint.path, metadata)
     for name, values in loaded.items():
         optimizer.state[trained[name]] = {
             key.removesuffix(_NUMBER): value.item() if key.endswith(_NUMBER) else value for key, value in values.items()
         }
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    stored = _read_metadata(folder).state_dict_metadata
-    state = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
-        for key, entry in stored.items()
-        if key.startswith("model/")
-    }
-    _load(state, folder)
-    return {key.removeprefix("model/"): tensor for key, tensor in state.items()}
+class StoredWeights(Mapping[str, Tensor]):
+    """A checkpoint's weights. Each is read when it is looked up, so a large model need not fit in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._metadata = folder, _read_metadata(folder)
+        stored = self._metadata.state_dict_metadata
+        self._entries = {key.removeprefix("model/"): entry for key, entry in stored.items() if key.startswith("model/")}
+
+    def __getitem__(self, name: str) -> Tensor:
+        entry = self._entries[name]
+        tensor = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+        _load({f"model/{name}": tensor}, self._folder, self._metadata)
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def _trained(parallel: ParallelModel) -> dict[str, Tensor]:
@@ -145,12 +159,12 @@ def _check_fit(
             )
 
 
-def _load(state: dict[str, Tensor], folder: Path) -> None:
+def _load(state: dict[str, Tensor], folder: Path, metadata: Any) -> None:
     import torch.distributed.checkpoint as dcp
 
     class Reader(dcp.FileSystemReader):
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            return _read_metadata(folder)
+            return metadata
 
     _expect_one_process()
     try:

@@ -78,7 +78,7 @@ def open_model(location: str | Path) -> StoredModel:
     checkpoint = open_checkpoint(path)
     if "architecture" not in checkpoint.settings:
         raise UserError(f"{checkpoint.path} is another recipe's checkpoint. Use that recipe's scripts.")
-    weights = checkpoint.weights()
+    weights = dict(checkpoint.weights())
     config = GPTConfig.of(checkpoint.settings, vocab_size=len(weights["embedding.weight"]))
     return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir)
 
