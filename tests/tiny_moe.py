@@ -1,12 +1,14 @@
 """Small mixtures of experts, and what stock transformers makes of them one example at a time."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import torch
 
 from libs.kernels import Kernels
 from libs.models import ExpertConfig, MoeLM, Pretrained
+from libs.models.probe import probe
 from tests.tiny_models import save_tiny_model
 
 EXPERTS, TOP_K = 8, 2
@@ -31,6 +33,7 @@ MOE_FAMILIES = {
     "granitemoe": {"num_local_experts": EXPERTS, "logits_scaling": 6.0, "residual_multiplier": 0.22}
     | {"embedding_multiplier": 12.0, "tie_word_embeddings": True},
 }
+_findings = {}
 
 
 def save_tiny_moe(folder, family="deepseek_v2", **changes):
@@ -41,7 +44,11 @@ def save_tiny_moe(folder, family="deepseek_v2", **changes):
 
 def load_moe(folder, selection=None, device="cpu", kernels="torch", **options):
     base = Pretrained(folder)
-    model = MoeLM(base.config, Kernels(kernels, device), seq_len=256, **options)
+    key = base.config.to_json_string()
+    if key not in _findings:  # Probing an architecture takes longer than most tests.
+        _findings[key] = probe(base.config, 256, False)
+    with mock.patch("libs.models.causal_lm.probe", return_value=_findings[key]):
+        model = MoeLM(base.config, Kernels(kernels, device), seq_len=256, **options)
     if selection:
         model.select(ExpertConfig(**selection))
     model.load(base, torch.device(device))
