@@ -8,6 +8,7 @@ save for as long as that takes and exit with 0, and torchrun sees a job that end
 import contextlib
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,8 +17,10 @@ from types import FrameType
 from typing import NoReturn
 
 from libs.cli.recipes import IN_CHECKOUT, ROOT
+from libs.errors import UserError
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_JOINS_RANKS = re.compile(rb"Mesh\.from_env|init_process_group")
 
 
 def launch(script: Path, flags: Sequence[str], nproc: int) -> NoReturn:
@@ -25,6 +28,8 @@ def launch(script: Path, flags: Sequence[str], nproc: int) -> NoReturn:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if nproc == 1 or {"--help", "-h"} & set(flags):
         os.execv(sys.executable, [sys.executable, str(script.absolute()), *flags])
+    if script.stem != "train" and not _JOINS_RANKS.search(script.read_bytes()):
+        raise UserError(f"{script.name} runs on one process, so each rank would repeat it. Leave --nproc out.")
     sys.exit(_run_ranks(script.absolute(), flags, nproc))
 
 

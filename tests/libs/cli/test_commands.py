@@ -14,6 +14,7 @@ RECIPES = ("pretrain_gpt", "sft_llama_fsdp", "esft_deepseek_moe", "picotron_tp")
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "")  # `run` adds to it.
 
 
 def files_of(folder):
@@ -57,6 +58,7 @@ def test_new_copies_every_file_and_the_copy_wins_over_its_namesake(tmp_path, nam
         (["run", "pretrain_gpt", "model"], 'has no script "model"'),
         (["run", "pretrain_gpt", "--nproc", "0"], '--nproc "0"'),
         (["run", "pretrain_gpt", "--nproc"], '--nproc ""'),
+        (["run", "pretrain_gpt", "export", "--nproc", "2"], "export.py runs on one process"),
         (["new", "taken"], "already exists"),
         (["new", "taken/notes.txt"], "already exists"),
         (["new", "taken/notes.txt/mine"], "Not a directory"),
