@@ -161,7 +161,7 @@ def _draw_chart(axes: Axes, chart: Chart, runs: Sequence[RunRecord]) -> None:
     axes.set_xlim(-0.01 * last_step, 1.02 * last_step)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(_tick_label)
-    axes.yaxis.set_major_formatter(_tick_label)
+    axes.yaxis.set_major_formatter(_small_tick_label if 0 < every.max() < 1e-3 else _tick_label)
     axes.set_title(chart.title + (" (log scale)" if logarithmic else ""), loc="left")
     axes.set_xlabel("step")
 
@@ -170,9 +170,11 @@ def _tick_label(value: float, position: int) -> str:
     for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= unit:
             return f"{value / unit:g}{suffix}"
-    if 0 < abs(value) < 1e-3:
-        return np.format_float_scientific(value, 3, trim="-", exp_digits=1)
     return f"{value:g}"
+
+
+def _small_tick_label(value: float, position: int) -> str:
+    return np.format_float_scientific(float(f"{value:g}"), trim="-", exp_digits=1) if value else "0"
 
 
 def moving_average(values: np.ndarray) -> np.ndarray:
