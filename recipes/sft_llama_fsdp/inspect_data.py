@@ -1,6 +1,7 @@
 """Show the data as training will see it: a few examples with the trained tokens marked, and their lengths.
 
-It takes train.py's command line, so that what you inspect is what you train on. It loads no weights.
+It takes train.py's command line unchanged, so that what you inspect is what you train on. Only the flags for
+the tokenizer, the data and the batch change what it shows; the others are checked. It loads no weights.
 """
 
 import json
