@@ -9,6 +9,7 @@ MODULES = """
     torch._dynamo torch.distributed.checkpoint torch.distributed.fsdp torch.distributed.pipelining
     torch.distributed.tensor.parallel transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto
     transformers.models.llama.modeling_llama peft pytest libs.training libs.models libs.kernels
+    transformers.models.deepseek_v2.modeling_deepseek_v2 matplotlib.figure matplotlib.backends.backend_agg
 """
 
 sys.dont_write_bytecode = False  # Else each of hundreds of processes would compile the same files anew.

@@ -174,6 +174,8 @@ class Run(Generic[S]):
         """Start a checkpoint if one is due. After a signal or at `--stop_after_*`, save and end the script."""
         assert self._saver is not None, "save_if_due belongs inside the loop over run.steps()"
         self._saver.raise_if_failed()
+        if step == self.settings.eval_interval and self._evaluated is None:
+            logger.warning("--eval_interval has no effect, as there is no validation data. Give --dev_path.")
         stopping = step < self._schedule.total_steps and self._asked_to_stop(step)
         if stopping or self.is_due(step, self.settings.save_interval) or step == self._schedule.last_stable_step:
             if self._metrics:

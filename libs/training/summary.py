@@ -23,11 +23,11 @@ def count_parameters(engine: Engine) -> tuple[int, int]:
 def describe_plan(engine: Engine, batch: Batch, total_steps: int, steps_per_epoch: int) -> str:
     """Tokens and memory, from the first batch and the largest rank. Every rank must call it."""
     memory = max(engine.mesh.gather(_estimate_memory(engine)), key=lambda parts: sum(parts.values()))
-    parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory.items())
+    parts = ", ".join(f"{name} {size / 2**30:.3g}" for name, size in memory.items())
     return (
         f"tokens: {batch.input_tokens:,} in the first step ({batch.tokens:,} trained), about "
-        f"{batch.input_tokens * total_steps:,} in {total_steps:,} steps, {total_steps / steps_per_epoch:.2f} epochs\n"
-        f"memory per rank: about {sum(memory.values()) / 2**30:.2f} GiB ({parts})"
+        f"{batch.input_tokens * total_steps:,} in {total_steps:,} steps, {total_steps / steps_per_epoch:.3g} epochs\n"
+        f"memory per rank: about {sum(memory.values()) / 2**30:.3g} GiB ({parts})"
     )
 
 
@@ -44,7 +44,11 @@ def _estimate_memory(engine: Engine) -> dict[str, float]:
     for name, (shape, _) in sizes.items():
         if len(shape) == 2 and "experts." not in name and (block := re.search(r"\.(\d+)\.", name)):
             widths.setdefault(block[1], []).append(shape)
-    kept = [sum(map(sum, shapes)) for shapes in widths.values()]
+    # A mixture of experts also keeps the gate and up projections of each expert that a token visits.
+    config = getattr(engine.module, "config", None)
+    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", 0)
+    routed = 2 * inner * getattr(config, "num_experts_per_tok", 0)
+    kept = [sum(map(sum, shapes)) + routed for shapes in widths.values()]
     if settings.activation_checkpointing and kept:
         kept = [max(kept), *(shapes[0][1] for shapes in widths.values())]
     tokens = settings.micro_batch_size * settings.seq_len
