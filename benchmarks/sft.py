@@ -7,7 +7,6 @@ GPU all examples are equally long, which is what a perfect packing with variable
 The CPU parts read gsm8k/train.jsonl and semeval/train.txt from the folder that LADLE_BENCH_DATA names.
 """
 
-import os
 import runpy
 import tempfile
 from collections.abc import Callable
@@ -21,9 +20,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Bench, Report
+from benchmarks.inputs import data_file
 from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, load_tokenizer
 from libs.data.packing import pack
-from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM, Pretrained, weight_reader
 from libs.parallel import Mesh, data_parallel, fill
@@ -77,7 +76,7 @@ class Work:
 
 
 def gsm8k_file() -> Path:
-    return _data_file("gsm8k/train.jsonl", "grade_school_math/data/train.jsonl of openai/grade-school-math")
+    return data_file("gsm8k/train.jsonl", "grade_school_math/data/train.jsonl of openai/grade-school-math")
 
 
 def gsm8k(bench: Bench) -> None:
@@ -86,7 +85,7 @@ def gsm8k(bench: Bench) -> None:
 
 
 def semeval(bench: Bench) -> None:
-    path = None if bench.toy else _data_file("semeval/train.txt", "dataset/semeval/train.txt of zjunlp/KnowPrompt")
+    path = None if bench.toy else data_file("semeval/train.txt", "dataset/semeval/train.txt of zjunlp/KnowPrompt")
     task = runpy.run_path(str(_RELATIONS))["RelationTask"].of(path and str(path), "listed")
     work = _smollm2_work(path, task, bench)
     _compare(bench, "SmolLM2-135M-Instruct on SemEval, with the relations listed", work, _CPU_PEERS, "4x")
@@ -241,13 +240,6 @@ def _random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor
         return torch.ones(shape, device=device)
     generator = torch.Generator(device).manual_seed(derive_seed(name))
     return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)
-
-
-def _data_file(name: str, origin: str) -> Path:
-    path = Path(os.environ.get("LADLE_BENCH_DATA", "data"), name)
-    if not path.is_file():
-        raise UserError(f"{path} is missing. Save {origin} on GitHub there, or set LADLE_BENCH_DATA to its folder.")
-    return path
 
 
 _CPU_PEERS: dict[str, Callable[..., None]] = {"trainer": trainer, "trl": trl}

@@ -146,4 +146,6 @@ class Adapter:
                 weights[name] = tensor
             elif tensor is not None or parameter.requires_grad:
                 raise UserError(f"The adapter {self.folder} does not fit this base model: {name} differs.")
+        if len(weights) < len(self._tensors):
+            raise UserError(f"The adapter {self.folder} has tensors that plain LoRA on this base model does not.")
         return weights

@@ -37,6 +37,11 @@ def require_trained_tokens(
 
     Such a model cannot tell those tokens apart, so it never learns to end its turn.
     """
+    if rowless := [token for token in token_ids if token >= model.config.vocab_size]:
+        raise UserError(
+            f"The chat template uses {', '.join(tokenizer.convert_ids_to_tokens(rowless))}, which {base.name} has in "
+            "its tokenizer but not in its embedding. Add --smart_embedding, or use another --chat_template."
+        )
     for name in (model.embedding_name, model.head_name):
         if any(parameter.requires_grad for parameter in model.get_submodule(name).parameters()):
             continue

@@ -49,7 +49,9 @@ def weight_reader(
 
     def read(name: str, slices: tuple[slice, ...]) -> Tensor:
         if name in trained:
-            return trained[name][slices]
+            if (value := trained[name]).shape != shapes[name]:
+                raise UserError(f"The trained {name} has shape {tuple(value.shape)}, so it is not from {base.name}.")
+            return value[slices]
         if name not in sources:
             return initial_value(name, shapes[name], seed)[slices]
         if name.startswith(grown):
@@ -67,10 +69,6 @@ def read_grown(base: Pretrained, name: str, rows: range, new_tokens: range) -> T
         result[: stop - rows.start] = base.read(name, (slice(rows.start, stop),))
     if fresh := [token - rows.start for token in new_tokens if token in rows]:
         known = min(new_tokens.start, stored_rows)
-        chunks = (
-            slice(start, min(start + _ROWS_AT_A_TIME, known)) for start in range(0, known, _ROWS_AT_A_TIME)
-        )
-        result[fresh] = (
-            torch.stack([base.read(name, (chunk,)).float().sum(0) for chunk in chunks]).sum(0) / known
-        )
+        chunks = (slice(start, min(start + _ROWS_AT_A_TIME, known)) for start in range(0, known, _ROWS_AT_A_TIME))
+        result[fresh] = torch.stack([base.read(name, (chunk,)).float().sum(0) for chunk in chunks]).sum(0) / known
     return result

@@ -117,7 +117,8 @@ def report(
     with torch.no_grad(), torch.autocast(mesh.device.type, model.dtype, enabled=model.dtype != torch.float32):
         result = mean_loss(model, examples, batching, mesh)
         if task and found:
-            result |= score(*choose_relations(model, data, examples, task.labels, found.labels, batching, mesh))
+            gold, chosen = choose_relations(model, data, examples, task.labels, found.labels, batching, mesh)
+            result |= {"relation_examples": len(gold)} | score(gold, chosen)
     if mesh.is_main:
         if "micro_f1" in result:
             Console(stderr=True).print(score_table(result))

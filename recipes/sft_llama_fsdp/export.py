@@ -9,6 +9,7 @@ import torch
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.training import ExportType, Flags, main
+from libs.training.checkpoint import list_checkpoints
 from model import Source
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,11 @@ def export(flags: ExportFlags) -> None:
         raise UserError(f"--merge would have no effect: {flags.checkpoint} has no LoRA adapter.")
     if flags.export_dtype and source.lora and not flags.merge:
         raise UserError("--export_dtype would have no effect: an adapter is always float32. Add --merge.")
+
+    if source.run_dir and not (source.checkpoint or source.lora):
+        # A finished model has been rounded to its base's type. The run's last checkpoint has not.
+        ours = [found for found in list_checkpoints(source.run_dir) if "base_model" in found.settings]
+        source.checkpoint = ours[-1] if ours else None
 
     model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
     weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)

@@ -1,6 +1,7 @@
 """Where a model comes from: a run's settings, a finished model, a LoRA adapter or a checkpoint."""
 
-from collections.abc import Callable, Iterable
+import logging
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from libs.training import Checkpoint, open_checkpoint
 from libs.training.run_file import RUN_FILE, read_run_file
 from relations import RelationTask
 
+logger = logging.getLogger(__name__)
+
 Read = Callable[[str, tuple[slice, ...]], Tensor]
 
 
@@ -32,13 +35,16 @@ class Source:
         self.base = Pretrained(settings.base_model, settings.trust_remote_code, weights)
         self.tokenizer = self.base.tokenizer()
         known = len(self.tokenizer)
-        if self.adapter and (own := self.adapter.tokenizer(settings.trust_remote_code)):
-            self.tokenizer = own
+        if self.adapter:
+            self.tokenizer = self.adapter.tokenizer(settings.trust_remote_code) or self.tokenizer
+            if self.adapter.base_name not in (self.base.name, str(self.base.folder.resolve())):
+                logger.warning("The adapter was trained on %s, not on %s.", self.adapter.base_name, self.base.name)
         options = settings.chat_options(None)
         if settings.smart_embedding:
             if options.chat_template:
                 self.tokenizer.chat_template = read_template(options.chat_template)
             add_special_tokens(self.tokenizer)
+            known = min(known, self.base.config.vocab_size)  # A token with no row gets one too.
         self.template = ChatTemplate(self.tokenizer, options.chat_template, options.chat_template_kwargs)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -78,13 +84,12 @@ class Source:
         model = CausalLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
         if self.lora:
             add_lora(model, self.lora)
-        trained = self.adapter.weights(model) if self.adapter else {}
+        trained: Mapping[str, Tensor] = self.adapter.weights(model) if self.adapter else {}
         if self.checkpoint:
-            weights = self.checkpoint.weights()
-            for name, parameter in model.named_parameters():
-                if parameter.requires_grad and (name not in weights or weights[name].shape != parameter.shape):
-                    raise UserError(f"{self.checkpoint.path} was not trained from {self.base.name}: {name} differs.")
-            trained |= weights
+            trained = self.checkpoint.weights()
+            names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+            if differing := names.symmetric_difference(trained):
+                raise UserError(f"{self.checkpoint.path} was not trained from {self.base.name}: see {min(differing)}.")
         return model, weight_reader(model, self.base, self.settings.seed, new_tokens=self.new_tokens, trained=trained)
 
     def load(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:

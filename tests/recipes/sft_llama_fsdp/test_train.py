@@ -176,6 +176,14 @@ def test_a_base_model_learns_a_new_template_only_if_its_new_rows_train(train, tm
         assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
 
 
+def test_exporting_a_finished_run_in_fp32_keeps_what_its_bf16_model_rounded_away(train, tmp_path):
+    run = train(base_model=save_tiny_model(tmp_path / "base", dtype=torch.bfloat16))
+    call("export", checkpoint=run, output_dir=tmp_path / "fp32", export_dtype="float32")
+    rounded, exact = (load_file(folder / "model.safetensors") for folder in (run, tmp_path / "fp32"))
+    for name, tensor in rounded.items():
+        assert torch.equal(exact[name].bfloat16(), tensor) and not torch.equal(exact[name], tensor.float())
+
+
 def test_a_dry_run_prints_the_plan_and_writes_nothing(train, capsys):
     assert not train(dry_run=True, preview_tokens=4).exists()
     assert "memory per rank" in capsys.readouterr().out
