@@ -32,10 +32,10 @@ from libs.training.checkpoint import Checkpoint
 from libs.training.engine import Engine, NotFiniteError, model_loss
 from libs.training.optimizers import build_optimizer
 from libs.training.settings import TrainSettings
-from libs.training.zero_checkpoint import MOMENTS, TAG, Piece, ZeroCheckpoint, read_weights, write_index
+from libs.training.zero_checkpoint import MOMENTS, TAG, Piece, ZeroCheckpoint, write_index
 from libs.training.zero_config import zero_config
 
-__all__ = ["ZeroEngine", "read_weights", "zero_config"]
+__all__ = ["ZeroEngine", "zero_config"]
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]
 
@@ -116,7 +116,7 @@ class ZeroEngine(Engine):
         def keep(state_dict: dict[str, Any], path: str) -> None:
             if "module" in state_dict:  # DeepSpeed would keep the second name of a frozen, tied weight.
                 state_dict["module"] = {k: v for k, v in state_dict["module"].items() if k not in frozen}
-            files[path] = tree_map(_host_copy, state_dict)
+            files[path] = tree_map(_host_copy, state_dict, is_leaf=lambda value: isinstance(value, torch.Size))
 
         # DeepSpeed decides what goes into which file. Writing them is left to the saving thread.
         self._engine.checkpoint_engine.save = keep

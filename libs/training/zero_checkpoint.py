@@ -8,6 +8,7 @@ and reads those with `weights_only`. Reading does not need DeepSpeed.
 import json
 import pickle
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,16 +39,8 @@ def write_index(folder: Path, shapes: dict[str, torch.Size], pieces_by_rank: lis
     (folder / _INDEX).write_text(json.dumps({"shapes": shapes, "pieces": pieces_by_rank}))
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    stored = ZeroCheckpoint(folder)
-    weights = {name: torch.empty(shape, dtype=torch.float32, device="cpu") for name, shape in stored.shapes.items()}
-    for name, weight in weights.items():
-        stored.read_into(weight.view(-1), name, 0)
-    return weights
-
-
-class ZeroCheckpoint:
-    """Files are memory-mapped, so a rank reads only the pieces that it asks for."""
+class ZeroCheckpoint(Mapping[str, Tensor]):
+    """The whole weights by name. Files are memory-mapped, so only the pieces that are asked for are read."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -60,6 +53,17 @@ class ZeroCheckpoint:
             cause = str(error).partition("\n")[0]
             raise UserError(f"{folder} cannot be read: {cause}. Move it away to use an older one.") from None
 
+    def __getitem__(self, name: str) -> Tensor:
+        weight = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu")
+        self.read_into(weight.view(-1), name, 0)
+        return weight
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
     def read_into(self, target: Tensor, name: str, start: int, moment: str | None = None) -> None:
         """Fill `target` with the flattened parameter, or one of its moments, from element `start` on."""
         for state, held in zip(self._states, self._pieces, strict=True):
@@ -68,6 +72,10 @@ class ZeroCheckpoint:
                 if first < last:
                     source = piece.of(_flat(state, piece.flat, moment))
                     target[first - start : last - start].copy_(source[first - piece.start : last - piece.start])
+
+
+def read_weights(folder: Path) -> Mapping[str, Tensor]:
+    return ZeroCheckpoint(folder)
 
 
 def _flat(state: dict[str, Any], index: int, moment: str | None) -> Tensor:

@@ -23,6 +23,7 @@ from libs.parallel import Mesh, optimize_blocks
 from libs.training import TrainSettings, checkpoint, open_checkpoint
 from libs.training.engine import NotFiniteError
 from libs.training.zero import ZeroEngine, zero_config
+from libs.training.zero_checkpoint import read_weights
 from tests.launch import on_ranks
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss, save_tiny_model
 
@@ -37,7 +38,7 @@ CASES = {
     "2-offload": {"stage": 2, "offload_optimizer": OFFLOAD, "round_robin_gradients": True},
     "3-offload": {"stage": 3, "offload_optimizer": OFFLOAD, "offload_param": OFFLOAD, "sub_group_size": 2000},
 }
-ON_THREE, ON_TWO = ("1", "2-offload", "3"), ("1-offload", "2", "3-offload")
+ON_THREE, ON_TWO = ("2-offload", "3"), ("1", "1-offload", "2", "3-offload")
 # Steps of unequal length. In the second, all ranks but one have only padding.
 EXAMPLES = [7, 1, 4, 5]
 # An epsilon above the gradients' rounding error keeps Adam from magnifying it.
@@ -336,10 +337,8 @@ def test_deepspeeds_own_converter_reads_a_checkpoint(three, runs, case, tmp_path
 
 
 def test_a_checkpoint_that_names_code_is_refused(three, runs, tmp_path):
-    from libs.training.zero import read_weights
-
     (tmp_path / "zero").mkdir()
-    (tmp_path / "pieces.json").write_bytes((open_checkpoint(runs / "1").path / "pieces.json").read_bytes())
+    (tmp_path / "pieces.json").write_bytes((open_checkpoint(runs / "3").path / "pieces.json").read_bytes())
     torch.save({"optimizer_state_dict": print}, tmp_path / "zero" / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
     with pytest.raises(UserError, match=r"print, which is code"):
         read_weights(tmp_path)
