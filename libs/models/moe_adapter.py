@@ -83,7 +83,7 @@ class ExpertAdapter:
     def __init__(self, name: str | Path, weights: Mapping[str, Tensor], folder: Path) -> None:
         """`folder` has the config and the origin. Without a config, the keys tell what trained."""
         self.name, self.origin = str(name), AdapterOrigin.read(folder)
-        self.weights = weights if isinstance(weights, _Files) else {adapter_key(n): t for n, t in weights.items()}
+        self.weights: Mapping[str, Tensor] = _ByKey(weights)
         configs = [file for file in (folder / CONFIG_FILE, *folder.glob(f"*_ep0/{CONFIG_FILE}")) if file.exists()]
         self.config = ExpertConfig.read(configs[0]) if configs else _config_of(list(self.weights))
 
@@ -109,7 +109,7 @@ class ExpertAdapter:
             self.origin.check(base, self.name)
         model.select(self.config, f"{self.name} is not an adapter for {base.name}: it")
         wanted = model.trained_shapes()
-        stored = getattr(self.weights, "shapes", None) or {key: tuple(t.shape) for key, t in self.weights.items()}
+        stored = {key: tuple(t.shape) for key, t in self.weights.items()}
         for key, shape in wanted.items():
             if key not in stored:
                 raise UserError(f"{self.name} lacks {key}, which its expert config selects. Copy all of its files.")
@@ -169,35 +169,47 @@ def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:
 
 
 class _Files(Mapping[str, Tensor]):
-    """Of a key that several files hold, the first is taken: every rank saved the weights that all of them share."""
+    """Of a name that several files hold, the first is taken: every rank saved the weights that all of them share."""
 
     def __init__(self, files: list[Path]) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._files: dict[str, Path] = {}
         for path in files:
             try:
                 with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                        # Older adapters were saved from inside `model`.
-                        key = adapter_key(name if name.startswith(("model.", "lm_head.")) else f"model.{name}")
-                        self._places.setdefault(key, (path, name))
-                        self.shapes.setdefault(key, tuple(file.get_slice(name).get_shape()))
+                    self._files = dict.fromkeys(file.keys(), path) | self._files
             except (OSError, SafetensorError) as error:
                 raise UserError(f"{path} is damaged ({error}). Copy it again.") from None
 
-    def __getitem__(self, key: str) -> Tensor:
-        path, name = self._places[key]
-        with safe_open(path, "pt") as file:
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self._files[name], "pt") as file:
             return file.get_tensor(name)
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._places
-
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter(self._files)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._files)
+
+
+class _ByKey(Mapping[str, Tensor]):
+    """Weights under their adapter keys, still read only when asked for."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        # Older adapters were saved from inside `model`.
+        self._names = {adapter_key(n if n.startswith(("model.", "lm_head.")) else f"model.{n}"): n for n in weights}
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._weights[self._names[key]]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def _config_of(keys: list[str]) -> ExpertConfig:

@@ -126,6 +126,7 @@ class Experts(nn.Module):
 
     def forward(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor) -> Tensor:
         """hidden: [tokens, width]; expert_ids, routing: [tokens, top_k] -> [tokens, width]"""
+        hidden = hidden.to(self.stacks[0].dtype)  # A norm with a trained weight may hand over fp32.
         if self.axis.size > 1:
             return self._across_ranks(hidden, self.slots[expert_ids], routing)
         return self.kernels.expert_mlp(hidden, self.slots[expert_ids], routing, *self.stacks, *self._matrices)

@@ -144,7 +144,7 @@ class Settings(SelectionFlags, ChatTrainSettings):
     export_best: bool = False
     """Make the adapter from the checkpoint with the lowest evaluation loss, instead of from the last step."""
     learning_rate: PositiveFloat = 3e-5
-    """The schedule's peak. The toy's default is 2e-3."""
+    """The schedule's peak. The toy's default is 1e-2."""
 
     originals = {"deepseek_v2_lite": TrainEpFlags}
     alternatives = (
@@ -161,7 +161,7 @@ class Settings(SelectionFlags, ChatTrainSettings):
     @model_validator(mode="before")
     @classmethod
     def _toy_learns_faster(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values if values.get("base_model_path") else {"learning_rate": 2e-3} | values
+        return values if values.get("base_model_path") else {"learning_rate": 1e-2} | values
 
     def unused(self) -> dict[str, str]:
         unused = super().unused() | {"export_dtype": "an adapter is always float32. Give it to merge.py"}
@@ -172,5 +172,6 @@ class Settings(SelectionFlags, ChatTrainSettings):
         if not (self.expert_config or self.train_non_expert_modules or self.init_from):
             unused["balance_loss_weight"] = "the routers are frozen. Add --train_non_expert_modules"
         if not (self.dev_path or self.val_set_size):
-            unused["export_best"] = "nothing is evaluated. Add --val_set_size or --dev_path"
+            why = "the task has no validation data. Add --val_set_size or --dev_path"
+            unused |= dict.fromkeys(("export_best", "eval_interval"), why)
         return unused

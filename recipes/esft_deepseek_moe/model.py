@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from config import SelectionFlags, Settings
 from libs.errors import UserError
 from libs.models import AdapterOrigin, ExpertAdapter, Pretrained
@@ -18,6 +20,7 @@ def open_base(path: str | None, mesh: Mesh, toy_steps: int = DEFAULT_STEPS) -> P
     with mesh.main_first():  # One rank downloads, or pretrains.
         if path is None:
             logger.info("The base model is a toy, which shows the pipeline only. Give a real one as --base_model_path.")
+            torch.set_num_threads(1)  # Its matrices are so small that threads would mostly wait for each other.
         try:
             return Pretrained(path or toy_folder(toy_steps))
         except UserError as error:

@@ -17,7 +17,7 @@ from libs.training import TrainSettings, build_optimizer
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_STEPS = 150
+DEFAULT_STEPS = 100
 HELD_OUT_CHARS = 32_000
 """The end of the built-in text, which the toy never sees."""
 
@@ -31,6 +31,7 @@ _ARCHITECTURE: dict[str, Any] = {
     "intermediate_size": 192,
     "n_routed_experts": 16,
     "num_experts_per_tok": 2,
+    "routed_scaling_factor": 4.0,
     "n_shared_experts": 1,
     "moe_intermediate_size": 96,
     "num_attention_heads": 2,
@@ -53,7 +54,8 @@ def _pretrain(folder: Path, steps: int) -> None:
     from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
-    logger.info("Pretraining a toy base model for %d steps on Python's own documentation and source.", steps)
+    if steps:  # A dry run needs only its shapes.
+        logger.info("Pretraining a toy base model for %d steps on Python's own documentation and source.", steps)
     tokenizer = train_bpe(corpora_of(None), _ARCHITECTURE["vocab_size"])
     tokens = np.array(tokenizer.encode(builtin_text()[:-HELD_OUT_CHARS]))
     config = DeepseekV2Config(**_ARCHITECTURE, bos_token_id=None, eos_token_id=tokenizer.eot_id)
@@ -79,7 +81,7 @@ def _pretrain(folder: Path, steps: int) -> None:
         for group in optimizer.param_groups:
             group["lr"] = _LEARNING_RATE * min(1, (step + 1) / 10, 2 * (1 - step / steps))
         optimizer.step()
-        if (step + 1) % 50 == 0:
+        if (step + 1) % 20 == 0:
             logger.info("toy step %d/%d  loss %.3f", step + 1, steps, loss.item())
 
     trained = ExpertAdapter("toy", {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}, folder)

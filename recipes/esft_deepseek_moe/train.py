@@ -11,6 +11,7 @@ from typing import Any
 
 from config import Settings
 from libs.data import MicroBatch
+from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import (
     AdapterOrigin,
@@ -43,7 +44,8 @@ def train(settings: Settings) -> None:
         settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
-        base = open_base(settings.base_model_path, mesh, settings.toy_steps)
+        shapes_only = settings.dry_run and run.fresh and not settings.init_from
+        base = open_base(settings.base_model_path, mesh, 0 if shapes_only else settings.toy_steps)
         # Only shapes so far. Each rank will read its own experts and no others.
         model = MoeLM(base.config, kernels, ep=mesh.ep, dtype=settings.compute_dtype, seq_len=settings.seq_len)
         logger.info("model: %s", model.describe())
@@ -115,6 +117,8 @@ def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> No
         scores = score(model, base, task.data.train, settings, mesh)
         config = choose(scores, model.expert_counts, settings, settings.seed)
     model.select(config, str(file or "The selection"))
+    if settings.balance_loss_weight is not None and not model.routers_train:
+        raise UserError(f'--balance_loss_weight would have no effect: {file} has "non_expert_modules" off.')
 
     if mesh.is_main and run.fresh and not settings.dry_run:
         config.write(run.folder / CONFIG_FILE)

@@ -50,7 +50,7 @@ def test_the_wandb_key_goes_to_the_environment_and_into_no_setting(monkeypatch):
 
 
 def test_the_toys_learning_rate_never_reaches_a_real_model():
-    assert (parse().learning_rate, parse("--base_model_path", "x").learning_rate) == (2e-3, 3e-5)
+    assert (parse().learning_rate, parse("--base_model_path", "x").learning_rate) == (1e-2, 3e-5)
 
 
 @pytest.mark.parametrize("flags", [[], ["--config", "granite"], ["--expert_config", "x.json"], ["--selection", "all"]])
