@@ -5,6 +5,7 @@ on top. Traffic is what a rank sends if collectives are rings, which is the leas
 """
 
 import json
+import logging
 import os
 from dataclasses import dataclass
 from itertools import islice, product
@@ -23,6 +24,8 @@ from source import Source
 
 if TYPE_CHECKING:
     from transformers import LlamaConfig
+
+logger = logging.getLogger(__name__)
 
 _FP32 = 4
 _STATE_COPIES = {"adamw": 2, "muon": 1, "adafactor": 0}
@@ -161,11 +164,14 @@ class Costs:
 def print_plan(settings: Settings, layout: Layout) -> None:
     """Check the settings and the data, then print the plan: for people, and as a last line of JSON."""
     source = Source(settings, layout)
+    data = source.read_data()
     if settings.init_from:
         open_checkpoint(settings.init_from)
     size = settings.batch_size_on(layout.dp)
-    batches, _ = source.data.batches(Batching(size, settings.micro_batch_size, settings.seq_len, ranks=layout.dp))
-    steps, tokens = Schedule.of(settings, settings.total_steps(batches)).total_steps, batches[1].tokens
+    batches, _ = data.batches(Batching(size, settings.micro_batch_size, settings.seq_len, ranks=layout.dp))
+    steps, tokens = Schedule.of(settings, settings.total_steps(batches)).total_steps, size * settings.seq_len
+    if (found := batches[1].tokens) < tokens:
+        logger.warning("The data does not fill one step: it has %s tokens of %s.", f"{found:,}", f"{tokens:,}")
     on_gpu = settings.device.startswith("cuda") or (settings.device == "auto" and torch.cuda.is_available())
     if on_gpu and settings.dtype == "auto" and not torch.cuda.is_available():
         dtype = torch.bfloat16
@@ -180,7 +186,7 @@ def print_plan(settings: Settings, layout: Layout) -> None:
 
     lines = [
         f"parameters: {parameters:,}, in {str(dtype).removeprefix('torch.')} on {'GPUs' if on_gpu else 'CPUs'}",
-        f"data: {source.data.summary()}",
+        f"data: {data.summary()}",
         f"tokens: {tokens:,} a step, about {tokens * steps:,} in {steps:,} steps, {steps / len(batches):,.2f} epochs",
         f"layout: {layout}",
         "",

@@ -1,21 +1,24 @@
 """Where the model comes from (a named one, or --architecture), the data in its vocabulary, and its export."""
 
+import copy
 import logging
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from config import Settings
 from layout import Layout
-from libs.data import TokenData
-from libs.data.tokenizer import TransformersTokenizer
+from libs.data import TokenData, saved_tokenizer
+from libs.data.tokenizer import Tokenizer, TransformersTokenizer
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Pretrained, export_model
-from libs.parallel import Combined, fill, initialize
+from libs.parallel import Mesh, fill, initialize
+from libs.training import Checkpoint
 from model import Llama
 
 if TYPE_CHECKING:
@@ -30,10 +33,12 @@ _OVERRIDES = (
 
 
 class Source:
-    """Everything that can be refused is refused here, and the sizes before any text is tokenized."""
+    """The model's config, checked against the layout. `read_data` or `of_checkpoint` then settles its vocabulary."""
+
+    tokenizer: Tokenizer | None
 
     def __init__(self, settings: Settings, layout: Layout) -> None:
-        self.settings, name = settings, settings.model_name
+        self.settings, self.layout, name = settings, layout, settings.model_name
         self.base = Pretrained(name, settings.trust_remote_code, weights=settings.pretrained) if name else None
         if self.base and self.base.config.model_type != "llama":
             raise UserError(
@@ -42,39 +47,48 @@ class Source:
             )
         keys = self.base.config.to_dict() if self.base else _known_keys(settings.architecture or {})
         self._changes = _changes(settings, keys)
-        keys |= self._changes
-        sizes = settings.seq_len, settings.batch_size_on(layout.dp)
-        self.config = _llama_config(keys, settings.seq_len)
-        layout.check(self.config, *sizes)
+        self._vocab_size = (keys | self._changes).get("vocab_size")
+        self._has_own_tokenizer = bool(self.base and self.base.has_tokenizer and not settings.tokenizer)
+        self.config = _llama_config(keys | self._changes, settings.seq_len)
+        layout.check(self.config, settings.seq_len, settings.batch_size_on(layout.dp))
         if self.base and settings.pretrained:
             _check_weights(self.base, self.config)
 
-        own_tokenizer = None
-        if self.base and self.base.has_tokenizer and not settings.tokenizer:
-            own_tokenizer = TransformersTokenizer(self.base.tokenizer(), name)
-        self.data = TokenData(
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint, **changes: Any) -> "Source":
+        """The model that a run was training, without its data. `changes` replace the run's settings, unless None."""
+        if "pp_engine" not in checkpoint.settings:
+            raise UserError(f"{checkpoint.path} was written by another recipe. Use that recipe's script.")
+        if changes.get("model_name") and not checkpoint.settings["model_name"]:
+            raise UserError(f"--model_name would have no effect: {checkpoint.run_dir} was not given one.")
+        settings = Settings(**checkpoint.settings | {key: value for key, value in changes.items() if value is not None})
+        source = cls(settings, Layout())
+        tokenizer = saved_tokenizer(checkpoint.run_dir, settings.trust_remote_code)
+        source._take_vocabulary(tokenizer, len(checkpoint.weights()["model.embed_tokens.weight"]))
+        return source
+
+    def read_data(self) -> TokenData:
+        settings, tokenizer = self.settings, None
+        if self.base and self._has_own_tokenizer:
+            tokenizer = TransformersTokenizer(self.base.tokenizer(), settings.model_name)
+        data = TokenData(
             settings.train_path,
             settings.dev_path,
-            tokenizer=own_tokenizer or settings.tokenizer,
-            vocab_size=keys.get("vocab_size"),
+            tokenizer=tokenizer or settings.tokenizer,
+            vocab_size=self._vocab_size,
             val_fraction=settings.val_fraction,
             text_column=settings.text_column,
             skip_bad_records=settings.skip_bad_records,
             trust_remote_code=settings.trust_remote_code,
         )
-        tokenizer = self.data.tokenizer
-        self.config.vocab_size = self.data.vocab_size
-        layout.check(self.config, *sizes)
-        if not own_tokenizer and (tokenizer or not self.base):  # The config's ids are another tokenizer's.
-            end = tokenizer.eot_id if tokenizer else None
-            ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
-            self._changes |= ids
-            self.config.update(ids)
-        if tokenizer and 2 * tokenizer.vocab_size < self.config.vocab_size:
+        self._take_vocabulary(data.tokenizer, data.vocab_size)
+        self.layout.check(self.config, settings.seq_len, settings.batch_size_on(self.layout.dp))
+        if data.tokenizer and 2 * data.tokenizer.vocab_size < data.vocab_size:
             logger.warning(
                 "The tokenizer %s uses only %d of the model's %d ids. Is --tokenizer missing?",
-                *(tokenizer.name, tokenizer.vocab_size, self.config.vocab_size),
+                *(data.tokenizer.name, data.tokenizer.vocab_size, data.vocab_size),
             )
+        return data
 
     def load_weights(self, model: nn.Module) -> None:
         """Each rank reads, or draws, only the slices that it holds."""
@@ -83,23 +97,31 @@ class Source:
         else:
             initialize(model, self.settings.seed, lambda name: self.config.initializer_range)
 
-    def export(self, model: Combined, folder: Path) -> None:
+    def export(self, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh | None = None) -> None:
         """Write a transformers folder. Every rank must call this."""
-        tokenizer, dtype = self.data.tokenizer, self.settings.export_dtype
+        tokenizer, dtype = self.tokenizer, self.settings.export_dtype or (None if self.base else "float32")
         with tempfile.TemporaryDirectory() as scratch:
-            if self.base is None:
+            if self.base is None:  # An export takes its config from a base model's folder.
                 self.config.architectures = ["LlamaForCausalLM"]
                 self.config.save_pretrained(scratch)
             export_model(
                 self.base or Pretrained(scratch, weights=False),
-                model.whole_parameters(),
+                weights,
                 folder,
-                model.mesh,
-                tokenizer=tokenizer.to_transformers() if tokenizer and model.mesh.is_main else None,
-                dtype=getattr(torch, dtype) if dtype else None if self.base else torch.float32,
+                mesh,
+                tokenizer=tokenizer.to_transformers() if tokenizer else None,
+                dtype=getattr(torch, dtype) if dtype else None,
                 stop_token_id=tokenizer.eot_id if tokenizer else None,
                 config_changes=self._changes,
             )
+
+    def _take_vocabulary(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        self.tokenizer, self.config.vocab_size = tokenizer, vocab_size
+        if not self._has_own_tokenizer and (tokenizer or not self.base):  # The config's ids are another tokenizer's.
+            end = tokenizer.eot_id if tokenizer else None
+            ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+            self._changes |= ids
+            self.config.update(ids)
 
 
 def _known_keys(architecture: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +130,7 @@ def _known_keys(architecture: dict[str, Any]) -> dict[str, Any]:
     known = LlamaConfig.__annotations__.keys() | {"rope_theta", "rope_scaling"}
     if unknown := architecture.keys() - known:
         raise UserError(f'--architecture: "{min(unknown)}" is not one of {", ".join(sorted(known))}.')
-    return dict(architecture)
+    return copy.deepcopy(architecture)  # transformers fills in nested keys, and a resume compares the settings.
 
 
 def _changes(settings: Settings, keys: dict[str, Any]) -> dict[str, Any]:

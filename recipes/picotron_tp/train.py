@@ -37,11 +37,12 @@ def train(settings: Settings) -> None:
         kernels = Kernels(settings.kernels, mesh.device)
         with mesh.main_first():  # One rank downloads and tokenizes.
             source = Source(settings, layout)
+            data = source.read_data()
         # Ranks that differ only in tp, cp or pp read the same rows. A pipeline's buffers have one shape.
-        batches, dev_batches = source.data.batches(settings.batching(mesh), same_shape=layout.pp > 1)
+        batches, dev_batches = data.batches(settings.batching(mesh), same_shape=layout.pp > 1)
         logger.info("layout: %s", layout)
         logger.info("kernels: %s", kernels.describe())
-        logger.info("data: %s", source.data.summary())
+        logger.info("data: %s", data.summary())
 
         model = parallelize(
             source.config,
@@ -53,6 +54,8 @@ def train(settings: Settings) -> None:
             activation_checkpointing=settings.activation_checkpointing,
             compile=settings.compile,
         )
+        if run.fresh and data.tokenizer and mesh.is_main:
+            data.tokenizer.save(run.folder)  # So that any checkpoint can be exported without the data.
         if run.fresh and not settings.init_from:
             source.load_weights(model.module)
         engine = TorchEngine(model, build_optimizer(model.module, settings), settings, mesh)
@@ -67,7 +70,7 @@ def train(settings: Settings) -> None:
             run.save_if_due(step)
 
         with run.finish() as folder:
-            source.export(model, folder)
+            source.export(model.whole_parameters(), folder, mesh)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,39 @@
+#!/bin/bash
+# Trains any recipe on Slurm, through preemptions and time limits, until the run is finished:
+#
+#   sbatch --nodes 4 docs/train.sbatch recipes/picotron_tp/train.py runs/llama --config llama3_8b --train_path ...
+#
+# The second argument is the run's folder, which every node must see. slurm.md explains the rest.
+#SBATCH --job-name=ladle
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+set -u
+script=${1:?give the training script} run=${2:?give the run folder}
+shift 2
+
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+export WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE
+export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
+
+# Slurm sends this shell SIGTERM when it ends the job itself. Outlive the ranks, which are saving.
+ended_by_slurm=false
+trap 'ended_by_slurm=true' TERM
+
+# One task for each GPU, with no torchrun in between: signals reach the ranks, and nothing cuts a save short.
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' rank \
+    "${PYTHON:-.venv/bin/python}" "$script" --output_dir "$run" "$@"
+status=$?
+
+# Ranks that were asked to stop save and exit with 0. A failure is not retried: it would only fail again.
+if [ $status -eq 0 ] && [ ! -e "$run/finished" ] && ! $ended_by_slurm; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

@@ -1,0 +1,111 @@
+"""Every layout trains, evaluates and exports as one process running transformers does."""
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from libs.training import open_checkpoint
+from tests.launch import read_metrics
+from tests.recipes.picotron_tp.reference import train_each
+
+LAYOUTS = {
+    1: ["--micro_batch_size 4", "--activation_checkpointing"],
+    2: [
+        "--tp_size 2 --micro_batch_size 6",
+        "--pp_size 2 --pp_engine afab --micro_batch_size 2",
+        "--pp_size 2 --pp_engine interleaved --micro_batch_size 1",
+        "--cp_size 2 --micro_batch_size 6",
+        "--dp_size 2 --micro_batch_size 2",
+    ],
+    3: ["--dp_size 3 --fsdp", "--tp_size 3 --micro_batch_size 6", "--pp_size 3", "--cp_size 3 --micro_batch_size 6"],
+    4: [
+        "--tp_size 2 --dp_size 2 --fsdp",
+        "--tp_size 2 --pp_size 2",
+        "--pp_size 2 --dp_size 2 --pp_engine interleaved --fsdp --micro_batch_size 2",
+        "--tp_size 2 --cp_size 2 --micro_batch_size 6",
+        "--pp_size 2 --cp_size 2 --activation_checkpointing",
+        "--cp_size 2 --dp_size 2",
+    ],
+    8: ["--tp_size 2 --pp_size 2 --dp_size 2"],
+}
+SLOW_LAYOUTS = {
+    4: ["--tp_size 2 --dp_size 2", "--pp_size 4 --micro_batch_size 1", "--cp_size 2 --dp_size 2 --fsdp"],
+    8: [
+        "--tp_size 2 --pp_size 2 --cp_size 2 --pp_engine interleaved",
+        "--tp_size 2 --cp_size 2 --dp_size 2 --fsdp --activation_checkpointing",
+        "--pp_size 2 --cp_size 2 --dp_size 2 --pp_engine afab --fsdp",
+    ],
+    16: ["--tp_size 2 --pp_size 2 --cp_size 2 --dp_size 2 --fsdp --activation_checkpointing"],
+}
+
+
+def check(bench, folder, nproc, cases):
+    train_each(nproc, [bench.flags(model, folder / str(i), more) for i, (model, more) in enumerate(cases)])
+    for i, (model, more) in enumerate(cases):
+        bench.check(model, folder / str(i), more)
+
+
+def alternating(layouts, start):
+    return [(("tied", "untied")[i % 2], layout) for i, layout in enumerate(layouts, start)]
+
+
+@pytest.mark.parametrize("nproc", LAYOUTS)
+def test_ten_steps_equal_one_process(bench, tmp_path, nproc):
+    check(bench, tmp_path, nproc, alternating(LAYOUTS[nproc], 0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nproc", LAYOUTS)
+def test_ten_steps_equal_one_process_with_the_other_model(bench, tmp_path, nproc):
+    check(bench, tmp_path, nproc, alternating(LAYOUTS[nproc], 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["tied", "untied"])
+@pytest.mark.parametrize("nproc", SLOW_LAYOUTS)
+def test_ten_steps_equal_one_process_on_more_layouts(bench, tmp_path, nproc, model):
+    check(bench, tmp_path, nproc, [(model, layout) for layout in SLOW_LAYOUTS[nproc]])
+
+
+@pytest.mark.slow
+def test_compiled_blocks_equal_one_process(bench, tmp_path):
+    more = "--tp_size 2 --cp_size 2 --fsdp --compile --activation_checkpointing --micro_batch_size 2"
+    check(bench, tmp_path, 4, [("tied", more)])
+
+
+@pytest.mark.slow
+def test_compiled_stages_equal_one_process(bench, tmp_path):
+    check(bench, tmp_path, 4, [("untied", "--tp_size 2 --pp_size 2 --compile")])
+
+
+def test_a_checkpoint_continues_in_any_layout_and_bit_for_bit_in_its_own(bench, tmp_path):
+    moved, stopped, straight = (tmp_path / name for name in ("moved", "stopped", "straight"))
+    own = "--pp_size 2 --fsdp --train_steps 7"
+    runs = [
+        (moved, "--tp_size 2 --fsdp --stop_after_steps 2"),
+        (moved, "--pp_size 2 --cp_size 2 --stop_after_steps 5"),
+        (moved, "--pp_size 2 --tp_size 2 --pp_engine interleaved --stop_after_steps 7"),
+        (stopped, f"{own} --stop_after_steps 4"),
+        (stopped, f"{own} --eval_interval 2"),
+        (straight, own),
+    ]
+    train_each(4, [bench.flags("tied", folder, more) for folder, more in runs])
+    weights = {name: p.shape for name, p in bench.trained("tied").model.named_parameters()}
+    assert {name: tensor.shape for name, tensor in open_checkpoint(moved).weights().items()} == weights
+    train_each(1, [bench.flags("tied", moved)])
+    bench.check("tied", moved)
+
+    assert read_metrics(stopped) == read_metrics(straight)
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (stopped, straight))
+    assert "lm_head.weight" not in ours and all(ours[name].equal(theirs[name]) for name in theirs)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", pytest.param("adafactor", marks=pytest.mark.slow)])
+def test_random_weights_and_whole_matrix_optimizers_do_not_depend_on_the_layout(bench, tmp_path, optimizer):
+    """tests/libs/training holds the single process to torch's own optimizers."""
+    common = f"--pretrained false --optimizer {optimizer} --train_steps 4"
+    layouts = ["--tp_size 2 --pp_size 2 --stop_after_steps 2", "--tp_size 2 --fsdp"]
+    train_each(1, [bench.flags("tied", tmp_path / "one", common)])
+    train_each(4, [bench.flags("tied", tmp_path / "four", f"{common} {layout}") for layout in layouts])
+    for key in ("loss", "grad_norm", "eval_loss"):
+        np.testing.assert_allclose(*(read_metrics(tmp_path / run, key) for run in ("four", "one")), rtol=1e-5)
