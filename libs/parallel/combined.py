@@ -4,7 +4,7 @@ The passes belong to the pipeline, or to DDP or FSDP2. What is left is one rule:
 same weights and computed different parts of their gradient, the parts are summed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Combined(ParallelModel):
 
     def __init__(
         self,
-        stages: dict[Stage, nn.Module],
+        stages: Mapping[Stage, nn.Module],
         blocks_of: Callable[[Any], Iterable[nn.Module]],
         mesh: Mesh,
         *,

@@ -117,8 +117,10 @@ def _ring_attention_backward(
     dq = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
     arrival = None
     for kv, queries, keys, causal in _visits(k, v, group):
-        ours = (x[:, :, queries] for x in (grad, q, out, lse))
-        block_dq, block_dk, block_dv = attend_block_backward(*ours, *kv[:, :, :, keys], causal, scale)
+        our_grad, our_q, our_out, our_lse = (x[:, :, queries] for x in (grad, q, out, lse))
+        block_dq, block_dk, block_dv = attend_block_backward(
+            our_grad, our_q, our_out, our_lse, kv[0, :, :, keys], kv[1, :, :, keys], causal, scale
+        )
         dq[:, :, queries] += block_dq
         # A block's gradient follows it round the ring, one visit behind, so that its trip is hidden too.
         dkv = arrival() if arrival else torch.zeros_like(kv, dtype=torch.float32)

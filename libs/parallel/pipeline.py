@@ -13,7 +13,7 @@ With two ranks, four micro-batches, and backward passes in brackets:
 (Narayanan et al., 2021, arXiv 2104.04473).
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -73,7 +73,7 @@ class Pipeline(ParallelModel):
 
     def __init__(
         self,
-        stages: dict[Stage, nn.Module],
+        stages: Mapping[Stage, nn.Module],
         mesh: Mesh,
         engine: PipelineEngine,
         width: int,

@@ -171,7 +171,7 @@ def _llama_config(keys: dict[str, Any], seq_len: int) -> "LlamaConfig":
             f"A width of {config.hidden_size} over {heads} heads makes each {config.head_dim} wide, and RoPE needs "
             "an even size. Change --num_attention_heads or --hidden_size."
         )
-    supported = {
+    supported: dict[str, tuple[Any, list[Any]]] = {
         "hidden_act": (config.hidden_act, ["silu"]),
         "attention_dropout": (config.attention_dropout or 0, [0]),
         "rope_type": (config.rope_parameters["rope_type"], ["default", "linear", "llama3", "yarn"]),
