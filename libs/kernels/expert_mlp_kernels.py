@@ -6,6 +6,9 @@ a count. Tokens are gathered as tiles are loaded. Results go to their pair's own
 afterwards, with no atomics, so the same input gives the same bits.
 """
 
+# Triton reads a kernel's annotations as its own types, so kernels have none but tl.constexpr.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -38,7 +38,7 @@ HOPPER_TILES = Tiles(
     weight_gradient=Tile(128, 128, 32, 4, 5),
 )
 # These fit the 99 KiB of shared memory that the smallest cards since Ampere give a program.
-PORTABLE_TILES = Tiles(*[Tile(128, 128, 64, 8, 3)] * 2, Tile(128, 64, 64, 8, 3), *[Tile(128, 128, 64, 8, 3)] * 2)
+PORTABLE_TILES = Tiles(*[Tile(128, 128, 64, 8, 3)] * 5)._replace(down_backward=Tile(128, 64, 64, 8, 3))
 FLOAT32_TILES = Tiles(*[Tile(64, 64, 32, 8, 2)] * 5)
 
 

@@ -124,7 +124,7 @@ class MoeLM(CausalLM):
         stacked = [(path, experts) for path, experts in self._experts.values() if experts.stacks[0].is_meta]
         allocate(self, device)
         stacks = {stack for _, experts in stacked for stack in experts.stacks}
-        targets = [(name, parameter) for name, parameter in empty.items() if parameter not in stacks]
+        targets: list[tuple[str, Tensor]] = [(name, weight) for name, weight in empty.items() if weight not in stacks]
         targets += [(f"{path}.{name}", view) for path, experts in stacked for name, view in experts.frozen_matrices()]
         for name, target in targets:
             target.copy_(read(adapter_key(name), target.shape))

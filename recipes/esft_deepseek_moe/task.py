@@ -45,8 +45,8 @@ def with_batch_in_examples(settings: Settings, tokenizer: Any) -> Settings:
     if not settings.full_micro_batches:
         return settings
     examples = ChatData(settings.chat_options(settings.train_dataset), tokenizer).train
-    if settings.general_weight:
-        examples = examples.mixed(_general_examples(settings, tokenizer)[0], settings.general_weight)
+    if settings.general_weight and (general := _general_examples(settings, tokenizer)[0]):
+        examples = examples.mixed(general, settings.general_weight)
     steps = max(1, round(settings.full_micro_batches * settings.seq_len / examples.mean_length))
     return settings.model_copy(update={"gradient_accumulation_steps": steps, "full_micro_batches": None})
 

@@ -130,7 +130,7 @@ def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> No
 
 def compare(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
     """A general loss that rises is forgetting."""
-    losses = {}
+    losses: dict[str, float] = {}
     for name in sorted(before, reverse=True):
         logger.info("%s loss: %.4f before, %.4f after", name, before[name], after[name])
         losses |= {f"{name}_loss_before": before[name], f"{name}_loss_after": after[name]}
