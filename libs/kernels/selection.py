@@ -124,7 +124,7 @@ class Kernels:
                 return op.pytorch
             # A size that the compiler has made symbolic becomes a number again.
             shape_class = tuple(
-                item if isinstance(item, torch.dtype | bool) else operator.index(item) for item in shape_class
+                item if isinstance(item, (torch.dtype, bool)) else operator.index(item) for item in shape_class
             )
         passed = self._passes(op.name, op.triton, op.reference, op.example, shape_class)
         return op.triton if passed else op.pytorch
