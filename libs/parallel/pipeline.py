@@ -13,6 +13,7 @@ With two ranks, four micro-batches, and backward passes in brackets:
 (Narayanan et al., 2021, arXiv 2104.04473).
 """
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -115,18 +116,20 @@ class Pipeline(ParallelModel):
             self._schedule_fits = (length, shape, training)
             self._schedule = self._new_schedule(length, shape)
         for runner in self._runners:
-            runner.step = _Step(micro_batches, loss_fn, objective, shape, self.mesh.device)
-        # The schedule cuts its arguments into micro-batches. Ours are cut already, so it gets their numbers.
-        numbers = torch.arange(length)
-        inputs = [numbers] if self._runners[0].stage.first else []
+            waiting = deque([*micro_batches, *[None] * (length - len(micro_batches))])
+            runner.step = _Step(waiting, loss_fn, objective, shape, self.mesh.device)
+        # The schedule wants an input and a target to cut up. Our micro-batches are cut already, and every stage
+        # takes them in order, so it gets placeholders.
+        placeholders = torch.zeros(length, device=self.mesh.device)
+        inputs = [placeholders] if self._runners[0].stage.first else []
         run = self._schedule.step if training else self._schedule.eval
-        run(*inputs, number=numbers, target=numbers, return_outputs=False)
+        run(*inputs, target=placeholders, return_outputs=False)
 
     def _new_schedule(self, length: int, shape: tuple[int, ...]) -> Any:
         from torch.distributed import pipelining
 
         # Told what crosses each boundary, torch need not find out by running the model once more.
-        number = torch.empty(1, dtype=torch.int64, device="meta")
+        placeholder = torch.empty(1, device="meta")
         hidden = torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         stages: list[Any] = [
@@ -135,7 +138,7 @@ class Pipeline(ParallelModel):
                 runner.stage.index,
                 num_stages=len(self._runners) * self.mesh.pp.size,
                 device=self.mesh.device,
-                input_args=(number if runner.stage.first else hidden,),
+                input_args=(placeholder if runner.stage.first else hidden,),
                 output_args=(loss if runner.stage.last else hidden,),
                 group=self.mesh.pp.group,
             )
@@ -151,7 +154,7 @@ class Pipeline(ParallelModel):
 
 @dataclass
 class _Step:
-    micro_batches: Sequence[dict[str, Any]]
+    waiting: deque[dict[str, Any] | None]
     loss_fn: LossFunction
     objective: Objective
     hidden_shape: tuple[int, ...]
@@ -167,13 +170,13 @@ class _StageRunner(nn.Module):
         super().__init__()
         self.stage, self.module, self.dtype = stage, module, dtype
 
-    def forward(self, received: Tensor, number: Tensor) -> Tensor:
+    def forward(self, received: Tensor) -> Tensor:
         step, hidden = self.step, None if self.stage.first else received
-        if int(number) >= len(step.micro_batches):  # It only fills the schedule up: compute and add nothing.
+        micro_batch = step.waiting.popleft()
+        if micro_batch is None:  # It only fills the schedule up: compute and add nothing.
             if hidden is None:
                 hidden = torch.zeros(step.hidden_shape, dtype=self.dtype, device=step.device, requires_grad=True)
             return (hidden * 0).float().sum() if self.stage.last else hidden * 0
-        micro_batch = step.micro_batches[int(number)]
         rest_of_model: Any = partial(self.module, hidden=hidden)
         if self.stage.last:
             return step.objective(step.loss_fn(rest_of_model, micro_batch))

@@ -1,13 +1,16 @@
 """This recipe's flags, and the translation of the Picotron tutorial script's."""
 
+import logging
 import os
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from layout import Layout, data_parallel_size
 from libs.parallel import PipelineEngine, launched_world_size
 from libs.training import OriginalFlags, TrainSettings
+
+logger = logging.getLogger(__name__)
 
 SMALL_LLAMA = {
     "hidden_size": 192,
@@ -26,6 +29,8 @@ class TutorialFlags(OriginalFlags):
     """The W&B run is called RUN_NAME_DP(a)-PP(b)-TP(c)-Rank(r)."""
     use_wandb: bool = False
     """Log to the W&B project picotron_tutorial, unless --wandb_project names another."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
     omp_num_threads: PositiveInt | None = None
     """The same as --cpu_threads."""
     tokenizers_parallelism: bool | None = None
@@ -37,16 +42,19 @@ class TutorialFlags(OriginalFlags):
     cp_size: PositiveInt = 1
     """Ranks that split each sequence."""
 
-    # The sizes keep their names. They are here because the W&B run is named after them.
-    renames = {"omp_num_threads": "cpu_threads", "tp_size": "tp_size", "pp_size": "pp_size", "cp_size": "cp_size"}
+    # The project and the sizes keep their names. They are here because the W&B run's name depends on them.
+    renames = {name: name for name in ("wandb_project", "tp_size", "pp_size", "cp_size")}
+    renames |= {"omp_num_threads": "cpu_threads"}
 
     def translate(self, world_size: int) -> dict[str, Any]:
         values = super().translate(world_size)
         if self.tokenizers_parallelism is not None:
             os.environ["TOKENIZERS_PARALLELISM"] = str(self.tokenizers_parallelism).lower()
         if self.use_wandb:
-            values["wandb_project"] = "picotron_tutorial"
-        if self.use_wandb or self.run_name:
+            values.setdefault("wandb_project", "picotron_tutorial")
+        if self.run_name and "wandb_project" not in values:  # The script takes it, so it is not refused.
+            logger.warning("--run_name has no effect without --use_wandb. The run's folder is --output_dir.")
+        elif self.use_wandb or self.run_name:
             dp = max(1, world_size // (self.pp_size * self.cp_size * self.tp_size))
             rank = (self.pp_size - 1) * self.cp_size * self.tp_size  # The last stage's first rank logs.
             grid = f"DP({dp})-PP({self.pp_size})-TP({self.tp_size})-Rank({rank})"
@@ -106,12 +114,21 @@ class Settings(TrainSettings):
     cpu_threads: PositiveInt | None = None
     """Threads for each rank's work on the CPU; by default OMP_NUM_THREADS."""
 
+    learning_rate: PositiveFloat = 3e-4
+    """The schedule's peak. For the small built-in model it defaults to 3e-3."""
+
     alternatives = (*TrainSettings.alternatives, (("model_name",), ("architecture",)))
     originals = {"tutorial": TutorialFlags}
     free_on_resume = TrainSettings.free_on_resume | {
         *("tp_size", "pp_size", "cp_size", "dp_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),
         *("train_path", "tokenizer", "text_column", "skip_bad_records", "trust_remote_code"),
     }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _small_model_learns_faster(cls, values: dict[str, Any]) -> dict[str, Any]:
+        is_small = not any(values.get(name) for name in ("model_name", "architecture", "hidden_size"))
+        return {"learning_rate": 3e-3} | values if is_small else values
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
@@ -122,6 +139,7 @@ class Settings(TrainSettings):
     def unused(self) -> dict[str, str]:
         rules = [
             (self.pp_engine != "interleaved", "pp_chunks", "it is for --pp_engine interleaved"),
+            (self.pp_size == 1, "pp_chunks", "it is for --pp_engine interleaved, with a --pp_size over 1"),
             (self.dev_path is not None, "val_fraction", "--dev_path is the validation data"),
         ]
         return super().unused() | {name: why for applies, name, why in rules if applies}

@@ -83,6 +83,8 @@ class Source:
         )
         self._take_vocabulary(data.tokenizer, data.vocab_size)
         self.layout.check(self.config, settings.seq_len, settings.batch_size_on(self.layout.dp))
+        if settings.pretrained and settings.tokenizer:
+            logger.warning("--tokenizer replaces the model's own. Unless its ids are the same, leave it out.")
         if data.tokenizer and 2 * data.tokenizer.vocab_size < data.vocab_size:
             logger.warning(
                 "The tokenizer %s uses only %d of the model's %d ids. Is --tokenizer missing?",

@@ -6,7 +6,6 @@ seq_len: 96
 global_batch_size: 12
 micro_batch_size: 3
 train_steps: 200
-learning_rate: 3e-3
 warmup_steps: 20
 min_lr_ratio: 0.1
 weight_decay: 0.1

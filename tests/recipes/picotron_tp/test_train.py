@@ -29,7 +29,7 @@ def settings_of(flags, nproc=1):
 
 
 def test_the_default_preset_learns_and_exports_a_model_with_its_tokenizer(tmp_path):
-    run_script(SCRIPT, *TINY.split(), "--train_steps", 30, "--output_dir", tmp_path).ok()
+    run_script(SCRIPT, *TINY.split(), "--train_steps", 30, "--learning_rate", 3e-3, "--output_dir", tmp_path).ok()
     losses = read_metrics(tmp_path)
     assert losses[0] > 5 and losses[-1] < 4
     tokenizer, model = AutoTokenizer.from_pretrained(tmp_path), load_reference(tmp_path)
@@ -86,6 +86,11 @@ def test_the_tutorial_command_logs_once_from_the_last_stage_under_its_name(tmp_p
     stored = yaml.safe_load((tmp_path / "run.yaml").read_text())
     assert stored["cpu_threads"] == 1 and not {"run_name", "use_wandb", "omp_num_threads"} & stored.keys()
     assert settings_of(["--config", str(tmp_path / "run.yaml")], 2).pp_size == 2
+
+
+def test_the_small_models_learning_rate_is_not_a_named_models():
+    assert settings_of("").learning_rate == 3e-3
+    assert settings_of("--model_name some/llama --pretrained").learning_rate == 3e-4
 
 
 def test_the_tutorial_preset_has_the_scripts_defaults_and_resizes_the_heads(tmp_path):
