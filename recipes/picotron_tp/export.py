@@ -1,11 +1,8 @@
 """Write any checkpoint, from any layout, as a transformers folder. It needs one process and no GPU."""
 
 import logging
-import tempfile
-from pathlib import Path
 
-from libs.errors import UserError
-from libs.training import ExportType, Flags, main, open_checkpoint
+from libs.training import ExportType, Flags, main, new_folder, open_checkpoint
 from source import Source
 
 logger = logging.getLogger(__name__)
@@ -25,16 +22,10 @@ class ExportFlags(Flags):
 
 
 def export(flags: ExportFlags) -> None:
-    target = Path(flags.output_dir).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"--output_dir {flags.output_dir} is not empty. Name a new folder.")
     checkpoint = open_checkpoint(flags.checkpoint)
     source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude={"checkpoint", "output_dir"}))
-    # Written beside the target and then renamed, so that half a model never passes for a whole one.
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        source.export(checkpoint.weights().items(), Path(scratch, "model"))
-        Path(scratch, "model").replace(target)
+    with new_folder(flags.output_dir) as folder:
+        source.export(checkpoint.weights().items(), folder)
     logger.info("Wrote step %d to %s", checkpoint.step, flags.output_dir)
 
 
