@@ -2,13 +2,15 @@
 
 from libs.data.batches import Batch, Batches, Batching, MicroBatch, prefetch
 from libs.data.builtin import builtin_task, builtin_text
-from libs.data.cache import cache_dir
+from libs.data.cache import cache_dir, cache_entry
 from libs.data.chat import ChatData, ChatOptions
+from libs.data.chat_batches import Examples
 from libs.data.chat_schemas import RecordError
 from libs.data.documents import Corpus, HubCorpus, corpora_of
 from libs.data.fineweb import prepare_lightgpt
 from libs.data.forest import Branch, Forest
 from libs.data.records import BadRecords, Record, read_records
+from libs.data.sources import parse_sources
 from libs.data.text_files import read_json, read_text, read_yaml
 from libs.data.token_batches import TokenBatches
 from libs.data.token_data import TokenData
@@ -25,6 +27,7 @@ __all__ = [
     "ChatData",
     "ChatOptions",
     "Corpus",
+    "Examples",
     "Forest",
     "HubCorpus",
     "MicroBatch",
@@ -36,8 +39,10 @@ __all__ = [
     "builtin_task",
     "builtin_text",
     "cache_dir",
+    "cache_entry",
     "corpora_of",
     "load_tokenizer",
+    "parse_sources",
     "prefetch",
     "prepare_folder",
     "prepare_lightgpt",

@@ -40,6 +40,8 @@ HOPPER_TILES = Tiles(
 # These fit the 99 KiB of shared memory that the smallest cards since Ampere give a program.
 PORTABLE_TILES = Tiles(*[Tile(128, 128, 64, 8, 3)] * 5)._replace(down_backward=Tile(128, 64, 64, 8, 3))
 FLOAT32_TILES = Tiles(*[Tile(64, 64, 32, 8, 2)] * 5)
+# One build serves up to so many, so the self-check, which has two experts, checks the build that a model runs.
+_MOST_EXPERTS = 256
 
 
 def tiles_for(hidden: Tensor) -> Tiles:
@@ -65,7 +67,7 @@ class Groups(NamedTuple):
         launch(
             kernel, (row_tiles * -(-columns // tile.BLOCK_N),),
             *tensors, self.order, self.offsets, self.first_expert, self.frozen, experts,
-            BLOCK_E=max(64, power_of_two(experts)), WIDEN=self.order.is_cpu, **tile._asdict(), **constants,
+            BLOCK_E=max(_MOST_EXPERTS, power_of_two(experts)), WIDEN=self.order.is_cpu, **tile._asdict(), **constants,
         )  # fmt: skip
 
     def scatter(self, tile: Tile, rows: Tensor, weights: list[Tensor], top_k: int, transpose: bool) -> Tensor:

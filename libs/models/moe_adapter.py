@@ -28,9 +28,7 @@ from libs.models.moe_storage import EXPERT_KEY, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained
 from libs.parallel import Mesh
 
-CONFIG_FILE = "expert_cfg.json"
-ORIGIN_FILE = "adapter_origin.json"
-
+_ORIGIN_FILE = "adapter_origin.json"
 _FORMAT_VERSION = 1
 _FILE_BYTES = 4 * 2**30
 
@@ -52,7 +50,7 @@ class AdapterOrigin:
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         """None for an adapter that the original scripts wrote."""
-        file = folder / ORIGIN_FILE
+        file = folder / _ORIGIN_FILE
         if not file.exists():
             return None
         fields = read_json(file)
@@ -67,7 +65,7 @@ class AdapterOrigin:
 
     def write(self, folder: Path) -> None:
         fields = {"format_version": _FORMAT_VERSION} | dataclasses.asdict(self)
-        (folder / ORIGIN_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
+        (folder / _ORIGIN_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
     def check(self, base: Pretrained, source: str | Path) -> None:
         if moe_storage.fingerprint(base) != self.base_fingerprint:
@@ -80,11 +78,13 @@ class AdapterOrigin:
 class ExpertAdapter:
     """Trained weights by adapter key, and the config that says which they are."""
 
+    CONFIG_FILE = "expert_cfg.json"
+
     def __init__(self, name: str | Path, weights: Mapping[str, Tensor], folder: Path) -> None:
         """`folder` has the config and the origin. Without a config, the keys tell what trained."""
         self.name, self.origin = str(name), AdapterOrigin.read(folder)
         self.weights: Mapping[str, Tensor] = _ByKey(weights)
-        configs = [file for file in (folder / CONFIG_FILE, *folder.glob(f"*_ep0/{CONFIG_FILE}")) if file.exists()]
+        configs = [*folder.glob(self.CONFIG_FILE), *folder.glob(f"*_ep0/{self.CONFIG_FILE}")]
         self.config = ExpertConfig.read(configs[0]) if configs else _config_of(list(self.weights))
 
     @classmethod

@@ -124,6 +124,8 @@ class Experts(nn.Module):
             for name, matrix in zip(PROJECTIONS, (*gate_up.chunk(2), down), strict=True):
                 yield f"{expert}.{name}.weight", matrix
 
+    # Layers train different numbers of experts, and each would need its own graph. There is nothing to fuse here.
+    @torch._disable_dynamo
     def forward(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor) -> Tensor:
         """hidden: [tokens, width]; expert_ids, routing: [tokens, top_k] -> [tokens, width]"""
         hidden = hidden.to(self.stacks[0].dtype)  # A norm with a trained weight may hand over fp32.
@@ -131,7 +133,6 @@ class Experts(nn.Module):
             return self._across_ranks(hidden, self.slots[expert_ids], routing)
         return self.kernels.expert_mlp(hidden, self.slots[expert_ids], routing, *self.stacks, *self._matrices)
 
-    @torch._disable_dynamo  # The sizes in here depend on the routing.
     def _across_ranks(self, hidden: Tensor, slots: Tensor, routing: Tensor) -> Tensor:
         def here(rows: Tensor, ids: Tensor) -> Tensor:
             ones = routing.new_ones(len(rows), 1)

@@ -78,7 +78,7 @@ class Combined(ParallelModel):
     ) -> None:
         self._passes.forward_backward(self._our_positions(micro_batches), loss_fn, objective)
         for parameters, group in self._sums:
-            _sum([local(parameter.grad) for parameter in parameters if parameter.grad is not None], group)
+            sum_in_place([local(parameter.grad) for parameter in parameters if parameter.grad is not None], group)
 
     def forward_only(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
@@ -113,7 +113,7 @@ class Combined(ParallelModel):
         return [split_sequences(micro_batch, self.mesh.cp) for micro_batch in micro_batches]
 
 
-def _sum(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
+def sum_in_place(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
     """All-reduce in place."""
     in_place = [gradient.numel() > _SMALL_ELEMENTS and gradient.is_contiguous() for gradient in gradients]
     large = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if alone]

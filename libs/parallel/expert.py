@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from libs.parallel.combined import sum_in_place
 from libs.parallel.mesh import Axis, Mesh
 from libs.parallel.model import LossFunction, Objective, ParallelModel
 
@@ -32,14 +33,15 @@ class ExpertParallel(ParallelModel):
         super().forward_backward(micro_batches, loss_fn, objective)
         # One group after the other: ranks hold different experts, so they could not agree on a mixed order.
         for experts, axis in ((False, self.mesh.dp), (True, self.mesh.ep_replicas)):
-            sums = []
+            if axis.group is None:
+                continue
+            gradients = []
             for name, parameter in self.module.named_parameters():
-                if axis.size > 1 and parameter.requires_grad and (name in self._expert_names) == experts:
+                if parameter.requires_grad and (name in self._expert_names) == experts:
                     if parameter.grad is None:
                         parameter.grad = torch.zeros_like(parameter)
-                    sums.append(dist.all_reduce(parameter.grad, group=axis.group, async_op=True))
-            for work in sums:
-                work.wait()
+                    gradients.append(parameter.grad)
+            sum_in_place(gradients, axis.group)
 
     def copies(self, name: str, parameter: Tensor) -> int:
         return self.mesh.ep_replicas.size if name in self._expert_names else self.mesh.dp.size

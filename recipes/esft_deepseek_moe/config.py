@@ -142,7 +142,7 @@ class Settings(SelectionFlags, ChatTrainSettings):
     full_micro_batches: PositiveInt | None = None
     """Another way to give the global batch: as many examples as fill this many micro-batches on each rank."""
     export_best: bool = False
-    """Make the adapter from the checkpoint with the lowest evaluation loss, instead of from the last step."""
+    """Make the adapter from the best of the steps that were both evaluated and saved, instead of from the last."""
     learning_rate: PositiveFloat = 3e-5
     """The schedule's peak. The toy's default is 1e-2."""
 
@@ -171,6 +171,8 @@ class Settings(SelectionFlags, ChatTrainSettings):
             unused |= dict.fromkeys(SelectionFlags.model_fields, "--expert_config says what trains")
         if not (self.expert_config or self.train_non_expert_modules or self.init_from):
             unused["balance_loss_weight"] = "the routers are frozen. Add --train_non_expert_modules"
+        if not (self.eval_interval and self.save_interval):
+            unused["export_best"] = "only the last step is evaluated and saved. Set --eval_interval and --save_interval"
         if not (self.dev_path or self.val_set_size):
             why = "the task has no validation data. Add --val_set_size or --dev_path"
             unused |= dict.fromkeys(("export_best", "eval_interval"), why)

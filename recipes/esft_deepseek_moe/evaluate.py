@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from libs.data import BadRecords, Batching, ChatData, RecordError, prefetch, read_records
-from libs.data.chat_batches import Examples
-from libs.data.sources import parse_sources
+from libs.data import BadRecords, Batching, ChatData, Examples, RecordError, parse_sources, prefetch, read_records
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import MoeLM, generate

@@ -4,16 +4,13 @@ It works a file of at most 4 GiB at a time. Whatever the adapter does not hold i
 """
 
 import logging
-import tempfile
-from pathlib import Path
 
 import torch
 
-from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import MoeLM, export_model
 from libs.parallel import Mesh
-from libs.training import ExportType, Flags, main
+from libs.training import ExportType, Flags, main, new_folder
 from model import base_of, open_adapter, open_base, tokenizer_of
 
 logger = logging.getLogger(__name__)
@@ -31,21 +28,13 @@ class MergeFlags(Flags):
 
 
 def merge(flags: MergeFlags) -> None:
-    target = Path(flags.output_dir).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"--output_dir {flags.output_dir} is not empty. Name a new folder.")
-    adapter = open_adapter(flags.adapter_dir)
-    base = open_base(base_of(adapter, flags.base_model_path), Mesh(torch.device("cpu")))
-    adapter.apply(MoeLM(base.config, Kernels("torch"), seq_len=16), base)  # Shapes only: it checks the fit.
-
-    dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
-    stop = adapter.origin.stop_token_id if adapter.origin else None
-    # Written beside the target and then renamed, so that half a model never passes for a whole one.
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        draft, tokenizer = Path(scratch, "model"), tokenizer_of(base, adapter)
-        export_model(base, adapter.merged(base, dtype), draft, tokenizer=tokenizer, dtype=dtype, stop_token_id=stop)
-        draft.replace(target)
+    with new_folder(flags.output_dir) as folder:
+        adapter = open_adapter(flags.adapter_dir)
+        base = open_base(base_of(adapter, flags.base_model_path), Mesh(torch.device("cpu")))
+        adapter.apply(MoeLM(base.config, Kernels("torch"), seq_len=16), base)  # Shapes only: it checks the fit.
+        dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
+        tokenizer, stop = tokenizer_of(base, adapter), adapter.origin.stop_token_id if adapter.origin else None
+        export_model(base, adapter.merged(base, dtype), folder, tokenizer=tokenizer, dtype=dtype, stop_token_id=stop)
     logger.info("Merged %d tensors of %s into %s", len(adapter.weights), adapter.name, flags.output_dir)
 
 

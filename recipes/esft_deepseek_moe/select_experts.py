@@ -11,8 +11,7 @@ from typing import Self
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from config import SelectionFlags, Settings
-from libs.data import ChatData
-from libs.data.chat_batches import Examples
+from libs.data import ChatData, Examples
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import ExpertConfig, ExpertScores, MoeLM, Pretrained, draw_heat_map, score_experts

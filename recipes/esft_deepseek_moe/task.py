@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from config import Settings
-from libs.data import Batch, Batches, Batching, ChatData, builtin_text
-from libs.data.cache import cache_entry
-from libs.data.chat_batches import Examples
+from libs.data import Batch, Batches, Batching, ChatData, Examples, builtin_text, cache_entry
 from libs.parallel import Mesh
 from toy import HELD_OUT_CHARS
 

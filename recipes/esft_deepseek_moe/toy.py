@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from libs.data import Branch, Forest, builtin_text, corpora_of, train_bpe
-from libs.data.cache import cache_entry
+from libs.data import Branch, Forest, builtin_text, cache_entry, corpora_of, train_bpe
 from libs.kernels import Kernels
 from libs.models import ExpertAdapter, ExpertConfig, MoeLM, Pretrained, balance_loss, export_model
 from libs.training import TrainSettings, build_optimizer

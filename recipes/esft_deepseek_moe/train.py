@@ -15,6 +15,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import (
     AdapterOrigin,
+    ExpertAdapter,
     ExpertConfig,
     ExpertScores,
     MoeLM,
@@ -23,10 +24,8 @@ from libs.models import (
     draw_heat_map,
     write_adapter_weights,
 )
-from libs.models.moe_adapter import CONFIG_FILE
-from libs.parallel import ExpertParallel, Mesh, allocate, optimize_blocks
-from libs.training import Loss, Run, Schedule, TorchEngine, build_optimizer, main, model_loss
-from libs.training.summary import count_parameters
+from libs.parallel import ExpertParallel, Mesh, optimize_blocks
+from libs.training import Loss, Run, Schedule, TorchEngine, build_optimizer, count_parameters, main, model_loss
 from model import earlier_run, open_base
 from select_experts import choose, score
 from task import Task, with_batch_in_examples
@@ -37,7 +36,7 @@ logger = logging.getLogger(__name__)
 def train(settings: Settings) -> None:
     mesh = Mesh.from_env(settings.device, ep=settings.ep_size)
     if settings.full_micro_batches:
-        tokenizer = open_base(settings.base_model_path, mesh, settings.toy_steps).tokenizer()
+        tokenizer = open_base(settings.base_model_path, mesh, toy_steps=0).tokenizer()
         settings = with_batch_in_examples(settings, tokenizer)
 
     with Run(settings, mesh) as run:
@@ -53,9 +52,7 @@ def train(settings: Settings) -> None:
 
         select(model, base, task, run)
         logger.info("%s", model.describe_selection())
-        if settings.dry_run:
-            allocate(model, mesh.device)
-        else:
+        if not settings.dry_run:
             model.load(base, mesh.device)
         optimize_blocks(
             model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
@@ -80,7 +77,7 @@ def train(settings: Settings) -> None:
             run.save_if_due(step)
 
         if settings.export_best and (best := run.restore_best(engine)):
-            logger.info("The adapter is that of step %d, which has the lowest evaluation loss.", best.step)
+            logger.info("The adapter is step %d's, the checkpoint with the lowest evaluation loss.", best.step)
             after = None
         after = after or evaluate()
         parameters, trained = count_parameters(engine)
@@ -108,7 +105,7 @@ def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> No
     """Decides what trains, and records it in the run's folder. A run that continues another keeps its choice."""
     settings, mesh, scores = run.settings, run.mesh, None
     earlier = earlier_run(run, base)
-    if file := settings.expert_config or (earlier and earlier / CONFIG_FILE):
+    if file := settings.expert_config or (earlier and earlier / ExpertAdapter.CONFIG_FILE):
         config = ExpertConfig.read(file)
     elif settings.dry_run:
         logger.info("A dry run scores nothing. It plans for even routing, which selects the most experts.")
@@ -121,7 +118,7 @@ def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> No
         raise UserError(f'--balance_loss_weight would have no effect: {file} has "non_expert_modules" off.')
 
     if mesh.is_main and run.fresh and not settings.dry_run:
-        config.write(run.folder / CONFIG_FILE)
+        config.write(run.folder / ExpertAdapter.CONFIG_FILE)
         AdapterOrigin.of(base, task.data.template.tokenizer.chat_template, task.data.stop_token_id).write(run.folder)
         if scores:
             scores.write(run.folder / "expert_scores.json")

@@ -67,7 +67,8 @@ def test_stored_settings_are_usable_as_a_config(flags, tmp_path):
         "--base_model_path x --toy_steps 3",
         "--balance_loss_weight 0.1",
         "--export_dtype bfloat16",
-        "--export_best --val_set_size 0",
+        "--export_best",
+        "--export_best --eval_interval 5 --val_set_size 0",
     ],
 )
 def test_a_flag_that_would_do_nothing_is_refused(flags):

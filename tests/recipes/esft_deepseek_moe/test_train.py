@@ -84,7 +84,7 @@ def test_ranks_with_nothing_to_train_save_resume_and_export(optimizer, shop, tmp
 
 
 def test_general_data_is_mixed_in_but_never_scored_and_training_routers_log_a_balance_loss(shop, finished, tmp_path):
-    flags = ["--general_weight", 0.5, "--train_non_expert_modules", "--train_shared_experts", "--export_best"]
+    flags = ["--general_weight", 0.5, "--train_non_expert_modules", "--train_shared_experts"]
     result = shop.train(tmp_path, *SAME, *flags, "--balance_loss_weight", 0.5).json()
     assert (tmp_path / "expert_scores.json").read_text() == (finished[0] / "expert_scores.json").read_text()
     assert result["general_loss_before"] == finished[1].json()["general_loss_before"]
