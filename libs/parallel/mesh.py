@@ -172,7 +172,7 @@ def choose_device(name: str = "auto") -> torch.device:
         if not torch.backends.mps.is_available():
             raise UserError("--device mps: this machine has no Apple GPU that torch can use. Use --device cpu.")
         return torch.device("mps")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise UserError(
             f"--device {name} needs GPU {index}, and torch sees {torch.cuda.device_count()} on this machine. "

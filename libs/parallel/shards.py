@@ -8,7 +8,7 @@ import hashlib
 import math
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +36,7 @@ def whole(tensor: Tensor) -> Tensor:
     if not is_dtensor(tensor):
         return tensor.detach()
     with torch.no_grad():
-        return tensor.detach().full_tensor()
+        return cast("DTensor", tensor.detach()).full_tensor()
 
 
 def local_slices(tensor: Tensor) -> tuple[slice, ...]:

@@ -1,14 +1,18 @@
 """Settings, the optimizer step, schedules, checkpoints and metrics: what every training loop would repeat."""
 
 from libs.training.chat_flags import ChatFlags, ChatTrainSettings
-from libs.training.checkpoint import Checkpoint, open_checkpoint
+from libs.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from libs.training.engine import Engine, Loss, TorchEngine, model_loss
 from libs.training.flags import Flags, OriginalFlags, parse_flags
 from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
 from libs.training.run import Run
+from libs.training.run_file import read_run_file
+from libs.training.run_folder import new_folder
 from libs.training.schedule import Schedule
 from libs.training.script import main
 from libs.training.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
+from libs.training.summary import count_parameters
+from libs.training.zero import ZeroEngine, zero_config
 
 __all__ = [
     "ChatFlags",
@@ -27,10 +31,16 @@ __all__ = [
     "TorchEngine",
     "TrainSettings",
     "WholeMatrices",
+    "ZeroEngine",
     "build_optimizer",
     "choose_dtype",
+    "count_parameters",
+    "list_checkpoints",
     "main",
     "model_loss",
+    "new_folder",
     "open_checkpoint",
     "parse_flags",
+    "read_run_file",
+    "zero_config",
 ]

@@ -25,6 +25,7 @@ from libs.training.run_file import STAMP_KEY, check_stamp
 logger = logging.getLogger(__name__)
 
 Values = dict[str, Any]
+Alternatives = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
 F = TypeVar("F", bound="Flags")
 
 ORIGINAL_KEY = "original_flags"
@@ -41,7 +42,7 @@ class Flags(pydantic.BaseModel):
         defer_build=True,
     )
 
-    alternatives: ClassVar[tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]] = ()
+    alternatives: ClassVar[Alternatives] = ()
     """Pairs of ways to say one thing. A higher layer that uses one way clears the other from the layers below."""
     originals: ClassVar[dict[str, type["OriginalFlags"]]] = {}
     """The command lines of other scripts that a YAML file can turn on, with `original_flags: NAME`."""

@@ -114,6 +114,8 @@ class Run(Generic[S]):
         """
         settings, mesh = self.settings, self.mesh
         self._engine, self._schedule = engine, schedule
+        if len(set(mesh.gather(batches.fingerprint))) > 1:
+            raise UserError("The ranks see different training data. Give every machine the same files and cache.")
         if self._resumed and self._stamp["data_fingerprint"] != batches.fingerprint:
             raise UserError(
                 f"The training data is not what {self.folder} was trained on so far. Restore it to continue, or start "
@@ -174,8 +176,10 @@ class Run(Generic[S]):
         """Start a checkpoint if one is due. After a signal or at `--stop_after_*`, save and end the script."""
         assert self._saver is not None, "save_if_due belongs inside the loop over run.steps()"
         self._saver.raise_if_failed()
-        if step == self.settings.eval_interval and self._evaluated is None:
-            logger.warning("--eval_interval has no effect, as there is no validation data. Give --dev_path.")
+        interval, cap = self.settings.eval_interval, self.settings.eval_iters
+        first_evaluation = min(interval or self._schedule.total_steps, self._schedule.total_steps)
+        if (interval or cap) and step == first_evaluation and self._evaluated is None:
+            logger.warning("Without validation data, --eval_interval and --eval_iters do nothing.")
         stopping = step < self._schedule.total_steps and self._asked_to_stop(step)
         if stopping or self.is_due(step, self.settings.save_interval) or step == self._schedule.last_stable_step:
             if self._metrics:

@@ -6,7 +6,9 @@ import glob
 import hashlib
 import os
 import shutil
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +99,20 @@ def publish(run_dir: Path) -> list[Path]:
     make_durable(run_dir)
     write_atomically(run_dir / FINISHED_FILE, "")
     return published
+
+
+@contextlib.contextmanager
+def new_folder(output_dir: str | Path) -> Iterator[Path]:
+    """Gives a hidden folder to fill, which becomes `output_dir` if nothing fails. One that is in use is refused."""
+    target = Path(output_dir).expanduser().resolve()
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"--output_dir {output_dir} is not empty. Name a new folder.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
+        draft = Path(scratch, "draft")  # Unlike the temporary folder itself, this has the usual permissions.
+        draft.mkdir()
+        yield draft
+        draft.replace(target)
 
 
 def default_folder(settings: TrainSettings) -> Path:

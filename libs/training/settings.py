@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from libs.data import Batching
 from libs.parallel import Mesh
-from libs.training.flags import Flags
+from libs.training.flags import Alternatives, Flags
 
 ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
 ExportType = Literal["float32", "bfloat16", "float16"]
@@ -122,7 +122,7 @@ class TrainSettings(Flags):
     """Check the settings and the data, print parameters, tokens and memory per rank, and train nothing."""
 
     has_presets = True
-    alternatives = (
+    alternatives: ClassVar[Alternatives] = (
         (("train_steps",), ("num_epochs",)),
         (("global_batch_size",), ("gradient_accumulation_steps",)),
         (("warmup_ratio",), ("warmup_steps",)),

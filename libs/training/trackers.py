@@ -80,7 +80,8 @@ class Trackers:
         """Of this rank's shards, which are a fair sample of the whole."""
         import wandb
 
-        watch, tensors = self._settings.wandb_watch, {}
+        watch = self._settings.wandb_watch
+        tensors: dict[str, Any] = {}
         if watch != "false":
             tensors |= {f"gradients/{name}": tensor for name, tensor in self._engine.local_gradients().items()}
         if watch == "all":

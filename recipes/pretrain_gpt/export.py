@@ -1,7 +1,6 @@
 """Write a gpt2 or modern model as a transformers folder: GPT2LMHeadModel or Qwen3ForCausalLM, with no custom code."""
 
 import logging
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from libs.errors import UserError
-from libs.training import ExportType, Flags, main
+from libs.training import ExportType, Flags, main, new_folder
 from model import GPTConfig
 from originals import rename
 from storage import open_model
@@ -57,9 +56,12 @@ class ExportFlags(Flags):
 
 
 def export(flags: ExportFlags) -> None:
-    target = Path(flags.output_dir).expanduser().resolve()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UserError(f"--output_dir {flags.output_dir} is not empty. Name a new folder.")
+    with new_folder(flags.output_dir) as folder:
+        write(flags, folder)
+    logger.info("Wrote %s", flags.output_dir)
+
+
+def write(flags: ExportFlags, folder: Path) -> None:
     stored = open_model(flags.checkpoint)
     config = stored.config
     if config.architecture not in ("gpt2", "modern"):
@@ -76,20 +78,15 @@ def export(flags: ExportFlags) -> None:
     hf_config, weights = (as_gpt2 if config.architecture == "gpt2" else as_qwen3)(config, stored.weights, shared)
     meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, config.vocab_size)] if tokenizer else []
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-        draft = Path(scratch, "model")
-        hf_config.save_pretrained(draft)
-        GenerationConfig(**special, suppress_tokens=meaningless or None).save_pretrained(draft)
-        dtype = getattr(torch, flags.export_dtype)
-        tensors = {name: tensor.to(dtype).contiguous().clone() for name, tensor in weights.items()}
-        save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
-        if tokenizer:
-            tokenizer.to_transformers().save_pretrained(draft)
-        else:
-            logger.warning("This model has no tokenizer, so the export has none. Name one with --tokenizer.")
-        draft.replace(target)
-    logger.info("Wrote %s", flags.output_dir)
+    hf_config.save_pretrained(folder)
+    GenerationConfig(**special, suppress_tokens=meaningless or None).save_pretrained(folder)
+    dtype = getattr(torch, flags.export_dtype)
+    tensors = {name: tensor.to(dtype).contiguous().clone() for name, tensor in weights.items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    if tokenizer:
+        tokenizer.to_transformers().save_pretrained(folder)
+    else:
+        logger.warning("This model has no tokenizer, so the export has none. Name one with --tokenizer.")
 
 
 def as_gpt2(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
@@ -108,7 +105,7 @@ def as_gpt2(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any
         attn_pdrop=config.attention_dropout,
         **shared,
     )
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         module, _, kind = name.rpartition(".")
         # GPT-2 stores its blocks' matrices as [inputs, outputs].
@@ -137,7 +134,7 @@ def as_qwen3(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, An
         **shared,
     )
     hf_config.rope_theta = config.rope_theta  # Where transformers 4 and older servers look for it.
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         theirs = rename(name.removesuffix(".weight"), _QWEN3_NAMES) + ".weight"
         if "{}" in theirs:

@@ -50,7 +50,7 @@ class GPTConfig:
     @classmethod
     def of(cls, settings: dict[str, Any], vocab_size: int) -> "GPTConfig":
         """The model that a run's settings describe."""
-        values = settings | {"vocab_size": vocab_size}
+        values: dict[str, Any] = settings | {"vocab_size": vocab_size}
         if values["attention_dropout"] is None:
             values["attention_dropout"] = values["dropout"]
         return cls(**{field.name: values[field.name] for field in fields(cls)})
