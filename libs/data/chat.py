@@ -92,8 +92,9 @@ class ChatData:
 
     @property
     def template_token_ids(self) -> list[int]:
-        """The added tokens that the template writes, which a base model may never have been trained on."""
-        return self.template.token_ids if self._has_conversations else []
+        """The added tokens that the template writes into this data. A base model may never have learnt them."""
+        used = {token for store in self.train.stores for token in store.report["added_ids"]}
+        return [token for token in self.template.token_ids if token in used and self._has_conversations]
 
     def batches(self, batching: Batching) -> tuple[ChatBatches, ChatBatches | None]:
         """The training steps, and the validation steps, which are never shuffled."""

@@ -13,6 +13,7 @@ import inspect
 import json
 import logging
 import pickle
+import sys
 import time
 import zlib
 from collections import Counter
@@ -91,6 +92,7 @@ class _Encoded:
     faults: list[tuple[str, str]] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)
     columns_seen: set[str] = field(default_factory=set)
+    added_ids: set[int] = field(default_factory=set)
     conversations: int = 0
 
 
@@ -119,7 +121,8 @@ class ChatTokenizer:
         template = self.encoder.template
         tokenizer = template.tokenizer
         # The code is in the key too, so that an edit to it, or to a recipe's converter, takes effect.
-        code = [inspect.getsource(module) for module in (chat_schemas, chat_template, chat_encoding)]
+        modules = (chat_schemas, chat_template, chat_encoding, sys.modules[__name__])
+        code = [inspect.getsource(module) for module in modules]
         if module := self.convert and inspect.getmodule(getattr(self.convert, "func", self.convert)):
             with suppress(OSError, TypeError):  # Typed at a prompt.
                 code.append(inspect.getsource(module))
@@ -138,6 +141,7 @@ class ChatTokenizer:
         notes: Counter[str] = Counter()
         first_noted: dict[str, str] = {}
         columns_seen: set[str] = set()
+        added_ids: set[int] = set()
         conversations, reported = 0, time.monotonic()
         with ExitStack() as stack:
             files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in _DTYPES}
@@ -151,6 +155,7 @@ class ChatTokenizer:
                     files[name].write(data)
                     digests[name].update(data)
                 columns_seen |= chunk.columns_seen
+                added_ids |= chunk.added_ids
                 conversations += chunk.conversations
                 if time.monotonic() - reported > _PROGRESS_SECONDS:
                     reported = time.monotonic()
@@ -162,6 +167,7 @@ class ChatTokenizer:
             "digest": "".join(digest.hexdigest()[:16] for digest in digests.values()),
             "conversations": conversations,
             "columns_seen": sorted(columns_seen),
+            "added_ids": sorted(added_ids),
             "bad_count": bad.count,
             "bad_examples": bad.examples,
             "notes": {note: [count, first_noted[note]] for note, count in notes.items()},
@@ -197,6 +203,8 @@ class ChatTokenizer:
             "branches": branches,
             "examples": examples,
         }
+        distinct = np.unique(arrays["tokens"] & ~TRAINED_BIT).tolist()
+        result.added_ids = set(distinct) & self.encoder.template.added_ids
         result.arrays = {name: np.asarray(arrays[name], dtype).tobytes() for name, dtype in _DTYPES.items()}
         return result
 

@@ -14,7 +14,7 @@ Every plan comes from `segments`, which is on the host, so no layer waits for th
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,6 +22,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from libs.kernels.attention_tiles import Tiles, positions_of
+from libs.kernels.op import Op, Random
+from libs.kernels.selection import Kernels
+
+_Path = Literal["tiles", "varlen", "flex"]
 
 # Up to two of FlexAttention's blocks are a tile or two for SDPA, and would each cost it another compilation.
 _SHORT_ROW = 256
@@ -31,15 +35,23 @@ class ForestAttention:
     """One row's attention, planned on first use and shared by every layer.
 
     segments: [segments, 3] start, stop and subtree end of each unbranched run. position_ids, subtree_end:
-    [tokens], on the model's device. `fused=False` keeps to SDPA, which needs no compiler.
+    [tokens], on the model's device. With `kernels`, a fused path is used only if its choice allows that and the
+    path has passed its self-check.
     """
 
     def __init__(
-        self, segments: np.ndarray, position_ids: Tensor, subtree_end: Tensor, *, fused: bool = True
+        self,
+        segments: np.ndarray,
+        position_ids: Tensor,
+        subtree_end: Tensor,
+        *,
+        kernels: Kernels | None = None,
+        fused: bool = True,
     ) -> None:
         self._segments = segments
         self._position_ids = position_ids
         self._subtree_end = subtree_end
+        self._kernels = kernels
         self._fused = fused and position_ids.is_cuda
         self._positions = positions_of(segments)
         self._depth = int(self._positions.max()) + 1
@@ -74,18 +86,35 @@ class ForestAttention:
         if window is not None and window >= self._depth:
             window = None
         with torch.autocast(device, enabled=False):
-            if self._fused and not dropout:
-                if not self._has_branches and _flash_takes(q, v):
-                    return _with_equal_heads(self._plan(self._varlen, window), q, k, v, scale=scale)
-                if len(q) > _SHORT_ROW and min(q.shape[-1], v.shape[-1]) >= 16:
-                    return self._plan(self._flex, window)(q, k, v, scale=scale)
-            return _with_equal_heads(self._plan(self._tiles, window), q, k, v, scale=scale, dropout=dropout)
+            path = "tiles" if dropout else self._choose(q, k, v, window)
+            return self._run(path, q, k, v, scale, window, dropout)
 
-    def _plan(self, make: Callable[[int | None], Any], window: int | None) -> Callable[..., Tensor]:
-        key = (make.__name__, window)
-        if key not in self._plans:
-            self._plans[key] = make(window)
-        return self._plans[key]
+    def _choose(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> _Path:
+        if not self._fused:
+            return "tiles"
+        path: _Path
+        if not self._has_branches and _flash_takes(q, v):
+            path = "varlen"
+        elif len(q) > _SHORT_ROW and min(q.shape[-1], v.shape[-1]) >= 16:
+            path = "flex"
+        else:
+            return "tiles"
+        if self._kernels is None:
+            return path
+        op, shape_class = _CHECKS[path], (q.shape[1], k.shape[1], q.shape[2], v.shape[2], window is not None)
+        return path if self._kernels.pick(op, q.dtype, *shape_class) is op.triton else "tiles"
+
+    def _run(
+        self, path: _Path, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, dropout: float = 0.0
+    ) -> Tensor:
+        if (path, window) not in self._plans:
+            make = {"tiles": self._tiles, "varlen": self._varlen, "flex": self._flex}[path]
+            self._plans[path, window] = make(window)
+        plan = self._plans[path, window]
+        if path == "flex":
+            return plan(q, k, v, scale=scale)
+        options = {"dropout": dropout} if path == "tiles" else {}
+        return _with_equal_heads(plan, q, k, v, scale=scale, **options)
 
     def _tiles(self, window: int | None) -> Callable[..., Tensor]:
         return Tiles(self._segments, self._positions, window, self._position_ids.device)
@@ -123,9 +152,7 @@ def _flash_takes(q: Tensor, v: Tensor) -> bool:
     return half and size % 8 == 0 and size <= 192 and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
-def _with_equal_heads(
-    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any
-) -> Tensor:
+def _with_equal_heads(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
     """Flash kernels take one head size. Zeros added to the smaller change no score and no output."""
     extra = q.shape[-1] - v.shape[-1]
     if extra > 0:
@@ -133,3 +160,27 @@ def _with_equal_heads(
     if extra < 0:
         q, k = F.pad(q, (0, -extra)), F.pad(k, (0, -extra))
     return attend(q, k, v, **kwargs)
+
+
+def _check(path: _Path, segments: list[tuple[int, int, int]]) -> Op:
+    """Compares `path` with SDPA in fp64, forward and backward, on a row with empty, partial and full blocks."""
+    row = np.array(segments)
+
+    def run(path: _Path, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        arrays = positions_of(row), np.repeat(row[:, 2], row[:, 1] - row[:, 0])
+        position_ids, subtree_end = (torch.from_numpy(array).to(q.device) for array in arrays)
+        return ForestAttention(row, position_ids, subtree_end)._run(path, q, k, v, q.shape[-1] ** -0.5, window)
+
+    def example(
+        random: Random, dtype: torch.dtype, heads: int, kv_heads: int, size: int, value_size: int, windowed: bool
+    ) -> tuple[Any, ...]:
+        shapes = (heads, size), (kv_heads, size), (kv_heads, value_size)
+        return *(random(segments[-1][1], *shape, dtype=dtype) for shape in shapes), 300 if windowed else None
+
+    return Op(f"{path}_attention", partial(run, "tiles"), partial(run, "tiles"), partial(run, path), example)
+
+
+_CHECKS = {
+    "varlen": _check("varlen", [(0, 410, 410), (410, 601, 601)]),
+    "flex": _check("flex", [(0, 150, 540), (150, 410, 410), (410, 540, 540), (540, 601, 601)]),
+}

@@ -95,9 +95,7 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(attend, fullgraph=True)
 
 
-def _classify_blocks(
-    segments: np.ndarray, positions: np.ndarray, window: int | None
-) -> tuple[np.ndarray, np.ndarray]:
+def _classify_blocks(segments: np.ndarray, positions: np.ndarray, window: int | None) -> tuple[np.ndarray, np.ndarray]:
     """[query blocks, key blocks] twice: where some pairs may be visible, and where all are."""
     subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
     starts = np.arange(0, len(positions), _BLOCK)

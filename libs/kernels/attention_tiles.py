@@ -41,9 +41,7 @@ def positions_of(segments: np.ndarray) -> np.ndarray:
 class Tiles:
     """A row cut into tiles, with each one's keys and mask."""
 
-    def __init__(
-        self, segments: np.ndarray, positions: np.ndarray, window: int | None, device: torch.device
-    ) -> None:
+    def __init__(self, segments: np.ndarray, positions: np.ndarray, window: int | None, device: torch.device) -> None:
         subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
         self._tiles = list(_cut(segments, positions, window))
         self._visible: list[Tensor | None] = []
@@ -84,8 +82,11 @@ class Tiles:
             idle = len(key) - len(query) if mask is None else 0
             if idle:
                 query = F.pad(query, (0, 0, 0, 0, idle, 0))
+            query, key, value = (x[None].transpose(1, 2) for x in (query, key, value))  # [1, heads, tokens, d]
             output = F.scaled_dot_product_attention(
-                *(x[None].transpose(1, 2) for x in (query, key, value)),
+                query,
+                key,
+                value,
                 attn_mask=mask,
                 dropout_p=dropout,
                 is_causal=mask is None,

@@ -46,7 +46,9 @@ class ChatFlags(Flags):
     def chat_options(self, data_path: str | None, **overrides: Any) -> ChatOptions:
         """The options for `data_path`. Every flag that is named like one, such as `seq_len`, is passed on."""
         names = {field.name for field in fields(ChatOptions)} & type(self).model_fields.keys()
-        return ChatOptions(**{name: getattr(self, name) for name in names} | {"data_path": data_path} | overrides)
+        values: dict[str, Any] = {name: getattr(self, name) for name in names}
+        values.update(overrides, data_path=data_path)
+        return ChatOptions(**values)
 
 
 class ChatTrainSettings(ChatFlags, TrainSettings):

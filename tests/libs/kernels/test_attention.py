@@ -3,6 +3,8 @@ import pytest
 import torch
 
 from libs.data.forest import Branch, Forest
+from libs.errors import UserError
+from libs.kernels import Kernels
 from libs.kernels.attention import ForestAttention
 from libs.kernels.attention_tiles import Tiles, positions_of
 
@@ -104,9 +106,7 @@ def test_padding_row_attends_to_itself():
 def test_default_scale_is_that_of_the_query_size():
     forest = random_forest(0)
     q, k, v, _ = inputs(forest, 2, 2, 8, 16)
-    torch.testing.assert_close(
-        attention_of(forest)(q, k, v), each_branch_alone(forest, q, k, v, 8**-0.5, None)
-    )
+    torch.testing.assert_close(attention_of(forest)(q, k, v), each_branch_alone(forest, q, k, v, 8**-0.5, None))
 
 
 def test_dropout_is_random_and_keeps_the_mean():
@@ -123,9 +123,7 @@ def test_flex_blocks_give_the_same_mask_as_the_rule(window):
     from libs.kernels.attention_flex import FlexPlan
 
     for forest in [fan(300, 3, 290), random_forest(1, count=6, longest=300)]:
-        plan = FlexPlan(
-            forest.segments, positions_of(forest.segments), window, forest.position_ids, forest.subtree_end
-        )
+        plan = FlexPlan(forest.segments, positions_of(forest.segments), window, forest.position_ids, forest.subtree_end)
         query, key = torch.arange(len(forest))[:, None], torch.arange(len(forest))
         rule = (key <= query) & (query < forest.subtree_end)
         rule &= forest.position_ids[query] - forest.position_ids < (window or len(forest))
@@ -137,6 +135,30 @@ def test_flex_blocks_give_the_same_mask_as_the_rule(window):
         assert torch.equal(partial.T, partial_by_key) and torch.equal(full.T, full_by_key)
         assert not (partial & full).any()
         assert torch.equal(full[query // 128, key // 128] | partial[query // 128, key // 128] & rule, rule)
+
+
+@pytest.mark.parametrize(("choice", "error"), [("auto", 0), ("auto", 0.1), ("triton", 0.1)])
+def test_fused_path_is_used_only_if_it_passes_its_self_check(choice, error, monkeypatch, caplog):
+    lengths = []
+
+    def stand_in(self, window):
+        def attend(q, k, v, scale):
+            lengths.append(len(q))
+            return self._tiles(window)(q, k, v, scale=scale, dropout=0.0) * (1 + error)
+
+        return attend
+
+    monkeypatch.setattr(ForestAttention, "_flex", stand_in)
+    forest, kernels = fan(100, 2, 100), Kernels(choice)
+    attend = attention_of(forest, kernels=kernels)
+    attend._fused = kernels._triton = True  # As on a GPU.
+    q, k, v, _ = inputs(forest, 2, 1, 16, 16)
+    if choice == "triton":
+        with pytest.raises(UserError, match="flex_attention"):
+            attend(q, k, v)
+        return
+    torch.testing.assert_close(attend(q, k, v, window=50), each_branch_alone(forest, q, k, v, 0.25, 50))
+    assert (len(forest) in lengths, "failed its check" in caplog.text) == (not error, bool(error))
 
 
 @pytest.mark.slow
@@ -198,9 +220,9 @@ def test_gpu_output_and_gradients_are_those_of_each_branch_alone(heads, share):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fused", [True, False])
-def test_gpu_is_exact_in_fp32(fused):
-    check(fan(300, 5, 290).to("cuda"), (4, 2, 32, 32, None), torch.float32, 1e-5, fused=fused)
+@pytest.mark.parametrize("choice", ["triton", "torch"])
+def test_gpu_is_exact_in_fp32(choice):
+    check(fan(300, 5, 290).to("cuda"), (4, 2, 32, 32, None), torch.float32, 1e-5, kernels=Kernels(choice, "cuda"))
 
 
 @pytest.mark.gpu
