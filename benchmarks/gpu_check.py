@@ -14,7 +14,16 @@ def tests(bench: Bench) -> None:
     """`pytest -m gpu`. Most of its time goes on compiling, so several workers share the card."""
     workers = 0 if bench.toy else min(12, os.cpu_count() or 1)
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
-        flags = ["-m", "gpu", "-q", "--tb=short", "-n", str(workers), f"--junitxml={report.name}"]
+        flags = [
+            "-m",
+            "gpu",
+            "-q",
+            "--tb=short",
+            "--continue-on-collection-errors",
+            "-n",
+            str(workers),
+            f"--junitxml={report.name}",
+        ]
         status = subprocess.run([sys.executable, "-m", "pytest", *flags], cwd=ROOT, check=False).returncode
         cases = list(ElementTree.parse(report.name).iter("testcase"))
     failed = [case.get("name") for case in cases if any(child.tag in ("failure", "error") for child in case)]

@@ -139,6 +139,8 @@ class _Finished(BaseException):
 
 
 def _serve(side: Side, pipe: Connection, device: torch.device) -> None:
+    started: float
+
     def wait_for_turn() -> float:
         try:
             pipe.recv()

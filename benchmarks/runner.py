@@ -49,7 +49,7 @@ def main(command: str, table: str, description: str, limit_s: float) -> None:
         return
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, and so stops the running part
-    report = _stamp(device, flags.commit) | {"toy": flags.toy, "parts": {}}
+    report: dict[str, Any] = _stamp(device, flags.commit) | {"toy": flags.toy, "parts": {}}
     words = f"{'toy' if flags.toy else ''} {command} {report['hardware']} {report['date']}"
     path = flags.output_dir / f"{'-'.join(re.findall('[a-z0-9]+', words.lower()))}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,7 @@ def main(command: str, table: str, description: str, limit_s: float) -> None:
 
 
 def _find_parts(table: str) -> dict[str, Callable[[Bench], Any]]:
-    parts = {}
+    parts: dict[str, Callable[..., Any]] = {}
     for module in pkgutil.iter_modules([str(ROOT / "benchmarks")]):
         name = f"benchmarks.{module.name}"
         try:

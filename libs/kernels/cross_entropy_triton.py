@@ -99,7 +99,7 @@ def softmax_step(
 ) -> Tensor:
     """Returns each row's loss, and replaces logits: [rows, >= columns] by gains * (softmax - one-hot)."""
     rows, width = logits.shape
-    block, warps = _TILES[min(_TILES, key=lambda measured: abs(measured - width))]
+    block, warps = _TILES[min(_TILES, key=lambda listed: abs(listed - width))]
     while block >= 2 * width and warps > 1:
         block, warps = block // 2, warps // 2
 

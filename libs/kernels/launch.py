@@ -1,6 +1,7 @@
 """Runs a `@triton.jit` kernel where its tensors are: compiled on a GPU, in Triton's interpreter on a CPU."""
 
 import functools
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -33,11 +34,11 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def tuned(table: dict[int, tuple[int, ...]], columns: int) -> tuple[int, ...]:
-    """The launch settings measured for the nearest width. The first is rows, scaled to keep the tile's size."""
+def tile_for(table: Mapping[int, tuple[int, ...]], columns: int) -> tuple[int, ...]:
+    """The launch settings listed for the nearest width. The first is rows, scaled to keep the tile's size."""
     if columns in table:
         return table[columns]
-    nearest = min(table, key=lambda measured: max(measured / columns, columns / measured))
+    nearest = min(table, key=lambda listed: max(listed / columns, columns / listed))
     rows, *rest = table[nearest]
     return max(1, rows * nearest // columns), *rest
 

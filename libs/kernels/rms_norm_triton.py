@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.launch import as_rows, launch, multiprocessors, power_of_two, tuned
+from libs.kernels.launch import as_rows, launch, multiprocessors, power_of_two, tile_for
 from libs.kernels.op import custom_op
 
 # By a tile's columns: its rows, and warps. Then, for backward, pipeline stages and programs per multiprocessor.
@@ -93,7 +93,7 @@ def _forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
     x, residual = as_rows(x), None if residual is None else as_rows(residual)
     rows, width = x.shape
     columns = power_of_two(width)
-    tile_rows, warps = tuned(_FORWARD_TILES, columns)
+    tile_rows, warps = tile_for(_FORWARD_TILES, columns)
     launch(
         _forward_kernel, (-(-rows // tile_rows),),
         x, residual, weight.contiguous(), y, None if residual is None else total, rstd,
@@ -117,7 +117,7 @@ def _backward(
     dy, x, dtotal = as_rows(dy), as_rows(x), None if dtotal is None else as_rows(dtotal)
     rows, width = x.shape
     columns = power_of_two(width)
-    tile_rows, warps, stages, occupancy = tuned(_BACKWARD_TILES, columns)
+    tile_rows, warps, stages, occupancy = tile_for(_BACKWARD_TILES, columns)
     tile_bytes = tile_rows * columns * x.element_size() * (2 if dtotal is None else 3)
     stages = min(stages, 1 + _SHARED_MEMORY // tile_bytes)
     programs = min(-(-rows // tile_rows), occupancy * multiprocessors(x))

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.launch import launch, power_of_two, tuned
+from libs.kernels.launch import launch, power_of_two, tile_for
 from libs.kernels.op import custom_op
 
 # By the pairs in a head: the most heads in a tile, and warps.
@@ -19,7 +19,7 @@ _TILES = {32: (32, 2), 64: (16, 2)}
 
 @triton.jit
 def _cos_sin(angle):
-    """Half the instructions of tl.cos and tl.sin, whose slow path for huge angles also needs a stack."""
+    """One reduction serves both. tl.cos and tl.sin each do their own, with a slow path for huge angles."""
     turns = angle.to(tl.float64) * tl.full((), 0.15915494309189535, tl.float64)
     # Half of the angle, taken modulo a turn: within a right angle of zero, six Taylor terms give fp32.
     x = (turns - tl.floor(turns + 0.5)).to(tl.float32) * 3.141592653589793
@@ -91,7 +91,7 @@ def _rope(
     q, k = (_batched(x if x.stride(-1) == 1 else x.contiguous(), 2) for x in (q, k))
     batches, length, heads, head_dim = q.shape
     pairs = power_of_two(head_dim // 2)
-    rows, warps = tuned(_TILES, pairs)
+    rows, warps = tile_for(_TILES, pairs)
     # With under 8 heads in a tile, threads would be left with narrow loads.
     q_rows, k_rows = (min(rows, max(8, power_of_two(count))) for count in (heads, k.shape[2]))
     launch(

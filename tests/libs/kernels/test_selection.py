@@ -115,6 +115,16 @@ def test_a_broken_kernel_is_an_error_under_triton_and_one_warning_under_auto(fau
     assert ["Using PyTorch" in message for message in caplog.messages] == [True, True]  # one for each width
 
 
+def test_auto_leaves_an_operation_to_the_compiler_only_where_that_is_faster(monkeypatch):
+    auto, insisting = Kernels("auto"), Kernels("triton")
+    auto._triton = True  # as on a GPU
+    op = dataclasses.replace(swiglu.OP, triton=plain_swiglu, inductor_is_faster=True)
+    assert auto.pick(op, torch.float32, 8) is op.triton
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    assert auto.pick(op, torch.float32, 8) is op.pytorch
+    assert insisting.pick(op, torch.float32, 8) is op.triton
+
+
 def test_impossible_choices_are_refused():
     with pytest.raises(UserError, match="not one of auto, triton, torch"):
         Kernels("cuda")
