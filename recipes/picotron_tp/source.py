@@ -1,6 +1,7 @@
 """Where the model comes from (a named one, or --architecture), the data in its vocabulary, and its export."""
 
 import copy
+import json
 import logging
 import tempfile
 from collections.abc import Iterable
@@ -116,6 +117,8 @@ class Source:
                 stop_token_id=tokenizer.eot_id if tokenizer else None,
                 config_changes=self._changes,
             )
+        if tokenizer and not self.settings.pretrained and (mesh is None or mesh.is_main):
+            _suppress(folder, [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, self.config.vocab_size)])
 
     def _take_vocabulary(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.tokenizer, self.config.vocab_size = tokenizer, vocab_size
@@ -124,6 +127,15 @@ class Source:
             ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
             self._changes |= ids
             self.config.update(ids)
+
+
+def _suppress(folder: Path, ids: list[int]) -> None:
+    """Keep transformers from sampling ids that stand for no text."""
+    if ids:
+        file = folder / "generation_config.json"
+        generation = json.loads(file.read_text(encoding="utf-8")) | {"suppress_tokens": ids}
+        generation.pop("_from_model_config", None)  # It lets transformers prefer config.json.
+        file.write_text(json.dumps(generation) + "\n", encoding="utf-8")
 
 
 def _known_keys(architecture: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,14 @@ def test_the_default_preset_learns_and_exports_a_model_with_its_tokenizer(tmp_pa
     assert mean_loss(model, torch.tensor([tokenizer.encode("    return the value of the list")])) < 4
 
 
+def test_an_export_never_samples_an_id_that_the_tokenizer_lacks(tmp_path):
+    train_each(1, [[*TINY.split(), "--vocab_size", "512", "--train_steps", "1", "--output_dir", str(tmp_path)]])
+    sample = load_reference(tmp_path).generate(
+        torch.tensor([[10]]), do_sample=True, top_k=0, min_new_tokens=30, max_new_tokens=30
+    )
+    assert sample.max() < 257
+
+
 def test_an_early_checkpoint_is_exported_and_evaluated_without_the_training_data(tmp_path):
     for name, text in ("train", builtin_text()[:5000]), ("dev", builtin_text()[5000:5200]):
         (tmp_path / f"{name}.txt").write_text(text, encoding="utf-8")
