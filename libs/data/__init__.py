@@ -6,9 +6,11 @@ from libs.data.cache import cache_dir, cache_entry
 from libs.data.chat import ChatData, ChatOptions
 from libs.data.chat_batches import Examples
 from libs.data.chat_schemas import RecordError
+from libs.data.chat_template import ChatTemplate, read_template
 from libs.data.documents import Corpus, HubCorpus, corpora_of
 from libs.data.fineweb import prepare_lightgpt
 from libs.data.forest import Branch, Forest
+from libs.data.packing import pack
 from libs.data.records import BadRecords, Record, read_records
 from libs.data.sources import parse_sources
 from libs.data.text_files import read_json, read_text, read_yaml
@@ -26,6 +28,7 @@ __all__ = [
     "Branch",
     "ChatData",
     "ChatOptions",
+    "ChatTemplate",
     "Corpus",
     "Examples",
     "Forest",
@@ -42,12 +45,14 @@ __all__ = [
     "cache_entry",
     "corpora_of",
     "load_tokenizer",
+    "pack",
     "parse_sources",
     "prefetch",
     "prepare_folder",
     "prepare_lightgpt",
     "read_json",
     "read_records",
+    "read_template",
     "read_text",
     "read_yaml",
     "saved_tokenizer",

@@ -42,7 +42,7 @@ class TokenBatches:
         self.random_windows = random_windows and batching.shuffle
         sizes = [(len(stream) - 1) // batching.seq_len for stream in streams]
         self._order = Order(sizes, weights, seed=batching.seed, shuffle=batching.shuffle)
-        shares = weights and [f"{weight / sum(weights):.9g}" for weight in weights]
+        shares = [f"{weight / sum(weights):.9g}" for weight in weights] if weights else None
         identity = [[stream.fingerprint for stream in streams], shares]
         self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
 

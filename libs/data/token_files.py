@@ -182,7 +182,7 @@ class TokenStream:
         digest = hashlib.sha256()
         for file in files:
             digest.update(f"{file.tokens} {file.header.get('digest')}".encode())
-            digest.update(file.sample(max(_SAMPLES // len(files), 4), vocab_size).astype("<i8"))
+            digest.update(file.sample(max(_SAMPLES // len(files), 4), vocab_size).astype("<i8").tobytes())
         self._digest = digest.hexdigest()[:16]
 
     def __len__(self) -> int:

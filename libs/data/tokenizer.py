@@ -247,7 +247,7 @@ def _as_transformers(ranks: dict[bytes, int], pattern: str | None, special: dict
         if token[:cut] in ranks and token[cut:] in ranks
     ]
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pattern is not None))
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     if pattern:
         # To this library's regex engine, {1,3}+ repeats the group, and $ matches at every line's end.
         pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")

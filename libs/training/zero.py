@@ -204,7 +204,7 @@ class ZeroEngine(Engine):
             parameter.data = parameter.data.to(self.settings.compute_dtype)
             holder = nn.ParameterList([parameter])
             allocate(holder, self.mesh.device)
-            if self.mesh.is_main:
+            if self.mesh.is_main and not self.settings.dry_run:
                 value = self._whole(read, name).to(self.mesh.device)
                 parameter.detach().copy_(value)
                 if parameter.requires_grad and value.dtype != parameter.dtype and (parameter != value).any():
@@ -302,7 +302,7 @@ def _start_deepspeed(config: dict[str, Any], mesh: Mesh) -> Any:
     try:
         deepspeed.DeepSpeedConfig(config)
     except (ValueError, AssertionError, TypeError) as error:
-        details = getattr(error, "errors", list)()  # pydantic's, one for each key.
+        details: list[Any] = getattr(error, "errors", list)()  # pydantic's, one for each key.
         cause = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in details) or error
         raise UserError(f"DeepSpeed refuses the file given as --deepspeed_config: {cause}.") from None
     return deepspeed

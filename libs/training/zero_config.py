@@ -71,6 +71,8 @@ def zero_config(path: str | Path, settings: TrainSettings, mesh: Mesh) -> dict[s
 
     result.setdefault("communication_data_type", "fp32")
     accumulation = result.setdefault("data_types", {})
+    if accumulation.get("buffer_dtype", "fp32") not in ("fp32", "float32"):
+        file.refuse("data_types.buffer_dtype would round RoPE's frequencies, and so move every position. Remove it")
     if zero["stage"] > 1:
         accumulation.setdefault("grad_accum_dtype", "fp32")
     elif settings.dtype == "bfloat16" and accumulation.get("grad_accum_dtype") in ("fp32", "float32"):

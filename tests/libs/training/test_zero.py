@@ -208,6 +208,7 @@ def on_two(base, runs):
     for case in "123":
         engine = start(base, mesh, CASES[case], dtype="bfloat16", learning_rate=1e-5, weight_decay=0, adam_eps=1e-8)
         found["bf16", case] = {"first": dict(engine.weights()), **train(engine, [1, 2, 3, 4])}
+        found["buffers", case] = {buffer.dtype for buffer in engine.module.buffers() if buffer.is_floating_point()}
     with pytest.raises(UserError, match="reduce_bucket_sise") as error:
         start(base, mesh, {"stage": 2, "reduce_bucket_sise": 5})
     found["typo"] = str(error.value)
@@ -381,6 +382,12 @@ def test_bfloat16_keeps_fp32_masters_that_small_updates_move(two, base, expected
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stage", "123")
+def test_ropes_frequencies_stay_in_fp32_under_bfloat16(two, stage):
+    assert two[0]["buffers", stage] == {torch.float32}
+
+
+@pytest.mark.slow
 def test_gradients_can_be_watched_after_the_step(one):
     norm = torch.cat(list(one["gradients"].values())).norm()
     assert norm.item() == pytest.approx(one["norm"], rel=1e-5)
@@ -412,3 +419,22 @@ def test_every_stage_on_a_gpu_equals_a_plain_loop(base, runs, expected):
             np.testing.assert_allclose(found["whole"]["rows"], expected["rows"], rtol=1e-4)
         assert found["whole"]["rows"][0][0] == pytest.approx(expected["rows"][0][0], rel=2e-2)
         np.testing.assert_allclose(found["resumed"]["rows"], found["whole"]["rows"][2:], rtol=1e-2)
+
+
+def overflowing(base, device, zero):
+    """One step whose gradient overflows, and one that does not: each one's metrics, and whether the weights moved."""
+    engine, steps = start(base, Mesh.from_env(device), zero, dtype="float16"), []
+    for factor in (1e6, 1e-2):
+        before = dict(engine.weights())
+        engine.accumulate(batch_of(2, engine.mesh), lambda model, micro, factor=factor: factor * model(**micro))
+        metrics = engine.update()
+        steps.append((metrics, any(not torch.equal(weight, before[name]) for name, weight in engine.weights())))
+    return steps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", "23")
+def test_float16_skips_a_step_that_overflows_and_halves_its_scale(base, stage):
+    (first, first_moved), (second, second_moved) = on_ranks(1, overflowing, base, "cuda", CASES[stage])[0]
+    assert (first["loss_scale"], first["grad_norm"], first_moved) == (2**16, math.inf, False)
+    assert (second["loss_scale"], second_moved) == (2**15, True)

@@ -76,6 +76,7 @@ def test_values_that_agree_with_the_flags_are_accepted(resolve):
         ({"scheduler": {"params": {"warmup_num_steps": 5}}}, "--warmup_steps is 0"),
         ({"scheduler": {"params": {"warmup_type": "log"}}}, "warm-up is linear"),
         ({"gradient_cliping": 0.3}, "Write gradient_clipping"),
+        ({"data_types": {"buffer_dtype": "bf16"}}, "buffer_dtype would round"),
         ({"amp": {"enabled": True}}, '"amp" is not supported'),
         ({"zero_optimization": {}}, "stage is missing"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "nvme is not supported"),
