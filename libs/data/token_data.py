@@ -163,6 +163,8 @@ def _choose_tokenizer(
         tokenizer = train_bpe([content for content in train if isinstance(content, Corpus)], vocab_size)
     else:
         tokenizer = None if foreign else ByteTokenizer()
+        if tokenizer and (vocab_size or 0) > 2 * tokenizer.vocab_size:
+            logger.warning("The text is read as bytes, which use 257 of the %d ids. See --tokenizer.", vocab_size)
     if text and not tokenizer:
         raise UserError(
             f"{text[0].name}: is text, and must get the same ids as {(own + foreign)[0].path}. "

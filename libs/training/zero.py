@@ -316,6 +316,8 @@ def _save(path: str, state: dict[str, Any]) -> None:
     try:
         with open(path, "wb") as file:
             torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())  # Rank 0, which commits, may be on another machine.
     except RuntimeError as error:  # torch's zip writer hides the failed write behind an error of its own.
         hidden = error.__context__
         raise (hidden if isinstance(hidden, OSError) else OSError(errno.EIO, str(error), path)) from None

@@ -222,6 +222,12 @@ def test_the_cache_is_keyed_by_the_data_and_the_tokenizer(tmp_path, monkeypatch)
     assert all_ids(TokenData(path)) == [*b"cdcd cdcd", 256]
 
 
+def test_bytes_by_default_in_a_large_vocabulary_get_a_warning(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("words")
+    TokenData(tmp_path / "a.txt", vocab_size=50_304)
+    assert "use 257 of the 50304 ids" in caplog.text
+
+
 def test_no_path_means_the_built_in_text():
     data = TokenData(None)
     assert bytes(windows(data.batches(IN_ORDER)[0][1])[0]) == documents.builtin_text().encode()[:9]
