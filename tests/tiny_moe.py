@@ -81,7 +81,7 @@ def routing_of(reference, ids):
 
 
 def reference_balance(reference, branches):
-    """The DeepSeek-V2 paper's equations 23 to 25, summed over layers and examples."""
+    """DeepSeek's per-sequence balance loss written out, summed over layers and examples."""
     total = 0
     for branch in branches:
         for logits, _, chosen in routing_of(reference, branch.ids).values():

@@ -144,6 +144,21 @@ def test_recomputing_blocks_changes_no_gradient(compile, saved):
     assert_gradients_match(model, reference)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "olmoe"])
+def test_rope_is_right_at_position_8191_in_bf16(family, tmp_path):
+    """Only distances matter to RoPE. The first attention is compared, as rounding may change the routing after it."""
+    folder, outputs = save_tiny_moe(tmp_path, family, initializer_range=0.3), []
+    reference, model = load_reference(folder), load_moe(folder, dtype=torch.bfloat16)
+    for each in (reference, model):
+        each.model.layers[0].self_attn.register_forward_hook(lambda _, __, out: outputs.append(out[0]))
+    forest = Forest.of(BRANCHES[:1])
+    reference(forest.input_ids[None])
+    forest.position_ids.add_(8192 - len(forest))
+    with torch.autocast("cpu", torch.bfloat16):
+        model(forest)
+    assert_near(outputs[1], outputs[0], tolerance=0.03)
+
+
 def test_experts_stored_as_transformers_holds_them_load_too(saved, tmp_path):
     reference = load_reference(saved("qwen3_moe"))
     reference.save_pretrained(tmp_path, save_original_format=False)

@@ -7,6 +7,8 @@ from transformers import AutoTokenizer
 
 from tests.launch import load_recipe
 from tests.tiny_models import load_reference
+from tests.tiny_moe import save_tiny_moe
+from tests.tiny_tokenizer import CHATML, tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,21 @@ def test_after_training_with_weight_decay_and_a_merge_all_that_was_not_selected_
     torch.testing.assert_close(result, base | adapter, rtol=0, atol=0)
     assert not any(torch.equal(tensor, base[key]) for key, tensor in adapter.items())
     assert json.loads((merged / "config.json").read_text()) == json.loads((shop.base / "config.json").read_text())
+
+
+def test_a_merged_model_has_the_template_and_the_stop_token_that_training_taught(shop, tmp_path):
+    tokenizer = tiny_tokenizer(chat_template=None, eos_token="<|endoftext|>")
+    base, run, merged = (
+        save_tiny_moe(tmp_path / "base", tokenizer=tokenizer, eos_token_id=0),
+        tmp_path / "run",
+        tmp_path / "merged",
+    )
+    (tmp_path / "chat.jinja").write_text(CHATML)
+    flags = ["--base_model_path", base, "--chat_template", tmp_path / "chat.jinja", "--selection", "all"]
+    shop.train(run, *flags, "--train_steps", 1).ok()
+    shop.script("merge", "--adapter_dir", run, "--output_dir", merged).ok()
+    assert AutoTokenizer.from_pretrained(merged).chat_template == CHATML
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in load_reference(merged).generation_config.eos_token_id
 
 
 def test_merge_never_writes_into_a_used_folder(shop, finished):

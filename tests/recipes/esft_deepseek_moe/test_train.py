@@ -5,9 +5,11 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from libs.data import Branch
 from tests.launch import read_metrics
 from tests.tiny_models import assert_near, load_reference, save_tiny_model
-from tests.tiny_moe import save_tiny_moe
+from tests.tiny_moe import reference_balance, save_tiny_moe
+from tests.tiny_tokenizer import tiny_tokenizer
 
 SAME = ("--save_interval", 2, "--top_p", 0.4)
 
@@ -83,18 +85,26 @@ def test_ranks_with_nothing_to_train_save_resume_and_export(optimizer, shop, tmp
     assert_same_run(tmp_path / "spread", tmp_path / "alone")
 
 
-def test_general_data_is_mixed_in_but_never_scored_and_training_routers_log_a_balance_loss(shop, finished, tmp_path):
+def test_general_data_is_mixed_in_but_never_scored(shop, finished, tmp_path):
     flags = ["--general_weight", 0.5, "--train_non_expert_modules", "--train_shared_experts"]
-    result = shop.train(tmp_path, *SAME, *flags, "--balance_loss_weight", 0.5).json()
+    result = shop.train(tmp_path, *SAME, *flags).json()
     assert (tmp_path / "expert_scores.json").read_text() == (finished[0] / "expert_scores.json").read_text()
     assert result["general_loss_before"] == finished[1].json()["general_loss_before"]
     assert read_metrics(tmp_path, "tokens") != read_metrics(finished[0], "tokens")
-    # Two layers, each at 1 when routing is even and at 8 / 2 at worst.
-    assert [0.45 * 2 < loss < 0.5 * 2 * 4 for loss in read_metrics(tmp_path, "balance_loss")] == [True] * 4
     assert read_metrics(finished[0], "balance_loss") == []
     assert {"model.layers.1.mlp.gate.weight", "model.layers.1.mlp.shared_experts.up_proj.weight"} < adapter_of(
         tmp_path
     ).keys()
+
+
+def test_the_logged_balance_loss_is_the_formulas_mean_over_the_examples(shop, tmp_path):
+    flags = ["--selection", "all", "--train_non_expert_modules", "--balance_loss_weight", 0.3, "--train_steps", 1]
+    shop.train(tmp_path, *flags, "--val_set_size", 0, "--global_batch_size", 17).ok()
+    tokenizer = tiny_tokenizer()
+    texts = [tokenizer.apply_chat_template(turns, tokenize=False).rstrip() for turns in shop.conversations]
+    branches = [Branch(tokenizer.encode(text), None) for text in texts]
+    expected = 0.3 * reference_balance(load_reference(shop.base), branches).item() / 17
+    assert read_metrics(tmp_path, "balance_loss") == [pytest.approx(expected, rel=1e-5)]
 
 
 def test_the_original_command_line_trains_and_exports_the_best_step(shop, tmp_path):
