@@ -48,6 +48,25 @@ def test_rows_may_lie_over_2_to_the_31_elements_apart(name):
     assert_matches(*cases(shared_kernels("triton", "cpu"), 64)[name], *inputs, layout=far_apart)
 
 
+def test_the_loss_reaches_logits_past_2_to_the_31_elements(monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder
+
+    from libs.kernels import cross_entropy_triton, launch
+
+    rows, width = 2**20 + 1, 2048
+    memory = mmap.mmap(-1, 2 * rows * width, flags=mmap.MAP_PRIVATE)
+    logits = torch.frombuffer(memory, dtype=torch.float16).view(rows, width)
+    last = logits[-1].copy_(randn(width)).double()
+    # Only the last row's program runs: the interpreter would take hours over the others.
+    monkeypatch.setattr(cross_entropy_triton, "launch", lambda kernel, _, *a, **k: launch.launch(kernel, (1,), *a, **k))
+    monkeypatch.setattr(
+        interpreter_builder, "set_grid_idx", lambda *_: setattr(interpreter_builder, "grid_idx", (rows - 1, 0, 0))
+    )
+    losses = cross_entropy_triton.softmax_step(logits, torch.zeros(rows, dtype=torch.long), None, width, None, True)
+    assert error(losses[-1], -last.log_softmax(0)[0]) < 1e-5
+    assert error(logits[-1, 1:], last.softmax(0)[1:]) < 1e-3
+
+
 @pytest.mark.gpu
 def test_tensors_may_have_over_2_to_the_31_elements():
     from libs.kernels.cross_entropy_triton import softmax_step
