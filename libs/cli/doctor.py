@@ -15,6 +15,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -178,7 +179,7 @@ def _kernels(device: torch.device) -> Iterator[Check]:
 
 def _attention(dtype: torch.dtype, device: torch.device, share_prefixes: bool) -> str:
     """On a GPU, a row without branches takes flash attention, and one with them FlexAttention."""
-    branches = [Branch([0] * 100 + [token] * 100, [True] * 200) for token in (1, 2)]
+    branches = [Branch(np.repeat([0, token], 100), np.ones(200, bool)) for token in (1, 2)]
     forest = Forest.of(branches, share_prefixes=share_prefixes).to(device)
     index = torch.arange(len(forest), device=device)
     visible = (index <= index[:, None]) & (index[:, None] < forest.subtree_end)  # [queries, keys]

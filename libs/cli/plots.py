@@ -166,14 +166,14 @@ def _draw_chart(axes: Axes, chart: Chart, runs: Sequence[RunRecord]) -> None:
     axes.set_xlabel("step")
 
 
-def _tick_label(value: float, position: int) -> str:
+def _tick_label(value: float, position: float) -> str:
     for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= unit:
             return f"{value / unit:g}{suffix}"
     return f"{value:g}"
 
 
-def _small_tick_label(value: float, position: int) -> str:
+def _small_tick_label(value: float, position: float) -> str:
     return np.format_float_scientific(float(f"{value:g}"), trim="-", exp_digits=1) if value else "0"
 
 
