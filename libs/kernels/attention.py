@@ -46,13 +46,12 @@ class ForestAttention:
         subtree_end: Tensor,
         *,
         kernels: Kernels | None = None,
-        fused: bool = True,
     ) -> None:
         self._segments = segments
         self._position_ids = position_ids
         self._subtree_end = subtree_end
         self._kernels = kernels
-        self._fused = fused and position_ids.is_cuda
+        self._fused = position_ids.is_cuda
         self._positions = positions_of(segments)
         self._depth = int(self._positions.max()) + 1
         self._has_branches = bool((segments[:, 1] != segments[:, 2]).any())

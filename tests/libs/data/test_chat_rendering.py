@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
+from tokenizers import AddedToken
 
 from libs.data.chat_encoding import ChatEncoder
 from libs.data.chat_schemas import RecordError, parse_record
@@ -236,3 +237,24 @@ def test_published_templates_train_answers_only(name):
     trained = [run for runs in encode(chat("one?", "First.", "two?", "Second."), tokenizer)[1] for run in runs]
     reasoning = "<think>\n\n</think>\n\n" if name == "qwen3" else ""
     assert stop and trained == [f"{reasoning}First.{stop}", f"{reasoning}Second.{stop}"]
+
+
+def test_template_that_would_drop_a_result_or_a_second_call_is_refused():
+    calls = "{% for c in (m.tool_calls or [])[:1] %}{{ c.function | tojson }}{% endfor %}"
+    first_call_only = CHATML.replace("m.content + ", "m.content }}" + calls + "{{ ")
+    no_results = first_call_only.replace("m in messages", "m in messages if m.role != 'tool'")
+    messages = calling(CALL)
+    with pytest.raises(UserError, match="would drop this record's tool results"):
+        encode(messages, tiny_tokenizer(no_results))
+    messages[1]["tool_calls"].append({"name": "clock", "arguments": {}})
+    with pytest.raises(RecordError, match="drops its call of clock"):
+        encode(messages, tiny_tokenizer(first_call_only))
+
+
+def test_role_header_that_swallows_the_answers_leading_space_is_not_trained():
+    tokenizer = tiny_tokenizer(
+        "{% for m in messages %}{{ '<|answer|>' if m.role == 'assistant' else '' }}{{ m.content }}<|im_end|>"
+        "{% endfor %}{{ '<|answer|>' if add_generation_prompt else '' }}"
+    )
+    tokenizer.add_tokens([AddedToken("<|answer|>", rstrip=True, normalized=False)])
+    assert encode(chat("Hi", " Hello"), tokenizer)[1] == [["Hello<|im_end|>"]]
