@@ -41,7 +41,7 @@ class CausalLM(nn.Module):
         original = build_skeleton(config, trust_remote_code, ATTENTION_NAME)
         self.config = original.config
         self.dtype, self.seq_len, self.logit_scale = dtype, seq_len, findings.logit_scale
-        self._fused_attention = kernels.choice != "torch"
+        self.kernels = kernels
 
         names = {module: name for name, module in original.named_modules()}
         layers = (m for m in names if isinstance(m, nn.ModuleList) and len(m) == config.num_hidden_layers)
@@ -85,7 +85,7 @@ class CausalLM(nn.Module):
         With a `cache`, the forest is one sequence that continues those given before.
         """
         body, head = self.get_submodule(self._body_name), self.get_submodule(self.head_name)
-        row = Row(body, forest, self._fused_attention, cache)
+        row = Row(body, forest, self.kernels, cache)
         row.kept = forest.target_positions if output in ("loss", "logits") else None
         hidden = run_body(body, forest.input_ids, row, self.dtype)
         if output == "hidden":

@@ -49,7 +49,9 @@ def export_model(
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = _read_json(base.folder / "config.json") | (config_changes or {})
-    tied = (config_changes or {}).get("tie_word_embeddings")
+    tied = (config_changes or {}).get("tie_word_embeddings", getattr(base.config, "tie_word_embeddings", False))
+    if not tied and config.get("tie_word_embeddings"):  # The base's own head differs from its embedding.
+        config["tie_word_embeddings"] = False
     _write_weights(_with_unchanged(base, tensors, dtype, tied), folder)
     if dtype is not None:
         keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
@@ -123,7 +125,7 @@ def _merged(
 
 
 def _with_unchanged(
-    base: Pretrained, tensors: NamedTensors, dtype: torch.dtype | None, tied: bool | None
+    base: Pretrained, tensors: NamedTensors, dtype: torch.dtype | None, tied: bool
 ) -> Iterator[tuple[str, Tensor]]:
     written, usual = set(), base.dtype
     for name, tensor in tensors:

@@ -48,18 +48,14 @@ class KeyValueCache:
 class Row:
     """What the layers need to know about one forward pass. transformers hands it down as `row=`."""
 
-    def __init__(
-        self, body: nn.Module, forest: Forest, fused: bool = False, cache: KeyValueCache | None = None
-    ) -> None:
+    def __init__(self, body: nn.Module, forest: Forest, kernels: Kernels, cache: KeyValueCache | None = None) -> None:
         rotary = getattr(body, "rotary_emb", None)
         self.inv_freq: Any = getattr(rotary, "inv_freq", None)  # [head_dim / 2]
         self.rope_scale: float = getattr(rotary, "attention_scaling", 1.0)
         self.position_ids = forest.position_ids  # [tokens]
         self.kept: Tensor | None = None
         """The only positions whose final hidden state is wanted; None for all."""
-        self._attention = ForestAttention(
-            forest.segments, forest.position_ids, forest.subtree_end, fused=fused
-        )
+        self._attention = ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, kernels=kernels)
         self._cache = cache
         if cache is not None:
             self.position_ids = self.position_ids + cache.length
@@ -139,9 +135,7 @@ class Attention(nn.Module):
 
     def forward(self, hidden_states: Tensor, *_: Any, row: Row, **__: Any) -> tuple[Tensor, None]:
         x = hidden_states.squeeze(0)  # [tokens, d_model]
-        q, k, v = (
-            proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        q, k, v = (proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         if self.q_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         q, k = self.kernels.rope(

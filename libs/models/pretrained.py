@@ -3,6 +3,7 @@
 Nothing here builds a model or reads a whole file, so a rank pays only for the slices that it asks for.
 """
 
+import hashlib
 import json
 import logging
 import re
@@ -34,7 +35,7 @@ class Pretrained:
     def __init__(self, name: str | Path, trust_remote_code: bool = False, weights: bool = True) -> None:
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
-        self.folder = _resolve(self.name, trust_remote_code, weights)
+        self.folder = _resolve(self.name, weights)
         self.config = _load("AutoConfig", "config.json", self.folder, self.name, trust_remote_code)
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Each tensor's shape, by its name on disk."""
@@ -53,6 +54,13 @@ class Pretrained:
     @property
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
+
+    def fingerprint(self) -> str:
+        """Of each matrix's first row. A copy in a wider type, or in other files, has the same."""
+        digest = hashlib.sha256()
+        for name in sorted(name for name, shape in self.shapes.items() if len(shape) == 2):
+            digest.update(self.read(name, (slice(0, 1),)).bfloat16().float().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def dtype_of(self, name: str) -> torch.dtype:
         return self.read(name, (slice(0, 1),) if self.shapes[name] else ()).dtype
@@ -139,12 +147,12 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def _resolve(name: str, trust_remote_code: bool, weights: bool) -> Path:
+def _resolve(name: str, weights: bool) -> Path:
     folder = Path(name).expanduser()
     if not folder.exists():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise UserError(f"The model folder {name} does not exist.")
-        folder = _fetch(name, trust_remote_code, weights)
+        folder = _fetch(name, weights)
     if (folder / "config.json").is_file():
         return folder
     if (folder / "adapter_config.json").exists():
@@ -152,11 +160,12 @@ def _resolve(name: str, trust_remote_code: bool, weights: bool) -> Path:
     raise UserError(f"{name} is not a transformers model: that is a folder with a config.json.")
 
 
-def _fetch(name: str, trust_remote_code: bool, weights: bool) -> Path:
+def _fetch(name: str, weights: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    wanted = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-    wanted += ["model*.safetensors"] * weights + ["*.py"] * trust_remote_code
+    # Fetching a model's code runs none of it, and an export must carry it along.
+    wanted = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
+    wanted += ["model*.safetensors"] * weights
     patterns: dict[str, Any] = {
         "allow_patterns": wanted,
         "ignore_patterns": ["*/*.json", "*/*.txt", "*/*.model"],
@@ -164,7 +173,7 @@ def _fetch(name: str, trust_remote_code: bool, weights: bool) -> Path:
     # The cache comes first. A run then starts without the network, and resumes on the revision it began with.
     try:
         folder = Path(snapshot_download(name, local_files_only=True, **patterns))
-        if _is_complete(folder, weights) and not trust_remote_code:
+        if _is_complete(folder, weights):
             return folder
     except (OSError, ValueError):
         pass

@@ -33,6 +33,8 @@ _NARROW = {
     "shared_intermediate_size": 16,
     "shared_expert_intermediate_size": 16,
     "sliding_window": 5,
+    "window_size": 5,
+    "attention_window_size": 5,
     "attention_chunk_size": 5,
 }
 
@@ -53,7 +55,7 @@ def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager
 
     AttentionInterface.register(ATTENTION_NAME, transformers_attention)
     # Under `with torch.device("meta")` the buffers, RoPE's frequencies among them, would have no values.
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
             dtype=torch.float32,
@@ -93,10 +95,8 @@ def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
             swap_modules(patched, stand_ins, kernels)
             patched.config._attn_implementation = ATTENTION_NAME
             # Two tries, since rounding can tip a router's near-tie either way.
-            if not any(_packs_exactly(twin, patched) for _ in range(2)):
-                raise NotImplementedError(
-                    "its tokens mix in a way other than causal or sliding-window attention"
-                )
+            if not any(_packs_exactly(twin, patched, kernels) for _ in range(2)):
+                raise NotImplementedError("its tokens mix in a way other than causal or sliding-window attention")
             logit_scale = _logit_scale(_twin(config, trust_remote_code, for_head=True))
         except UserError:
             raise
@@ -167,15 +167,13 @@ def _match_modules(twin: Any, seq_len: int, kernels: Kernels) -> dict[str, type[
         parameter.mul_(4 if parameter.ndim > 1 else 1)
     input_ids = torch.randint(_VOCABULARY, (min(_TOKENS, seq_len),))
     position_ids = torch.arange(seq_len - len(input_ids), seq_len)
-    hooks = [
-        module.register_forward_hook(recorder(n), with_kwargs=True) for n, module in twin.named_modules()
-    ]
+    hooks = [module.register_forward_hook(recorder(n), with_kwargs=True) for n, module in twin.named_modules()]
     twin.train()(input_ids[None], position_ids=position_ids[None], use_cache=False)
     for hook in hooks:
         hook.remove()
 
     twin.config._attn_implementation = ATTENTION_NAME
-    row = Row(twin.base_model, Forest.of([_branch(input_ids)]))
+    row = Row(twin.base_model, Forest.of([_branch(input_ids)]), kernels)
     row.position_ids = position_ids
     matches = {}
     for name, (args, kwargs, output) in calls.items():
@@ -194,15 +192,15 @@ def _match_modules(twin: Any, seq_len: int, kernels: Kernels) -> dict[str, type[
     return matches
 
 
-def _packs_exactly(twin: Any, patched: Any) -> bool:
+def _packs_exactly(twin: Any, patched: Any, kernels: Kernels) -> bool:
     trunk, other, tail = torch.randint(_VOCABULARY, (3, _TOKENS))
     sequences = [trunk, other, torch.cat([trunk[:4], tail[4:]]), torch.cat([trunk[:7], tail[:3]])]
     forest = Forest.of([_branch(ids) for ids in sequences])
     body = patched.base_model
     try:
-        hidden = run_body(body, forest.input_ids, Row(body, forest), torch.float32)
-    except TypeError:  # It does not hand the row down to its attention.
-        return False
+        hidden = run_body(body, forest.input_ids, Row(body, forest, kernels), torch.float32)
+    except TypeError:
+        raise NotImplementedError("its blocks do not hand keyword arguments down to their attention") from None
     return all(
         _agree(hidden[on_branch], twin.base_model(ids[None], use_cache=False)[0][0], tolerance=2e-4)
         for ids, on_branch in zip(sequences, forest.branch_mask(), strict=True)

@@ -31,9 +31,10 @@ def require_trained_tokens(
     base: Pretrained,
     tokenizer: Any,
     token_ids: Collection[int],
+    stop_token_id: int | None,
     new_tokens: range = range(0),
 ) -> None:
-    """Refuse to teach `token_ids` through a frozen embedding or head in which they were never trained.
+    """Refuse a frozen embedding that was never trained on `token_ids`, or a frozen head on the stop token.
 
     Such a model cannot tell those tokens apart, so it never learns to end its turn.
     """
@@ -42,13 +43,15 @@ def require_trained_tokens(
             f"The chat template uses {', '.join(tokenizer.convert_ids_to_tokens(rowless))}, which {base.name} has in "
             "its tokenizer but not in its embedding. Add --smart_embedding, or use another --chat_template."
         )
-    for name in (model.embedding_name, model.head_name):
+    # A token that is only ever read, such as the start token, has an untrained row in any untied head.
+    written = [token for token in token_ids if token == stop_token_id]
+    for name, needed in ((model.embedding_name, token_ids), (model.head_name, written)):
         if any(parameter.requires_grad for parameter in model.get_submodule(name).parameters()):
             continue
         stored = base.stored_as(f"{name}.weight")[0]
-        known = [token for token in token_ids if token not in new_tokens]
+        known = [token for token in needed if token not in new_tokens]
         spare = [token for token in tokenizer.added_tokens_decoder if token not in new_tokens]
-        if untrained := [*_untrained(base, stored, known, spare), *(set(token_ids) & set(new_tokens))]:
+        if untrained := [*_untrained(base, stored, known, spare), *(set(needed) & set(new_tokens))]:
             both = ",".join(name.rpartition(".")[2] for name in (model.embedding_name, model.head_name))
             raise UserError(
                 f"The chat template uses {', '.join(tokenizer.convert_ids_to_tokens(untrained))}, which "

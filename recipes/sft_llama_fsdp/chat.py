@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from libs.data.chat_schemas import RecordError
+from libs.data import RecordError
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import generate

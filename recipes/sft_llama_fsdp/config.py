@@ -12,13 +12,12 @@ from libs.data import Batching, read_json
 from libs.errors import UserError
 from libs.models import Adapter, Lora
 from libs.parallel import Mesh, Sharding
-from libs.training import OriginalFlags, open_checkpoint
-from libs.training.chat_flags import ChatTrainSettings
+from libs.training import ChatTrainSettings, OriginalFlags, open_checkpoint
 
 logger = logging.getLogger(__name__)
 
 STRATEGIES = ("full_shard", "shard_grad_op", "hybrid_shard", "no_shard")
-_BUILTIN_TASK_STEPS = 12
+_BUILTIN_TASK_STEPS = 20
 _LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_targets")
 
 
@@ -123,10 +122,12 @@ class Nyt10Flags(OriginalFlags):
 class Settings(ChatTrainSettings):
     base_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A transformers model's folder, or its name on the Hugging Face Hub."""
+    base_fingerprint: str | None = None
+    """Refuse a base model with any other. A LoRA run records it, since its checkpoints hold no frozen weights."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     data_path: str | None = None
-    """Files, folders or globs; a.jsonl:0.7,b.jsonl:0.3 mixes by weight. Without it: 12 steps of a built-in task."""
+    """Files, folders or globs; a.jsonl:0.7,b.jsonl:0.3 mixes by weight. Without it: 20 steps of a built-in task."""
     relation_prompt: str = "listed"
     """How a relation record is asked: listed (it names the relations), short, or a text file of your own."""
     max_per_relation: PositiveInt | None = None
@@ -169,7 +170,7 @@ class Settings(ChatTrainSettings):
     not_stored = ChatTrainSettings.not_stored | {"eval_only"}
     free_on_resume = ChatTrainSettings.free_on_resume | {
         *("data_path", "relation_prompt", "trust_remote_code", "fsdp", "fsdp_wrap", "deepspeed_config"),
-        *("eval_micro_batch_size", "eval_only", "preview_tokens"),
+        *("eval_micro_batch_size", "eval_only", "preview_tokens", "base_fingerprint"),
     }
 
     @field_validator("fsdp")
@@ -193,10 +194,12 @@ class Settings(ChatTrainSettings):
         return self
 
     def unused(self) -> dict[str, str]:
+        evaluation = ["eval_micro_batch_size", "eval_iters", *["eval_interval"] * (self.eval_interval > 0)]
         rules = [
             (not self.lora_rank, _LORA_OPTIONS, "add --lora_rank"),
             (not self.fsdp, ["fsdp_wrap"], "it is for --fsdp"),
-            (not self.has_dev_data, ["eval_micro_batch_size", "eval_iters"], "add --dev_path or --val_set_size"),
+            (not self.has_dev_data, evaluation, "add --dev_path or --val_set_size"),
+            (bool(self.lora_rank or self.lora_adapter), ["export_dtype"], "an adapter is always float32"),
         ]
         return super().unused() | {name: why for applies, names, why in rules if applies for name in names}
 

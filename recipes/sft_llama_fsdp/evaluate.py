@@ -17,17 +17,12 @@ from rich.console import Console
 from rich.progress import track
 
 from config import Settings
-from libs.data import Batching, prefetch
-from libs.data.chat import ChatData
-from libs.data.chat_batches import Examples
-from libs.data.forest import Branch, Forest
-from libs.data.packing import pack
+from libs.data import Batching, Branch, ChatData, Examples, Forest, pack, prefetch
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM
 from libs.parallel import Mesh
-from libs.training import ComputeType, KernelChoice, choose_dtype, main
-from libs.training.chat_flags import ChatFlags
+from libs.training import ChatFlags, ComputeType, KernelChoice, choose_dtype, main
 from model import Source
 from relations import RelationTask, score, score_table
 
@@ -38,8 +33,8 @@ _EXAMPLES_AT_A_TIME = 32
 
 class EvaluateFlags(ChatFlags):
     checkpoint: str
-    """A run's folder, one of its checkpoints, an adapter, or any model's folder or Hub name. A run's own data flags
-    are the defaults."""
+    """A run's folder, one of its checkpoints, an adapter, or any model's folder or Hub name. A run's own --columns,
+    --last_turn_only, --overlong and --chat_template_kwargs are the defaults; --columns "" clears its mapping."""
     data_path: str
     """Files, folders or globs."""
     max_examples: PositiveInt | None = None
@@ -79,7 +74,7 @@ def evaluate(flags: EvaluateFlags) -> None:
         raise UserError(f"--relation_prompt would have no effect: {flags.data_path} is no relation file.")
     options = flags.chat_options(flags.data_path, seq_len=flags.seq_len or source.settings.seq_len)
     data = ChatData(options, source.tokenizer, convert=task)
-    examples = data.train
+    examples = data.train.head(len(data.train))  # Each once, whatever weights --data_path gives.
     if flags.max_examples and flags.max_examples < len(examples):
         sampled = replace(options, val_set_size=flags.max_examples)
         examples = ChatData(sampled, source.tokenizer, convert=task).dev or examples
@@ -118,6 +113,8 @@ def report(
         result = mean_loss(model, examples, batching, mesh)
         if task and found:
             gold, chosen = choose_relations(model, data, examples, task.labels, found.labels, batching, mesh)
+            if unscored := len(examples) - len(gold):
+                logger.warning("%d example(s) are cut short or about no relation, so F1 leaves them out.", unscored)
             result |= {"relation_examples": len(gold)} | score(gold, chosen)
     if mesh.is_main:
         if "micro_f1" in result:

@@ -1,15 +1,12 @@
 """Write any checkpoint as a transformers model, or as a LoRA adapter, merged into its base or not."""
 
 import logging
-import tempfile
-from pathlib import Path
 
 import torch
 
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.training import ExportType, Flags, main
-from libs.training.checkpoint import list_checkpoints
+from libs.training import ExportType, Flags, list_checkpoints, main, new_folder
 from model import Source
 
 logger = logging.getLogger(__name__)
@@ -31,30 +28,23 @@ class ExportFlags(Flags):
 
 
 def export(flags: ExportFlags) -> None:
-    target = Path(flags.output_dir).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"--output_dir {flags.output_dir} is not empty. Name a new folder.")
-    source = Source.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
-    if flags.merge and not source.lora:
-        raise UserError(f"--merge would have no effect: {flags.checkpoint} has no LoRA adapter.")
-    if flags.export_dtype and source.lora and not flags.merge:
-        raise UserError("--export_dtype would have no effect: an adapter is always float32. Add --merge.")
+    with new_folder(flags.output_dir) as folder:
+        source = Source.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+        if flags.merge and not source.lora:
+            raise UserError(f"--merge would have no effect: {flags.checkpoint} has no LoRA adapter.")
+        if flags.export_dtype and source.lora and not flags.merge:
+            raise UserError("--export_dtype would have no effect: an adapter is always float32. Add --merge.")
+        if source.run_dir and not (source.checkpoint or source.lora):
+            # A finished model has been rounded to its base's type. The run's last checkpoint has not.
+            ours = [found for found in list_checkpoints(source.run_dir) if "base_model" in found.settings]
+            source.checkpoint = ours[-1] if ours else None
 
-    if source.run_dir and not (source.checkpoint or source.lora):
-        # A finished model has been rounded to its base's type. The run's last checkpoint has not.
-        ours = [found for found in list_checkpoints(source.run_dir) if "base_model" in found.settings]
-        source.checkpoint = ours[-1] if ours else None
-
-    model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
-    weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
-    # Written beside the target and then renamed, so that half a model never passes for a whole one.
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        draft, stop = Path(scratch, "model"), source.template.stop_token_id
-        source.export(model, weights, draft, stop_token_id=stop, dtype=flags.export_dtype, merge=flags.merge)
+        model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
+        weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
+        stop = source.template.stop_token_id
+        source.export(model, weights, folder, stop_token_id=stop, dtype=flags.export_dtype, merge=flags.merge)
         if task := source.relation_task():
-            task.save(draft)
-        draft.replace(target)
+            task.save(folder)
     logger.info("Written to %s", flags.output_dir)
 
 

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from config import Settings
-from libs.data.chat import ChatData
-from libs.data.chat_template import ChatTemplate, read_template
+from libs.data import ChatData, ChatTemplate, read_template
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Adapter, CausalLM, Pretrained, add_lora, add_special_tokens, export_trained, weight_reader
 from libs.parallel import Mesh, allocate, fill
-from libs.training import Checkpoint, open_checkpoint
-from libs.training.run_file import RUN_FILE, read_run_file
+from libs.training import Checkpoint, Run, open_checkpoint, read_run_file
 from relations import RelationTask
 
 logger = logging.getLogger(__name__)
@@ -33,6 +31,14 @@ class Source:
         self.adapter = Adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
         self.base = Pretrained(settings.base_model, settings.trust_remote_code, weights)
+        if weights and (self.lora or settings.base_fingerprint):
+            fingerprint = self.base.fingerprint()
+            if settings.base_fingerprint not in (None, fingerprint):
+                raise UserError(
+                    f"{self.base.name} does not have the weights that this run was trained on: its fingerprint is "
+                    f"{fingerprint}, and the run's base_fingerprint is {settings.base_fingerprint}. Restore them."
+                )
+            self.settings = settings.model_copy(update={"base_fingerprint": fingerprint})
         self.tokenizer = self.base.tokenizer()
         known = len(self.tokenizer)
         if self.adapter:
@@ -55,6 +61,20 @@ class Source:
         """The folder that training wrote, if there was one."""
 
     @classmethod
+    def of_run(cls, run: Run[Settings]) -> "Source":
+        """Holds the run to the base model that it began with, and records which that is."""
+        settings, earlier = run.settings, {}
+        if not run.fresh:
+            earlier = read_run_file(run.folder)[0]
+        elif settings.init_from:
+            earlier = open_checkpoint(settings.init_from).settings
+        fingerprint = settings.base_fingerprint or earlier.get("base_fingerprint")
+        with run.mesh.main_first():  # One rank downloads.
+            source = cls(settings.model_copy(update={"base_fingerprint": fingerprint}))
+        run.settings = source.settings
+        return source
+
+    @classmethod
     def open(cls, path: str, base_model: str | None = None, trust_remote_code: bool = False) -> "Source":
         """A model's folder or Hub name, an adapter, a checkpoint, or an unfinished run at its newest checkpoint."""
         folder = Path(path).expanduser()
@@ -71,8 +91,8 @@ class Source:
         given["base_model"] = path if is_model else base_model or Adapter(folder).base_name
         # The folder has the result of these flags, and no longer needs the files that they name.
         given |= {"lora_adapter": None if is_model else str(folder), "lora_rank": 0}
-        given |= {"chat_template": None, "smart_embedding": False}
-        stored = read_run_file(folder)[0] if (folder / RUN_FILE).exists() else {}
+        given |= {"chat_template": None, "smart_embedding": False} | ({"base_fingerprint": None} if is_model else {})
+        stored = read_run_file(folder)[0] if (folder / "run.yaml").exists() else {}
         known = {name: value for name, value in stored.items() if name in Settings.model_fields}
         source = cls(Settings(**known | given))
         source.run_dir = folder if folder.exists() else None

@@ -9,12 +9,11 @@ from typing import Any
 
 from config import Settings
 from evaluate import evaluate_held_out
-from libs.data.chat import ChatData
+from libs.data import ChatData
 from libs.kernels import Kernels
 from libs.models import CausalLM, generate, require_trained_tokens
 from libs.parallel import Mesh, data_parallel, fill, optimize_blocks
-from libs.training import Engine, Run, Schedule, TorchEngine, build_optimizer, main
-from libs.training.zero import ZeroEngine, zero_config
+from libs.training import Engine, Run, Schedule, TorchEngine, ZeroEngine, build_optimizer, main, zero_config
 from model import Read, Source
 
 logger = logging.getLogger(__name__)
@@ -26,13 +25,12 @@ def train(settings: Settings) -> None:
         return evaluate_held_out(settings, mesh)
 
     with Run(settings, mesh) as run:
+        source = Source.of_run(run)
         settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
         zero = zero_config(settings.deepspeed_file, settings, mesh) if settings.deepspeed_file else None
 
-        with mesh.main_first():  # One rank downloads.
-            source = Source(settings)
         # Only shapes so far. Each rank reads its own slices once the engine has decided what they are.
         model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
         logger.info("model: %s", model.describe())
@@ -41,7 +39,8 @@ def train(settings: Settings) -> None:
         logger.info("%s", data.summary())
         batches, _ = data.batches(settings.batching(mesh))
         dev_batches = data.dev.batches(settings.dev_batching(mesh)) if data.dev else None
-        require_trained_tokens(model, source.base, source.tokenizer, data.template_token_ids, source.new_tokens)
+        token_ids, stop = data.template_token_ids, data.stop_token_id
+        require_trained_tokens(model, source.base, source.tokenizer, token_ids, stop, source.new_tokens)
 
         flops_per_token = model.flops_per_token()
         engine = build_engine(model, read, zero, settings, mesh)
@@ -64,7 +63,7 @@ def train(settings: Settings) -> None:
             preview("After", model, data, settings.preview_tokens, mesh)
         with run.finish() as folder:
             weights = engine.weights()  # Gathered one tensor at a time.
-            source.export(model, weights, folder, mesh, stop_token_id=data.stop_token_id, dtype=settings.export_dtype)
+            source.export(model, weights, folder, mesh, stop_token_id=stop, dtype=settings.export_dtype)
             if task and mesh.is_main:
                 task.save(folder)
 

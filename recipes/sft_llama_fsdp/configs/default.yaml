@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct on a laptop. With no --data_path it learns, for 12 steps, to write a function's docstring;
+# SmolLM2-135M-Instruct on a laptop. With no --data_path it learns, for 20 steps, to write a function's docstring;
 # with one, it trains for an epoch. For a model of billions of parameters, start from llama3_8b instead.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 2048

@@ -90,14 +90,21 @@ def test_a_misspelt_target_is_refused_even_beside_a_good_one(tmp_path):
 @pytest.mark.parametrize("untrain", [lambda table: table[1:3].mul_(1e-6), lambda table: table[1].copy_(table[2])])
 def test_lora_that_leaves_untrained_template_tokens_frozen_is_refused(tmp_path, untrain):
     folder, tokenizer = save_tiny_model(tmp_path, "mistral"), tiny_tokenizer()
-    require_trained_tokens(load_patched(folder, Lora(4, 8)), Pretrained(folder), tokenizer, [1, 2])
+    require_trained_tokens(load_patched(folder, Lora(4, 8)), Pretrained(folder), tokenizer, [1, 2], 2)
     tensors = load_file(folder / "model.safetensors")
     untrain(tensors["lm_head.weight"])
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(UserError, match=r"<\|im_start\|>, <\|im_end\|>.*all-linear,embed_tokens,lm_head"):
-        require_trained_tokens(load_patched(folder, Lora(4, 8)), Pretrained(folder), tokenizer, [1, 2])
+    with pytest.raises(UserError, match=r"uses <\|im_end\|>, which.*all-linear,embed_tokens,lm_head"):
+        require_trained_tokens(load_patched(folder, Lora(4, 8)), Pretrained(folder), tokenizer, [1, 2], 2)
+    require_trained_tokens(
+        load_patched(folder, Lora(4, 8)), Pretrained(folder), tokenizer, [0, 1], 0
+    )  # 1 is only read.
+    untrain(tensors["model.embed_tokens.weight"])
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"uses <\|im_start\|>, which"):
+        require_trained_tokens(load_patched(folder, Lora(4, 8)), Pretrained(folder), tokenizer, [0, 1], 0)
     for lora in (None, Lora(4, 8, targets=EVERYTHING)):
-        require_trained_tokens(load_patched(folder, lora), Pretrained(folder), tokenizer, [1, 2])
+        require_trained_tokens(load_patched(folder, lora), Pretrained(folder), tokenizer, [1, 2], 2)
 
 
 @pytest.mark.parametrize("lora", [None, Lora(4, 8), Lora(4, 8, targets=EVERYTHING)])

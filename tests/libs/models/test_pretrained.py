@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import CausalLM, Pretrained, weight_reader
+from libs.models import CausalLM, Pretrained, export_model, weight_reader
 from libs.parallel import Mesh, data_parallel, fill, whole
 from tests.launch import on_ranks
 from tests.tiny_models import load_patched, save_tiny_model, tiny_model
@@ -55,6 +55,8 @@ def test_a_tied_weight_loads_under_either_name_and_is_untied_if_the_two_differ(t
     save_file(tensors | {"lm_head.weight": table, "model.embed_tokens.weight": -table}, path)
     model = load_patched(tmp_path)
     assert torch.equal(model.lm_head.weight, table) and torch.equal(model.model.embed_tokens.weight, -table)
+    export_model(Pretrained(tmp_path), [], tmp_path / "out")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"] is False
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_sharded_lora_equals_pefts_plain_loop(tmp_path, run_flags, engine):
 
 
 @slow
-def test_adafactor_and_muon_give_one_processs_result_when_sharded(tmp_path, inputs):
+def test_adafactor_and_muon_give_the_single_process_result_when_sharded(tmp_path, inputs):
     for ranks in (1, 3):
         runs = [{"optimizer": name, "output_dir": tmp_path / f"{name}{ranks}"} for name in ("adafactor", "muon")]
         runs[0]["adam_eps"] = None

@@ -45,7 +45,7 @@ def test_the_default_preset_learns_the_builtin_task_and_shows_an_answer_before_a
     assert log.startswith("kernels:") and "Sharing prefixes saves" in log
     assert log.index("Before training") < log.index("step 0  eval_loss") < log.index("After training")
     before = float(log.split("step 0  eval_loss ")[1].split()[0])
-    assert len(read_metrics(tmp_path)) == 12 and read_metrics(tmp_path, "eval_loss")[0] < before - 0.5
+    assert len(read_metrics(tmp_path)) == 20 and read_metrics(tmp_path, "eval_loss")[0] < before - 0.5
     assert (tmp_path / "finished").exists()
 
 
@@ -60,6 +60,19 @@ def test_stopping_and_evaluating_leave_a_run_with_dropout_bit_for_bit_the_same(t
     # transformers loads an adapter's folder with its base, and with dropout off.
     expected = mean_loss(AutoModelForCausalLM.from_pretrained(parts), conversations()).item()
     assert read_metrics(parts, "eval_loss")[-1] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_lora_run_refuses_a_base_model_whose_weights_have_changed(train, tmp_path):
+    flags = {"base_model": save_tiny_model(tmp_path / "base"), "lora_rank": 2}
+    run = train(stop_after_steps=1, **flags)
+    save_tiny_model(tmp_path / "base", seed=1)
+    for use in (
+        lambda: train(**flags),
+        lambda: train("branch", init_from=run, **flags),
+        lambda: call("export", checkpoint=run, output_dir=tmp_path / "merged", merge=True),
+    ):
+        with pytest.raises(UserError, match="does not have the weights that this run was trained on"):
+            use()
 
 
 def test_each_epoch_visits_every_example_once_in_a_new_order(train):
@@ -117,6 +130,8 @@ def test_a_bad_record_is_one_message_with_its_line_or_is_skipped_and_counted(inp
     [
         ({"seq_len": 8}, "nothing to train on.*longer than --seq_len 8"),
         ({"lora_dropout": 0.1}, "add --lora_rank"),
+        ({"lora_rank": 2, "export_dtype": "float16"}, "an adapter is always float32"),
+        ({"eval_interval": 5}, "add --dev_path or --val_set_size"),
         ({"fsdp": "full_shard", "deepspeed_config": "zero2"}, "exclude each other"),
         ({"fsdp": "full_shard no_shard"}, "give one of full_shard"),
         ({"fsdp_wrap": "GPT2Block"}, "no GPT2Block.*LlamaDecoderLayer"),
