@@ -6,8 +6,6 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# DeepSpeed builds an extension with the ninja that is in the environment.
-export PATH := $(CURDIR)/$(BIN):$(PATH)
 # A machine with no network cannot make an environment, so gpu-check takes the Python that is there.
 OFFLINE_PYTHON := $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
 

@@ -134,6 +134,7 @@ class Mesh:
         yield
         if self.is_main:
             self.barrier()
+        self.barrier()  # Other machines may have caches of their own to fill, and NCCL would not wait that long.
 
     @cached_property
     def _root(self) -> DeviceMesh:

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
+from libs.data.cache import flush_to_disk
 from libs.errors import UserError
-from libs.training.run_file import check_format_version, make_durable, write_atomically
+from libs.training.run_file import check_format_version, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,18 @@ class Checkpoint:
         from libs.training.zero_checkpoint import read_weights
 
         return read_weights(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
+
+    def require_shapes(self, stored: Mapping[str, Size], wanted: Mapping[str, Size]) -> None:
+        """Refuses to load into a model whose trained parameters are not the stored ones."""
+        for name in sorted(wanted.keys() | stored.keys()):
+            if wanted.get(name) != stored.get(name):
+                here, there = (
+                    f"has shape {list(s[name])}" if name in s else "is not trained" for s in (wanted, stored)
+                )
+                raise UserError(
+                    f"{self.path} is of another model: {name} {there} there, and {here} here. "
+                    "Give the settings in that run's run.yaml."
+                )
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
@@ -98,7 +111,7 @@ def commit(
     """Make the draft of `step`, whose files every rank has finished, durable and then visible."""
     draft, final = draft_folder(run_dir, step), run_dir / CHECKPOINTS / f"step-{step}"
     for path in draft.rglob("*"):
-        make_durable(path)
+        flush_to_disk(path)
     manifest = {
         "format_version": _FORMAT_VERSION,
         "step": step,
@@ -113,7 +126,7 @@ def commit(
         names = (final.with_name(f"{final.name}.damaged{count or ''}") for count in range(1000))
         final.rename(next(name for name in names if not name.exists()))
     draft.rename(final)
-    make_durable(final.parent)
+    flush_to_disk(final.parent)
 
 
 def prune(run_dir: Path, keep: int, pinned_step: int | None) -> None:

@@ -76,6 +76,8 @@ class Run(Generic[S]):
         if finished:
             logger.info("%s is finished, so there is nothing to do. To train on, use --init_from.", self.folder)
             raise SystemExit(0)
+        self._signals.catch_warning()
+        self._cleanup.callback(self._signals.restore)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -136,8 +138,7 @@ class Run(Generic[S]):
         self._saver = Saver(engine, self.folder, schedule.last_stable_step)
         peak = peak_flops(mesh.device, settings.compute_dtype)
         self._peak_tokens_per_s = peak * mesh.world_size / flops_per_token if peak and flops_per_token else None
-        self._signals.install(speaks=mesh.is_main)
-        self._cleanup.callback(self._signals.restore)
+        self._signals.catch_all(speaks=mesh.is_main)
 
         self._step_started = time.perf_counter()
         for self._step, self._batch in zip(remaining, prefetch(batches, remaining, mesh.device), strict=True):

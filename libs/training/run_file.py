@@ -1,7 +1,6 @@
 """run.yaml: every resolved setting of a run, and a stamp of what it ran on."""
 
 import functools
-import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from libs.data.cache import flush_to_disk
 from libs.data.text_files import read_yaml
 from libs.errors import UserError
 
@@ -64,15 +64,6 @@ def write_atomically(file: Path, text: str) -> None:
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(file)) from None
-    make_durable(draft)
+    flush_to_disk(draft)
     draft.replace(file)
-    make_durable(file.parent)
-
-
-def make_durable(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's list of names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    flush_to_disk(file.parent)

@@ -12,15 +12,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from libs.data.cache import flush_to_disk
 from libs.errors import UserError
 from libs.training.checkpoint import CHECKPOINTS, list_checkpoints
-from libs.training.run_file import RUN_FILE, make_durable, read_run_file, write_atomically
+from libs.training.run_file import RUN_FILE, read_run_file, write_atomically
 from libs.training.settings import TrainSettings
 
 METRICS_FILE = "metrics.jsonl"
 FINISHED_FILE = "finished"
 _STAGING = ".export.partial"
-_RESULTS = ("model.pt", "*.safetensors", "config.json", "adapter_config.json", CHECKPOINTS, FINISHED_FILE)
+# What a run would write over, in a folder that is not yet its own.
+_RESULTS: tuple[str, ...] = ("model.pt", "*.safetensors", "config.json", "adapter_config.json", "tokenizer_config.json")
+_RESULTS += (
+    "tokenizer.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "result.json",
+    CHECKPOINTS,
+    FINISHED_FILE,
+)
 
 
 class RunFolder:
@@ -32,7 +42,9 @@ class RunFolder:
         self._created = not path.exists()
         if path.exists() and not path.is_dir():
             raise UserError(f"--output_dir {path} is a file. Name a folder.")
-        if not (path / RUN_FILE).exists():
+        if (path / RUN_FILE).exists():
+            read_run_file(path)  # Refuses one that Ladle did not write.
+        else:
             found = [file.name for pattern in _RESULTS for file in path.glob(pattern)]
             found += [METRICS_FILE] if _size(path / METRICS_FILE) else []
             if found:
@@ -93,10 +105,10 @@ def publish(run_dir: Path) -> list[Path]:
     for file in sorted(path for path in staging.rglob("*") if path.is_file()):
         target = run_dir / file.relative_to(staging)
         target.parent.mkdir(parents=True, exist_ok=True)
-        make_durable(file)
+        flush_to_disk(file)
         published.append(file.replace(target))
     shutil.rmtree(staging)
-    make_durable(run_dir)
+    flush_to_disk(run_dir)
     write_atomically(run_dir / FINISHED_FILE, "")
     return published
 

@@ -149,14 +149,9 @@ def _state_views(parallel: ParallelModel, name: str, parameter: Tensor, key: str
 def _check_fit(
     parallel: ParallelModel, wanted: dict[str, Tensor], stored: dict[str, torch.Size], checkpoint: Checkpoint
 ) -> None:
-    shapes = {k: v for part in parallel.mesh.gather({k: t.shape for k, t in wanted.items()}) for k, v in part.items()}
-    for key in sorted(shapes.keys() | stored.keys()):
-        if shapes.get(key) != stored.get(key):
-            here, there = (f"has shape {list(s[key])}" if key in s else "is not trained" for s in (shapes, stored))
-            raise UserError(
-                f"{checkpoint.path} is of another model: {key.removeprefix('model/')} {there} there, and {here} here. "
-                "Give the settings in that run's run.yaml."
-            )
+    parts = parallel.mesh.gather({key.removeprefix("model/"): tensor.shape for key, tensor in wanted.items()})
+    shapes = {name: shape for part in parts for name, shape in part.items()}
+    checkpoint.require_shapes({key.removeprefix("model/"): shape for key, shape in stored.items()}, shapes)
 
 
 def _load(state: dict[str, Tensor], folder: Path, metadata: Any) -> None:

@@ -6,20 +6,27 @@ import threading
 from types import FrameType
 from typing import Any
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-
 
 class StopSignals:
-    """While installed, SIGTERM, SIGUSR1 and a first Ctrl-C only set `received`."""
+    """Signals that only set `received`, for the loop to act on."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self._previous: dict[signal.Signals, Any] = {}
+        self._speaks = False
 
-    def install(self, speaks: bool) -> None:
+    def catch_warning(self) -> None:
+        """Slurm's warning may come while the model loads. The job must then still end as one to requeue."""
+        self._catch(signal.SIGUSR1)
+
+    def catch_all(self, speaks: bool) -> None:
+        """Until there are steps to save, SIGTERM and Ctrl-C end the process as they usually do."""
         self._speaks = speaks
+        self._catch(signal.SIGTERM, signal.SIGINT)
+
+    def _catch(self, *numbers: signal.Signals) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            self._previous |= {number: signal.signal(number, self._handle) for number in numbers}
 
     def restore(self) -> None:
         for number, handler in self._previous.items():

@@ -256,14 +256,7 @@ class ZeroEngine(Engine):
                 self._gradients[flat] = master.grad
 
     def _check_fit(self, stored: dict[str, torch.Size], checkpoint: Checkpoint) -> None:
-        ours = {name: self._shapes[name] for name in self._trained}
-        for name in sorted(ours.keys() | stored.keys()):
-            if ours.get(name) != stored.get(name):
-                here, there = (f"has shape {list(s[name])}" if name in s else "is not trained" for s in (ours, stored))
-                raise UserError(
-                    f"{checkpoint.path} is of another model: {name} {there} there, and {here} here. "
-                    "Give the settings in that run's run.yaml."
-                )
+        checkpoint.require_shapes(stored, {name: self._shapes[name] for name in self._trained})
 
 
 def _with_bucket_sizes(config: dict[str, Any], shapes: dict[str, torch.Size]) -> dict[str, Any]:

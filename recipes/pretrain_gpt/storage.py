@@ -83,6 +83,16 @@ def open_model(location: str | Path) -> StoredModel:
     return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir)
 
 
+def require_same_tokenizer(init_from: str, tokenizer: Tokenizer | None, trust_remote_code: bool) -> None:
+    """Two vocabularies of one size fit the same embedding, and nothing else would show that its rows differ."""
+    if tokenizer is None or Path(init_from).is_file():
+        return
+    folder = open_checkpoint(init_from).run_dir
+    earlier = saved_tokenizer(folder, trust_remote_code)
+    if earlier and earlier.signature != tokenizer.signature:
+        raise UserError(f"--init_from {init_from} was trained with another tokenizer. Give --tokenizer {folder}.")
+
+
 def _open_own(folder: Path) -> StoredModel:
     try:
         values = read_json(folder / _CONFIG)

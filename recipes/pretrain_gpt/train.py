@@ -14,21 +14,23 @@ from libs.training import Run, Schedule, TorchEngine, build_optimizer, main
 from model import GPT
 from originals import import_original
 from sample import sample_text
-from storage import open_model, save_model
+from storage import open_model, require_same_tokenizer, save_model
 
 logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
     mesh = Mesh.from_env(settings.device)
-    kernels = Kernels(settings.kernels, mesh.device)
 
     with Run(settings, mesh) as run:  # Takes the folder. If a run is in it already, this one continues it.
         settings = run.settings
+        kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
 
         with mesh.main_first():
             data = load_data(settings)
+        if run.fresh and settings.init_from:
+            require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
         batches, dev_batches = data.batches(settings.batching(mesh), random_windows=settings.random_windows)
         logger.info("data: %s", data.summary())
 

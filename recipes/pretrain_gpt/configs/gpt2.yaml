@@ -1,5 +1,5 @@
 # GPT-2's smallest model (124M) with GPT-3's optimizer settings: half a million tokens a step, 10 billion in all.
-# The tokenizer is r50k_base unless --tokenizer or --vocab_size says otherwise.
+# The tokenizer is r50k_base. With --vocab_size, as for a headerless file, there is none unless you name one.
 architecture: gpt2
 num_layers: 12
 d_model: 768

@@ -100,7 +100,18 @@ def test_out_of_memory_is_one_message_that_names_the_flags(train, tmp_path):
     assert "--micro_batch_size" in train(tmp_path, before=at_update(1, lambda engine: torch.empty(2**60))).refusal()
 
 
-def test_a_folder_with_someone_elses_model_is_refused_untouched(train, tmp_path):
-    (tmp_path / "model.pt").write_text("precious")
-    assert "model.pt" in train(tmp_path).refusal()
-    assert os.listdir(tmp_path) == ["model.pt"]
+@pytest.mark.parametrize("name", ["model.pt", "tokenizer.json", "run.yaml"])
+def test_a_folder_with_someone_elses_model_is_refused_untouched(train, tmp_path, name):
+    (tmp_path / name).write_text("precious")
+    assert name in train(tmp_path).refusal()
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_slurms_warning_before_the_first_step_still_ends_in_a_save(train, tmp_path):
+    def warn_while_loading():
+        from libs.data import TokenData
+
+        TokenData.summary = lambda data: signal.raise_signal(signal.SIGUSR1)
+
+    train(tmp_path, before=warn_while_loading).ok()
+    assert os.listdir(tmp_path / "checkpoints") == ["step-1"]

@@ -230,3 +230,21 @@ def test_trackers_and_the_profiler_get_the_run_and_wandb_continues_it(train, tmp
     assert not [path for path in run.rglob("*") if path.is_file() and b"secretsecret" in path.read_bytes()]
     assert json.loads((run / "profile/trace.json").read_text())["traceEvents"]
     assert len((run / "profile/top.txt").read_text().splitlines()) == 11
+
+
+def test_each_step_and_rank_draws_its_own_dropout(train, tmp_path):
+    def print_a_draw():
+        from libs.training import TorchEngine
+
+        accumulate = TorchEngine.accumulate
+        TorchEngine.accumulate = lambda *args: (os.write(1, b"%f\n" % torch.rand(()).item()), accumulate(*args))
+
+    assert len(set(train(tmp_path, "--train_steps", 2, before=print_a_draw, nproc=2).ok().stdout.split())) == 4
+
+
+def test_init_from_refuses_another_tokenizer_of_the_same_size(train, text, tmp_path):
+    (tmp_path / "other.txt").write_text("The quick brown foxes weren't there, were they? " * 40)
+    train(tmp_path / "first", "--tokenizer", "bpe", "--vocab_size", 270).ok()
+    flags = ["--init_from", tmp_path / "first", "--init_mode", "weights", "--train_path", tmp_path / "other.txt"]
+    assert "another tokenizer" in train(tmp_path / "next", *flags, "--tokenizer", "bpe", "--vocab_size", 270).refusal()
+    train(tmp_path / "next", *flags, "--tokenizer", tmp_path / "first").ok()
