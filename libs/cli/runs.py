@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from libs.errors import UserError
-from libs.models import ExpertConfig, ExpertScores
-from libs.models.moe_adapter import CONFIG_FILE
+from libs.models import ExpertAdapter, ExpertConfig, ExpertScores
 from libs.models.moe_selection import ScoreFunction
 from libs.training.metrics import read_metrics
 from libs.training.run_file import RUN_FILE, read_run_file
@@ -84,7 +83,9 @@ def _read_run(folder: Path, name: str) -> RunRecord:
 
 
 def _read_experts(folder: Path, settings: dict[str, Any]) -> Experts | None:
-    if not ((folder / _SCORES_FILE).exists() and (folder / CONFIG_FILE).exists()):
+    if not ((folder / _SCORES_FILE).exists() and (folder / ExpertAdapter.CONFIG_FILE).exists()):
         return None
     function: ScoreFunction = "gate" if settings.get("score_function") == "gate" else "token"
-    return Experts(ExpertScores.read(folder / _SCORES_FILE), function, ExpertConfig.read(folder / CONFIG_FILE))
+    return Experts(
+        ExpertScores.read(folder / _SCORES_FILE), function, ExpertConfig.read(folder / ExpertAdapter.CONFIG_FILE)
+    )

@@ -65,9 +65,7 @@ class Order:
         for source, share in enumerate(self._shares):
             # Of the first n draws that get this far, this source takes round(n * share).
             top, bottom = 2 * share.numerator, 2 * share.denominator
-            taken = np.array(
-                [(n * top + share.denominator) // bottom for n in range(start, start + len(left) + 1)]
-            )
+            taken = np.array([(n * top + share.denominator) // bottom for n in range(start, start + len(left) + 1)])
             here = np.diff(taken) > 0
             sources[left[here]] = source
             indices[left[here]] = self._visit(taken[:-1][here], self.sizes[source], stream=source)

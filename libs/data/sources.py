@@ -44,9 +44,7 @@ def parse_sources(sources: str | Path | Sequence[str | Path]) -> list[Source]:
         raise UserError("The data path is empty. Name a file, a folder or a glob.")
     unweighted = [source.name for source in found if source.weight is None]
     if 0 < len(unweighted) < len(found):
-        raise UserError(
-            f"{unweighted[0]}: has no weight, though other sources do. Write {unweighted[0]}:WEIGHT."
-        )
+        raise UserError(f"{unweighted[0]}: has no weight, though other sources do. Write {unweighted[0]}:WEIGHT.")
     return found
 
 
@@ -99,9 +97,7 @@ def _split(text: str) -> list[Source]:
             if missing := pieces[0].strip():
                 name, _, weight = missing.rpartition(":")
                 if name and _matches(name):
-                    raise UserError(
-                        f'{missing}: the weight "{weight}" is not a number. Write {name}:0.5, say.'
-                    )
+                    raise UserError(f'{missing}: the weight "{weight}" is not a number. Write {name}:0.5, say.')
                 raise _not_found(name if name and _NUMBER.fullmatch(weight.strip()) else missing)
         pieces = pieces[count:]
     return sources
@@ -146,9 +142,7 @@ def _not_found(name: str) -> UserError:
     if os.path.isdir(path):
         return UserError(f"{name}: the folder has no data files.")
     if os.path.exists(path):
-        return UserError(
-            f"{name}: is a pipe or a device, and data is read more than once. Save it to a file."
-        )
+        return UserError(f"{name}: is a pipe or a device, and data is read more than once. Save it to a file.")
     if glob.has_magic(name):
         return UserError(f"{name}: no file matches this pattern (the working folder is {os.getcwd()}).")
     siblings = glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*"))

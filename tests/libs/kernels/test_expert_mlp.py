@@ -205,7 +205,5 @@ def test_rows_past_two_to_the_31_elements_are_right():
     out, grad_hidden, grad_routing, *grad_weights = results(expert_mlp, inputs, grad, use_triton=True)
     last = {**inputs, **{name: inputs[name][-256:] for name in ("hidden", "expert_ids", "routing_weights")}}
     expected = results(reference, {name: in_float64(value) for name, value in last.items()}, grad[-256:])
-    for got, wanted in zip(
-        [out[-256:], grad_hidden[-256:], grad_routing[-256:], *grad_weights], expected, strict=True
-    ):
+    for got, wanted in zip([out[-256:], grad_hidden[-256:], grad_routing[-256:], *grad_weights], expected, strict=True):
         torch.testing.assert_close(got.double(), wanted, rtol=0, atol=2e-2 * wanted.abs().max().item())

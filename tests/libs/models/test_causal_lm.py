@@ -117,9 +117,7 @@ def test_the_last_mlp_and_the_head_see_only_trained_positions(pairs):
     model, _ = pairs["llama"]
     forest, rows = Forest.of(random_branches()), []
     modules = (model.blocks[0].mlp, model.blocks[-1].mlp, model.lm_head)
-    hooks = [
-        module.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[-2])) for module in modules
-    ]
+    hooks = [module.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[-2])) for module in modules]
     model(forest)
     for hook in hooks:
         hook.remove()
@@ -195,8 +193,6 @@ def test_greedy_generation_is_transformers(tmp_path, name):
     expected = load_reference(folder).generate(torch.tensor([prompt]), max_new_tokens=10, do_sample=False)
     expected = expected[0, len(prompt) :].tolist()
     assert list(generate(model, prompt, mesh, max_new_tokens=10)) == expected
-    assert (
-        list(generate(model, prompt, mesh, stop_ids=[expected[4]])) == expected[: expected.index(expected[4])]
-    )
+    assert list(generate(model, prompt, mesh, stop_ids=[expected[4]])) == expected[: expected.index(expected[4])]
     assert list(generate(model, prompt, mesh, max_new_tokens=10, temperature=5, top_p=1e-6)) == expected
     assert max(generate(model, prompt, mesh, max_new_tokens=20, temperature=100, vocab_size=9)) < 9

@@ -53,9 +53,7 @@ def test_an_export_keeps_the_bases_names_types_and_config_keys(tmp_path):
     assert json.loads((tmp_path / "out" / "config.json").read_text()) == config
 
     export_model(Pretrained(base), [], tmp_path / "fp32", dtype=torch.float32)
-    assert {tensor.dtype for tensor in load_file(tmp_path / "fp32" / "model.safetensors").values()} == {
-        torch.float32
-    }
+    assert {tensor.dtype for tensor in load_file(tmp_path / "fp32" / "model.safetensors").values()} == {torch.float32}
     assert json.loads((tmp_path / "fp32" / "config.json").read_text()) == config | {"torch_dtype": "float32"}
 
 
