@@ -154,7 +154,7 @@ def test_small_updates_in_bfloat16_move_the_experts_as_in_float32(shop, tmp_path
     for dtype in ("float32", "bfloat16"):
         shop.train(tmp_path / dtype, *flags, "--dtype", dtype, "--lr_scheduler", "constant").ok()
         moves.append(torch.cat([(t - base[key]).flatten() for key, t in adapter_of(tmp_path / dtype).items()]))
-    assert moves[1].norm() == pytest.approx(moves[0].norm(), rel=0.05)
+    assert moves[1].norm().item() == pytest.approx(moves[0].norm().item(), rel=0.05)
     assert torch.cosine_similarity(*moves, dim=0) > 0.95
 
 
