@@ -5,10 +5,10 @@ original_flags: tutorial
 seq_len: 96
 global_batch_size: 12
 micro_batch_size: 3
-train_steps: 200
-warmup_steps: 20
+train_steps: 60
+warmup_steps: 6
 min_lr_ratio: 0.1
 weight_decay: 0.1
 val_fraction: 0.01
-eval_interval: 100
-eval_iters: 8
+eval_interval: 30
+eval_iters: 4
