@@ -10,6 +10,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,9 +18,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
+from libs.errors import UserError
 from libs.parallel.mesh import Mesh
 from libs.parallel.model import LossFunction, Objective, ParallelModel
-from libs.parallel.shards import allocate, move_buffers
+from libs.parallel.shards import allocate, is_dtensor, move_buffers
 
 Sharding = Literal["replicate", "no_shard", "shard_grad_op", "full_shard", "hybrid_shard"]
 
@@ -90,6 +92,8 @@ class _Sharded(ParallelModel):
             "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
             "offload_policy": CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy(),
         }
+        if mesh.tp.size > 1:
+            options["shard_placement_fn"] = partial(_placement_beside_tp, tp=mesh.tp.size, ranks=mesh.dp_cp.size)
         for block in self._units[:-1]:
             fully_shard(block, reshard_after_forward=not self._stays_gathered, **options)
         fully_shard(module, reshard_after_forward=False, **options)
@@ -110,6 +114,33 @@ class _Sharded(ParallelModel):
         super().forward_only(micro_batches, loss_fn, objective)
         for unit in self._units:  # No backward follows to do it.
             unit.reshard()  # type: ignore[operator]
+
+
+def _placement_beside_tp(parameter: nn.Parameter, tp: int, ranks: int) -> Any:
+    """Which dimension FSDP2 cuts of a tensor-parallel weight; None for its rows.
+
+    When both cut the rows and tensor parallelism's parts are unequal, FSDP2 and DTensor can disagree on which
+    rank holds which row, and gathering or saving the weight goes wrong. So its columns are cut instead.
+    """
+    from torch.distributed.tensor import Shard
+
+    rows = len(parameter)
+    if not (is_dtensor(parameter) and parameter.placements[-1].is_shard(0)) or rows % tp == 0:
+        return None
+    if parameter.ndim > 1 and parameter.shape[1] % ranks == 0:  # FSDP2 pads only rows.
+        return Shard(1)
+    held = zip(*(_chunk_sizes(part, ranks) for part in _chunk_sizes(rows, tp)), strict=True)
+    if all(list(sizes) == _chunk_sizes(sum(sizes), tp) for sizes in held):
+        return None
+    raise UserError(
+        f"FSDP2 cannot shard a weight of shape {list(parameter.shape)} over {ranks} ranks beside --tp_size {tp}. Use a "
+        f"--tp_size that divides {rows}, or turn --fsdp off."
+    )
+
+
+def _chunk_sizes(length: int, parts: int) -> list[int]:
+    size = -(-length // parts)
+    return [max(0, min(size, length - index * size)) for index in range(parts)]
 
 
 def _fsdp_mesh(mesh: Mesh, sharding: Sharding) -> DeviceMesh:

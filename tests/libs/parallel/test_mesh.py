@@ -54,3 +54,22 @@ def test_a_slice_of_random_weights_is_that_slice_of_the_whole():
 def test_a_device_that_is_not_there_is_refused(name):
     with pytest.raises(UserError, match="--device"):
         choose_device(name)
+
+
+def test_fsdp_over_unequal_tensor_parallel_rows_gathers_the_right_weight_or_is_refused():
+    def build(width):
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        mesh, model = Mesh.from_env("cpu", tp=2), nn.Linear(width, 9, bias=False, device="meta")
+        model.weight = nn.Parameter(distribute_tensor(model.weight, mesh.device_mesh("tp"), [Shard(0)]))
+        data_parallel(model, [], mesh, "full_shard")
+        initialize(model, 0, lambda name: 1.0)
+        return whole(model.weight)
+
+    def run():
+        with pytest.raises(UserError, match="divides 9"):
+            build(7)
+        return build(8)
+
+    # Rows of 5 and 4 are cut again, into 2, 2, 1, 0 and 1, 1, 1, 1.
+    assert torch.equal(on_ranks(8, run)[7], seeded_normal(0, "weight", torch.Size([9, 8]), (slice(0, 9), slice(0, 8))))
