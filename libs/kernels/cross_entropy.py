@@ -17,7 +17,7 @@ from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
 IGNORED = -100
 
 # Logits in one chunk. Every chunk reads the weight twice and rewrites its gradient, so larger is faster.
-_GPU_CHUNK = 2**29
+_GPU_CHUNK = 2**30
 _CPU_CHUNK = 2**25
 _MIN_CHUNK_ROWS = 512
 

@@ -17,7 +17,7 @@ from libs.kernels.cross_entropy import merge_shards
 from libs.kernels.launch import launch
 
 # By the vocabulary's size: logits in a tile, and warps.
-_TILES = {50304: (16384, 32), 128256: (16384, 32)}
+_TILES = {50304: (8192, 16), 128256: (16384, 32)}
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LN_2 = tl.constexpr(0.6931471805599453)

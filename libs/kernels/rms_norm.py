@@ -64,4 +64,4 @@ def example(
     return random(19, width, dtype=dtype), residual, random(width, dtype=weight_dtype), 1e-2
 
 
-OP = Op("rms_norm", reference, pytorch, triton, example)
+OP = Op("rms_norm", reference, pytorch, triton, example, inductor_is_faster=True)

@@ -15,7 +15,7 @@ from libs.kernels.op import custom_op
 
 # By a tile's columns: its rows, and warps. Then, for backward, pipeline stages and programs per multiprocessor.
 _FORWARD_TILES = {128: (16, 4), 1024: (2, 4), 2048: (1, 4), 4096: (1, 8), 8192: (1, 16)}
-_BACKWARD_TILES = {128: (32, 8, 3, 2), 1024: (4, 8, 3, 2), 2048: (2, 8, 3, 2), 4096: (1, 8, 3, 2), 8192: (1, 16, 3, 1)}
+_BACKWARD_TILES = {128: (16, 8, 4, 2), 1024: (2, 4, 3, 4), 2048: (1, 4, 4, 2), 4096: (2, 16, 3, 1), 8192: (1, 16, 3, 1)}
 _SHARED_MEMORY = 96 * 1024  # the least that a GPU since Ampere gives a program
 
 

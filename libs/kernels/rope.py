@@ -87,4 +87,4 @@ def example(
     return q, k, position_ids, inv_freq, 1.25, interleaved
 
 
-OP = Op("rope", reference, pytorch, triton, example)
+OP = Op("rope", reference, pytorch, triton, example, inductor_is_faster=True)

@@ -14,7 +14,7 @@ from libs.kernels.launch import launch, power_of_two, tile_for
 from libs.kernels.op import custom_op
 
 # By the pairs in a head: the most heads in a tile, and warps.
-_TILES = {32: (32, 2), 64: (16, 2)}
+_TILES = {32: (32, 1), 64: (16, 4)}
 
 
 @triton.jit

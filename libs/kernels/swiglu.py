@@ -43,4 +43,4 @@ def example(random: Random, dtype: torch.dtype, width: int) -> tuple[Any, ...]:
     return random(5, width, dtype=dtype), random(5, width, dtype=dtype)
 
 
-OP = Op("swiglu", reference, pytorch, triton, example)
+OP = Op("swiglu", reference, pytorch, triton, example, inductor_is_faster=True)

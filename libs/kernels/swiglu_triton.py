@@ -13,7 +13,7 @@ from torch import Tensor
 from libs.kernels.launch import as_rows, launch
 from libs.kernels.op import custom_op
 
-_BLOCK, _WARPS = (1024, 4)
+_BLOCK, _WARPS = (2048, 8)
 
 
 @triton.jit

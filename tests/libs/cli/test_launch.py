@@ -43,7 +43,8 @@ def write_recipe(folder, body):
 
 
 def ladle(*words):
-    command, env = [sys.executable, "-m", "libs.cli", *words], os.environ | {"PYTHONPATH": str(ROOT)}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command, env = [sys.executable, "-m", "libs.cli", *words], os.environ | {"PYTHONPATH": path}
     process = subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     output = process.communicate()
     return process.pid, Result(process.returncode, *output)
