@@ -8,6 +8,7 @@
 | `hybrid_shard` | as `full_shard` inside a node, replicated over nodes | the same |
 """
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -52,6 +53,8 @@ class _Replicated(ParallelModel):
     def __init__(self, module: nn.Module, mesh: Mesh) -> None:
         super().__init__(module, mesh)
         self.gradient_divisor = mesh.dp_cp.size
+        # Its successor, `forward_sync_buffers`, is not in torch 2.11.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
         self.wrapped = DistributedDataParallel(
             module,
             process_group=mesh.dp_cp.group,
@@ -61,7 +64,8 @@ class _Replicated(ParallelModel):
             gradient_as_bucket_view=True,
             # This also stops DDP from reordering its buckets after a process's first step, which would
             # change the order of summation and keep a resumed run from repeating bit for bit.
-            find_unused_parameters=mesh.device.type == "cpu",
+            # A sum of two has no order.
+            find_unused_parameters=mesh.device.type == "cpu" and mesh.dp_cp.size > 2,
         )
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def local_weight(weight: Any) -> Tensor:
     """Tensor parallelism wraps every weight in a DTensor, and a kernel wants the plain tensor inside."""
-    return weight.to_local() if hasattr(weight, "to_local") else weight
+    from torch.distributed.tensor import DTensor  # `--help` should not wait for it.
+
+    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 class RMSNorm(nn.Module):
