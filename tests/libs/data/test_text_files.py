@@ -51,6 +51,7 @@ def test_a_code_page_is_refused_with_its_line_rather_than_guessed(saved):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [("text".encode("utf-16")[:-1], "not valid utf-16"), (gzip.compress(b"text" * 99)[:-9], "cut short")],
+    ids=["utf-16", "gzip"],  # A gzip header holds the time, and pytest's workers must agree on the ids.
 )
 def test_a_file_that_is_cut_short_is_refused(saved, data, cause):
     with pytest.raises(UserError, match=cause):
