@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+from importlib import import_module
 
 from tests.launch import ROOT
 
@@ -74,3 +75,13 @@ def test_a_recipe_imports_nothing_that_a_copy_of_it_would_lack():
         forbidden = (elsewhere - sys.stdlib_module_names) | {"recipes", "ladle_recipes", "tests", "benchmarks"}
         wrong += [f"{file} imports {top}" for top, *_ in imports_of(file) if top in forbidden]
     assert files and wrong == []
+
+
+def test_a_recipe_uses_only_the_libraries_public_names():
+    private = [
+        f"{file} imports {'.'.join(parts)}"
+        for file in ROOT.glob("recipes/*/*.py")
+        for parts in imports_of(file)
+        if parts[0] == "libs" and (len(parts) != 3 or parts[2] not in import_module(f"libs.{parts[1]}").__all__)
+    ]
+    assert private == []

@@ -5,19 +5,19 @@ from libs.data.builtin import builtin_task, builtin_text
 from libs.data.cache import cache_dir, cache_entry
 from libs.data.chat import ChatData, ChatOptions
 from libs.data.chat_batches import Examples
-from libs.data.chat_schemas import RecordError
+from libs.data.chat_schemas import RecordError, plain_keys
 from libs.data.chat_template import ChatTemplate, read_template
 from libs.data.documents import Corpus, HubCorpus, corpora_of
 from libs.data.fineweb import prepare_lightgpt
 from libs.data.forest import Branch, Forest
 from libs.data.packing import pack
 from libs.data.records import BadRecords, Record, read_records
-from libs.data.sources import parse_sources
+from libs.data.sources import parse_sources, stamp_files
 from libs.data.text_files import read_json, read_text, read_yaml
 from libs.data.token_batches import TokenBatches
 from libs.data.token_data import TokenData
 from libs.data.token_writer import prepare_folder
-from libs.data.tokenizer import Tokenizer, saved_tokenizer
+from libs.data.tokenizer import Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.data.vocabularies import load_tokenizer, train_bpe
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "TokenBatches",
     "TokenData",
     "Tokenizer",
+    "TransformersTokenizer",
     "builtin_task",
     "builtin_text",
     "cache_dir",
@@ -47,6 +48,7 @@ __all__ = [
     "load_tokenizer",
     "pack",
     "parse_sources",
+    "plain_keys",
     "prefetch",
     "prepare_folder",
     "prepare_lightgpt",
@@ -56,5 +58,6 @@ __all__ = [
     "read_text",
     "read_yaml",
     "saved_tokenizer",
+    "stamp_files",
     "train_bpe",
 ]

@@ -34,7 +34,7 @@ from libs.data.records import BadRecords, Record, file_form, file_records
 from libs.data.sources import stamp_files
 from libs.data.text_files import read_json
 from libs.data.workers import map_in_order
-from libs.errors import UserError
+from libs.errors import UserError, check_format_version
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +55,7 @@ class TokenizedChats:
 
     def __init__(self, folder: Path) -> None:
         self.report = read_json(folder / "report.json")
-        if self.report["version"] > _VERSION:
-            raise UserError(f"{folder}: has format version {self.report['version']}. Upgrade Ladle, or delete it.")
+        check_format_version(self.report["version"], _VERSION, folder)
         self._tokens, branches, examples = (self._open(folder, name) for name in _DTYPES)
         self.branch_lengths, self.first_trained = branches.reshape(-1, 2).T
         branch_counts, self.labels = examples.reshape(-1, 2).T

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from libs.data.records import file_form
 from libs.data.text_files import open_text
-from libs.errors import UserError
+from libs.errors import UserError, check_format_version
 
 FORMAT_VERSION = 1
 HEADER_BYTES = 1024
@@ -99,11 +99,7 @@ class TokenFile:
         head = stream.read(HEADER_BYTES)
         if head.startswith(_MAGIC):
             header = unpack_header(head)
-            if header["version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{path}: has token format version {header['version']}, and this Ladle reads up to "
-                    f"{FORMAT_VERSION}. Upgrade Ladle."
-                )
+            check_format_version(header["version"], FORMAT_VERSION, path)
             if "tokens" not in header:
                 raise UserError(f"{path}: was left by a preparation that did not finish. Prepare it again.")
             dtype = {"uint16": "<u2", "uint32": "<u4"}[header["dtype"]]

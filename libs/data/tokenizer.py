@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from libs.data.text_files import read_json, read_text
-from libs.errors import UserError
+from libs.errors import UserError, check_format_version
 
 END_OF_TEXT = "<|endoftext|>"
 SAVED_FOLDER = "tokenizer"
@@ -188,11 +188,7 @@ def saved_tokenizer(folder: str | Path, trust_remote_code: bool = False) -> Toke
         return None
     manifest = read_json(path)
     try:
-        if manifest["version"] > _FORMAT_VERSION:
-            raise UserError(
-                f"{path}: has tokenizer format version {manifest['version']}, and this Ladle reads up to "
-                f"{_FORMAT_VERSION}. Upgrade Ladle."
-            )
+        check_format_version(manifest["version"], _FORMAT_VERSION, path)
         if manifest["kind"] == "bytes":
             return ByteTokenizer()
         if manifest["kind"] == "transformers":

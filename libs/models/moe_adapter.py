@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from libs.data import read_json
-from libs.errors import UserError
+from libs.errors import UserError, check_format_version
 from libs.models import moe_storage
 from libs.models.moe import MoeLM
 from libs.models.moe_selection import ExpertConfig
@@ -55,10 +55,7 @@ class AdapterOrigin:
             return None
         fields = read_json(file)
         try:
-            if (version := fields.pop("format_version")) > _FORMAT_VERSION:
-                raise UserError(
-                    f"{file} has format version {version}, and this Ladle reads up to {_FORMAT_VERSION}. Upgrade Ladle."
-                )
+            check_format_version(fields.pop("format_version"), _FORMAT_VERSION, file)
             return cls(**fields)
         except (AttributeError, KeyError, TypeError):
             raise UserError(f"{file} is damaged. Restore it, or remove it and give --base_model_path.") from None

@@ -4,6 +4,7 @@ from libs.training.chat_flags import ChatFlags, ChatTrainSettings
 from libs.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from libs.training.engine import Engine, Loss, TorchEngine, model_loss
 from libs.training.flags import Flags, OriginalFlags, parse_flags
+from libs.training.metrics import perplexity
 from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
 from libs.training.run import Run
 from libs.training.run_file import read_run_file
@@ -41,6 +42,7 @@ __all__ = [
     "new_folder",
     "open_checkpoint",
     "parse_flags",
+    "perplexity",
     "read_run_file",
     "zero_config",
 ]

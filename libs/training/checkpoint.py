@@ -17,8 +17,8 @@ from typing import Any
 from torch import Size, Tensor
 
 from libs.data.cache import flush_to_disk
-from libs.errors import UserError
-from libs.training.run_file import check_format_version, write_atomically
+from libs.errors import UserError, check_format_version
+from libs.training.run_file import write_atomically
 
 logger = logging.getLogger(__name__)
 

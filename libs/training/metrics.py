@@ -64,6 +64,10 @@ def _parse(line: bytes) -> Row | None:
     return row if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # A diverged model's would overflow.
+
+
 def peak_memory_gib(device: torch.device) -> float:
     """The most that this process has held: allocated on a GPU, else resident in RAM."""
     if device.type == "cuda":

@@ -20,7 +20,7 @@ from libs.parallel.shards import derive_seed
 from libs.training import run_folder
 from libs.training.checkpoint import Checkpoint, best_checkpoint, list_checkpoints, open_checkpoint, remove_leftovers
 from libs.training.engine import Engine, NotFiniteError
-from libs.training.metrics import MetricsFile, Row, peak_flops, peak_memory_gib
+from libs.training.metrics import MetricsFile, Row, peak_flops, peak_memory_gib, perplexity
 from libs.training.profiler import StepProfiler
 from libs.training.progress import ProgressDisplay
 from libs.training.run_file import write_run_file
@@ -29,7 +29,7 @@ from libs.training.schedule import Schedule
 from libs.training.settings import TrainSettings, choose_dtype
 from libs.training.signals import StopSignals
 from libs.training.summary import count_parameters, describe_plan
-from libs.training.trackers import Trackers, perplexity, require_trackers
+from libs.training.trackers import Trackers, require_trackers
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import yaml
 
 from libs.data.cache import flush_to_disk
 from libs.data.text_files import read_yaml
-from libs.errors import UserError
+from libs.errors import check_format_version
 
 RUN_FILE = "run.yaml"
 STAMP_KEY = "ladle"
@@ -36,13 +36,6 @@ def read_run_file(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def check_stamp(stamp: Any, file: Path) -> None:
     check_format_version(stamp.get("format_version") if isinstance(stamp, dict) else None, _FORMAT_VERSION, file)
-
-
-def check_format_version(found: Any, known: int, file: Path) -> None:
-    if not str(found).isdecimal():
-        raise UserError(f"{file} has no format version: it is damaged, or Ladle did not write it.")
-    if int(found) > known:
-        raise UserError(f"{file} has format version {found}, and this Ladle reads up to {known}. Upgrade Ladle.")
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from libs.errors import UserError
 from libs.parallel import local
 from libs.training.engine import Engine
-from libs.training.metrics import Row
+from libs.training.metrics import Row, perplexity
 from libs.training.run_folder import stored_form
 from libs.training.settings import TrainSettings
 
@@ -101,10 +100,6 @@ class Trackers:
             name = "W&B" if attribute == "_wandb" else "TensorBoard"
             logger.warning("%s failed, so training goes on without it; metrics.jsonl has every figure: %s", name, error)
             setattr(self, attribute, None)
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))
 
 
 def _start_wandb(settings: TrainSettings, run_dir: Path, run_id: str) -> Any:

@@ -11,8 +11,7 @@ from pydantic import PositiveInt
 from libs.data import Batching, TokenData, prefetch
 from libs.kernels import Kernels
 from libs.parallel import Mesh, allocate, fill
-from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, open_checkpoint
-from libs.training.trackers import perplexity
+from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, open_checkpoint, perplexity
 from model import Llama
 from source import Source
 

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from config import Settings
 from layout import Layout
-from libs.data import TokenData, saved_tokenizer
-from libs.data.tokenizer import Tokenizer, TransformersTokenizer
+from libs.data import TokenData, Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Pretrained, export_model

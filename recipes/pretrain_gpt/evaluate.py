@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 
 import torch
 from pydantic import PositiveInt
@@ -13,7 +12,7 @@ from libs.data import Batching, TokenData, prefetch
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.parallel import Mesh
-from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main
+from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, perplexity
 from storage import open_model
 
 logger = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ def evaluate(flags: EvaluateFlags) -> None:
             tokens += batch.tokens
     loss = sum(mesh.gather(total)) / tokens
     if mesh.is_main:
-        print(json.dumps({"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": tokens}))
+        print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from libs.data import Tokenizer, load_tokenizer, read_json, saved_tokenizer
-from libs.errors import UserError
+from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
 from libs.parallel import Mesh, allocate
 from libs.training import open_checkpoint
@@ -96,11 +96,7 @@ def require_same_tokenizer(init_from: str, tokenizer: Tokenizer | None, trust_re
 def _open_own(folder: Path) -> StoredModel:
     try:
         values = read_json(folder / _CONFIG)
-        if (version := values.pop("format_version")) > _FORMAT_VERSION:
-            raise UserError(
-                f"{folder / _CONFIG} has format version {version}, and this Ladle reads up to {_FORMAT_VERSION}. "
-                "Upgrade Ladle."
-            )
+        check_format_version(values.pop("format_version"), _FORMAT_VERSION, folder / _CONFIG)
         return StoredModel(folder, GPTConfig(**values), load_file(folder / _WEIGHTS), folder)
     except (KeyError, TypeError, SafetensorError, FileNotFoundError) as error:
         raise UserError(f"The model in {folder} is damaged ({error}). Name one of its checkpoints/step-N.") from None

@@ -18,11 +18,18 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from libs.data import BadRecords, RecordError, read_json, read_records, read_text
-from libs.data.cache import cache_entry
-from libs.data.chat_schemas import plain_keys
-from libs.data.sources import parse_sources, stamp_files
-from libs.errors import UserError
+from libs.data import (
+    BadRecords,
+    RecordError,
+    cache_entry,
+    parse_sources,
+    plain_keys,
+    read_json,
+    read_records,
+    read_text,
+    stamp_files,
+)
+from libs.errors import UserError, check_format_version
 
 NEGATIVE_LABELS = {"na", "other", "others", "no_relation"}
 SAVED_NAME = "relations.json"
@@ -56,10 +63,7 @@ class RelationTask:
         if not path.is_file():
             return None
         saved = read_json(path)
-        if not (isinstance(saved, dict) and "version" in saved):
-            raise UserError(f"{path}: is not a relation task that Ladle saved.")
-        if saved["version"] != _VERSION:
-            raise UserError(f"{path}: has format version {saved['version']}. Upgrade Ladle to read it.")
+        check_format_version(saved.get("version") if isinstance(saved, dict) else None, _VERSION, path)
         return cls(saved["prompt"], tuple(saved["labels"]))
 
     def save(self, folder: str | Path) -> None:
