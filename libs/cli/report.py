@@ -73,6 +73,7 @@ def _settings_of(run: RunRecord) -> dict[str, Any]:
     """Its flags, and what else may explain a difference. The folder is left out: it always differs."""
     flags = {name: value for name, value in run.settings.items() if name != "output_dir"}
     stamp = {name.replace("_", " "): run.stamp.get(name) for name in ("data_parallel_ranks", "data_fingerprint")}
+    stamp["ran on"] = run.stamp.get("device")
     return flags | stamp | {f"{name} version": version for name, version in run.stamp.get("versions", {}).items()}
 
 

@@ -15,7 +15,7 @@ from libs.models import ExpertAdapter, ExpertConfig, ExpertScores
 from libs.models.moe_selection import ScoreFunction
 from libs.training.metrics import read_metrics
 from libs.training.run_file import RUN_FILE, read_run_file
-from libs.training.run_folder import FINISHED_FILE, METRICS_FILE
+from libs.training.run_folder import FINISHED_FILE, METRICS_FILE, SAMPLE_FILE
 
 _SCORES_FILE = "expert_scores.json"
 
@@ -35,6 +35,7 @@ class RunRecord:
     curves: dict[str, np.ndarray]
     """By metric: [2, points], its steps and then its finite values."""
     experts: Experts | None
+    sample: str
 
     def values(self, metric: str) -> np.ndarray:
         return self.curves[metric][1] if metric in self.curves else np.empty(0)
@@ -79,7 +80,8 @@ def _read_run(folder: Path, name: str) -> RunRecord:
             if metric != "step" and isinstance(value, int | float) and math.isfinite(value):
                 points[metric].append((row["step"], value))
     curves = {metric: np.array(pairs, dtype=float).T for metric, pairs in points.items()}
-    return RunRecord(name, settings, stamp, finished, curves, _read_experts(folder, settings))
+    sample = (folder / SAMPLE_FILE).read_text("utf-8", "replace") if (folder / SAMPLE_FILE).is_file() else ""
+    return RunRecord(name, settings, stamp, finished, curves, _read_experts(folder, settings), sample)
 
 
 def _read_experts(folder: Path, settings: dict[str, Any]) -> Experts | None:

@@ -10,10 +10,11 @@ import numpy as np
 from libs.data.batches import Batch, Batching
 from libs.data.chat_cache import TRAINED_BIT, TokenizedChats
 from libs.data.forest import Branch, Forest
-from libs.data.order import Order
+from libs.data.order import Order, permute
 from libs.data.packing import pack
 
 _SAMPLED_STEPS = 8
+_SAMPLE_STREAM = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,13 @@ class Examples:
         """The first `count` examples, with no weights."""
         starts, lengths = self.starts[: count + 1], self.lengths[:count]
         return replace(self, records=self.records[: starts[-1]], starts=starts, lengths=lengths, mix=())
+
+    def sample(self, count: int, seed: int) -> "Examples":
+        """At most `count` examples, drawn by `seed`, with no weights. A larger sample starts with the smaller."""
+        chosen = permute(np.arange(min(count, len(self))), len(self), seed, _SAMPLE_STREAM)
+        chains = [self.records[self.starts[index] : self.starts[index + 1]] for index in chosen]
+        starts = np.cumsum([0, *map(len, chains)])
+        return replace(self, records=np.concatenate(chains), starts=starts, lengths=self.lengths[chosen], mix=())
 
     def mixed(self, other: "Examples", share: float) -> "Examples":
         """A mix in which `other`, made with the same tokenizer and seq_len, has `share` of the draws."""

@@ -100,6 +100,11 @@ class Run(Generic[S]):
                 "--learning_rate, or --dtype float32, in a new --output_dir. --init_from can start it at a checkpoint."
             ) from None
 
+    def resolve(self, **values: Any) -> S:
+        """Before the engine is built: record settings that only the data or the model could decide."""
+        self.settings = self.settings.model_copy(update=values)
+        return self.settings
+
     def steps(
         self,
         engine: Engine,
@@ -225,6 +230,11 @@ class Run(Generic[S]):
             self._trackers.log_model(files)
         logger.info("Finished. The model is in %s", self.folder)
 
+    def save_sample(self, text: str) -> None:
+        """Inside `finish`: keep some of the trained model's output, for `ladle report` to show."""
+        if self.mesh.is_main:
+            (run_folder.staging_folder(self.folder) / run_folder.SAMPLE_FILE).write_text(text, "utf-8", "replace")
+
     def _claim_folder(self) -> tuple[dict[str, Any], dict[str, Any], Checkpoint | None, bool]:
         """Rank 0 looks at the disk for all: the resolved settings, the stamp, the checkpoint, and if finished."""
         settings, ranks = self.settings, self.mesh.dp.size
@@ -246,6 +256,7 @@ class Run(Generic[S]):
             "global_batch_size": batch_size,
             "gradient_accumulation_steps": None,
         }
+        resolved |= {name: stored.get(name) for name in settings.resolved_later if getattr(settings, name) is None}
         if stored:
             run_folder.refuse_changed_maths(settings.model_copy(update=resolved), stored, path)
         stamp = stamp or {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": ranks}
@@ -299,9 +310,9 @@ class Run(Generic[S]):
         settings, mesh = self.settings, self.mesh
         if mesh.is_main:
             remove_leftovers(self.folder)
-            write_run_file(
-                self.folder, run_folder.stored_form(settings), self._stamp | {"data_fingerprint": fingerprint}
-            )
+            # Not among the settings, where "auto" lets this file serve as --config on another machine.
+            ran_on = {"data_fingerprint": fingerprint, "device": mesh.device.type}
+            write_run_file(self.folder, run_folder.stored_form(settings), self._stamp | ran_on)
             self._metrics = MetricsFile(self.folder / run_folder.METRICS_FILE, 0 if self.fresh else self._step)
             self._cleanup.callback(self._metrics.close)
         if mesh.dp_cp.rank == mesh.tp.rank == 0 and mesh.pp.rank == mesh.pp.size - 1:  # Where the loss is computed.

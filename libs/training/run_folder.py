@@ -20,16 +20,12 @@ from libs.training.settings import TrainSettings
 
 METRICS_FILE = "metrics.jsonl"
 FINISHED_FILE = "finished"
+SAMPLE_FILE = "sample.txt"
 _STAGING = ".export.partial"
 # What a run would write over, in a folder that is not yet its own.
-_RESULTS: tuple[str, ...] = ("model.pt", "*.safetensors", "config.json", "adapter_config.json", "tokenizer_config.json")
-_RESULTS += (
-    "tokenizer.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "result.json",
-    CHECKPOINTS,
-    FINISHED_FILE,
+_RESULTS = (
+    *("model.pt", "*.safetensors", "config.json", "adapter_config.json", "generation_config.json", "result.json"),
+    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", SAMPLE_FILE, CHECKPOINTS, FINISHED_FILE),
 )
 
 

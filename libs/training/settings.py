@@ -129,6 +129,8 @@ class TrainSettings(Flags):
     )
     not_stored: ClassVar[frozenset[str]] = frozenset({"stop_after_steps", "stop_after_minutes", "dry_run", "profile"})
     """Flags that belong to one command rather than to the run, and stay out of run.yaml."""
+    resolved_later: ClassVar[frozenset[str]] = frozenset()
+    """Flags that the recipe gives to `Run.resolve`. A command that leaves one out continues with the run's value."""
     free_on_resume: ClassVar[frozenset[str]] = not_stored | {
         *("output_dir", "dev_path", "device", "kernels", "compile", "activation_checkpointing", "export_dtype"),
         *("micro_batch_size", "adafactor_low_memory", "eval_interval", "eval_iters", "save_interval"),

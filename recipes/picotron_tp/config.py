@@ -108,7 +108,8 @@ class Settings(TrainSettings):
     fsdp: bool = False
     """Shard weights, gradients and optimizer state over the data- and context-parallel ranks, with FSDP2."""
     pp_engine: PipelineEngine = "1f1b"
-    """The pipeline's schedule. afab needs the most memory; interleaved idles least and sends most."""
+    """The order of the micro-batches' passes. afab needs the most memory; interleaved idles least and sends most.
+    With one stage, each is plain accumulation."""
     pp_chunks: Annotated[int, Field(ge=2)] = 2
     """Stages on each rank of an interleaved pipeline."""
     cpu_threads: PositiveInt | None = None

@@ -215,6 +215,7 @@ class Settings(TrainSettings):
         (("d_ff",), ("d_ff_ratio",)),
         (("train_path",), ("fineweb_subset",)),
     )
+    resolved_later = frozenset({"vocab_size"})
     free_on_resume = TrainSettings.free_on_resume | {
         *("train_path", "fineweb_dir", "fineweb_workers", "trust_remote_code", "ddp_sharding_level", "sample_tokens")
     }

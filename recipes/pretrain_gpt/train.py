@@ -33,6 +33,7 @@ def train(settings: Settings) -> None:
             require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
         batches, dev_batches = data.batches(settings.batching(mesh), random_windows=settings.random_windows)
         logger.info("data: %s", data.summary())
+        settings = run.resolve(vocab_size=data.vocab_size)
 
         # The model is sharded while it is only shapes. Each rank then draws its own part of the same weights.
         model = GPT(settings.gpt_config(data.vocab_size), kernels, settings.compute_dtype)
@@ -66,10 +67,13 @@ def train(settings: Settings) -> None:
 
         with run.finish() as folder:
             save_model(model.config, engine.weights(), folder, mesh, settings.export_dtype)
-
-    if mesh.is_main and data.tokenizer and settings.sample_tokens:
-        trained = open_model(run.folder).build(kernels, settings.compute_dtype)
-        print(sample_text(trained, data.tokenizer, "\n", max_new_tokens=settings.sample_tokens, seed=settings.seed))
+            sample = None
+            if mesh.is_main and data.tokenizer and (length := settings.sample_tokens):
+                trained = open_model(folder).build(kernels, settings.compute_dtype)
+                sample = sample_text(trained, data.tokenizer, "\n", max_new_tokens=length, seed=settings.seed)
+                run.save_sample(sample)
+    if sample:
+        print(sample)
 
 
 def load_data(settings: Settings) -> TokenData:

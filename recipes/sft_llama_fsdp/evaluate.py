@@ -7,7 +7,6 @@ small trie, so a single pass scores them all.
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,10 +73,9 @@ def evaluate(flags: EvaluateFlags) -> None:
         raise UserError(f"--relation_prompt would have no effect: {flags.data_path} is no relation file.")
     options = flags.chat_options(flags.data_path, seq_len=flags.seq_len or source.settings.seq_len)
     data = ChatData(options, source.tokenizer, convert=task)
-    examples = data.train.head(len(data.train))  # Each once, whatever weights --data_path gives.
-    if flags.max_examples and flags.max_examples < len(examples):
-        sampled = replace(options, val_set_size=flags.max_examples)
-        examples = ChatData(sampled, source.tokenizer, convert=task).dev or examples
+    # Each example at most once, whatever weights --data_path gives.
+    count = flags.max_examples
+    examples = data.train.sample(count, flags.seed) if count else data.train.head(len(data.train))
 
     model = source.load(Kernels(flags.kernels, mesh.device), choose_dtype(flags.dtype, mesh.device), options.seq_len)
     report(model, data, examples, task, found, flags.micro_batch_size, mesh)

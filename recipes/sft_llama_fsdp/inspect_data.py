@@ -1,7 +1,7 @@
 """Show the data as training will see it: a few examples with the trained tokens marked, and their lengths.
 
-It takes train.py's command line unchanged, so that what you inspect is what you train on. Only the flags for
-the tokenizer, the data and the batch change what it shows; the others are checked. It loads no weights.
+It takes train.py's presets, and its flags for the tokenizer, the data and the batch, so that what you inspect is
+what you train on. It loads no weights.
 """
 
 import json
@@ -16,16 +16,25 @@ from rich.text import Text
 
 from config import Settings
 from libs.data import Batching, Branch
-from libs.training import main
+from libs.training import ChatFlags, main
 from model import Source
 
 _BINS, _BAR_WIDTH = 12, 50
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SHAPE_THE_DATA = {
+    *("base_model", "trust_remote_code", "lora_adapter", "smart_embedding", "data_path", "dev_path", "val_set_size"),
+    *("relation_prompt", "max_per_relation", "random_concat_ratio", "seq_len", "seed", "shuffle", "examples"),
+    *("global_batch_size", "micro_batch_size", "gradient_accumulation_steps"),
+}
 
 
 class InspectSettings(Settings):
     examples: NonNegativeInt = 3
     """How many examples to show. They are the first that training reads."""
+
+    def unused(self) -> dict[str, str]:
+        idle = type(self).model_fields.keys() - _SHAPE_THE_DATA - ChatFlags.model_fields.keys()
+        return dict.fromkeys(sorted(idle), "it does not change the data") | super().unused()
 
 
 def inspect_data(settings: InspectSettings) -> None:

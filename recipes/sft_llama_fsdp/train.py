@@ -59,9 +59,9 @@ def train(settings: Settings) -> None:
                 run.log_evaluation(step, eval_loss=engine.evaluate(dev_batches))
             run.save_if_due(step)
 
-        if settings.preview_tokens:
-            preview("After", model, data, settings.preview_tokens, mesh)
         with run.finish() as folder:
+            if settings.preview_tokens:
+                run.save_sample(preview("After", model, data, settings.preview_tokens, mesh))
             weights = engine.weights()  # Gathered one tensor at a time.
             source.export(model, weights, folder, mesh, stop_token_id=stop, dtype=settings.export_dtype)
             if task and mesh.is_main:
@@ -81,14 +81,16 @@ def build_engine(model: CausalLM, read: Read, zero: dict[str, Any] | None, setti
     return TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)
 
 
-def preview(when: str, model: CausalLM, data: ChatData, length: int, mesh: Mesh) -> None:
-    """Logs the model's answer to one example: the shortest of the first few, held out if any are."""
+def preview(when: str, model: CausalLM, data: ChatData, length: int, mesh: Mesh) -> str:
+    """Logs and returns the model's answer to one example: the shortest of the first few, held out if any are."""
     examples, tokenizer = data.dev or data.train, data.template.tokenizer
     prompt, wanted = examples.prompt(int(examples.lengths[:8].argmin()))
     stop_ids = {data.stop_token_id, tokenizer.eos_token_id}
     answer = generate(model, prompt, mesh, stop_ids=stop_ids, max_new_tokens=length, vocab_size=len(tokenizer))
     texts = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt[-100:], wanted[:length], list(answer)))
-    logger.info("%s training\n  prompt: %r\n  wanted: %r\n  answer: %r", when, *texts)
+    shown = "{} training\n  prompt: {!r}\n  wanted: {!r}\n  answer: {!r}".format(when, *texts)
+    logger.info("%s", shown)
+    return shown
 
 
 if __name__ == "__main__":

@@ -23,6 +23,11 @@ RECIPES = {
         "--ddp_sharding_level 3",
     ),
     "sft_llama_fsdp": ("--data_path", "--seq_len 96 --val_set_size 4 --preview_tokens 0", "--fsdp full_shard"),
+    "sft_llama_fsdp-zero": (
+        "--data_path",
+        "--seq_len 96 --val_set_size 4 --preview_tokens 0 --deepspeed_config zero3",
+        "",
+    ),
     "esft_deepseek_moe": ("--train_dataset", "--seq_len 96 --val_set_size 4 --top_p 0.4", "--ep_size 2"),
     "picotron_tp": ("--train_path", "--seq_len 16 --micro_batch_size 2 --pretrained", "--tp_size 2"),
 }
@@ -52,7 +57,7 @@ class Recipe:
 
     @property
     def script(self):
-        return f"recipes/{self.name}/train.py"
+        return f"recipes/{self.name.removesuffix('-zero')}/train.py"
 
     def command(self, folder, nproc=1):
         return [*self.flags, *(self.sharded if nproc > 1 else []), "--output_dir", folder]

@@ -24,6 +24,11 @@ def has_logged(folder, steps):
     return file.exists() and file.read_text().count('"loss"') >= steps
 
 
+def files_by_size(checkpoint):
+    files = (path for path in checkpoint.rglob("*") if path.is_file() and path.name != "checkpoint.json")
+    return sorted(files, key=lambda path: path.stat().st_size)
+
+
 def kill_when(job, moment, draw):
     """Whether the job was still running to be killed."""
     while not moment() and job.processes[0].is_alive():
@@ -61,6 +66,8 @@ def test_kills_at_any_moment_lose_nothing(recipe, tmp_path, nproc, kills):
         lambda: changes("checkpoints/step-*"),
         lambda: changes(".export.partial/*"),
     ]
+    if recipe.name.endswith("-zero"):
+        kills = len(moments)  # Each of its starts has to import DeepSpeed.
     done = 0
     while done < kills:
         moment = moments[done % len(moments)]()
@@ -82,9 +89,9 @@ def test_sigterm_a_damaged_checkpoint_and_changed_data_lose_nothing(recipe, tmp_
     assert newest.is_dir() and not (folder / "finished").exists()
 
     assert "training data" in recipe.run(folder, *recipe.other_data(tmp_path)).refusal()
-    os.truncate(next(newest.glob("*.distcp")), 100)
+    os.truncate(files_by_size(newest)[-1], 100)
     assert "damaged" in recipe.run(folder, "--stop_after_steps", 5).ok().stderr
-    (folder / "checkpoints/step-5/.metadata").unlink()
+    files_by_size(folder / "checkpoints/step-5")[0].unlink()
     assert "after step 4" in recipe.run(folder).ok().stderr
     recipe.assert_is_twin(folder)
 
@@ -124,14 +131,13 @@ def test_a_read_only_folder_is_refused_before_any_work(recipe, tmp_path):
 
 def test_running_out_of_memory_names_the_flags_to_change(recipe, tmp_path):
     def exhaust_memory():
-        from libs.training import TorchEngine
+        from libs.training import TorchEngine, ZeroEngine
 
-        TorchEngine.accumulate = lambda *args: torch.empty(2**60)
+        TorchEngine.accumulate = ZeroEngine.accumulate = lambda *args: torch.empty(2**60)
 
     assert "--micro_batch_size" in recipe.run(tmp_path, before=exhaust_memory).refusal()
 
 
-@pytest.mark.parametrize("recipe", ["pretrain_gpt"], indirect=True)
 def test_training_goes_on_when_wandb_is_unreachable(recipe, tmp_path):
     def wait_less():
         from libs.training import trackers
@@ -146,7 +152,6 @@ def test_training_goes_on_when_wandb_is_unreachable(recipe, tmp_path):
     recipe.assert_is_twin(tmp_path / "run")
 
 
-@pytest.mark.parametrize("recipe", ["pretrain_gpt"], indirect=True)
 def test_torchrun_restarts_the_job_after_one_rank_is_killed(recipe, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher += ["--nproc-per-node=2", "--max-restarts=1", ROOT / recipe.script]

@@ -19,7 +19,7 @@ MARKUP = '_<img src=x onerror="alert(1)"> $\\frac$ {{ 7*7 }} 模型'
 class Page(HTMLParser):
     def __init__(self, file):
         super().__init__()
-        self.tags, self.tables, self._in_cell = [], [], False
+        self.tags, self.tables, self.texts, self._in_cell = [], [], [], False
         self.feed(file.read_text(encoding="utf-8"))
         self.images = {attributes["alt"]: attributes["src"] for tag, attributes in self.tags if tag == "img"}
 
@@ -37,6 +37,7 @@ class Page(HTMLParser):
         self._in_cell &= tag not in ("td", "th")
 
     def handle_data(self, text):
+        self.texts.append(text)
         if self._in_cell:
             self.tables[-1][-1][-1] += text
 
@@ -64,6 +65,7 @@ def folder(tmp_path_factory):
     with (live / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 4, "loss": 1')
     (live / "expert_scores.json").write_text('{"token_scores": {"1": {"0": 0.75, "1": 0.25}}}')
+    (live / "sample.txt").write_text(f"</pre>{MARKUP}", "utf-8")
     (live / "expert_cfg.json").write_text('{"experts": {"1": [0]}}')
     main(["report", str(folder / "runs"), "--output", str(folder / "out/page.html")])
     return folder
@@ -93,7 +95,8 @@ def test_every_metric_has_a_chart_and_the_experts_a_heat_map(page):
     assert b"#0072b2" in pictures[0] and b"#d55e00" in pictures[0] and b"1 of 2 experts" in pictures[-1]
 
 
-def test_names_stay_text_and_the_page_needs_no_other_file(page):
+def test_names_and_samples_stay_text_and_the_page_needs_no_other_file(page):
+    assert f"</pre>{MARKUP}" in page.texts
     assert page.tables[0][2][0] == page.tables[1][0][2] == MARKUP
     for tag, attributes in page.tags:
         assert tag not in ("script", "link", "iframe") and not {"onerror", "href"} & set(attributes)

@@ -19,3 +19,8 @@ def test_shows_the_trained_tokens_and_the_lengths_without_weights(tmp_path):
     assert "zzz" not in result.stdout
     assert [line.split()[3] for line in result.stdout.splitlines() if "█" in line] == ["1", "2"]
     assert (result.json()["examples"], result.json()["max_tokens"]) == (3, 100)
+
+
+def test_a_flag_that_only_training_uses_is_refused():
+    refusal = run_script("recipes/sft_llama_fsdp/inspect_data.py", "--learning_rate", "1e-4").refusal()
+    assert "--learning_rate would have no effect" in refusal
