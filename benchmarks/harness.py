@@ -58,6 +58,7 @@ class Bench:
         context = multiprocessing.get_context("spawn")
         pipes, processes = {}, []
         measurements = {side: Measurement() for side in sides}
+        peaks = []
         try:
             for side, function in sides.items():
                 pipes[side], theirs = context.Pipe()
@@ -74,13 +75,18 @@ class Bench:
                         seconds, loss, measurements[side].peak_bytes = _receive(pipes[side], side)
                         measurements[side].losses.append(loss)
                         measurements[side].seconds += [seconds] if step >= warmup else []
+                    if details.get("flops") and step >= warmup and self.device.type == "cpu":
+                        # A shared CPU's rate wanders by a third within minutes, so it is sampled beside the steps.
+                        peaks.append(
+                            matmul_peak.__wrapped__(self.device, details.get("dtype", torch.float32), self.toy)
+                        )
         finally:
             for pipe in pipes.values():
                 pipe.close()
             for process in processes:
                 process.join(10)
                 process.kill()
-        return self.record(name, measurements, **details)
+        return self.record(name, measurements, peak=statistics.median(peaks) if peaks else None, **details)
 
     def record(
         self,
@@ -90,6 +96,7 @@ class Bench:
         tolerance: float = 1e-3,
         dtype: torch.dtype = torch.float32,
         flops: float | None = None,
+        peak: float | None = None,
         bytes_moved: float | None = None,
         tokens: float | None = None,
         **notes: Any,
@@ -97,9 +104,11 @@ class Bench:
         """Saves a comparison whose first side is Ladle's.
 
         Every step's losses must agree within the relative `tolerance`. `flops` (of matmuls in `dtype`),
-        `bytes_moved` and `tokens` are the work that one step needs. `notes` are stored as they are.
+        `bytes_moved` and `tokens` are the work that one step needs. `peak` is the machine's FLOP/s, if it has been
+        measured already. `notes` are stored as they are.
         """
         ours = next(iter(measurements.values()))
+        peak = peak or (matmul_peak(self.device, dtype, self.toy) if flops else None)
         sides = {}
         for side, measured in measurements.items():
             median = statistics.median(measured.seconds)
@@ -113,8 +122,8 @@ class Bench:
                     abs(a - b) <= tolerance * abs(b) for a, b in zip(ours.losses, measured.losses, strict=True)
                 ),
             }
-            if flops:
-                row["share_of_matmul_peak"] = flops / median / matmul_peak(self.device, dtype, self.toy)
+            if flops and peak:
+                row["share_of_matmul_peak"] = flops / median / peak
             if bytes_moved:
                 row["share_of_copy_bandwidth"] = bytes_moved / median / copy_bandwidth(self.device, self.toy)
             if tokens:
@@ -122,7 +131,7 @@ class Bench:
             sides[side] = row
         result = {"name": name, "steps": len(ours.seconds), "tolerance": tolerance, **notes, "sides": sides}
         if flops:
-            result["matmul_peak_flops"] = matmul_peak(self.device, dtype, self.toy)
+            result["matmul_peak_flops"] = peak
         if bytes_moved:
             result["copy_bytes_per_s"] = copy_bandwidth(self.device, self.toy)
         self.save(result)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from libs.errors import UserError
-from libs.kernels import cross_entropy, expert_mlp, rms_norm, rope, swiglu
+from libs.kernels import cross_entropy, expert_mlp, gelu, rms_norm, rope, swiglu
 from libs.kernels.op import Op, self_check
 
 logger = logging.getLogger(__name__)
@@ -81,6 +81,10 @@ class Kernels:
         if gate.shape != up.shape:
             raise ValueError(f"swiglu got gate {gate.shape} and up {up.shape}")
         return self.pick(swiglu.OP, gate.dtype, gate.shape[-1])(gate, up)
+
+    def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """linear(gelu(x), weight, bias), with GPT-2's tanh GELU. It has no Triton kernel."""
+        return gelu.pytorch(x, weight, bias)
 
     def linear_cross_entropy(
         self,

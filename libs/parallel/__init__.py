@@ -33,5 +33,6 @@ __all__ = [
     "schedule_length",
     "seeded_normal",
     "split_layers",
+    "tensor",  # A module. It imports DTensor, which is slow, so it is loaded only when asked for.
     "whole",
 ]

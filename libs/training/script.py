@@ -3,6 +3,8 @@
 However many ranks there are, the user sees one message: the first error, not the broken connections after it.
 """
 
+import atexit
+import gc
 import logging
 import os
 import re
@@ -39,6 +41,9 @@ def main(function: Callable[[F], object], flags: type[F], argv: Sequence[str] | 
     argv = sys.argv[1:] if argv is None else argv
     speaks = int(os.environ.get("LOCAL_RANK", 0)) == 0
     _start_log(function)
+    # torch's modules never become garbage. Searching them costs a short run seconds.
+    gc.freeze()
+    atexit.register(gc.freeze)
     try:
         if set(HELP_FLAGS) & set(argv):
             text = help_text(flags, argv, Path(sys.argv[0]).name, function.__globals__.get("__doc__") or "")

@@ -133,9 +133,9 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
             return self.out(self.kernels.swiglu(self.gate(x), self.up(x)))
-        if self.activation == "silu":
-            return self.out(F.silu(self.up(x)))
-        return self.out(F.gelu(self.up(x), approximate="tanh" if self.activation == "gelu_tanh" else "none"))
+        if self.activation == "gelu_tanh":
+            return self.kernels.gelu_linear(self.up(x), self.out.weight, self.out.bias)
+        return self.out((F.silu if self.activation == "silu" else F.gelu)(self.up(x)))
 
 
 class Block(nn.Module):

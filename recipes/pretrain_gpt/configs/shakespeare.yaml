@@ -1,7 +1,12 @@
-# Tiny Shakespeare by bytes, on a CPU. Give the text as --train_path; its last tenth is held out.
+# Tiny Shakespeare by bytes, tuned to pass a held-out loss of 1.88 as soon as a CPU can.
+# Give the text as --train_path; its last tenth is held out.
 architecture: modern
-num_layers: 2
+num_layers: 1
 d_model: 64
+num_heads: 4
+num_kv_heads: 1
+tie_embeddings: false
+rope_theta: 50  # Suits so short a context.
 seq_len: 64
 tokenizer: bytes
 val_fraction: 0.1
@@ -9,10 +14,15 @@ val_fraction: 0.1
 dtype: float32  # At this size a CPU gains nothing from bf16.
 global_batch_size: 32
 micro_batch_size: 32
-train_steps: 400
+train_steps: 230
 optimizer: muon
-learning_rate: 1.0e-2
+muon_momentum: 0.85
+learning_rate: 3.0e-2
 lr_scheduler: wsd
 warmup_ratio: 0.02
+decay_steps: 130
+weight_decay: 0.05
+adam_beta1: 0.8
+adam_beta2: 0.99
 save_interval: 0
-sample_tokens: 200
+sample_tokens: 60
