@@ -210,7 +210,7 @@ def shakespeare(bench: Bench) -> None:
         bench.compare(
             f"Tiny Shakespeare to loss {_TARGET_LOSS}, the whole command",
             {name: partial(side, text, bench.toy) for name, side in sides.items()},
-            steps=1,
+            steps=1 if bench.toy else 3,
             warmup=0,
             tolerance=0.05,
             target="10x sooner",
@@ -218,18 +218,21 @@ def shakespeare(bench: Bench) -> None:
 
 
 def ladle_shakespeare(text: Path, toy: bool, report: Report) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        flags = ["--config=shakespeare", f"--train_path={text}", f"--output_dir={folder}", "--device=cpu"]
-        subprocess.run([sys.executable, _RECIPE / "train.py", *flags, *["--train_steps=1"] * toy], check=True)
-        loss = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]
-    if loss > _TARGET_LOSS and not toy:
-        raise RuntimeError(f"The loss is {loss}, over {_TARGET_LOSS}.")
-    report(loss)
+    flags = ["--config=shakespeare", f"--train_path={text}", "--device=cpu"]
+    flags += ["--train_steps=1", "--lr_scheduler=constant"] * toy
+    while True:
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([sys.executable, _RECIPE / "train.py", *flags, f"--output_dir={folder}"], check=True)
+            loss = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]
+        if loss > _TARGET_LOSS and not toy:
+            raise RuntimeError(f"The loss is {loss}, over {_TARGET_LOSS}.")
+        report(loss)
 
 
 def nanogpt_shakespeare(text: Path, toy: bool, report: Report) -> None:
     command = [sys.executable, "-m", "benchmarks.pretrain", str(text), str(1 if toy else 2000)]
-    report(float(subprocess.check_output(command, cwd=_ROOT, text=True).split()[-1]))
+    while True:
+        report(float(subprocess.check_output(command, cwd=_ROOT, text=True).split()[-1]))
 
 
 def nanogpt_example(text: Path, steps: int) -> float:
