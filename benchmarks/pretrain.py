@@ -218,8 +218,7 @@ def shakespeare(bench: Bench) -> None:
 
 
 def ladle_shakespeare(text: Path, toy: bool, report: Report) -> None:
-    flags = ["--config=shakespeare", f"--train_path={text}", "--device=cpu"]
-    flags += ["--train_steps=1", "--lr_scheduler=constant"] * toy
+    flags = ["--config=shakespeare", f"--train_path={text}", "--device=cpu", *["--train_steps=1"] * toy]
     while True:
         with tempfile.TemporaryDirectory() as folder:
             subprocess.run([sys.executable, _RECIPE / "train.py", *flags, f"--output_dir={folder}"], check=True)

@@ -28,7 +28,8 @@ class Schedule:
                     f"--decay_steps {settings.decay_steps} and {warmup} warm-up steps do not fit in the run's "
                     f"{total_steps} steps. Use at most {decay}."
                 )
-            decay = settings.decay_steps or min(decay, total_steps // 5)
+            share = round(total_steps * settings.decay_ratio) if settings.decay_ratio else total_steps // 5
+            decay = settings.decay_steps or min(decay, share)
         return cls(settings.lr_scheduler, total_steps, warmup, decay, settings.min_lr_ratio)
 
     @property

@@ -75,6 +75,8 @@ class TrainSettings(Flags):
     """The same, in steps."""
     decay_steps: PositiveInt | None = None
     """The length of wsd's decay; by default a fifth of the run. The checkpoint before it is kept."""
+    decay_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The same, as a share of the run."""
     min_lr_ratio: _Ratio = 0.0
     """Where the schedule ends, as a share of the peak."""
     weight_decay: NonNegativeFloat = 0.0
@@ -126,6 +128,7 @@ class TrainSettings(Flags):
         (("train_steps",), ("num_epochs",)),
         (("global_batch_size",), ("gradient_accumulation_steps",)),
         (("warmup_ratio",), ("warmup_steps",)),
+        (("decay_ratio",), ("decay_steps",)),
     )
     not_stored: ClassVar[frozenset[str]] = frozenset({"stop_after_steps", "stop_after_minutes", "dry_run", "profile"})
     """Flags that belong to one command rather than to the run, and stay out of run.yaml."""
@@ -147,7 +150,7 @@ class TrainSettings(Flags):
 
     def unused(self) -> dict[str, str]:
         rules = [
-            (self.lr_scheduler != "wsd", ["decay_steps"], "it is for --lr_scheduler wsd"),
+            (self.lr_scheduler != "wsd", ["decay_steps", "decay_ratio"], "it is for --lr_scheduler wsd"),
             (self.lr_scheduler == "constant", ["min_lr_ratio"], "--lr_scheduler constant never decays"),
             (self.optimizer == "adafactor", ["adam_beta1", "adam_beta2", "adam_eps"], "the optimizer is adafactor"),
             (self.optimizer != "muon", ["muon_momentum"], "it is for --optimizer muon"),

@@ -14,13 +14,13 @@ val_fraction: 0.1
 dtype: float32  # At this size a CPU gains nothing from bf16.
 global_batch_size: 32
 micro_batch_size: 32
-train_steps: 230
+train_steps: 235
 optimizer: muon
 muon_momentum: 0.85
 learning_rate: 3.0e-2
 lr_scheduler: wsd
 warmup_ratio: 0.02
-decay_steps: 130
+decay_ratio: 0.55
 weight_decay: 0.05
 adam_beta1: 0.8
 adam_beta2: 0.99

@@ -18,6 +18,11 @@ from libs.training import Schedule, TrainSettings
             "warmup_stable_decay",
             {"num_decay_steps": 7, "decay_type": "linear"},
         ),
+        (
+            {"lr_scheduler": "wsd", "decay_ratio": 0.4},
+            "warmup_stable_decay",
+            {"num_decay_steps": 12, "decay_type": "linear"},
+        ),
     ],
 )
 def test_each_schedule_is_transformers_own(flags, name, options):
