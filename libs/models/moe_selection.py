@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeInt, StrictBool
+from pydantic import BeforeValidator, Field, NonNegativeInt, StrictBool
 
-from libs.data import read_json
+from libs.data import RecordError, plain_keys, read_json
 from libs.errors import UserError
 
 ScoreFunction = Literal["token", "gate"]
-_Id = Annotated[int, Field(strict=True, ge=0)]
+# Through text, so that 8.0 and "8" are ids, and true is not.
+_Id = Annotated[NonNegativeInt, BeforeValidator(str)]
 _Score = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Table = dict[NonNegativeInt, Annotated[dict[NonNegativeInt, _Score], Field(min_length=1)]]
 
@@ -23,8 +24,11 @@ class _JsonFile(pydantic.BaseModel):
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
+        document = read_json(Path(path))
         try:
-            return cls.model_validate(read_json(Path(path)))
+            return cls.model_validate(plain_keys(document) if isinstance(document, dict) else document)
+        except RecordError as error:
+            raise UserError(f"{path}: {error}. Keep one.") from None
         except pydantic.ValidationError as faults:
             fault = faults.errors()[0]
         where = " > ".join(str(part) for part in fault["loc"] if part != "[key]") or "the top level"

@@ -164,10 +164,12 @@ def kinds_of(field: FieldInfo) -> list[Any]:
 
 
 def _normalize_keys(document: Any, file: Path) -> Values:
-    if not isinstance(document, dict | None):
+    if document is None:  # What a failed copy leaves. It would train the defaults, which nobody chose.
+        raise UserError(f"{file}: is empty. For no settings at all, write {{}} in it.")
+    if not isinstance(document, dict):
         raise UserError(f"{file}: should hold `name: value` lines, one for each setting.")
-    values = {str(key).strip().lower().replace("-", "_"): value for key, value in (document or {}).items()}
-    if len(values) < len(document or {}):
+    values = {str(key).strip().lower().replace("-", "_"): value for key, value in document.items()}
+    if len(values) < len(document):
         raise UserError(f"{file}: gives a setting twice, under two spellings. Keep one.")
     return values
 

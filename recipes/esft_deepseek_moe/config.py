@@ -113,6 +113,7 @@ class TrainEpFlags(OriginalFlags):
         keys = read_yaml(self.train_config, raw=True)
         if not isinstance(keys, dict):
             raise UserError(f"--train_config {self.train_config}: should hold `name: value` lines.")
+        keys = {str(name).strip().lower(): value for name, value in keys.items()}
         try:
             return _TrainConfig.model_validate({"ep_size": 1} | keys)
         except pydantic.ValidationError as faults:

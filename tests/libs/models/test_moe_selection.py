@@ -42,6 +42,11 @@ def test_files_are_written_in_the_authors_form_and_read_back(tmp_path):
     assert ExpertScores.read(tmp_path / "scores.json") == SCORES
 
 
+def test_a_config_may_have_keys_in_any_case_and_ids_as_a_spreadsheet_writes_them(tmp_path):
+    (tmp_path / "config.json").write_text('{"Experts ": {"1": ["8", 2.0]}, "SHARED_EXPERTS": true}')
+    assert ExpertConfig.read(tmp_path / "config.json") == ExpertConfig(experts={1: [8, 2]}, shared_experts=True)
+
+
 @pytest.mark.parametrize(
     ("kind", "content", "message"),
     [
@@ -49,6 +54,8 @@ def test_files_are_written_in_the_authors_form_and_read_back(tmp_path):
         (ExpertConfig, {"shared_experts": True}, "at experts: field required"),
         (ExpertConfig, {"experts": {"1": [-1]}}, "at experts > 1 > 0"),
         (ExpertConfig, {"experts": {"1": [1.5]}}, "at experts > 1 > 0"),
+        (ExpertConfig, {"experts": {"1": [True]}}, "at experts > 1 > 0"),
+        (ExpertConfig, {"experts": {"1": [1]}, "Experts": {}}, "twice"),
         (ExpertConfig, {"experts": {"first": [1]}}, "at experts > first"),
         (ExpertConfig, {"experts": {}, "shared_expert": True}, "at shared_expert:"),
         (ExpertConfig, {"experts": {}, "shared_experts": "no"}, "at shared_experts:"),

@@ -152,6 +152,7 @@ def test_a_bad_command_line_is_refused_with_its_cause(parse, argv, message):
         ("- 1", "name: value"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("ladle: {format_version: 99}", "format version 99"),
+        ("", "is empty"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(parse, yaml, message):
