@@ -98,10 +98,9 @@ def staging_folder(run_dir: Path) -> Path:
 def publish(run_dir: Path) -> list[Path]:
     """Move the exported files into the run's folder, then mark it finished. Returns their new paths."""
     staging, published = staging_folder(run_dir), []
-    for file in sorted(path for path in staging.rglob("*") if path.is_file()):
+    for file in _settle(staging):
         target = run_dir / file.relative_to(staging)
         target.parent.mkdir(parents=True, exist_ok=True)
-        flush_to_disk(file)
         published.append(file.replace(target))
     shutil.rmtree(staging)
     flush_to_disk(run_dir)
@@ -120,6 +119,7 @@ def new_folder(output_dir: str | Path) -> Iterator[Path]:
         draft = Path(scratch, "draft")  # Unlike the temporary folder itself, this has the usual permissions.
         draft.mkdir()
         yield draft
+        _settle(draft)
         draft.replace(target)
 
 
@@ -159,6 +159,16 @@ def refuse_changed_maths(settings: TrainSettings, stored: dict[str, Any], run_di
             f"{run_dir} holds a run with other settings: {'; '.join(changes)}. Give the same ones to continue it, or "
             "another --output_dir, with --init_from to start from this run."
         )
+
+
+def _settle(folder: Path) -> list[Path]:
+    """Its files, made durable and as readable as the folder is: safetensors keeps a file to its owner."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for file in files:
+        with contextlib.suppress(OSError):  # Some network file systems have no modes.
+            file.chmod(folder.stat().st_mode & 0o666)
+        flush_to_disk(file)
+    return files
 
 
 def _size(file: Path) -> int:

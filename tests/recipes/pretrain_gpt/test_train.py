@@ -38,6 +38,7 @@ def test_the_run_folder_holds_what_is_promised(baseline):
     assert set(rows[4]) == {"step", "eval_loss"}
     assert rows[0]["tokens"] == 6 * 16 > min(read_metrics(baseline, "tokens"))
     assert rows[-2]["loss"] < rows[0]["loss"]
+    assert (baseline / "model.safetensors").stat().st_mode == (baseline / "run.yaml").stat().st_mode
     stored = yaml.safe_load((baseline / "run.yaml").read_text())
     assert (stored["vocab_size"], stored["ladle"]["device"]) == (257, "cpu")
 
