@@ -71,7 +71,10 @@ def test_kills_at_any_moment_lose_nothing(recipe, tmp_path, nproc, kills):
     done = 0
     while done < kills:
         moment = moments[done % len(moments)]()
-        done += kill_when(recipe.start(folder, nproc=nproc), moment, draw)
+        killed = kill_when(recipe.start(folder, nproc=nproc), moment, draw)
+        if not killed and done % len(moments) == 0:
+            seconds /= 2  # The twin was slower, as when it had to start the server that forks these processes.
+        done += killed
         if (folder / "finished").exists():
             recipe.assert_is_twin(folder, nproc)
             shutil.rmtree(folder)
