@@ -3,6 +3,7 @@
 from libs.training.chat_flags import ChatFlags, ChatTrainSettings
 from libs.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from libs.training.engine import Engine, Loss, TorchEngine, model_loss
+from libs.training.evaluation import mean_loss, with_progress
 from libs.training.flags import Flags, OriginalFlags, parse_flags
 from libs.training.metrics import perplexity
 from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
@@ -38,11 +39,13 @@ __all__ = [
     "count_parameters",
     "list_checkpoints",
     "main",
+    "mean_loss",
     "model_loss",
     "new_folder",
     "open_checkpoint",
     "parse_flags",
     "perplexity",
     "read_run_file",
+    "with_progress",
     "zero_config",
 ]

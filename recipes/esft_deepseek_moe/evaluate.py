@@ -8,15 +8,14 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from libs.data import BadRecords, Batching, ChatData, Examples, RecordError, parse_sources, prefetch, read_records
+from libs.data import BadRecords, Batching, ChatData, RecordError, parse_sources, read_records
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import MoeLM, generate
 from libs.parallel import Mesh
-from libs.training import ChatFlags, ComputeType, KernelChoice, choose_dtype, main
+from libs.training import ChatFlags, ComputeType, KernelChoice, choose_dtype, main, mean_loss
 from model import base_of, open_adapter, open_base, tokenizer_of
 
 logger = logging.getLogger(__name__)
@@ -66,7 +65,10 @@ def evaluate(flags: EvaluateFlags) -> None:
 
     model.load(base, mesh.device, adapter.weights if adapter else None)
     examples = data.train.head(flags.max_examples or len(data.train))
-    result = mean_loss(model.eval(), examples, flags.micro_batch_size, mesh)
+    size = _EXAMPLES_AT_A_TIME * mesh.world_size
+    batching = Batching(size, flags.micro_batch_size, flags.seq_len, 0, False, mesh.rank, mesh.world_size)
+    loss, tokens = mean_loss(model.eval(), examples.batches(batching), mesh, dtype)
+    result = {"loss": loss, "examples": len(examples), "tokens": tokens}
     if rows:
         answered = [row | answer(model, data, row, flags.max_new_tokens, mesh) for row in rows]
         result |= {"exact_match": sum(row["correct"] for row in answered) / len(answered), "answered": len(answered)}
@@ -102,18 +104,6 @@ def rows_to_answer(data: ChatData, flags: EvaluateFlags) -> list[dict[str, Any]]
         except RecordError:
             continue  # --skip_bad_records is on, or the file would have been refused.
     return rows[: flags.max_examples]
-
-
-@torch.no_grad()
-def mean_loss(model: MoeLM, examples: Examples, rows: int, mesh: Mesh) -> dict[str, float]:
-    size = _EXAMPLES_AT_A_TIME * mesh.world_size
-    batches = examples.batches(Batching(size, rows, model.seq_len, 0, False, mesh.rank, mesh.world_size))
-    total, tokens = 0.0, 0
-    with torch.autocast(mesh.device.type, model.dtype, enabled=model.dtype != torch.float32):
-        for batch in prefetch(batches, range(1, len(batches) + 1), mesh.device):
-            total += sum(model(**micro_batch).item() for micro_batch in batch.micro_batches)
-            tokens += batch.tokens
-    return {"loss": sum(mesh.gather(total)) / tokens, "examples": len(examples), "tokens": tokens}
 
 
 def answer(model: MoeLM, data: ChatData, row: dict[str, Any], length: int, mesh: Mesh) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import json
 import torch
 from pydantic import PositiveInt
 
-from libs.data import Batching, TokenData, prefetch
+from libs.data import Batching, TokenData
 from libs.kernels import Kernels
 from libs.parallel import Mesh, allocate, fill
-from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, open_checkpoint, perplexity
+from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, mean_loss, open_checkpoint, perplexity
 from model import Llama
 from source import Source
 
@@ -59,13 +59,7 @@ def evaluate(flags: EvaluateFlags) -> None:
         model = Llama(source.config, Kernels(flags.kernels, mesh.device), dtype)
     allocate(model, mesh.device)
     fill(model, lambda name, slices: weights[name])
-
-    total, tokens = 0.0, 0
-    with torch.no_grad(), torch.autocast(mesh.device.type, dtype, enabled=dtype != torch.float32):
-        for batch in prefetch(batches, range(1, len(batches) + 1), mesh.device):
-            total += sum(model(**micro_batch).item() for micro_batch in batch.micro_batches)
-            tokens += batch.tokens
-    loss = sum(mesh.gather(total)) / tokens
+    loss, tokens = mean_loss(model, batches, mesh, dtype)
     if mesh.is_main:
         print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))
 

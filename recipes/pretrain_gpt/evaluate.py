@@ -3,16 +3,13 @@
 import json
 import logging
 
-import torch
 from pydantic import PositiveInt
-from rich.console import Console
-from rich.progress import track
 
-from libs.data import Batching, TokenData, prefetch
+from libs.data import Batching, TokenData
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.parallel import Mesh
-from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, perplexity
+from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, mean_loss, perplexity
 from storage import open_model
 
 logger = logging.getLogger(__name__)
@@ -64,16 +61,7 @@ def evaluate(flags: EvaluateFlags) -> None:
     _, batches = data.batches(Batching(rows * mesh.dp.size, rows, seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size))
     assert batches is not None
     model = stored.build(Kernels(flags.kernels, mesh.device), dtype)
-
-    total, tokens = 0.0, 0
-    console = Console(stderr=True)
-    hidden = not (console.is_terminal and mesh.is_main)
-    stream = prefetch(batches, range(1, len(batches) + 1), mesh.device)
-    with torch.no_grad(), torch.autocast(mesh.device.type, dtype, enabled=dtype != torch.float32):
-        for batch in track(stream, "evaluating", total=len(batches), console=console, disable=hidden):
-            total += sum(model(**micro_batch).item() for micro_batch in batch.micro_batches)
-            tokens += batch.tokens
-    loss = sum(mesh.gather(total)) / tokens
+    loss, tokens = mean_loss(model, batches, mesh, dtype)
     if mesh.is_main:
         print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))
 

@@ -13,15 +13,14 @@ import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from rich.console import Console
-from rich.progress import track
 
 from config import Settings
-from libs.data import Batching, Branch, ChatData, Examples, Forest, pack, prefetch
+from libs.data import Batching, Branch, ChatData, Examples, Forest, pack
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM
 from libs.parallel import Mesh
-from libs.training import ChatFlags, ComputeType, KernelChoice, choose_dtype, main
+from libs.training import ChatFlags, ComputeType, KernelChoice, choose_dtype, main, mean_loss, with_progress
 from model import Source
 from relations import RelationTask, score, score_table
 
@@ -107,25 +106,18 @@ def report(
     batching = Batching(
         _EXAMPLES_AT_A_TIME * mesh.world_size, rows, model.seq_len, 0, False, mesh.rank, mesh.world_size
     )
-    with torch.no_grad(), torch.autocast(mesh.device.type, model.dtype, enabled=model.dtype != torch.float32):
-        result = mean_loss(model, examples, batching, mesh)
-        if task and found:
+    loss, tokens = mean_loss(model, examples.batches(batching), mesh, model.dtype)
+    result: dict[str, Any] = {"loss": loss, "examples": len(examples), "tokens": tokens}
+    if task and found:
+        with torch.no_grad(), torch.autocast(mesh.device.type, model.dtype, enabled=model.dtype != torch.float32):
             gold, chosen = choose_relations(model, data, examples, task.labels, found.labels, batching, mesh)
-            if unscored := len(examples) - len(gold):
-                logger.warning("%d example(s) are cut short or about no relation, so F1 leaves them out.", unscored)
-            result |= {"relation_examples": len(gold)} | score(gold, chosen)
+        if unscored := len(examples) - len(gold):
+            logger.warning("%d example(s) are cut short or about no relation, so F1 leaves them out.", unscored)
+        result |= {"relation_examples": len(gold)} | score(gold, chosen)
     if mesh.is_main:
         if "micro_f1" in result:
             Console(stderr=True).print(score_table(result))
         print(json.dumps(result))
-
-
-def mean_loss(model: CausalLM, examples: Examples, batching: Batching, mesh: Mesh) -> dict[str, Any]:
-    batches, total, tokens = examples.batches(batching), 0.0, 0
-    for batch in prefetch(batches, _shown(range(1, len(batches) + 1), "Loss", mesh), mesh.device):
-        total += sum(model(**micro_batch).item() for micro_batch in batch.micro_batches)
-        tokens += batch.tokens
-    return {"loss": sum(mesh.gather(total)) / tokens, "examples": len(examples), "tokens": tokens}
 
 
 def choose_relations(
@@ -141,7 +133,7 @@ def choose_relations(
     answers = {label: _answer_ids(data, label) for label in {*choices, *gold_labels}}
     label_of = {tuple(ids): label for label, ids in answers.items()}
     gold, chosen = [], []
-    for start in _shown(range(0, len(examples), batching.global_batch_size), "Relations", mesh):
+    for start in with_progress(range(0, len(examples), batching.global_batch_size), "Relations", mesh):
         branches = []
         for index in range(start, min(start + batching.global_batch_size, len(examples))):
             prompt, answer = examples.prompt(index)
@@ -177,11 +169,6 @@ def _answer_ids(data: ChatData, label: str) -> list[int]:
     """An answer follows the template's own header, so its tokens are the same after every sentence."""
     ids, trained, _ = data.encode({"text": "a b", "h": {"pos": [0, 1]}, "t": {"pos": [2, 3]}, "relation": label})[-1]
     return ids[trained].tolist()
-
-
-def _shown(steps: range, title: str, mesh: Mesh) -> Any:
-    console = Console(stderr=True)
-    return track(steps, title, console=console, transient=True, disable=not (mesh.is_main and console.is_terminal))
 
 
 if __name__ == "__main__":
