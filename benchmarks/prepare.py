@@ -1,4 +1,4 @@
-"""Preparing text: against tiktoken's own batch encoding, and at ten times the data."""
+"""Preparing data: text against tiktoken's own batch encoding, and text and chats at ten times the size."""
 
 import contextlib
 import itertools
@@ -14,7 +14,8 @@ from typing import Any
 
 from benchmarks.harness import Bench, Report
 
-_PREPARE = Path(__file__).resolve().parent.parent / "recipes" / "pretrain_gpt" / "prepare.py"
+_RECIPES = Path(__file__).resolve().parent.parent / "recipes"
+_PREPARE, _TRAIN = (_RECIPES / "pretrain_gpt" / script for script in ("prepare.py", "train.py"))
 _DOCUMENT_CHARS = 3000  # About the mean of FineWeb's.
 
 
@@ -29,18 +30,46 @@ def against_tiktoken(bench: Bench) -> None:
 
 
 def at_scale(bench: Bench) -> None:
-    """The whole command's time and peak memory at two sizes, and how long a run then takes to open the result."""
-    from libs.data import TokenData
-
+    """The whole command's time and peak memory at two sizes, and those of a run's start on the result."""
     for size in (10**5, 10**6) if bench.toy else (10**8, 10**9):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, str(_PREPARE), "--train_path", str(_write_corpus(Path(folder), size))]
             command += ["--output_dir", f"{folder}/tokens", "--tokenizer", "bytes" if bench.toy else "r50k_base"]
-            figures = _watch(command)
-            started = time.perf_counter()
-            summary = TokenData(f"{folder}/tokens").summary()
-            figures["open_seconds"] = time.perf_counter() - started
-            bench.save({"name": f"prepare {size / 1e6:g} MB", **figures, "data": summary.replace(folder, "")})
+            start = [sys.executable, str(_TRAIN), "--train_path", f"{folder}/tokens", "--dry_run"]
+            bench.save({"name": f"prepare {size / 1e6:g} MB", **_watch(command), "cached_start": _watch(start)})
+
+
+def chats_at_scale(bench: Bench) -> None:
+    """inspect_data.py, with an empty cache and then again. The chats are the built-in task's, numbered to differ."""
+    from libs.data import builtin_task, load_tokenizer
+
+    for count in (100, 1000) if bench.toy else (10**5, 10**6):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["LADLE_CACHE"], path = folder, Path(folder, "chats.jsonl")
+            with path.open("w") as file:
+                for number, record in zip(range(count), itertools.cycle(builtin_task())):
+                    print(json.dumps(record | {"prompt": f"{record['prompt']}  # {number}"}), file=file)
+            command = [sys.executable, str(_RECIPES / "sft_llama_fsdp" / "inspect_data.py"), "--data_path", str(path)]
+            if bench.toy:
+                load_tokenizer("bytes").to_transformers().save_pretrained(folder)
+                Path(folder, "config.json").write_text('{"model_type": "llama"}')
+                command += ["--base_model", folder]
+            result = {"name": f"prepare {count:,} chats", "megabytes": path.stat().st_size / 1e6}
+            bench.save(result | _watch(command) | {"cached_start": _watch(command)})
+
+
+def sparse_file(bench: Bench) -> None:
+    """A run's peak memory early and late, on a token file that is far larger than RAM."""
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, "tokens.bin").open("wb") as file:
+            file.truncate(10**6 if bench.toy else 10**11)
+        flags = ["--config=shakespeare", f"--train_path={file.name}", "--val_fraction=0", f"--output_dir={folder}"]
+        flags += [f"--train_steps={20 if bench.toy else 500}", "--lr_scheduler=constant", "--device=cpu"]
+        _watch([sys.executable, str(_TRAIN), *flags])
+        peaks = [json.loads(line)["peak_memory_gib"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    bench.save(
+        {"name": "a sparse 100 GB token file", "steps": len(peaks), "gib_at_20": peaks[19], "gib_at_end": peaks[-1]}
+    )
 
 
 def _watch(command: list[str]) -> dict[str, float]:
@@ -101,4 +130,9 @@ def _tiktoken(path: Path, name: str, report: Report) -> None:
         report(sum(map(len, encoded)) + len(documents))  # Ladle ends each document with one more.
 
 
-CPU_PARTS = {"prepare": against_tiktoken, "prepare_scale": at_scale}
+CPU_PARTS = {
+    "prepare": against_tiktoken,
+    "prepare_scale": at_scale,
+    "chat_scale": chats_at_scale,
+    "sparse_file": sparse_file,
+}

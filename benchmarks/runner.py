@@ -127,6 +127,8 @@ def _table(report: dict[str, Any]) -> str:
         lines.append(f"\n{name}: {part['status']} in {part['seconds']:.0f} s")
         for result in part["results"]:
             lines.append(f"  {result['name']}")
+            if "sides" not in result:
+                lines.append(f"    {json.dumps({key: value for key, value in result.items() if key != 'name'})}")
             for side, row in result.get("sides", {}).items():
                 cells = [f"    {side:<18}{1e3 * row['median_s']:11.3f} ms ±{row['spread'] / 2:4.0%}"]
                 cells += [f"{row['time_ratio']:5.2f}x", f"{row['peak_memory_gib']:6.2f} GiB"]
