@@ -210,7 +210,7 @@ def shakespeare(bench: Bench) -> None:
         bench.compare(
             f"Tiny Shakespeare to loss {_TARGET_LOSS}, the whole command",
             {name: partial(side, text, bench.toy) for name, side in sides.items()},
-            steps=1 if bench.toy else 3,
+            steps=1 if bench.toy else 2,
             warmup=0,
             tolerance=0.05,
             target="10x sooner",
