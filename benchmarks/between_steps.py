@@ -39,7 +39,7 @@ def _measure(recipe: str, steps: int) -> dict[str, float]:
         ends.append(time.perf_counter())
         return metrics
 
-    TorchEngine.accumulate, TorchEngine.update = timed_accumulate, timed_update  # type: ignore[method-assign]
+    TorchEngine.accumulate, TorchEngine.update = timed_accumulate, timed_update  # type: ignore[assignment, method-assign]
     saved_step = steps // 2 + 1
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(SystemExit):
         sys.path.insert(0, str(_RECIPES / recipe))
