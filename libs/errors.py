@@ -16,6 +16,6 @@ class UserError(Exception):
 def check_format_version(found: object, known: int, file: Path) -> None:
     """Refuses a stored file that a later Ladle wrote, before any of it is misread."""
     if not str(found).isdecimal():
-        raise UserError(f"{file} has no format version: it is damaged, or Ladle did not write it.")
+        raise UserError(f"{file}: has no format version. It is damaged, or Ladle did not write it.")
     if int(str(found)) > known:
-        raise UserError(f"{file} has format version {found}, and this Ladle reads up to {known}. Upgrade Ladle.")
+        raise UserError(f"{file}: has format version {found}, and this Ladle reads up to {known}. Upgrade Ladle.")
