@@ -166,15 +166,16 @@ class _RawLoader(yaml.SafeLoader):
     }
 
 
-def read_yaml(path: str | Path, *, raw: bool = False) -> Any:
+def read_yaml(path: str | Path, *, raw: bool = False, dumped: bool = False) -> Any:
     """The value in a small YAML file; None if it is empty. It runs no code.
 
     With `raw`, every scalar but null stays the string that was typed, for a caller that knows the types.
+    `dumped` is for a file that PyYAML wrote: there a bare 12e34 is a string, such as a hex id, and never a number.
     """
     # Text copied from a web page has no-break spaces where YAML needs plain ones: in indents, and after a key.
     text = _NO_BREAK_SYNTAX.sub(lambda found: found[0].replace("\xa0", " "), read_text(path, MAX_YAML_CHARS))
     try:
-        loader = (_RawLoader if raw else _TypedLoader)(text)
+        loader = (_RawLoader if raw else yaml.SafeLoader if dumped else _TypedLoader)(text)
         root = loader.get_single_node()
         if root is None:
             return None

@@ -28,7 +28,7 @@ def write_run_file(folder: Path, settings: dict[str, Any], stamp: dict[str, Any]
 def read_run_file(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """A run's settings and its stamp."""
     file = folder / RUN_FILE
-    settings = read_yaml(file)
+    settings = read_yaml(file, dumped=True)
     stamp = settings.pop(STAMP_KEY, None) if isinstance(settings, dict) else None
     check_stamp(stamp, file)
     return settings, stamp or {}
