@@ -6,7 +6,8 @@ No path builds that mask for a whole row.
 |---|---|
 | CUDA, half precision, nothing branches | variable-length flash attention |
 | CUDA otherwise | FlexAttention, with a block mask worked out on the host (attention_flex.py) |
-| CPU, MPS, short rows, dropout | SDPA, one tile of queries at a time (attention_tiles.py) |
+| CPU, fp32, short examples | matmuls, one block of queries at a time (attention_blocks.py) |
+| other CPU rows, MPS, short rows, dropout | SDPA, one tile of queries at a time (attention_tiles.py) |
 
 Every plan comes from `segments`, which is on the host, so no layer waits for the GPU.
 """
@@ -21,14 +22,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from libs.kernels.attention_blocks import Blocks
 from libs.kernels.attention_tiles import Tiles, positions_of
 from libs.kernels.op import Op, Random
 from libs.kernels.selection import Kernels
 
-_Path = Literal["tiles", "varlen", "flex"]
+_Path = Literal["tiles", "blocks", "varlen", "flex"]
 
 # Up to two of FlexAttention's blocks are a tile or two for SDPA, and would each cost it another compilation.
 _SHORT_ROW = 256
+# Blocks keep a number for each query, head and key seen. Past this mean depth they gain too little for that memory.
+_SHALLOW_ROW = 320
 
 
 class ForestAttention:
@@ -54,6 +58,7 @@ class ForestAttention:
         self._fused = position_ids.is_cuda
         self._positions = positions_of(segments)
         self._depth = int(self._positions.max()) + 1
+        self._shallow = self._depth <= 4 * _SHALLOW_ROW and self._positions.mean() <= _SHALLOW_ROW
         self._has_branches = bool((segments[:, 1] != segments[:, 2]).any())
         self._plans: dict[tuple[str, int | None], Callable[..., Tensor]] = {}
 
@@ -90,7 +95,8 @@ class ForestAttention:
 
     def _choose(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> _Path:
         if not self._fused:
-            return "tiles"
+            wide = q.dtype in (torch.float32, torch.float64)  # In 16 bits, the scores would be rounded.
+            return "blocks" if q.is_cpu and wide and self._shallow else "tiles"
         path: _Path
         if not self._has_branches and _flash_takes(q, v):
             path = "varlen"
@@ -107,16 +113,19 @@ class ForestAttention:
         self, path: _Path, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, dropout: float = 0.0
     ) -> Tensor:
         if (path, window) not in self._plans:
-            make = {"tiles": self._tiles, "varlen": self._varlen, "flex": self._flex}[path]
+            make = {"tiles": self._tiles, "blocks": self._blocks, "varlen": self._varlen, "flex": self._flex}[path]
             self._plans[path, window] = make(window)
         plan = self._plans[path, window]
-        if path == "flex":
+        if path in ("flex", "blocks"):
             return plan(q, k, v, scale=scale)
         options = {"dropout": dropout} if path == "tiles" else {}
         return _with_equal_heads(plan, q, k, v, scale=scale, **options)
 
     def _tiles(self, window: int | None) -> Callable[..., Tensor]:
         return Tiles(self._segments, self._positions, window, self._position_ids.device)
+
+    def _blocks(self, window: int | None) -> Callable[..., Tensor]:
+        return Blocks(self._segments, self._positions, window)
 
     def _flex(self, window: int | None) -> Callable[..., Tensor]:
         from libs.kernels.attention_flex import FlexPlan

@@ -43,23 +43,13 @@ class Tiles:
 
     def __init__(self, segments: np.ndarray, positions: np.ndarray, window: int | None, device: torch.device) -> None:
         subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
-        self._tiles = list(_cut(segments, positions, window))
+        self._tiles = list(cut(segments, positions, window))
         self._visible: list[Tensor | None] = []
         keys_of_tiles = []
         for start, stop, causal in self._tiles:
-            needed = subtree_end[:stop] > start
-            if window is not None:
-                needed &= positions[:stop] > positions[start:stop].min() - window
-            keys = np.flatnonzero(needed)
-            keys_of_tiles.append(keys)
-            if causal:
-                self._visible.append(None)
-                continue
-            queries = np.arange(start, stop)[:, None]
-            visible = (keys <= queries) & (queries < subtree_end[keys])
-            if window is not None:
-                visible &= positions[queries] - window < positions[keys]
-            self._visible.append(send(visible, device))
+            keys_of_tiles.append(keys := keys_of(start, stop, positions, subtree_end, window))
+            visible = None if causal else visible_to(np.arange(start, stop), keys, positions, subtree_end, window)
+            self._visible.append(None if visible is None else send(visible, device))
         self._key_counts = [len(keys) for keys in keys_of_tiles]
         gathers = sum(self._key_counts) > len(positions)
         self._keys = send(np.concatenate(keys_of_tiles), device) if gathers else None
@@ -107,7 +97,7 @@ class Tiles:
         return self._masks[dtype]
 
 
-def _cut(segments: np.ndarray, positions: np.ndarray, window: int | None) -> Iterator[_Tile]:
+def cut(segments: np.ndarray, positions: np.ndarray, window: int | None) -> Iterator[_Tile]:
     """Joins neighbouring segments while that costs less than another call, and splits long masked ones."""
 
     def cost(start: int, stop: int) -> int:
@@ -128,6 +118,23 @@ def _cut(segments: np.ndarray, positions: np.ndarray, window: int | None) -> Ite
     for start, stop, causal in runs:
         size = stop - start if causal else _MAX_MASKED_QUERIES
         yield from (_Tile(at, min(at + size, stop), causal) for at in range(start, stop, size))
+
+
+def keys_of(start: int, stop: int, positions: np.ndarray, subtree_end: np.ndarray, window: int | None) -> np.ndarray:
+    """The tokens that some query of a tile sees: ancestors, then all of its own."""
+    needed = subtree_end[:stop] > start
+    if window is not None:
+        needed &= positions[:stop] > positions[start:stop].min() - window
+    return np.flatnonzero(needed)
+
+
+def visible_to(
+    queries: np.ndarray, keys: np.ndarray, positions: np.ndarray, subtree_end: np.ndarray, window: int | None
+) -> np.ndarray:
+    """[queries, keys]"""
+    queries = queries[:, None]
+    visible = (keys <= queries) & (queries < subtree_end[keys])
+    return visible if window is None else visible & (positions[queries] - window < positions[keys])
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:

@@ -75,16 +75,51 @@ def check(forest, heads, dtype=torch.float64, tolerance=1e-12, **options):
         assert (a.double() - b).norm() <= tolerance * b.double().norm(), name
 
 
+@pytest.fixture(params=["tiles", "blocks"])
+def cpu_path(request, monkeypatch):
+    monkeypatch.setattr(ForestAttention, "_choose", lambda *_: request.param)
+
+
 @pytest.mark.parametrize("heads", HEADS)
 @pytest.mark.parametrize("share", [True, False])
-def test_output_and_gradients_are_those_of_each_branch_alone(heads, share):
+def test_output_and_gradients_are_those_of_each_branch_alone(heads, share, cpu_path):
     for seed in range(6):
         check(random_forest(seed, longest=[5, 40, 120][seed % 3], share=share), heads)
 
 
 @pytest.mark.parametrize(("prefix", "length", "window"), [(9, 530, None), (540, 520, None), (9, 530, 100)])
-def test_long_branches_are_right(prefix, length, window):
+def test_long_branches_are_right(prefix, length, window, cpu_path):
     check(fan(prefix, 2, length), (2, 1, 4, 4, window))
+
+
+@pytest.mark.parametrize("window", [None, 1, 70])
+def test_short_branches_that_share_a_tile_are_right(window, cpu_path):
+    check(fan(300, 32, 9), (4, 2, 4, 4, window))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "dtype", "keeps_probabilities"),
+    [
+        ([200] * 3, torch.float32, True),
+        ([200] * 3, torch.bfloat16, False),
+        ([700], torch.float32, False),
+        ([1300] + [20] * 100, torch.float32, False),
+    ],
+)
+def test_only_short_examples_in_fp32_keep_their_probabilities(lengths, dtype, keeps_probabilities):
+    forest, sizes = forest_of([[index] * length for index, length in enumerate(lengths)]), []
+    q, k, v, _ = inputs(forest, 2, 1, 4, 4, dtype)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        attention_of(forest)(q, k, v)
+    assert (sum(sizes) > 10 * q.numel()) == keeps_probabilities
+
+
+def test_backward_can_run_twice(cpu_path):
+    forest = fan(20, 3, 150)
+    q, k, v, gradient = inputs(forest, 4, 2, 8, 8)
+    output = attention_of(forest)(q, k, v)
+    first, second = (torch.autograd.grad(output, (q, k, v), gradient, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_positions_follow_from_the_segments():
@@ -98,7 +133,7 @@ def test_short_branches_under_a_long_prefix_take_few_calls():
     assert len(Tiles(forest.segments, positions_of(forest.segments), None, torch.device("cpu"))) <= 8
 
 
-def test_padding_row_attends_to_itself():
+def test_padding_row_attends_to_itself(cpu_path):
     q, k, v, _ = inputs(Forest.padding(), 2, 2, 8, 8)
     torch.testing.assert_close(attention_of(Forest.padding())(q, k, v), v)
 
