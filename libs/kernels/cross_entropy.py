@@ -97,7 +97,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
         factor = factor * dloss
         wants_dhidden, wants_dweight = ctx.needs_input_grad[:2]
         dhidden = _scaled(dhidden, factor, ctx.dtypes[0], ctx.use_triton) if wants_dhidden else None
-        dweight = _scaled(dweight[: ctx.rows], factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
+        if len(dweight) > ctx.rows:  # Only then, since autograd copies a view where it would add into a whole tensor.
+            dweight = dweight[: ctx.rows]
+        dweight = _scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
         return dhidden, dweight, None, None, None, None, None, None, None, None, None
 
 
