@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels, expert_mlp
 from libs.models import moe_storage
 from libs.models.causal_lm import CausalLM
+from libs.models.layers import Row
 from libs.models.moe_layers import PROJECTIONS, Experts, Route, Router
 from libs.models.moe_selection import ExpertConfig
 from libs.models.moe_storage import adapter_key, is_shared_expert
@@ -62,6 +64,9 @@ class MoeLM(CausalLM):
                 f"This {config.model_type} model is dense: it has no experts to choose from. Give a mixture of "
                 f"experts, such as {_FAMILIES}, or fine-tune this one with the sft_llama_fsdp recipe."
             )
+        if last := self._experts.get(len(self.blocks) - 1):
+            block = self.blocks[-1]
+            block.forward = partial(_on_kept_tokens, last[1], block.forward)  # type: ignore[method-assign]
         routing = {parameter for router in self._routers for parameter in router.parameters()}
         for parameter in self.parameters():
             parameter.data = parameter.data.to(torch.float32 if parameter in routing else dtype)
@@ -202,6 +207,15 @@ class MoeLM(CausalLM):
         self._experts[int(layer[1])] = name, Experts(original, kernels, self._ep, self.dtype)
         block.add_module(router_name, self._routers[-1])
         block.add_module("experts", self._experts[int(layer[1])][1])
+
+
+def _on_kept_tokens(experts: Experts, forward: Callable[..., Any], *args: Any, row: Row, **kwargs: Any) -> Any:
+    """The last block's forward. Its router sees every token, but no token needs another's experts.
+
+    A hook would not do: a block that is recomputed in backward must find its own row's tokens again.
+    """
+    experts.kept = row.kept
+    return forward(*args, row=row, **kwargs)
 
 
 def _is_plain_router(router: Any) -> bool:

@@ -82,6 +82,8 @@ class Experts(nn.Module):
         self.held = range(axis.rank * self.per_rank, (axis.rank + 1) * self.per_rank)
         self.trained: list[int] = []
         """Over all ranks."""
+        self.kept: Tensor | None = None
+        """The only tokens whose output is wanted, ascending, perhaps with repeats; None for all. The rest get zeros."""
         self._matrices: list[Tensor] = []
         # Each rank's stacks have a name of their own, so that counting parameters by name counts them all.
         self._stack_names = [f"frozen_{name}_{axis.rank}" for name in ("gate_up", "down")]
@@ -129,6 +131,14 @@ class Experts(nn.Module):
     def forward(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor) -> Tensor:
         """hidden: [tokens, width]; expert_ids, routing: [tokens, top_k] -> [tokens, width]"""
         hidden = hidden.to(self.stacks[0].dtype)  # A norm with a trained weight may hand over fp32.
+        if (kept := self.kept) is None:
+            return self._run(hidden, expert_ids, routing)
+        # A repeat weighs nothing. To drop it instead, the host would have to wait for the device.
+        first = kept.diff(prepend=kept[:1] - 1)[:, None] > 0
+        out = self._run(hidden.index_select(0, kept), expert_ids[kept], routing.index_select(0, kept) * first)
+        return out.new_zeros(hidden.shape).index_add_(0, kept, out)
+
+    def _run(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor) -> Tensor:
         if self.axis.size > 1:
             return self._across_ranks(hidden, self.slots[expert_ids], routing)
         return self.kernels.expert_mlp(hidden, self.slots[expert_ids], routing, *self.stacks, *self._matrices)

@@ -1,11 +1,13 @@
 import functools
 import math
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from libs.data import Batch, Forest
+from libs.data import Batch, Branch, Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import ExpertConfig, MoeLM, Pretrained, balance_loss, score_experts
@@ -112,6 +114,24 @@ def test_backward_stops_at_the_lowest_trained_layer(saved):
         block.register_forward_hook(lambda module, inputs, output: needed.append(output.requires_grad))
     model(FOREST)
     assert needed == [False, False, True]
+
+
+def test_the_last_experts_run_on_trained_tokens_only_and_count_a_branch_point_once(saved):
+    model, reference = load_moe(saved("granitemoe"), SOME), load_reference(saved("granitemoe"))
+    branches = [Branch(np.array([1, 2, 3, 4, last, 8]), np.arange(6) >= 4) for last in (5, 6, 7)]
+    with mock.patch.object(model.kernels, "expert_mlp", wraps=model.kernels.expert_mlp) as kernel:
+        model(Forest.of(branches)).backward()
+    assert [len(call.args[0]) for call in kernel.call_args_list] == [10, 10, 6]
+    reference_loss(reference, branches).backward()
+    assert_gradients_match(model, reference)
+
+
+def test_two_rows_can_be_recomputed_in_one_backward(saved):
+    model, reference = load_moe(saved("mixtral"), SOME), load_reference(saved("mixtral"))
+    optimize_blocks(model.blocks, activation_checkpointing=True)
+    (model(Forest.of(BRANCHES[:2])) + model(Forest.of(BRANCHES[2:]))).backward()
+    reference_loss(reference, BRANCHES).backward()
+    assert_gradients_match(model, reference)
 
 
 def test_selecting_after_loading_keeps_frozen_weights_narrow_and_reads_trained_ones_unrounded(saved):
