@@ -113,9 +113,11 @@ class TrainEpFlags(OriginalFlags):
         keys = read_yaml(self.train_config, raw=True)
         if not isinstance(keys, dict):
             raise UserError(f"--train_config {self.train_config}: should hold `name: value` lines.")
-        keys = {str(name).strip().lower(): value for name, value in keys.items()}
+        values = {str(name).strip().lower(): value for name, value in keys.items()}
+        if len(values) < len(keys):
+            raise UserError(f"--train_config {self.train_config}: gives a setting twice, under two spellings.")
         try:
-            return _TrainConfig.model_validate({"ep_size": 1} | keys)
+            return _TrainConfig.model_validate({"ep_size": 1} | values)
         except pydantic.ValidationError as faults:
             fault = faults.errors()[0]
         unknown = f"is not one of {', '.join(_TrainConfig.model_fields)}"

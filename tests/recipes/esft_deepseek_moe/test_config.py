@@ -35,7 +35,10 @@ def test_the_originals_yaml_is_translated_and_ladles_flags_beat_it(tmp_path):
     assert (settings.global_batch_size, settings.full_micro_batches, settings.ep_size) == (12, None, 4)
 
 
-@pytest.mark.parametrize(("text", "message"), [("step: 7", "step is not one of"), ("steps: many", 'steps is "many"')])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("step: 7", "step is not one of"), ("steps: many", 'steps is "many"'), ("steps: 7\nSteps: 8", "twice")],
+)
 def test_a_fault_in_the_originals_yaml_is_refused_by_name(text, message, tmp_path):
     (tmp_path / "base.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
