@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from libs.data.batches import Batching
-from libs.data.chat_batches import ChatBatches, Examples
+from libs.data.chat_batches import SAMPLE_STREAM, ChatBatches, Examples
 from libs.data.chat_cache import ALL_MASKED, ChatTokenizer, Converter, TokenizedChats
 from libs.data.chat_encoding import ChatEncoder
 from libs.data.chat_schemas import FIELDS, parse_record
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Each use of the seed has its own stream, apart from the epoch orders' too.
-_SPLIT, _CAP, _CHAINS = -1, -2, -3
+_CAP, _CHAINS = SAMPLE_STREAM - 1, SAMPLE_STREAM - 2
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class ChatData:
                 "Lower it (0 holds out none), or pass --dev_path."
             )
         # Left in shuffled order, so that an evaluation that stops early still sees every source and label.
-        held_out = permute(np.arange(count), len(records), self.options.seed, _SPLIT)
+        held_out = permute(np.arange(count), len(records), self.options.seed, SAMPLE_STREAM)
         return np.delete(records, held_out, axis=0), records[held_out]
 
     def _capped(self, records: np.ndarray) -> np.ndarray:

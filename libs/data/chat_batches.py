@@ -14,7 +14,8 @@ from libs.data.order import Order, permute
 from libs.data.packing import pack
 
 _SAMPLED_STEPS = 8
-_SAMPLE_STREAM = -1
+SAMPLE_STREAM = -1
+"""The seed's stream for drawing examples: for a sample, and for those that are held out."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class Examples:
 
     def sample(self, count: int, seed: int) -> "Examples":
         """At most `count` examples, drawn by `seed`, with no weights. A larger sample starts with the smaller."""
-        chosen = permute(np.arange(min(count, len(self))), len(self), seed, _SAMPLE_STREAM)
+        chosen = permute(np.arange(min(count, len(self))), len(self), seed, SAMPLE_STREAM)
         chains = [self.records[self.starts[index] : self.starts[index + 1]] for index in chosen]
         starts = np.cumsum([0, *map(len, chains)])
         return replace(self, records=np.concatenate(chains), starts=starts, lengths=self.lengths[chosen], mix=())

@@ -59,7 +59,7 @@ def evaluate(flags: EvaluateFlags) -> None:
         model = Llama(source.config, Kernels(flags.kernels, mesh.device), dtype)
     allocate(model, mesh.device)
     fill(model, lambda name, slices: weights[name])
-    loss, tokens = mean_loss(model, batches, mesh, dtype)
+    loss, tokens = mean_loss(model.eval(), batches, mesh, dtype)
     if mesh.is_main:
         print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))
 

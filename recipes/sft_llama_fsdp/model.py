@@ -71,7 +71,7 @@ class Source:
         fingerprint = settings.base_fingerprint or earlier.get("base_fingerprint")
         with run.mesh.main_first():  # One rank downloads.
             source = cls(settings.model_copy(update={"base_fingerprint": fingerprint}))
-        run.settings = source.settings
+        run.resolve(base_fingerprint=source.settings.base_fingerprint)
         return source
 
     @classmethod
