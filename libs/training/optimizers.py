@@ -1,7 +1,7 @@
 """AdamW, Adafactor and Muon, each giving the same update on shards as on one process."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,16 +19,28 @@ _NEWTON_SCHULZ_ROUNDS = 5
 _MUON_BATCH_ELEMENTS = 2**26
 
 
-def build_optimizer(model: nn.Module, settings: TrainSettings) -> Optimizer:
-    """The optimizer that the settings name, over the parameters that train. Build it after sharding."""
+def build_optimizer(
+    model: nn.Module, settings: TrainSettings, lr_ratios: Mapping[str, float] | None = None
+) -> Optimizer:
+    """The optimizer that the settings name, over the parameters that train. Build it after sharding.
+
+    A parameter that `lr_ratios` names trains at that multiple of the learning rate.
+    """
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     rate, decay = settings.learning_rate, settings.weight_decay
+    lr_ratios = lr_ratios or {}
+    if unknown := lr_ratios.keys() - trained.keys():
+        raise ValueError(f"lr_ratios names {min(unknown)}, which is not a parameter that trains.")
+    ratios = {id(trained[name]): ratio for name, ratio in lr_ratios.items()}
 
     def groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
-        parameters = list(parameters)
+        # The first group's rate is the one that is logged.
+        members: dict[tuple[float, bool], list[Tensor]] = {(1, True): [], (1, False): []}
+        for parameter in parameters:
+            members.setdefault((ratios.get(id(parameter), 1), parameter.ndim >= 2), []).append(parameter)
         return [
-            {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": decay},
-            {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
+            {"params": group, "lr": rate * ratio, "weight_decay": decay if matrices else 0.0}
+            for (ratio, matrices), group in members.items()
         ]
 
     def adamw(parameters: Iterable[Tensor]) -> Optimizer:
@@ -49,7 +61,7 @@ def build_optimizer(model: nn.Module, settings: TrainSettings) -> Optimizer:
         if parameter.ndim == 2 and id(parameter) not in tables and "lm_head" not in name and "embed" not in name
     }
     dtype = torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
-    muon = Muon([{"params": list(hidden.values())}], rate, settings.muon_momentum, decay, dtype)
+    muon = Muon(groups(hidden.values()), rate, settings.muon_momentum, decay, dtype)
     return _Joint(muon, adamw(parameter for name, parameter in trained.items() if name not in hidden))
 
 

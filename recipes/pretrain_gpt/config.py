@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from libs.data import read_yaml
 from libs.errors import UserError
 from libs.parallel import Sharding
-from libs.training import ComputeType, OriginalFlags, TrainSettings
+from libs.training import ComputeType, OriginalFlags, TrainSettings, read_run_file
 from model import GPTConfig
 from originals import read_lightgpt
 
@@ -135,7 +134,7 @@ class LightGPTFlags(OriginalFlags):
     def _resumed(self, file: Path, folder: Path) -> dict[str, Any]:
         """What to continue from, and the sizes that the command leaves to it."""
         if any(folder.glob("checkpoints/step-*")):
-            stored = read_yaml(folder / "run.yaml")
+            stored = read_run_file(folder)[0]
             values = {name: stored[name] for name in ("init_from", "tokenizer", "vocab_size", *_LIGHTGPT_SIZES)}
         elif file.is_file():
             saved = read_lightgpt(file)
@@ -201,6 +200,10 @@ class Settings(TrainSettings):
     attention_dropout: Probability | None = None
     """On attention's weights; by default --dropout."""
 
+    embedding_lr_ratio: PositiveFloat = 1.0
+    """The token embedding's rate, as a multiple of --learning_rate."""
+    head_lr_ratio: PositiveFloat = 1.0
+    """The same for the head, with --tie_embeddings false."""
     ddp_sharding_level: Literal[0, 2, 3] = 0
     """0 replicates (DDP); 2 shards gradients and optimizer state, and 3 the weights too (FSDP2)."""
     lightgpt_epoch_steps: PositiveInt | None = None
@@ -254,6 +257,8 @@ class Settings(TrainSettings):
             unused["rope_theta"] = f"--architecture {self.architecture} has no RoPE"
         if self.architecture != "lightgpt":
             unused["lightgpt_epoch_steps"] = "it is for --architecture lightgpt"
+        if self.tie_embeddings:
+            unused["head_lr_ratio"] = "the head is the embedding, whose rate --embedding_lr_ratio sets"
         if self.dev_path or self.fineweb_subset:
             unused["val_fraction"] = "there is other validation data"
         if not self.shuffle:
@@ -267,6 +272,11 @@ class Settings(TrainSettings):
     def sharding(self) -> Sharding:
         levels: dict[int, Sharding] = {0: "replicate", 2: "shard_grad_op", 3: "full_shard"}
         return levels[self.ddp_sharding_level]
+
+    @property
+    def lr_ratios(self) -> dict[str, float]:
+        ratios = {"embedding.weight": self.embedding_lr_ratio, "lm_head.weight": self.head_lr_ratio}
+        return {name: ratio for name, ratio in ratios.items() if ratio != 1}
 
     def gpt_config(self, vocab_size: int) -> GPTConfig:
         return GPTConfig.of(self.model_dump(), vocab_size)

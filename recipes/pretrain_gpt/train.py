@@ -47,7 +47,7 @@ def train(settings: Settings) -> None:
             if data.tokenizer and mesh.is_main:
                 data.tokenizer.save(run.folder)  # Now rather than at the end, so that any checkpoint can sample.
 
-        optimizer = build_optimizer(model, settings)
+        optimizer = build_optimizer(model, settings, settings.lr_ratios)
         engine = TorchEngine(parallel, optimizer, settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))
 

@@ -14,14 +14,16 @@ val_fraction: 0.1
 dtype: float32  # At this size a CPU gains nothing from bf16.
 global_batch_size: 32
 micro_batch_size: 32
-train_steps: 235
+train_steps: 205
 optimizer: muon
 muon_momentum: 0.85
-learning_rate: 3.0e-2
+learning_rate: 3.5e-2
+embedding_lr_ratio: 5
+head_lr_ratio: 0.3
 lr_scheduler: wsd
 warmup_ratio: 0.02
-decay_ratio: 0.55
-weight_decay: 0.05
+decay_ratio: 0.5
+weight_decay: 0.01
 adam_beta1: 0.8
 adam_beta2: 0.99
 save_interval: 0

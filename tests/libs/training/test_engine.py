@@ -153,6 +153,26 @@ def test_the_wrapper_makes_any_whole_matrix_optimizer_right_on_shards():
     )
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "muon"])
+def test_a_rate_ratio_scales_the_step_of_its_parameter_and_no_other(optimizer):
+    mesh, ratios = Mesh.from_env("cpu"), {"embedding.weight": 3.0, "blocks.0.1.weight": 0.5, "blocks.1.4.bias": 2.0}
+    settings = TrainSettings(dtype="float32", optimizer=optimizer, learning_rate=0.01, weight_decay=0.1)
+    moves = []
+    for given in (None, ratios):
+        model = Toy().double()
+        before = copy.deepcopy(model.state_dict())
+        engine = TorchEngine(data_parallel(model, [], mesh), build_optimizer(model, settings, given), settings, mesh)
+        engine.accumulate(share(make_steps()[0], mesh, 7))
+        assert engine.update(0.5)["lr"] == 0.005
+        moves.append({name: weight - before[name] for name, weight in engine.weights()})
+    torch.testing.assert_close(moves[1], {name: move * ratios.get(name, 1) for name, move in moves[0].items()})
+
+
+def test_a_rate_ratio_for_no_parameter_is_refused():
+    with pytest.raises(ValueError, match="names embeding"):
+        build_optimizer(Toy(), TrainSettings(), {"embeding": 2})
+
+
 def test_muon_in_bf16_is_torchs_muon():
     ours = nn.Parameter(torch.zeros(6, 9))
     theirs = copy.deepcopy(ours)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import yaml
 from safetensors.torch import load_file
 
+from libs.training import open_checkpoint
 from tests.launch import read_metrics, run_script
 
 TRAIN = "recipes/pretrain_gpt/train.py"
@@ -104,6 +105,17 @@ def test_a_run_stopped_on_two_sharded_ranks_continues_on_one(train, baseline, tm
     train(tmp_path, "--ddp_sharding_level", 3, "--stop_after_steps", 5, nproc=2).ok()
     train(tmp_path, "--micro_batch_size", 3).ok()
     assert_equal(tmp_path, baseline)
+
+
+def test_the_embedding_and_the_head_train_at_their_own_rates_on_shards(train, tmp_path):
+    flags = ["--optimizer", "muon", "--weight_decay", 0, "--embedding_lr_ratio", 3, "--head_lr_ratio", 0.25]
+    assert "--head_lr_ratio would have no effect" in train(tmp_path, *flags).refusal()
+    flags += ["--tie_embeddings", "false", "--train_steps", 2, "--warmup_steps", 1, "--save_interval", 1]
+    train(tmp_path, *flags, "--adam_beta1", 0, "--adam_beta2", 0, "--ddp_sharding_level", 3, nproc=2).ok()
+    # With no averages, AdamW moves each weight by its rate.
+    before, after = (open_checkpoint(tmp_path / f"checkpoints/step-{step}").weights() for step in (1, 2))
+    moves = [(after[name] - before[name]).abs().max() for name in ("embedding.weight", "lm_head.weight", "norm.weight")]
+    assert moves == pytest.approx([read_metrics(tmp_path, "lr")[1] * ratio for ratio in (3, 0.25, 1)], rel=1e-3)
 
 
 def test_a_batch_given_by_accumulation_is_worked_out_once(text, tmp_path):
