@@ -1,7 +1,8 @@
 """ESFT against transformers with the other experts' gradients masked: Granite on a CPU, DeepSeek-V2-Lite on a GPU.
 
 transformers holds a layer's experts in one tensor, so it can only train them all and zero what it should not have
-computed. It gets its best here: everything else frozen, grouped matmuls, no padding, and one masking a step.
+computed. It gets its best here: everything else frozen, grouped matmuls, no padding, one masking a step, and on a
+CPU the same matmul library as Ladle.
 """
 
 import itertools
@@ -18,6 +19,7 @@ from benchmarks.harness import Bench, Report
 from benchmarks.kernels import measure
 from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, prefetch
 from libs.kernels import Kernels
+from libs.kernels.matmul import fastest_matmuls
 from libs.models import ExpertConfig, MoeLM, Pretrained, score_experts
 from libs.models.moe_layers import PROJECTIONS
 from libs.models.moe_storage import adapter_key
@@ -228,7 +230,7 @@ def _trainer_granite(name: str, path: str | None, selection: ExpertConfig, repor
             report(sum(losses))
             losses.clear()
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, fastest_matmuls(model.device, model):
         arguments = transformers.TrainingArguments(
             folder,
             per_device_train_batch_size=4,  # About Ladle's 1,024 tokens a pass.

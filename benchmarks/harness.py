@@ -20,6 +20,8 @@ from typing import Any
 
 import torch
 
+from libs.kernels.matmul import fastest_matmuls
+
 # A side sets itself up, then trains for as long as it is let, calling report(loss) after every step.
 Report = Callable[[Any], None]
 Side = Callable[[Report], None]
@@ -212,10 +214,11 @@ def synchronize(device: torch.device) -> None:
 
 @functools.cache
 def matmul_peak(device: torch.device, dtype: torch.dtype, toy: bool = False) -> float:
-    """FLOP/s of a large square matmul on random numbers."""
+    """FLOP/s of a large square matmul on random numbers, in the faster library."""
     size = 64 if toy else 8192 if device.type == "cuda" else 2048
     a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / _best_time(lambda: torch.mm(a, b, out=out), device)
+    with fastest_matmuls(device):
+        return 2 * size**3 / _best_time(lambda: torch.mm(a, b, out=out), device)
 
 
 @functools.cache

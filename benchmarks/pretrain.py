@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from benchmarks.harness import Bench, Report
 from benchmarks.inputs import data_file
 from libs.data import builtin_text
+from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import choose_device, initialize
 from libs.training import Run
 
@@ -175,7 +176,8 @@ def transformers_gpt2(work: Work, report: Report) -> None:
     model = GPT2LMHeadModel(config)
     model.transformer.load_state_dict({name.removeprefix("transformer."): weight for name, weight in weights.items()})
     del weights
-    _plain_loop(work, model, partial(_transformers_loss, model), report)
+    with fastest_matmuls(model.device, model):  # The same library as Ladle's.
+        _plain_loop(work, model, partial(_transformers_loss, model), report)
 
 
 def _transformers_loss(model: Any, input_ids: Tensor, targets: Tensor) -> Tensor:

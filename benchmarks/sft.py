@@ -3,6 +3,7 @@
 The peers get the same token ids, and their best case. Each step's examples are sorted by length, so that
 micro-batches carry next to no padding, and no mask is passed, so that attention takes its causal fast path. On the
 GPU all examples are equally long, which is what a perfect packing with variable-length attention would give them.
+On a CPU they get the same matmul library as Ladle, which they would not choose by themselves.
 
 The CPU parts read gsm8k/train.jsonl and semeval/train.txt from the folder that LADLE_BENCH_DATA names.
 """
@@ -24,6 +25,7 @@ from benchmarks.inputs import data_file
 from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, load_tokenizer
 from libs.data.packing import pack
 from libs.kernels import Kernels
+from libs.kernels.matmul import fastest_matmuls
 from libs.models import CausalLM, Pretrained, weight_reader
 from libs.parallel import Mesh, data_parallel, fill
 from libs.parallel.shards import derive_seed
@@ -159,7 +161,7 @@ def _train_peer(work: Work, report: Report, make: Any, make_arguments: Any, make
             if "loss" in logs:
                 report(logs["loss"])
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, fastest_matmuls(work.device, model):
         arguments = make_arguments(
             folder,
             per_device_train_batch_size=work.peer_examples,

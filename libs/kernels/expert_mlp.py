@@ -16,7 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
+
+# Unrounded, a pass has more shapes than oneDNN keeps kernels for, and compiling them takes a fifth of the time.
+_ONEDNN_ROW_MULTIPLE = 16
 
 
 def reference(
@@ -207,17 +211,22 @@ def _empty_stacks(down: Tensor, experts: int, dtype: torch.dtype | None = None) 
 
 def _experts_with_rows(
     gate_up: Tensor, down: Tensor, trained: list[Tensor], offsets: Tensor, first: int = 0
-) -> Iterator[tuple[int, slice, list[Tensor], Tensor]]:
-    """Each expert's id, rows, gate_up (whole, or as its two halves) and down."""
+) -> Iterator[tuple[int, slice, slice, list[Tensor], Tensor]]:
+    """Each expert's id, its own rows, the rows to compute, its gate_up (whole, or as its two halves) and down.
+
+    The rows to compute may run on into the next experts'. Those results must not be used.
+    """
+    multiple = _ONEDNN_ROW_MULTIPLE if uses_onednn(down) else 1
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         if start == end or expert < first:
             continue
+        own, rows = slice(start, end), slice(start, end + (start - end) % multiple)
         if expert < len(down):
-            yield expert, slice(start, end), [gate_up[expert]], down[expert]
+            yield expert, own, rows, [gate_up[expert]], down[expert]
         else:
             at = 3 * (expert - len(down))
             *halves, last = (matrix.to(down.dtype) for matrix in trained[at : at + 3])
-            yield expert, slice(start, end), halves, last
+            yield expert, own, rows, halves, last
 
 
 def _torch_forward(
@@ -235,13 +244,14 @@ def _torch_forward(
     tokens, weights = order // routing.shape[1], routing.flatten()[order, None]
     projected = hidden.new_empty(len(order) if keep else 0, 2 * inner)
     out = torch.zeros_like(hidden, dtype=accumulation_dtype(hidden.dtype))
-    for _, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets):
+    for _, own, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets):
         x = hidden.index_select(0, tokens[rows])
-        both = projected[rows] if keep else x.new_empty(len(x), 2 * inner)
+        both = projected[rows] if keep else x.new_empty(len(x), 2 * inner)  # The next experts rewrite their part.
         for matrix, part in zip(firsts, both.chunk(len(firsts), 1), strict=True):
             torch.mm(x, matrix.T, out=part)
         activation = F.silu(both[:, :inner]).mul_(both[:, inner:]).mul_(weights[rows])
-        out.index_add_(0, tokens[rows], torch.mm(activation, last.T, out=x).to(out.dtype))
+        result = torch.mm(activation, last.T, out=x)[: own.stop - own.start]
+        out.index_add_(0, tokens[own], result.to(out.dtype))
     return out.to(hidden.dtype), projected
 
 
@@ -265,8 +275,9 @@ def _torch_backward(
     for idle in (offsets[frozen:].diff() == 0).nonzero().flatten().tolist():
         grad_gate_up[idle] = grad_down[idle] = 0
 
-    for expert, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets, 0 if inputs else frozen):
-        grad_out = grad.index_select(0, tokens[rows])
+    for expert, own, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets, 0 if inputs else frozen):
+        grad_out, count = grad.index_select(0, tokens[rows]), own.stop - own.start
+        grad_out[count:] = 0  # So other experts' rows add nothing to this one's gradient.
         gate, up = projected[rows].chunk(2, 1)
         silu = F.silu(gate)
         activation = silu * up
@@ -274,7 +285,7 @@ def _torch_backward(
         if inputs:
             # <grad of output, expert's output> equals this sum over the inner width: no output is kept.
             dots = (grad_activation * activation).sum(1, dtype=wide)
-            grad_routing.view(-1)[order[rows]] = dots.to(routing.dtype)
+            grad_routing.view(-1)[order[own]] = dots[:count].to(routing.dtype)
         grad_activation.mul_(weights[rows])
         grad_both = torch.empty_like(projected[rows])
         grad_gate, grad_up = grad_both.chunk(2, 1)
@@ -286,5 +297,5 @@ def _torch_backward(
         if inputs:
             for index, (matrix, part) in enumerate(zip(firsts, grad_both.chunk(len(firsts), 1), strict=True)):
                 grad_out.addmm_(part, matrix, beta=index)
-            grad_hidden.index_add_(0, tokens[rows], grad_out.to(wide))
+            grad_hidden.index_add_(0, tokens[own], grad_out[:count].to(wide))
     return grad_hidden.to(hidden.dtype), grad_routing, grad_gate_up.to(wide), grad_down.to(wide)

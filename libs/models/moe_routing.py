@@ -12,6 +12,7 @@ from torch import Tensor
 from libs.data import Batch
 from libs.data.forest import Forest
 from libs.errors import UserError
+from libs.kernels.matmul import fastest_matmuls
 from libs.models.moe import MoeLM
 from libs.models.moe_layers import Route
 from libs.models.moe_selection import ExpertScores
@@ -31,7 +32,7 @@ def score_experts(model: MoeLM, batch: Batch, mesh: Mesh) -> ExpertScores:
     was_training = model.training
     for micro_batch in batch.micro_batches:
         forest = micro_batch["forest"]
-        with autocast, model.recording() as routes:
+        with autocast, fastest_matmuls(mesh.device, model), model.recording() as routes:
             model.eval()(forest.to(mesh.device), output="hidden")
         through = forest.token_counts.cpu().double()[:, None]
         tokens += through.sum()

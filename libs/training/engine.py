@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from libs.data import Batch, Batches, MicroBatch, prefetch
 from libs.errors import UserError
+from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, ParallelModel, local, whole
 from libs.training.checkpoint import Checkpoint
 from libs.training.settings import TrainSettings
@@ -72,7 +73,7 @@ class Engine(ABC):
             return value
 
         self.module.eval()
-        with torch.no_grad():
+        with torch.no_grad(), fastest_matmuls(self.mesh.device, self.module):
             for batch in prefetch(batches, steps, self.mesh.device):
                 self._forward_only(batch, self._in_compute_type(loss_fn), add)
                 tokens += batch.tokens
@@ -173,7 +174,8 @@ class TorchEngine(Engine):
         for parameter in self._trained.values():
             parameter.grad = None
         objective = self._start_step(batch, self._loss_scale * self.parallel.gradient_divisor)
-        self.parallel.forward_backward(batch.micro_batches, self._in_compute_type(loss_fn), objective)
+        with fastest_matmuls(self.mesh.device, self.module):
+            self.parallel.forward_backward(batch.micro_batches, self._in_compute_type(loss_fn), objective)
 
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
         gradients = {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
@@ -195,7 +197,8 @@ class TorchEngine(Engine):
             torch._foreach_mul_(list(gradients.values()), factor)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * lr_factor
-        self.optimizer.step()
+        with fastest_matmuls(self.mesh.device, self.module):
+            self.optimizer.step()
         self._good_steps += 1
         if self._scales_loss and self._good_steps % _GOOD_STEPS_TO_DOUBLE == 0:
             self._loss_scale *= 2

@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_map
 
 from libs.data import Batch
 from libs.errors import UserError
+from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, allocate
 from libs.parallel.shards import move_buffers
 from libs.training.checkpoint import Checkpoint
@@ -83,7 +84,8 @@ class ZeroEngine(Engine):
         objective = self._start_step(batch, self.mesh.world_size)  # ZeRO averages over the ranks.
         for index, micro_batch in enumerate(batch.micro_batches, start=1):
             self._engine.set_gradient_accumulation_boundary(index == len(batch.micro_batches))
-            self._engine.backward(objective(self._in_compute_type(loss_fn)(self._engine, micro_batch)))
+            with fastest_matmuls(self.mesh.device, self.module):
+                self._engine.backward(objective(self._in_compute_type(loss_fn)(self._engine, micro_batch)))
 
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
         sums, _ = self._read_step(torch.zeros((), device=self.mesh.device))

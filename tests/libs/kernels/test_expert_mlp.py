@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from libs.kernels.expert_mlp import OP
+from libs.kernels.matmul import fastest_matmuls
 from libs.kernels.op import self_check
 from tests.libs.kernels.ahead_of_time import build, meta
 
@@ -78,6 +79,17 @@ def assert_matches_reference(inputs, use_triton, grad=None, function=expert_mlp)
 )
 def test_output_and_gradients_equal_the_float64_reference(sizes, use_triton):
     assert_matches_reference(sample(**sizes), use_triton)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"tokens": 150}, {"tokens": 3}, {"frozen": 0, "trained": 7}], ids=str)
+@pytest.mark.parametrize("lowest", [False, True])
+def test_rows_rounded_up_for_onednn_change_no_result(sizes, lowest, monkeypatch):
+    monkeypatch.setattr("libs.kernels.expert_mlp.uses_onednn", lambda _: True)
+    inputs = sample(**sizes)
+    inputs["hidden"].requires_grad_(not lowest)
+    inputs["routing_weights"].requires_grad_(not lowest)
+    with fastest_matmuls(torch.device(DEVICE)):
+        assert_matches_reference(inputs, use_triton=False)
 
 
 @PATHS

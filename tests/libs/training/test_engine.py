@@ -10,6 +10,7 @@ from torch import nn
 
 from libs.data import Batch
 from libs.errors import UserError
+from libs.kernels import matmul
 from libs.parallel import Mesh, data_parallel, optimize_blocks, whole
 from libs.training import Loss, Muon, TorchEngine, TrainSettings, WholeMatrices, build_optimizer
 from libs.training.engine import NotFiniteError
@@ -114,6 +115,26 @@ def assert_same(found, expected, label=""):
 @pytest.mark.parametrize("options", [{"per_pass": 1}, {"per_pass": 3}, {"per_pass": 7}, {"recompute": True}])
 def test_any_micro_batch_gives_the_plain_loops_loss_norm_and_weights(options):
     assert_same(train(**options), plain_loop())
+
+
+def test_forward_backward_update_and_evaluation_all_use_the_chosen_matmul_library(monkeypatch):
+    for name in ("_onednn_is_faster", "_onednn_keeps_fp32"):
+        monkeypatch.setattr(matmul, name, lambda: True)
+    monkeypatch.setattr(matmul, "_MIN_PARAMETERS", 0)
+    mesh, seen = Mesh.from_env("cpu"), []
+    engine, batch = make_engine(mesh), share(make_steps()[0], mesh, per_pass=7)
+
+    def note(*_):
+        seen.append(matmul.uses_onednn(torch.ones(1)))
+
+    engine.module.register_forward_hook(note)
+    engine.module.embedding.weight.register_hook(note)
+    engine.optimizer.register_step_pre_hook(note)
+    engine.accumulate(batch)
+    engine.update()
+    engine.evaluate({1: batch})
+    note()
+    assert seen == [True, True, True, True, False]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
