@@ -39,7 +39,7 @@ class Blocks:
                 begin, end = int(queries[0]), int(queries[-1]) + 1
                 count = len(keys) - (stop - end)
                 hidden = ~visible_to(queries, keys[:count], positions, subtree_end, window)
-                hidden = hidden[:, None, np.append(hidden.any(0)[:-1], True).argmax() :]
+                hidden = hidden[:, None, int(np.append(hidden[:, :-1].any(0), True).argmax()) :]
                 mask = torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))
                 self._blocks.append(_Block(slice(begin, end), slice(first, first + count), end == stop, mask))
             first += len(keys)

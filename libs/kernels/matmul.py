@@ -8,16 +8,17 @@ setting is used on a CPU that has none, after a check that the products keep all
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 # A call to oneDNN costs about 8 µs, and flash attention makes thousands. A small model loses more than it gains.
-_MIN_PARAMETERS = 10_000_000
+_MIN_PARAMETERS = 5_000_000
 # fp32 is off by about 3e-7 in the check, tf32 by 3e-4 and bf16 by 2e-3.
 _TOLERANCE = 1e-5
 
-_settings = torch.backends.mkldnn.matmul
+_settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def fastest_matmuls(device: torch.device, model: nn.Module | None = None) -> AbstractContextManager[None]:
@@ -48,7 +49,7 @@ def _onednn() -> Iterator[None]:
 
 @cache
 def _onednn_is_faster() -> bool:
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.11 cannot say.
+    cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.11 cannot say.
     return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False) and not cpu.get("amx_tile", False)
 
 
