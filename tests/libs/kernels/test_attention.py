@@ -72,7 +72,8 @@ def check(forest, heads, dtype=torch.float64, tolerance=1e-12, **options):
     got = [actual, *torch.autograd.grad(actual, (q, k, v), gradient)]
     wanted = [expected, *torch.autograd.grad(expected, (q, k, v), gradient.double())]
     for name, a, b in zip(["output", "dq", "dk", "dv"], got, wanted, strict=True):
-        assert (a.double() - b).norm() <= tolerance * b.double().norm(), name
+        # A query that sees one key has a gradient of exactly 0: the difference of two terms of the incoming one's size.
+        assert (a.double() - b).norm() <= tolerance * (b if b.any() else gradient).double().norm(), name
 
 
 @pytest.fixture(params=["tiles", "blocks"])

@@ -166,7 +166,7 @@ def test_a_lightgpt_checkpoint_continues_as_its_own_optimizer_would_and_is_never
 
     flags = f"""--config lightgpt --checkpoint_path {file} --resume --train_path {tokens} --shuffle false --dropout 0
         --batch_size 1 --gradient_accumulation_steps 4 --samples_per_epoch 8 --num_epochs 3 --tokens_per_sample {LENGTH}
-        --tensorboard false --stop_after_steps 4"""
+        --tensorboard false --stop_after_steps 4 --dtype float32"""
     for _ in range(2):
         run_script(TRAIN, *flags.split(), nproc=ranks).ok()
     assert read_metrics(tmp_path / "checkpoint-run") == pytest.approx([loss.item() for loss in losses[2:]], rel=1e-5)
