@@ -6,7 +6,7 @@ No path builds that mask for a whole row.
 |---|---|
 | CUDA, half precision, nothing branches | variable-length flash attention |
 | CUDA otherwise | FlexAttention, with a block mask worked out on the host (attention_flex.py) |
-| CPU, fp32, short examples | matmuls, one block of queries at a time (attention_blocks.py) |
+| CPU, fp32 or oneDNN, short examples | matmuls, one block of queries at a time (attention_blocks.py) |
 | other CPU rows, MPS, short rows, dropout | SDPA, one tile of queries at a time (attention_tiles.py) |
 
 Every plan comes from `segments`, which is on the host, so no layer waits for the GPU.
@@ -24,6 +24,7 @@ from torch import Tensor
 
 from libs.kernels.attention_blocks import Blocks
 from libs.kernels.attention_tiles import Tiles, positions_of
+from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random
 from libs.kernels.selection import Kernels
 
@@ -95,8 +96,9 @@ class ForestAttention:
 
     def _choose(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> _Path:
         if not self._fused:
-            wide = q.dtype in (torch.float32, torch.float64)  # In 16 bits, the scores would be rounded.
-            return "blocks" if q.is_cpu and wide and self._shallow else "tiles"
+            # Blocks compute in fp32 at least. Only oneDNN is known to do that faster than SDPA does 16 bits.
+            faster = q.dtype in (torch.float32, torch.float64) or uses_onednn(q)
+            return "blocks" if q.is_cpu and faster and self._shallow else "tiles"
         path: _Path
         if not self._has_branches and _flash_takes(q, v):
             path = "varlen"

@@ -1,4 +1,4 @@
-"""Forest attention for short examples on a CPU: plain matmuls, with the probabilities kept for backward.
+"""Forest attention for short examples on a CPU: plain fp32 matmuls, with the probabilities kept for backward.
 
 torch's CPU flash kernel skips masked keys only 512 at a time, so on a few hundred tokens it computes the whole square,
 and then the scores again in backward. Here each block of queries stops at its own last key.
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from libs.kernels.attention_tiles import cut, keys_of, visible_to
+from libs.kernels.op import accumulation_dtype
 
 _BLOCK_QUERIES = 128
 
@@ -46,10 +47,12 @@ class Blocks:
         self._keys = torch.from_numpy(np.concatenate(keys_of_tiles)) if first > len(positions) else None
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
+        dtype = q.dtype
+        q, k, v = (x.to(accumulation_dtype(dtype)) for x in (q, k, v))  # In 16 bits, the scores would be rounded.
         if self._keys is not None:
             k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
         keep = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-        return _BlockAttention.apply(q, k, v, scale, self._blocks, keep)
+        return _BlockAttention.apply(q, k, v, scale, self._blocks, keep).to(dtype)
 
 
 class _BlockAttention(torch.autograd.Function):

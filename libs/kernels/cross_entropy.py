@@ -20,6 +20,8 @@ IGNORED = -100
 _GPU_CHUNK = 2**30
 _CPU_CHUNK = 2**25
 _MIN_CHUNK_ROWS = 512
+# A CPU goes over a chunk this many numbers at a time, so that temporaries stay in its cache.
+_CPU_PIECE = 2**19
 
 # Most of a large vocabulary's probabilities are under float16's smallest normal number, 6e-5.
 _FLOAT16_GAIN = 2.0**14
@@ -181,10 +183,11 @@ def _loss_and_gradients(
         chunk = slice(start, start + size)
         states = hidden[chunk]
         logits = buffer[: len(states)].addmm_(states, weight.T, beta=0, alpha=logit_scale)
-        chunk_gains = None if gains is None else gains[chunk]
-        losses[chunk] = softmax_step(
-            logits, targets[chunk], chunk_gains, columns, group, wants_dhidden or wants_dweight
-        )
+        for piece in _pieces(logits) if group is None and not use_triton else [slice(None)]:
+            piece_gains = None if gains is None else gains[chunk][piece]
+            losses[chunk][piece] = softmax_step(
+                logits[piece], targets[chunk][piece], piece_gains, columns, group, wants_dhidden or wants_dweight
+            )
         if wants_dhidden:
             _matmul_into(dhidden[chunk], logits, weight, accumulate=False)
         if wants_dweight:
@@ -249,7 +252,15 @@ def _matmul_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         out.addmm_(a.float(), b.float(), beta=int(accumulate))
     else:
         product = torch.mm(a, b, out=a.new_empty(out.shape))  # autocast leaves calls with out= alone
-        out.add_(product) if accumulate else out.copy_(product)
+        for rows in _pieces(out):
+            out[rows].add_(product[rows]) if accumulate else out[rows].copy_(product[rows])
+
+
+def _pieces(matrix: Tensor) -> list[slice]:
+    if not matrix.is_cpu:
+        return [slice(None)]
+    size = max(torch.get_num_threads(), _CPU_PIECE // matrix.shape[1])
+    return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
 
 def merge_shards(log_sum: Tensor, target_logit: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:

@@ -34,8 +34,8 @@ def fastest_matmuls(device: torch.device, model: nn.Module | None = None) -> Abs
 
 
 def uses_onednn(x: Tensor) -> bool:
-    """Whether this fp32 tensor's matmuls go to oneDNN, which compiles a kernel for each new shape."""
-    return x.is_cpu and x.dtype == torch.float32 and _settings.fp32_precision == "bf16"
+    """Whether oneDNN has been chosen for this tensor's device. It then multiplies both fp32 and bf16."""
+    return x.is_cpu and _settings.fp32_precision == "bf16"
 
 
 @contextmanager

@@ -115,6 +115,10 @@ def test_only_short_examples_in_fp32_keep_their_probabilities(lengths, dtype, ke
     assert (sum(sizes) > 10 * q.numel()) == keeps_probabilities
 
 
+def test_bfloat16_is_right_to_a_few_roundings(cpu_path):
+    check(fan(20, 3, 150), (4, 2, 16, 16, None), torch.bfloat16, tolerance=1e-2)
+
+
 def test_backward_can_run_twice(cpu_path):
     forest = fan(20, 3, 150)
     q, k, v, gradient = inputs(forest, 4, 2, 8, 8)

@@ -54,6 +54,7 @@ class Matmuls(TorchDispatchMode):
 @pytest.fixture
 def chunks_of_three(monkeypatch):
     monkeypatch.setattr(cross_entropy, "_chunk_rows", lambda *_: 3)
+    monkeypatch.setattr(cross_entropy, "_CPU_PIECE", 600)  # two rows of logits
 
 
 @every_path

@@ -66,7 +66,7 @@ def test_a_precision_that_the_script_set_is_kept(amd):
 
 def test_a_library_that_rounds_is_not_used(monkeypatch):
     def rounding(a, b):
-        return torch.matmul(a.bfloat16().float() if uses_onednn(a) else a, b)
+        return torch.matmul(a.bfloat16().to(a.dtype) if uses_onednn(a) else a, b)
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: AMD, raising=False)
     monkeypatch.setattr(torch.Tensor, "__matmul__", rounding)
