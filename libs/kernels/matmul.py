@@ -58,5 +58,6 @@ def _onednn_keeps_fp32() -> bool:
     a, b = torch.randn(2, 2, 256, 256, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     pairs = [(a[0], b[0]), (a[0], b[0].T), (a[0].T, b[0]), (a, b)]
     with _onednn(), torch.autocast("cpu", enabled=False):
-        results = [(x @ y, x.double() @ y.double()) for x, y in pairs]
-    return all((product - exact).norm() <= _TOLERANCE * exact.norm() for product, exact in results)
+        products = torch.cat([(x @ y).flatten() for x, y in pairs])
+    exact = torch.cat([(x.double() @ y.double()).flatten() for x, y in pairs])
+    return bool((products - exact).norm() <= _TOLERANCE * exact.norm())
