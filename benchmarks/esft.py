@@ -6,8 +6,10 @@ CPU the same matmul library as Ladle.
 """
 
 import itertools
+import multiprocessing
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -170,13 +172,10 @@ def granite_gsm8k(bench: Bench) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         name, path = (_save_toy_granite(folder), None) if bench.toy else (_GRANITE, str(gsm8k_file()))
+        # In a process that ends, since the two sides need all the memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            selection = process.submit(_most_used_fifth, name, path).result()
         model, batches = _granite(name, path)
-        model.load(Pretrained(name), bench.device)
-        sample = Batch(batches[1].micro_batches[:1], 0, 0, 0)
-        scores = score_experts(model, sample, Mesh(bench.device)).token_scores
-        best = {layer: sorted(row, key=row.__getitem__)[-round(len(row) / 5) :] for layer, row in scores.items()}
-        selection = ExpertConfig(experts=best)
-        model, _ = _granite(name, path)  # Frees the weights.
         model.select(selection)
         timed = [batches[step] for step in (2, 3, 4)]
         # The head runs on trained tokens only.
@@ -191,6 +190,14 @@ def granite_gsm8k(bench: Bench) -> None:
             tokens=float(np.median([batch.input_tokens for batch in timed])),
             target="2x the speed, at most 0.45x the memory",
         )
+
+
+def _most_used_fifth(name: str, path: str | None) -> ExpertConfig:
+    (model, batches), mesh = _granite(name, path), Mesh(torch.device("cpu"))
+    model.load(Pretrained(name), mesh.device)
+    scores = score_experts(model, Batch(batches[1].micro_batches[:1], 0, 0, 0), mesh).token_scores
+    best = {layer: sorted(row, key=row.__getitem__)[-round(len(row) / 5) :] for layer, row in scores.items()}
+    return ExpertConfig(experts=best)
 
 
 def _granite(name: str, path: str | None) -> tuple[MoeLM, Any]:
