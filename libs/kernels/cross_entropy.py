@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
 
 IGNORED = -100
@@ -22,6 +23,9 @@ _CPU_CHUNK = 2**25
 _MIN_CHUNK_ROWS = 512
 # A CPU goes over a chunk this many numbers at a time, so that temporaries stay in its cache.
 _CPU_PIECE = 2**19
+# MKL can be a third slower at filling logits far larger than the cache, so a large vocabulary is tiled.
+_LARGE_VOCABULARY = 2**13
+_IDS_PER_THREAD = 256
 
 # Most of a large vocabulary's probabilities are under float16's smallest normal number, 6e-5.
 _FLOAT16_GAIN = 2.0**14
@@ -182,7 +186,9 @@ def _loss_and_gradients(
     for start in range(0, len(targets), size):
         chunk = slice(start, start + size)
         states = hidden[chunk]
-        logits = buffer[: len(states)].addmm_(states, weight.T, beta=0, alpha=logit_scale)
+        logits = buffer[: len(states)]
+        for ids in _vocabulary_tiles(weight):
+            logits[:, ids].addmm_(states, weight[ids].T, beta=0, alpha=logit_scale)
         for piece in _pieces(logits) if group is None and not use_triton else [slice(None)]:
             piece_gains = None if gains is None else gains[chunk][piece]
             losses[chunk][piece] = softmax_step(
@@ -254,6 +260,14 @@ def _matmul_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         product = torch.mm(a, b, out=a.new_empty(out.shape))  # autocast leaves calls with out= alone
         for rows in _pieces(out):
             out[rows].add_(product[rows]) if accumulate else out[rows].copy_(product[rows])
+
+
+def _vocabulary_tiles(weight: Tensor) -> list[slice]:
+    by_mkl = weight.is_cpu and weight.dtype == torch.float32 and not uses_onednn(weight)
+    if not by_mkl or len(weight) < _LARGE_VOCABULARY:
+        return [slice(None)]
+    size = _IDS_PER_THREAD * torch.get_num_threads()
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
 def _pieces(matrix: Tensor) -> list[slice]:
