@@ -115,6 +115,7 @@ class Bench:
         for side, measured in measurements.items():
             median = statistics.median(measured.seconds)
             row: dict[str, Any] = {
+                "seconds": measured.seconds,
                 "median_s": median,
                 "spread": _spread(measured.seconds) / median,
                 "peak_memory_gib": measured.peak_bytes / 2**30,

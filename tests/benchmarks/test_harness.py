@@ -63,6 +63,7 @@ def test_a_result_gives_medians_and_ratios_and_marks_losses_that_disagree():
     assert [row["losses_agree"] for row in sides.values()] == [True, True, False, False]
     assert (sides["ladle"]["median_s"], sides["ladle"]["spread"], sides["ladle"]["tokens_per_s"]) == (2, 4, 6)
     assert sides["close"]["time_ratio"] == 3
+    assert sides["ladle"]["seconds"] == [1, 2, 9]
 
 
 def test_a_part_that_fails_keeps_its_results_and_the_next_part_runs(tmp_path, monkeypatch):
