@@ -69,7 +69,8 @@ def from_wheel(clone, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_git(clone, tmp_path_factory):
-    return Installation(tmp_path_factory.mktemp("git"), f"ladle @ git+{clone.as_uri()}")
+    # pip 23, which comes with Python 3.11, refuses a URL with no host.
+    return Installation(tmp_path_factory.mktemp("git"), f"ladle @ git+file://localhost{clone}")
 
 
 @pytest.mark.parametrize("kind", ["from_wheel", "from_git"])
