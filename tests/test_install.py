@@ -70,7 +70,8 @@ def from_wheel(clone, tmp_path_factory):
 @pytest.fixture(scope="module")
 def from_git(clone, tmp_path_factory):
     # pip 23, which comes with Python 3.11, refuses a URL with no host.
-    return Installation(tmp_path_factory.mktemp("git"), f"ladle @ git+file://localhost{clone}")
+    url = clone.as_uri().replace("file://", "file://localhost", 1)
+    return Installation(tmp_path_factory.mktemp("git"), f"ladle @ git+{url}")
 
 
 @pytest.mark.parametrize("kind", ["from_wheel", "from_git"])
