@@ -23,8 +23,8 @@ from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, pr
 from libs.kernels import Kernels
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import ExpertConfig, MoeLM, Pretrained, score_experts
-from libs.models.moe_layers import PROJECTIONS
-from libs.models.moe_storage import adapter_key
+from libs.models.moe.layers import PROJECTIONS
+from libs.models.moe.storage import adapter_key
 from libs.parallel import ExpertParallel, Mesh
 from libs.parallel.shards import derive_seed
 from libs.training import TorchEngine, TrainSettings, build_optimizer

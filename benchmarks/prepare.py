@@ -121,7 +121,7 @@ def _ladle(path: Path, name: str, report: Report) -> None:
 
 
 def _tiktoken(path: Path, name: str, report: Report) -> None:
-    from libs.data.workers import usable_cores
+    from libs.data.files.workers import usable_cores
 
     encoding = _tokenizer(path, name).encoding
     documents = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]

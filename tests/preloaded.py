@@ -15,6 +15,6 @@ MODULES = """
 sys.dont_write_bytecode = False  # Else each of hundreds of processes would compile the same files anew.
 for name in MODULES.split():
     importlib.import_module(name)
-importlib.import_module("libs.training.run_file").library_versions()
+importlib.import_module("libs.training.run.file").library_versions()
 inspect.getmodule(inspect.currentframe())  # Fills a cache that pydantic and torch.library both use.
 gc.freeze()  # A child's collector would otherwise touch, and so copy, every page.

@@ -23,9 +23,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from libs.data.forest import Branch, Forest
-from libs.kernels import Kernels, cross_entropy, expert_mlp, rms_norm, rope, swiglu
-from libs.kernels.attention import ForestAttention
+from libs.kernels import Kernels
+from libs.kernels.attention.forest import ForestAttention
+from libs.kernels.cross_entropy import op as cross_entropy
+from libs.kernels.expert_mlp import op as expert_mlp
 from libs.kernels.op import Op, Random, self_check
+from libs.kernels.rms_norm import op as rms_norm
+from libs.kernels.rope import op as rope
+from libs.kernels.swiglu import op as swiglu
 from libs.parallel import choose_device
 from libs.training import choose_dtype
 

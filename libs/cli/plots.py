@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from libs.cli.runs import Experts, RunRecord
-from libs.models.moe_heat_map import heat_map_height, plot_scores
+from libs.models.esft.heat_map import heat_map_height, plot_scores
 
 
 class Chart(NamedTuple):

@@ -12,10 +12,10 @@ import numpy as np
 
 from libs.errors import UserError
 from libs.models import ExpertAdapter, ExpertConfig, ExpertScores
-from libs.models.moe_selection import ScoreFunction
-from libs.training.metrics import read_metrics
-from libs.training.run_file import RUN_FILE, read_run_file
-from libs.training.run_folder import FINISHED_FILE, METRICS_FILE, SAMPLE_FILE
+from libs.models.esft.selection import ScoreFunction
+from libs.training.run.file import RUN_FILE, read_run_file
+from libs.training.run.folder import FINISHED_FILE, METRICS_FILE, SAMPLE_FILE
+from libs.training.run.metrics import read_metrics
 
 _SCORES_FILE = "expert_scores.json"
 

@@ -2,23 +2,23 @@
 
 from libs.data.batches import Batch, Batches, Batching, MicroBatch, prefetch
 from libs.data.builtin import builtin_task, builtin_text
-from libs.data.cache import cache_dir, cache_entry
-from libs.data.chat import ChatData, ChatOptions
-from libs.data.chat_batches import Examples
-from libs.data.chat_schemas import RecordError, plain_keys
-from libs.data.chat_template import ChatTemplate, read_template
-from libs.data.documents import Corpus, HubCorpus, corpora_of
-from libs.data.fineweb import prepare_lightgpt
+from libs.data.chat.batches import Examples
+from libs.data.chat.dataset import ChatData, ChatOptions
+from libs.data.chat.schemas import RecordError, plain_keys
+from libs.data.chat.template import ChatTemplate, read_template
+from libs.data.files.cache import cache_dir, cache_entry
+from libs.data.files.records import BadRecords, Record, read_records
+from libs.data.files.sources import parse_sources, stamp_files
+from libs.data.files.text_files import read_json, read_text, read_yaml
 from libs.data.forest import Branch, Forest
 from libs.data.packing import pack
-from libs.data.records import BadRecords, Record, read_records
-from libs.data.sources import parse_sources, stamp_files
-from libs.data.text_files import read_json, read_text, read_yaml
-from libs.data.token_batches import TokenBatches
-from libs.data.token_data import TokenData
-from libs.data.token_writer import prepare_folder
-from libs.data.tokenizer import Tokenizer, TransformersTokenizer, saved_tokenizer
-from libs.data.vocabularies import load_tokenizer, train_bpe
+from libs.data.tokens.batches import TokenBatches
+from libs.data.tokens.dataset import TokenData
+from libs.data.tokens.documents import Corpus, HubCorpus, corpora_of
+from libs.data.tokens.fineweb import prepare_lightgpt
+from libs.data.tokens.tokenizer import Tokenizer, TransformersTokenizer, saved_tokenizer
+from libs.data.tokens.vocabularies import load_tokenizer, train_bpe
+from libs.data.tokens.writer import prepare_folder
 
 __all__ = [
     "BadRecords",

@@ -11,8 +11,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from libs.errors import UserError
-from libs.kernels import cross_entropy, expert_mlp, gelu, rms_norm, rope, swiglu
+from libs.kernels import gelu
+from libs.kernels.cross_entropy import op as cross_entropy
+from libs.kernels.expert_mlp import op as expert_mlp
 from libs.kernels.op import Op, self_check
+from libs.kernels.rms_norm import op as rms_norm
+from libs.kernels.rope import op as rope
+from libs.kernels.swiglu import op as swiglu
 
 logger = logging.getLogger(__name__)
 

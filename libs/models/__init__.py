@@ -1,14 +1,14 @@
 """Loading, patching and exporting transformers models. transformers is imported at first use."""
 
 from libs.models.causal_lm import CausalLM
+from libs.models.esft.adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
+from libs.models.esft.heat_map import draw_heat_map
+from libs.models.esft.selection import ExpertConfig, ExpertScores
 from libs.models.export import export_model, export_trained
 from libs.models.generate import generate
 from libs.models.lora import Adapter, Lora, add_lora
-from libs.models.moe import MoeLM
-from libs.models.moe_adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
-from libs.models.moe_heat_map import draw_heat_map
-from libs.models.moe_routing import balance_loss, score_experts
-from libs.models.moe_selection import ExpertConfig, ExpertScores
+from libs.models.moe.model import MoeLM
+from libs.models.moe.routing import balance_loss, score_experts
 from libs.models.pretrained import Pretrained
 from libs.models.vocabulary import add_special_tokens, require_trained_tokens
 from libs.models.weights import weight_reader

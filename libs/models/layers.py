@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from libs.data.forest import Forest
 from libs.kernels import Kernels
-from libs.kernels.attention import ForestAttention
+from libs.kernels.attention.forest import ForestAttention
 
 ATTENTION_NAME = "ladle"
 

@@ -1,20 +1,20 @@
 """Settings, the optimizer step, schedules, checkpoints and metrics: what every training loop would repeat."""
 
-from libs.training.chat_flags import ChatFlags, ChatTrainSettings
-from libs.training.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+from libs.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from libs.training.engine import Engine, Loss, TorchEngine, model_loss
 from libs.training.evaluation import mean_loss, with_progress
-from libs.training.flags import Flags, OriginalFlags, parse_flags
-from libs.training.metrics import perplexity
+from libs.training.flags.chat import ChatFlags, ChatTrainSettings
+from libs.training.flags.parsing import Flags, OriginalFlags, parse_flags
+from libs.training.flags.script import main
+from libs.training.flags.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
 from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
-from libs.training.run import Run
-from libs.training.run_file import read_run_file
-from libs.training.run_folder import new_folder
+from libs.training.run.file import read_run_file
+from libs.training.run.folder import new_folder
+from libs.training.run.metrics import perplexity
+from libs.training.run.run import Run
+from libs.training.run.summary import count_parameters
 from libs.training.schedule import Schedule
-from libs.training.script import main
-from libs.training.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
-from libs.training.summary import count_parameters
-from libs.training.zero import ZeroEngine, zero_config
+from libs.training.zero.engine import ZeroEngine, zero_config
 
 __all__ = [
     "ChatFlags",

@@ -16,9 +16,9 @@ from libs.data import Batch, Batches, MicroBatch, prefetch
 from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, ParallelModel, local, whole
-from libs.training.checkpoint import Checkpoint
-from libs.training.settings import TrainSettings
-from libs.training.sharded_state import load_state, save_state
+from libs.training.checkpoints.checkpoint import Checkpoint
+from libs.training.checkpoints.sharded_state import load_state, save_state
+from libs.training.flags.settings import TrainSettings
 
 _FIRST_LOSS_SCALE = 2.0**16
 _GOOD_STEPS_TO_DOUBLE = 2000

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from libs.parallel import local, local_slices, whole
 from libs.parallel.shards import is_dtensor
-from libs.training.settings import TrainSettings
+from libs.training.flags.settings import TrainSettings
 
 # The quintic that torch's Muon uses: five rounds take every singular value to between about 0.7 and 1.2.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from libs.errors import UserError
-from libs.training.settings import TrainSettings
+from libs.training.flags.settings import TrainSettings
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from libs.cli import doctor, main
-from libs.kernels import swiglu
+from libs.kernels.swiglu import op as swiglu
 from tests.launch import Job
 
 KERNELS = ("linear_cross_entropy", "rms_norm", "add_rms_norm", "rope", "swiglu", "expert_mlp")

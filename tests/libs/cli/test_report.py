@@ -11,7 +11,7 @@ from libs.cli import main
 from libs.cli.plots import moving_average, thin_out
 from libs.cli.runs import read_runs
 from libs.errors import UserError
-from libs.training.run_file import write_run_file
+from libs.training.run.file import write_run_file
 
 MARKUP = '_<img src=x onerror="alert(1)"> $\\frac$ {{ 7*7 }} 模型'
 

@@ -1,7 +1,10 @@
 import pytest
 import torch
 
-from libs.kernels import cross_entropy, rms_norm, rope, swiglu
+from libs.kernels.cross_entropy import op as cross_entropy
+from libs.kernels.rms_norm import op as rms_norm
+from libs.kernels.rope import op as rope
+from libs.kernels.swiglu import op as swiglu
 from tests.libs.kernels.ahead_of_time import build, meta
 
 TOKENS = 16384

@@ -5,8 +5,8 @@ import torch
 from libs.data.forest import Branch, Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.kernels.attention import ForestAttention
-from libs.kernels.attention_tiles import Tiles, positions_of
+from libs.kernels.attention.forest import ForestAttention
+from libs.kernels.attention.tiles import Tiles, positions_of
 
 # heads, key-value heads, query and key size, value size, window
 HEADS = [
@@ -160,7 +160,7 @@ def test_dropout_is_random_and_keeps_the_mean():
 
 @pytest.mark.parametrize("window", [None, 150, 400])
 def test_flex_blocks_give_the_same_mask_as_the_rule(window):
-    from libs.kernels.attention_flex import FlexPlan
+    from libs.kernels.attention.flex import FlexPlan
 
     for forest in [fan(300, 3, 290), random_forest(1, count=6, longest=300)]:
         plan = FlexPlan(forest.segments, positions_of(forest.segments), window, forest.position_ids, forest.subtree_end)
@@ -204,7 +204,7 @@ def test_fused_path_is_used_only_if_it_passes_its_self_check(choice, error, monk
 @pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 150])
 def test_compiled_flex_forward_is_right_on_the_cpu_and_traces_once_for_all_lengths(window, monkeypatch):
-    from libs.kernels import attention_flex
+    from libs.kernels.attention import flex as attention_flex
 
     graphs = []
 

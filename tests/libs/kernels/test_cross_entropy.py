@@ -3,7 +3,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from libs.kernels import Kernels, cross_entropy
+from libs.kernels import Kernels
+from libs.kernels.cross_entropy import op as cross_entropy
 from tests.launch import on_ranks
 from tests.libs.kernels.cases import (
     TOLERANCE,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from libs.kernels.expert_mlp import OP
+from libs.kernels.expert_mlp.op import OP
 from libs.kernels.matmul import fastest_matmuls
 from libs.kernels.op import self_check
 from tests.libs.kernels.ahead_of_time import build, meta
@@ -84,7 +84,7 @@ def test_output_and_gradients_equal_the_float64_reference(sizes, use_triton):
 @pytest.mark.parametrize("sizes", [{}, {"tokens": 150}, {"tokens": 3}, {"frozen": 0, "trained": 7}], ids=str)
 @pytest.mark.parametrize("lowest", [False, True])
 def test_rows_rounded_up_for_onednn_change_no_result(sizes, lowest, monkeypatch):
-    monkeypatch.setattr("libs.kernels.expert_mlp.uses_onednn", lambda _: True)
+    monkeypatch.setattr("libs.kernels.expert_mlp.op.uses_onednn", lambda _: True)
     inputs = sample(**sizes)
     inputs["hidden"].requires_grad_(not lowest)
     inputs["routing_weights"].requires_grad_(not lowest)
@@ -153,7 +153,7 @@ def test_the_kernel_passes_its_self_check():
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_builds_at_real_sizes_use_tensor_cores_and_spill_nothing(capability, monkeypatch):
-    from libs.kernels import expert_mlp_triton
+    from libs.kernels.expert_mlp import launch as expert_mlp_triton
 
     tiles = expert_mlp_triton.HOPPER_TILES if capability == 90 else expert_mlp_triton.PORTABLE_TILES
     monkeypatch.setattr(expert_mlp_triton, "tiles_for", lambda hidden: tiles)

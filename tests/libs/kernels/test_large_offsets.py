@@ -51,7 +51,8 @@ def test_rows_may_lie_over_2_to_the_31_elements_apart(name):
 def test_the_loss_reaches_logits_past_2_to_the_31_elements(monkeypatch):
     from triton.runtime.interpreter import interpreter_builder
 
-    from libs.kernels import cross_entropy_triton, launch
+    from libs.kernels import launch
+    from libs.kernels.cross_entropy import kernel as cross_entropy_triton
 
     rows, width = 2**20 + 1, 2048
     memory = mmap.mmap(-1, 2 * rows * width, flags=mmap.MAP_PRIVATE)
@@ -69,7 +70,7 @@ def test_the_loss_reaches_logits_past_2_to_the_31_elements(monkeypatch):
 
 @pytest.mark.gpu
 def test_tensors_may_have_over_2_to_the_31_elements():
-    from libs.kernels.cross_entropy_triton import softmax_step
+    from libs.kernels.cross_entropy.kernel import softmax_step
 
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of free GPU memory")

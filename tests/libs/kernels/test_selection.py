@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from libs.errors import UserError
-from libs.kernels import Kernels, swiglu
+from libs.kernels import Kernels
+from libs.kernels.swiglu import op as swiglu
 from tests.libs.kernels.cases import (
     assert_matches,
     every_path,

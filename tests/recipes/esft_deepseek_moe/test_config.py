@@ -5,7 +5,7 @@ import yaml
 
 from libs.errors import UserError
 from libs.training import parse_flags
-from libs.training.run_folder import stored_form
+from libs.training.run.folder import stored_form
 from tests.launch import load_recipe
 
 Settings = load_recipe("esft_deepseek_moe", "config").Settings

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from libs.data.tokenizer import ByteTokenizer
+from libs.data.tokens.tokenizer import ByteTokenizer
 from libs.training import parse_flags
 from tests.launch import load_recipe, on_ranks, read_metrics
 from tests.tiny_models import assert_near, load_reference, save_tiny_model

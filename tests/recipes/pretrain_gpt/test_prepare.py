@@ -5,7 +5,8 @@ import signal
 import numpy as np
 import pytest
 
-from libs.data import TokenData, token_writer
+from libs.data import TokenData
+from libs.data.tokens import writer as token_writer
 from libs.errors import UserError
 from tests.launch import run_script
 

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from rich.console import Console
 
-from libs.data.chat import ChatData, ChatOptions
+from libs.data.chat.dataset import ChatData, ChatOptions
 from libs.errors import UserError
 from tests.launch import load_recipe
 from tests.tiny_tokenizer import tiny_tokenizer

@@ -1,1 +1,0 @@
-"""The libraries that Ladle's recipes share."""

@@ -1,0 +1,1 @@
+"""Fine-tuning data: record schemas, chat templates, and packed batches."""

@@ -1,0 +1,1 @@
+"""Pretraining data: tokenizers, token files, and batches of fixed-length windows."""

@@ -1,0 +1,213 @@
+"""Text to token files, on all cores and in flat memory."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from libs.data.files.cache import cache_entry, flush_to_disk, locked
+from libs.data.files.workers import map_in_order
+from libs.data.tokens.documents import PIECE_CHARS, Corpus, Piece
+from libs.data.tokens.files import FORMAT_VERSION, HEADER_BYTES, TokenFile, pack_header, unpack_header
+from libs.data.tokens.tokenizer import SAVED_FOLDER, ByteTokenizer, Tokenizer
+from libs.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+TRAIN_FILE, DEV_FILE = "train.bin", "dev.bin"
+
+_COPY_TOKENS = 2**20
+_PROGRESS_SECONDS = 5
+
+
+def cached_tokens(corpus: Corpus, tokenizer: Tokenizer) -> TokenFile:
+    """The corpus as a token file in the cache, written by the first process that asks."""
+
+    def build(folder: Path) -> None:
+        write_tokens(folder / TRAIN_FILE, tokenize(corpus.pieces(), tokenizer, chars=corpus.chars()), tokenizer)
+        _require_tokens(folder / TRAIN_FILE, corpus.name)
+        _amend_header(folder / TRAIN_FILE, skipped_records=corpus.bad.count)
+        corpus.bad.log()
+
+    key = [FORMAT_VERSION, corpus.key(), tokenizer.fingerprint]
+    return TokenFile.open(cache_entry("tokens", key, build) / TRAIN_FILE)
+
+
+def prepare_folder(
+    corpora: Sequence[Corpus],
+    tokenizer: Tokenizer,
+    folder: Path,
+    *,
+    val_fraction: float = 0.0,
+    max_tokens: int | None = None,
+    workers: int | None = None,
+) -> tuple[TokenFile, TokenFile | None]:
+    """Writes train.bin, the last `val_fraction` of the tokens as dev.bin, and the tokenizer into `folder`.
+
+    train.bin appears last. If it is there from the same request, nothing is done; from another, it is kept.
+    """
+    request = [[corpus.key() for corpus in corpora], tokenizer.fingerprint, val_fraction, max_tokens]
+    source = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:16]
+    train, dev = folder / TRAIN_FILE, folder / DEV_FILE
+    with staging_folder(folder) as staging:
+        for path in (train, dev):
+            if path.exists() and TokenFile.open(path).header.get("source") != source:
+                raise UserError(
+                    f"{path}: is there already, from other data or settings. Delete it, or choose another --output_dir."
+                )
+        if train.exists() and (dev.exists() or not val_fraction):
+            logger.info("%s is prepared already.", folder)
+        else:
+            pieces = (piece for corpus in corpora for piece in corpus.pieces())
+            sizes = [corpus.chars() or 0 for corpus in corpora]
+            blocks = tokenize(pieces, tokenizer, workers, sum(sizes) if all(sizes) else None, max_tokens)
+            write_tokens(staging / TRAIN_FILE, blocks, tokenizer)
+            _require_tokens(staging / TRAIN_FILE, corpora[0].name)
+            skipped = sum(corpus.bad.count for corpus in corpora)
+            _amend_header(staging / TRAIN_FILE, source=source, skipped_records=skipped)
+            for corpus in corpora:
+                corpus.bad.log()
+            if val_fraction:
+                _move_tail(staging / TRAIN_FILE, staging / DEV_FILE, val_fraction, tokenizer)
+            tokenizer.save(folder)
+            for path in (folder / SAVED_FOLDER).iterdir():
+                flush_to_disk(path)
+            publish(staging, [DEV_FILE, TRAIN_FILE] if val_fraction else [TRAIN_FILE])
+    return TokenFile.open(train), TokenFile.open(dev) if val_fraction else None
+
+
+@contextmanager
+def staging_folder(folder: Path) -> Iterator[Path]:
+    """A hidden, empty folder inside `folder`, for one process at a time. It is removed afterwards."""
+    staging = folder / ".ladle.partial"
+    try:
+        with locked(folder / ".ladle.lock"):
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                yield staging
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise UserError(f"{folder}: cannot be written: {error.strerror or error}.") from None
+
+
+def publish(staging: Path, names: Sequence[str]) -> None:
+    """Moves finished files out of a staging folder, in order."""
+    for name in names:
+        flush_to_disk(staging / name)
+    for name in names:
+        (staging / name).rename(staging.parent / name)
+    flush_to_disk(staging.parent)
+
+
+def tokenize(
+    pieces: Iterable[Piece],
+    tokenizer: Tokenizer,
+    workers: int | None = None,
+    chars: int | None = None,
+    max_tokens: int | None = None,
+) -> Iterator[NDArray[np.integer]]:
+    """The ids in blocks, with the end-of-text token after each document. `chars` only serves the progress."""
+    dtype = _dtype(tokenizer)
+    end = np.array([tokenizer.eot_id], dtype)
+
+    def encode(group: list[Piece]) -> tuple[NDArray[np.integer], int]:
+        parts = []
+        for piece in group:
+            parts += [tokenizer.encode_array(piece.text), end[: int(piece.ends_document)]]
+        return np.concatenate(parts, dtype=dtype, casting="unsafe"), sum(len(piece.text) for piece in group)
+
+    if isinstance(tokenizer, ByteTokenizer):
+        workers = 1  # Sending text to a worker would cost more than encoding it.
+    tokens = chars_done = 0
+    began = reported = time.monotonic()
+    # Processes, though the encoders release the GIL: threads would queue for it behind the reader's parsing.
+    for ids, length in map_in_order(encode, _groups(pieces), workers=workers, processes=True):
+        if max_tokens is not None and tokens + len(ids) >= max_tokens:
+            yield ids[: max_tokens - tokens]
+            return
+        yield ids
+        tokens, chars_done, now = tokens + len(ids), chars_done + length, time.monotonic()
+        if now - reported > _PROGRESS_SECONDS:
+            done = min(max(chars_done / chars if chars else 0, tokens / max_tokens if max_tokens else 0), 0.99)
+            left = f", {done:.0%}, about {(now - began) * (1 / done - 1):,.0f} s left" if done else ""
+            logger.info("Tokenizing: %s tokens at %s a second%s", f"{tokens:,}", f"{tokens / (now - began):,.0f}", left)
+            reported = now
+
+
+def write_tokens(
+    path: Path, blocks: Iterable[NDArray[np.integer]], tokenizer: Tokenizer, *, header: bool = True
+) -> None:
+    """Writes ids as uint16 or, for a vocabulary that needs it, uint32. The header is completed last."""
+    dtype, tokens, digest = _dtype(tokenizer), 0, hashlib.sha256()
+    if not header and dtype.itemsize > 2:
+        raise ValueError(f"{tokenizer.name}'s ids do not fit in a headerless uint16 file.")
+    with open(path, "wb") as file:
+        file.write(pack_header() if header else b"")
+        for block in blocks:
+            data = block.astype(dtype, copy=False).tobytes()
+            file.write(data)
+            digest.update(data)
+            tokens += len(block)
+    if header:
+        _amend_header(
+            path,
+            dtype=dtype.name,
+            tokens=tokens,
+            digest=digest.hexdigest()[:16],
+            vocab_size=tokenizer.vocab_size,
+            eot_id=tokenizer.eot_id,
+            tokenizer=tokenizer.name.encode("ascii", "replace").decode()[-200:],
+            tokenizer_signature=tokenizer.signature,
+        )
+
+
+def _dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
+    return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
+
+
+def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    group, chars = [], 0
+    for piece in pieces:
+        group.append(piece)
+        chars += len(piece.text)
+        if chars >= 2 * PIECE_CHARS:
+            yield group
+            group, chars = [], 0
+    if group:
+        yield group
+
+
+def _amend_header(path: Path, **fields: Any) -> None:
+    with open(path, "r+b") as file:
+        header = unpack_header(file.read(HEADER_BYTES))
+        file.seek(0)
+        file.write(pack_header(**(header | fields)))
+
+
+def _require_tokens(path: Path, name: str) -> None:
+    if path.stat().st_size == HEADER_BYTES:
+        raise UserError(f"{name}: has no text to train on.")
+
+
+def _move_tail(source: Path, target: Path, fraction: float, tokenizer: Tokenizer) -> None:
+    """A stream's length is known only at its end, so the held-out share is cut off afterwards."""
+    whole = TokenFile.open(source)
+    kept = int(whole.tokens * (1 - fraction))
+    if not 0 < kept < whole.tokens:
+        raise UserError(f"--val_fraction {fraction} of {whole.tokens:,} tokens leaves one of the splits empty.")
+    starts = range(kept, whole.tokens, _COPY_TOKENS)
+    write_tokens(target, (whole.read([(start, start + _COPY_TOKENS)])[0] for start in starts), tokenizer)
+    _amend_header(target, source=whole.header["source"])
+    os.truncate(source, HEADER_BYTES + kept * whole.dtype.itemsize)
+    _amend_header(source, tokens=kept)

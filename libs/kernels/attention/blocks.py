@@ -1,0 +1,102 @@
+"""Forest attention for short examples on a CPU: plain fp32 matmuls, with the probabilities kept for backward.
+
+torch's CPU flash kernel skips masked keys only 512 at a time, so on a few hundred tokens it computes the whole square,
+and then the scores again in backward. Here each block of queries stops at its own last key.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from libs.kernels.attention.tiles import cut, keys_of, visible_to
+from libs.kernels.op import accumulation_dtype
+
+_BLOCK_QUERIES = 128
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice
+    """Among the gathered keys. A tile's blocks all start at its first."""
+    widest: bool
+    """It has every key of its tile."""
+    mask: Tensor
+    """[queries, 1, keys] 0 or -inf, for the last keys only: every query sees those before them."""
+
+
+class Blocks:
+    """A row's tiles, cut into blocks of queries."""
+
+    def __init__(self, segments: np.ndarray, positions: np.ndarray, window: int | None) -> None:
+        subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
+        self._blocks: list[_Block] = []
+        keys_of_tiles, first = [], 0
+        for start, stop, _ in cut(segments, positions, window):
+            keys_of_tiles.append(keys := keys_of(start, stop, positions, subtree_end, window))
+            for queries in reversed(np.array_split(np.arange(start, stop), -(-(stop - start) // _BLOCK_QUERIES))):
+                begin, end = int(queries[0]), int(queries[-1]) + 1
+                count = len(keys) - (stop - end)
+                hidden = ~visible_to(queries, keys[:count], positions, subtree_end, window)
+                hidden = hidden[:, None, int(np.append(hidden[:, :-1].any(0), True).argmax()) :]
+                mask = torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))
+                self._blocks.append(_Block(slice(begin, end), slice(first, first + count), end == stop, mask))
+            first += len(keys)
+        self._keys = torch.from_numpy(np.concatenate(keys_of_tiles)) if first > len(positions) else None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
+        dtype = q.dtype
+        q, k, v = (x.to(accumulation_dtype(dtype)) for x in (q, k, v))  # In 16 bits, the scores would be rounded.
+        if self._keys is not None:
+            k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
+        keep = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+        return _BlockAttention.apply(q, k, v, scale, self._blocks, keep).to(dtype)
+
+
+class _BlockAttention(torch.autograd.Function):
+    """The query heads that share a key head go through one matmul, as rows of [kv_heads, tokens * group, d]."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, blocks: list[_Block], keep: bool) -> Tensor:
+        kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
+        out = q.new_empty(*q.shape[:2], v.shape[2])
+        grouped_out, q = _grouped(out, kv_heads), _grouped(q, kv_heads)
+        q = torch.mul(q, scale, out=q.new_empty(q.shape)).flatten(1, 2)
+        keys, values, kept = k.permute(1, 2, 0), v.transpose(0, 1), []
+        for queries, seen, _, mask in blocks:
+            scores = torch.bmm(q[:, queries.start * group : queries.stop * group], keys[:, :, seen])
+            scores.view(kv_heads, len(mask), group, -1)[..., -mask.shape[2] :].add_(mask)
+            probabilities = torch.softmax(scores, 2, out=scores)
+            grouped_out[:, queries] = torch.bmm(probabilities, values[:, seen]).view(kv_heads, len(mask), group, -1)
+            if keep:
+                kept.append(probabilities)
+        ctx.save_for_backward(q, k, v, *kept)
+        ctx.scale, ctx.blocks = scale, blocks
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, *kept = ctx.saved_tensors
+        kv_heads, group = k.shape[1], dout.shape[1] // k.shape[1]
+        dq, dk, dv = q.new_empty(*dout.shape[:2], k.shape[2]), k.new_empty(k.shape), v.new_empty(v.shape)
+        grouped_dq, dout = _grouped(dq, kv_heads), _grouped(dout, kv_heads).flatten(1, 2)
+        keys, values, dkeys, dvalues = k.transpose(0, 1), v.permute(1, 2, 0), dk.transpose(0, 1), dv.transpose(0, 1)
+        for (queries, seen, widest, mask), probabilities in zip(ctx.blocks, kept, strict=True):
+            rows = slice(queries.start * group, queries.stop * group)
+            store = Tensor.copy_ if widest else Tensor.add_  # A tile's widest block comes first.
+            grad = dout[:, rows]
+            store(dvalues[:, seen], torch.bmm(probabilities.mT, grad))
+            dscores = torch.bmm(grad, values[:, :, seen])
+            torch._softmax_backward_data(dscores, probabilities, 2, q.dtype, grad_input=dscores)
+            store(dkeys[:, seen], torch.bmm(dscores.mT, q[:, rows]))
+            unscaled = torch.bmm(dscores, keys[:, seen]).view(kv_heads, len(mask), group, -1)
+            torch.mul(unscaled, ctx.scale, out=grouped_dq[:, queries])
+        return dq, dk, dv, None, None, None
+
+
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """[tokens, heads, d] -> a view [kv_heads, tokens, group, d]"""
+    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1)

@@ -1,0 +1,330 @@
+"""A linear head and its cross-entropy, without ever holding all the logits.
+
+Rows go through in chunks. A chunk's logits turn into their own gradient in place, which is multiplied out to
+the hidden states and the weight at once. So forward does all three matmuls, nothing is recomputed, and
+backward only scales. The Triton and PyTorch paths share this loop and differ in the softmax step.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from libs.kernels.matmul import uses_onednn
+from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
+
+IGNORED = -100
+
+# Logits in one chunk. Every chunk reads the weight twice and rewrites its gradient, so larger is faster.
+_GPU_CHUNK = 2**30
+_CPU_CHUNK = 2**25
+_MIN_CHUNK_ROWS = 512
+# A CPU goes over a chunk this many numbers at a time, so that temporaries stay in its cache.
+_CPU_PIECE = 2**19
+# MKL can be a third slower at filling logits far larger than the cache, so a large vocabulary is tiled.
+_LARGE_VOCABULARY = 2**13
+_IDS_PER_THREAD = 256
+
+# Most of a large vocabulary's probabilities are under float16's smallest normal number, 6e-5.
+_FLOAT16_GAIN = 2.0**14
+
+
+def reference(
+    hidden: Tensor, weight: Tensor, targets: Tensor, target_weights: Tensor | None, logit_scale: float
+) -> Tensor:
+    logits = F.linear(hidden, weight.to(hidden.dtype)).to(accumulation_dtype(hidden.dtype)) * logit_scale
+    losses = F.cross_entropy(logits.reshape(-1, weight.shape[0]), targets.flatten(), reduction="none")
+    return (losses if target_weights is None else losses * target_weights.flatten()).sum()
+
+
+def pytorch(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    target_weights: Tensor | None,
+    logit_scale: float,
+    vocab_start: int = 0,
+    vocab_size: int | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    if torch.compiler.is_compiling() and group is None and targets.numel() * weight.shape[0] <= _CPU_CHUNK:
+        # These logits would be one chunk anyway, and the compiler can fuse the formula.
+        return reference(hidden, weight[:vocab_size], targets.long(), target_weights, logit_scale)
+    return _apply(False, hidden, weight, targets, target_weights, logit_scale, vocab_start, vocab_size, group)
+
+
+def triton(*args: Any) -> Tensor:
+    return _apply(True, *args)
+
+
+def _apply(
+    use_triton: bool,
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    target_weights: Tensor | None,
+    logit_scale: float,
+    vocab_start: int = 0,
+    vocab_size: int | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    if vocab_size is None and group is None:
+        vocab_size = weight.shape[0]
+    # Inside a Function grad mode is always off, and needs_input_grad does not know about no_grad.
+    training = torch.is_grad_enabled()
+    return _LinearCrossEntropy.apply(
+        hidden.reshape(-1, hidden.shape[-1]),
+        weight,
+        targets.flatten().long(),
+        None if target_weights is None else target_weights.flatten(),
+        float(logit_scale),
+        vocab_start,
+        vocab_size,
+        None if group is None else group.group_name,
+        training and hidden.requires_grad,
+        training and weight.requires_grad,
+        use_triton,
+    )
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, *args: Any) -> Tensor:
+        loss, dhidden, dweight, factor = _loss_and_gradients(hidden, weight, *args)
+        ctx.save_for_backward(dhidden, dweight, factor)
+        ctx.dtypes, ctx.rows, ctx.use_triton = (hidden.dtype, weight.dtype), weight.shape[0], args[-1]
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        dhidden, dweight, factor = ctx.saved_tensors
+        factor = factor * dloss
+        wants_dhidden, wants_dweight = ctx.needs_input_grad[:2]
+        dhidden = _scaled(dhidden, factor, ctx.dtypes[0], ctx.use_triton) if wants_dhidden else None
+        if len(dweight) > ctx.rows:  # Only then, since autograd copies a view where it would add into a whole tensor.
+            dweight = dweight[: ctx.rows]
+        dweight = _scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
+        return dhidden, dweight, None, None, None, None, None, None, None, None, None
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
+    """Scales before it narrows, so that a loss scale can lift small gradients into float16's range."""
+    if torch.compiler.is_compiling():
+        return (gradient * factor).to(dtype)
+    # The head's gradient is often a model's largest tensor. Reuse it, unless backward may run again.
+    reuse = gradient.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph()
+    out = gradient if reuse else torch.empty_like(gradient, dtype=dtype)
+    if use_triton:
+        from libs.kernels.cross_entropy.kernel import scale
+
+        return scale(gradient, factor, out=out)
+    return torch.mul(gradient, factor, out=out)
+
+
+def _aligned_rows(weight: Tensor) -> int:
+    """cuBLAS is several times slower on a size such as 50,257, whose rows of logits are not aligned."""
+    rows = weight.shape[0]
+    return rows if weight.is_cpu or rows % 16 == 0 else (rows + 127) // 128 * 128
+
+
+def _outputs(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *_, wants_dhidden, wants_dweight, _ = args
+    dtype, width = accumulation_dtype(hidden.dtype), hidden.shape[1]
+    dhidden = hidden.new_empty(hidden.shape[0] if wants_dhidden else 0, width, dtype=dtype)
+    dweight = hidden.new_empty(_aligned_rows(weight) if wants_dweight else 0, width, dtype=dtype)
+    return hidden.new_empty((), dtype=dtype), dhidden, dweight, hidden.new_empty((), dtype=dtype)
+
+
+@custom_op("linear_cross_entropy", _outputs)
+def _loss_and_gradients(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    target_weights: Tensor | None,
+    logit_scale: float,
+    vocab_start: int,
+    vocab_size: int | None,
+    group_name: str | None,
+    wants_dhidden: bool,
+    wants_dweight: bool,
+    use_triton: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the loss, the gradients of hidden and weight (empty if not wanted), and a factor for both."""
+    softmax_step = _softmax_step
+    if use_triton:
+        from libs.kernels.cross_entropy.kernel import softmax_step  # type: ignore[no-redef]
+
+    group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    loss, all_dhidden, dweight, factor = _outputs(hidden, weight, wants_dhidden, wants_dweight, use_triton)
+    factor.fill_(logit_scale)
+    row_weights = None if target_weights is None else target_weights.to(loss.dtype)
+
+    kept, dhidden = _trained_rows(targets, vocab_size), all_dhidden
+    if kept is not None:
+        hidden, targets = hidden[kept], targets[kept]
+        row_weights = None if row_weights is None else row_weights[kept]
+        dhidden = all_dhidden.new_empty(hidden.shape) if wants_dhidden else dhidden
+    if len(targets) == 0:
+        return loss.zero_(), all_dhidden.zero_(), dweight.zero_(), factor
+    if not hidden.is_cpu:
+        row_weights = torch.where(targets == IGNORED, 0.0, 1.0 if row_weights is None else row_weights)
+
+    gains = row_weights  # what each row's gradient is multiplied by while it is in the compute type
+    if hidden.dtype == torch.float16:
+        gains = loss.new_ones(len(targets)) if gains is None else gains
+        unit = gains.abs().max().clamp(min=1e-20) / _FLOAT16_GAIN
+        gains, factor = gains / unit, factor * unit
+
+    rows = weight.shape[0]
+    columns = rows if vocab_size is None else max(0, min(rows, vocab_size - vocab_start))
+    weight = _aligned(weight, hidden.dtype)
+    targets = targets - vocab_start if vocab_start else targets.contiguous()
+    size = _chunk_rows(hidden, len(weight), group)
+    buffer, losses = hidden.new_empty(size, len(weight)), loss.new_empty(len(targets))
+    for start in range(0, len(targets), size):
+        chunk = slice(start, start + size)
+        states = hidden[chunk]
+        logits = buffer[: len(states)]
+        for ids in _vocabulary_tiles(weight):
+            logits[:, ids].addmm_(states, weight[ids].T, beta=0, alpha=logit_scale)
+        for piece in _pieces(logits) if group is None and not use_triton else [slice(None)]:
+            piece_gains = None if gains is None else gains[chunk][piece]
+            losses[chunk][piece] = softmax_step(
+                logits[piece], targets[chunk][piece], piece_gains, columns, group, wants_dhidden or wants_dweight
+            )
+        if wants_dhidden:
+            _matmul_into(dhidden[chunk], logits, weight, accumulate=False)
+        if wants_dweight:
+            _matmul_into(dweight, logits.T, states, accumulate=start > 0)
+
+    if kept is not None and wants_dhidden:
+        all_dhidden.zero_().index_copy_(0, kept, dhidden)
+    return (losses if row_weights is None else losses * row_weights).sum(), all_dhidden, dweight, factor
+
+
+def _trained_rows(targets: Tensor, vocab_size: int | None) -> Tensor | None:
+    """Checks the targets, and gives the rows to compute, or None for all.
+
+    On a GPU it is always all: to count the rows, the host would have to wait for the device.
+    """
+    limit = 2**62 if vocab_size is None else vocab_size
+    if not targets.is_cpu:
+        if targets.is_cuda:
+            valid = (targets < limit) & ((targets >= 0) | (targets == IGNORED))
+            torch._assert_async(valid.all(), "a target is outside the vocabulary")
+        return None
+    if len(targets) == 0:
+        return None
+    kept = None
+    lowest, highest = map(int, torch.aminmax(targets))
+    if lowest < 0:
+        kept = (targets != IGNORED).nonzero().squeeze(1)
+        lowest = int(targets[kept].min()) if len(kept) else 0
+    if lowest < 0 or highest >= limit:
+        raise IndexError(f"target {lowest if lowest < 0 else highest} is outside the vocabulary")
+    return kept
+
+
+def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    rows = _aligned_rows(weight)
+    if rows == len(weight):
+        return weight.to(dtype)
+    padded = weight.new_empty(rows, weight.shape[1], dtype=dtype)
+    padded[: len(weight)] = weight
+    padded[len(weight) :].zero_()
+    return padded
+
+
+def _chunk_rows(hidden: Tensor, columns: int, group: dist.ProcessGroup | None) -> int:
+    """Chunks are equal, since a short last one would cost a whole pass over the weight."""
+    if group is not None:
+        # Shards may differ in size, yet their ranks must agree on the chunks. Assume 32,768 ids on each.
+        columns = 2**15
+    most = max(_MIN_CHUNK_ROWS, (_CPU_CHUNK if hidden.is_cpu or hidden.is_mps else _GPU_CHUNK) // columns)
+    chunks = -(-len(hidden) // most)
+    tile = 1 if hidden.is_cpu else 128
+    return min(len(hidden), -(-len(hidden) // (chunks * tile)) * tile)
+
+
+def _matmul_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """out (+)= a @ b, where out may be fp32 while a and b are narrower."""
+    if a.dtype == out.dtype:
+        out.addmm_(a, b, beta=int(accumulate))
+    elif a.is_cuda:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    elif a.dtype == torch.float16:  # a float16 product would overflow
+        out.addmm_(a.float(), b.float(), beta=int(accumulate))
+    else:
+        product = torch.mm(a, b, out=a.new_empty(out.shape))  # autocast leaves calls with out= alone
+        for rows in _pieces(out):
+            out[rows].add_(product[rows]) if accumulate else out[rows].copy_(product[rows])
+
+
+def _vocabulary_tiles(weight: Tensor) -> list[slice]:
+    by_mkl = weight.is_cpu and weight.dtype == torch.float32 and not uses_onednn(weight)
+    if not by_mkl or len(weight) < _LARGE_VOCABULARY:
+        return [slice(None)]
+    size = _IDS_PER_THREAD * torch.get_num_threads()
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
+
+
+def _pieces(matrix: Tensor) -> list[slice]:
+    if not matrix.is_cpu:
+        return [slice(None)]
+    size = max(torch.get_num_threads(), _CPU_PIECE // matrix.shape[1])
+    return [slice(start, start + size) for start in range(0, len(matrix), size)]
+
+
+def merge_shards(log_sum: Tensor, target_logit: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp and target logit over all shards. A shard without the target gives 0 for it."""
+    mine = torch.stack([log_sum, target_logit])
+    shards = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(shards, mine, group=group)
+    log_sums, target_logits = torch.stack(shards).unbind(1)
+    return log_sums.logsumexp(0), target_logits.sum(0)
+
+
+def _softmax_step(
+    logits: Tensor,
+    targets: Tensor,
+    gains: Tensor | None,
+    columns: int,
+    group: dist.ProcessGroup | None,
+    wants_gradient: bool,
+) -> Tensor:
+    """Returns each row's loss, and replaces logits: [rows, >= columns] by gains * (softmax - one-hot).
+
+    Targets count from this shard's first id; one outside 0..columns is on another shard, or ignored.
+    """
+    wide = logits.to(accumulation_dtype(logits.dtype))
+    if columns < wide.shape[1]:
+        wide[:, columns:] = -1e30  # finite, since a shard may be all padding
+    index = targets.clamp(0, max(columns - 1, 0))[:, None]
+    if group is None:
+        losses = torch.log_softmax(wide, 1, out=wide).gather(1, index).squeeze(1).neg_()
+        minus_one_hot = wide.new_full(index.shape, -1)
+    else:
+        here = (targets >= 0) & (targets < columns)
+        picked = wide.gather(1, index).squeeze(1)
+        local_log_sum = picked - torch.log_softmax(wide, 1, out=wide).gather(1, index).squeeze(1)
+        log_sum, target_logit = merge_shards(local_log_sum, picked * here, group)
+        losses, minus_one_hot = log_sum - target_logit, -here[:, None].to(wide.dtype)
+        wide.add_((local_log_sum - log_sum)[:, None])
+    if wants_gradient:
+        wide.exp_().scatter_add_(1, index, minus_one_hot)
+        if gains is not None:
+            wide.mul_(gains[:, None])
+        if wide is not logits:
+            logits.copy_(wide)
+    return losses
+
+
+def example(random: Random, dtype: torch.dtype, weight_dtype: torch.dtype, vocab_size: int) -> tuple[Any, ...]:
+    hidden, weight = random(4, 32, dtype=dtype), random(vocab_size, 32, dtype=weight_dtype)
+    targets = torch.tensor([0, IGNORED, vocab_size // 2, vocab_size - 1], device=hidden.device)
+    return hidden, weight, targets, torch.tensor([1.0, 1.0, 3.0, 0.5], device=hidden.device), 0.25
+
+
+OP = Op("linear_cross_entropy", reference, pytorch, triton, example)

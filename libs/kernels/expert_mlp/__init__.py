@@ -1,0 +1,1 @@
+"""The SwiGLU experts of a mixture-of-experts layer, as grouped matmuls."""

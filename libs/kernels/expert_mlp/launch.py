@@ -1,0 +1,145 @@
+"""The expert MLP's Triton path: tile sizes, and the launches of a forward and a backward pass."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from libs.kernels.expert_mlp.kernel import down_backward_kernel, scatter_kernel, up_kernel, weight_gradient_kernel
+from libs.kernels.launch import launch, power_of_two
+
+
+class Tile(NamedTuple):
+    """One program's share of a matrix product, and how it is scheduled."""
+
+    BLOCK_M: int
+    BLOCK_N: int
+    BLOCK_K: int
+    num_warps: int
+    num_stages: int
+    maxnreg: int | None = None
+
+
+class Tiles(NamedTuple):
+    up: Tile
+    down: Tile
+    down_backward: Tile
+    up_backward: Tile
+    weight_gradient: Tile
+
+
+# The fastest of a sweep at DeepSeek-V2-Lite's sizes. The register cap lets two programs share a
+# multiprocessor, so that one's long epilogue hides behind the other's product.
+HOPPER_TILES = Tiles(
+    up=Tile(128, 256, 64, 8, 4),
+    down=Tile(128, 256, 64, 8, 4),
+    down_backward=Tile(128, 128, 64, 8, 3, 128),
+    up_backward=Tile(128, 256, 64, 8, 4),
+    weight_gradient=Tile(128, 128, 32, 4, 5),
+)
+# These fit the 99 KiB of shared memory that the smallest cards since Ampere give a program.
+PORTABLE_TILES = Tiles(*[Tile(128, 128, 64, 8, 3)] * 5)._replace(down_backward=Tile(128, 64, 64, 8, 3))
+FLOAT32_TILES = Tiles(*[Tile(64, 64, 32, 8, 2)] * 5)
+# One build serves up to so many, so the self-check, which has two experts, checks the build that a model runs.
+_MOST_EXPERTS = 256
+
+
+def tiles_for(hidden: Tensor) -> Tiles:
+    if hidden.dtype == torch.float32:
+        return FLOAT32_TILES
+    hopper = hidden.is_cuda and torch.cuda.get_device_capability(hidden.device)[0] == 9
+    return HOPPER_TILES if hopper else PORTABLE_TILES
+
+
+class Groups(NamedTuple):
+    """Rows sorted by expert, and the launches that walk over them."""
+
+    order: Tensor
+    offsets: Tensor
+    frozen: int
+    first_expert: int = 0
+    """Rows of earlier experts are skipped."""
+
+    def run(self, kernel: Any, tile: Tile, columns: int, *tensors: Tensor, **constants: int | bool) -> None:
+        experts = len(self.offsets) - 1
+        # Each expert wastes less than one tile, whatever the routing.
+        row_tiles = len(self.order) // tile.BLOCK_M + experts - self.first_expert
+        launch(
+            kernel, (row_tiles * -(-columns // tile.BLOCK_N),),
+            *tensors, self.order, self.offsets, self.first_expert, self.frozen, experts,
+            BLOCK_E=max(_MOST_EXPERTS, power_of_two(experts)), WIDEN=self.order.is_cpu, **tile._asdict(), **constants,
+        )  # fmt: skip
+
+    def scatter(self, tile: Tile, rows: Tensor, weights: list[Tensor], top_k: int, transpose: bool) -> Tensor:
+        """[tokens, width]: each sorted row times its expert's matrix, summed over a token's experts."""
+        width = weights[0].shape[1 if transpose else 2]
+        out = rows.new_empty(len(rows), width)
+        self.run(
+            scatter_kernel,
+            tile,
+            width,
+            rows,
+            out,
+            *weights,
+            WIDTH=width,
+            K=rows.shape[1],
+            TRANSPOSE=transpose,
+        )
+        return out if top_k == 1 else out.view(-1, top_k, width).sum(1, dtype=out.dtype)
+
+    def weight_gradient(self, tile: Tile, left: Tensor, right: Tensor, top_k: int, gather_left: bool) -> Tensor:
+        trained, m, n = len(self.offsets) - 1 - self.frozen, left.shape[1], right.shape[1]
+        out = left.new_empty(trained, m, n, dtype=torch.float32)
+        launch(
+            weight_gradient_kernel, (-(-m // tile.BLOCK_M) * -(-n // tile.BLOCK_N), trained),
+            left, right, out, self.order, self.offsets, self.frozen,
+            M=m, N=n, TOP_K=top_k, GATHER_LEFT=gather_left, WIDEN=left.is_cpu, **tile._asdict(),
+        )  # fmt: skip
+        return out
+
+
+def forward(
+    hidden: Tensor, routing: Tensor, gate_ups: list[Tensor], downs: list[Tensor], groups: Groups, keep: bool
+) -> tuple[Tensor, Tensor]:
+    """The output, and the sorted gate and up projections if `keep`. Weights come as [frozen, trained]."""
+    tiles, (_, width, inner), top_k = tiles_for(hidden), downs[0].shape, routing.shape[1]
+    gate_up = hidden.new_empty(routing.numel() if keep else 0, 2 * inner)
+    activation = hidden.new_empty(routing.numel(), inner)
+    groups.run(
+        up_kernel, tiles.up, 2 * inner, hidden, routing, gate_up, activation, *gate_ups,
+        WIDTH=width, INNER=inner, TOP_K=top_k, KEEP=keep,
+    )  # fmt: skip
+    return groups.scatter(tiles.down, activation, downs, top_k, transpose=True), gate_up
+
+
+def backward(
+    grad: Tensor,
+    hidden: Tensor,
+    routing: Tensor,
+    gate_up: Tensor,
+    gate_ups: list[Tensor],
+    downs: list[Tensor],
+    groups: Groups,
+    inputs: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Gradients of hidden and routing (empty unless `inputs`), then of the trained experts, stacked."""
+    tiles, (_, width, inner), top_k = tiles_for(hidden), downs[0].shape, routing.shape[1]
+    grad_gate_up = torch.empty_like(gate_up)
+    activation = hidden.new_empty(routing.numel(), inner)
+    partial = routing.new_empty(*routing.shape, -(-inner // tiles.down_backward.BLOCK_N), dtype=torch.float32)
+    groups._replace(first_expert=0 if inputs else groups.frozen).run(
+        down_backward_kernel, tiles.down_backward, inner,
+        grad, routing, gate_up, grad_gate_up, partial, activation, *downs,
+        WIDTH=width, INNER=inner, TOP_K=top_k,
+    )  # fmt: skip
+    if inputs:
+        grad_hidden = groups.scatter(tiles.up_backward, grad_gate_up, gate_ups, top_k, transpose=False)
+        grad_routing = partial.sum(2).to(routing.dtype)
+    else:
+        grad_hidden, grad_routing = hidden.new_empty(0), routing.new_empty(0)
+    return (
+        grad_hidden,
+        grad_routing,
+        groups.weight_gradient(tiles.weight_gradient, grad_gate_up, hidden, top_k, gather_left=False),
+        groups.weight_gradient(tiles.weight_gradient, grad, activation, top_k, gather_left=True),
+    )

@@ -1,0 +1,1 @@
+"""Expert-specialized fine-tuning: scoring experts, selecting them, and storing the trained ones."""

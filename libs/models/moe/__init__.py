@@ -1,0 +1,1 @@
+"""Mixture-of-experts models: their layers, their routing, and where their weights are stored."""

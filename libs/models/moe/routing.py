@@ -1,0 +1,70 @@
+"""Statistics of routing: how much a task uses each expert, and how evenly an example does.
+
+A token that several examples share is computed once, and counts once for each of them.
+"""
+
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from libs.data import Batch
+from libs.data.forest import Forest
+from libs.errors import UserError
+from libs.kernels.matmul import fastest_matmuls
+from libs.models.esft.selection import ExpertScores
+from libs.models.moe.layers import Route
+from libs.models.moe.model import MoeLM
+from libs.parallel import Mesh
+
+_DECIMALS = 4
+
+
+@torch.no_grad()
+def score_experts(model: MoeLM, batch: Batch, mesh: Mesh) -> ExpertScores:
+    """The scores over every token of `batch`, trained or not. Every rank must call it, and gets the same."""
+    counts = model.expert_counts
+    # On the host, where sums are in fp64 and in order, so that the layout cannot tip a rounding.
+    sums = torch.zeros(len(counts), 2, max(counts.values()), dtype=torch.float64)
+    tokens = torch.zeros(1, dtype=torch.float64)
+    autocast = torch.autocast(mesh.device.type, model.dtype, enabled=model.dtype != torch.float32)
+    was_training = model.training
+    for micro_batch in batch.micro_batches:
+        forest = micro_batch["forest"]
+        with autocast, fastest_matmuls(mesh.device, model), model.recording() as routes:
+            model.eval()(forest.to(mesh.device), output="hidden")
+        through = forest.token_counts.cpu().double()[:, None]
+        tokens += through.sum()
+        for (chosen, gated), layer in zip(sums, counts, strict=True):
+            ids, weights = routes[layer].expert_ids.cpu(), routes[layer].weights.cpu().double()
+            chosen.index_add_(0, ids.flatten(), through.expand_as(ids).flatten())
+            gated.index_add_(0, ids.flatten(), (through * weights).flatten())
+    model.train(was_training)
+    if mesh.world_size > 1:
+        for total in (sums, tokens):
+            dist.all_reduce(total, group=mesh.host_group)
+
+    def table(scores: Tensor) -> dict[int, dict[int, float]]:
+        rows = zip(counts.items(), scores.tolist(), strict=True)
+        return {layer: {i: round(row[i], _DECIMALS) for i in range(count)} for (layer, count), row in rows}
+
+    if not sums.isfinite().all():
+        raise UserError("The model's routers give NaN on this data. Try --dtype float32, and check its weights.")
+    chosen, gated = sums.unbind(1)
+    return ExpertScores(token_scores=table(chosen / chosen.sum(1, keepdim=True)), gate_scores=table(gated / tokens))
+
+
+def balance_loss(routes: Mapping[int, Route], forest: Forest) -> Tensor:
+    """DeepSeek's per-sequence balance loss, summed over the layers and over the row's examples.
+
+    For one example and layer it is `experts * sum(f * p)`, where f is an expert's share of the example's routing
+    choices and p its mean probability. Even routing gives 1. Only p has a gradient.
+    """
+    probabilities, shares = [], []
+    for route in routes.values():
+        experts, top_k = route.logits.shape[1], route.expert_ids.shape[1]
+        probabilities.append(route.probabilities)
+        shares.append(torch.zeros_like(route.logits).scatter_(1, route.expert_ids, experts / top_k))
+    p, f = (forest.sum_along_branches(torch.cat(parts, 1)) for parts in (probabilities, shares))
+    return ((f * p).sum(1) / (forest.branch_lengths.square() * forest.branch_parts)).sum()

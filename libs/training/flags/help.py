@@ -1,0 +1,56 @@
+"""`--help`, written from the settings' types, docstrings and the chosen preset."""
+
+import shutil
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from libs.training.flags.parsing import ORIGINAL_KEY, Flags, kinds_of, original_of, read_config, split_command_line
+
+HELP_FLAGS = ("--help", "-h")
+
+_PLACEHOLDERS = {int: "N", float: "X", bool: "true|false", list: "A,B", tuple: "A,B", dict: "JSON"}
+
+
+def help_text(cls: type[Flags], argv: Sequence[str], script: str, about: str) -> str:
+    name = split_command_line([word for word in argv if word not in (*HELP_FLAGS, "--")]).get("config")
+    file, values = read_config(cls, name)
+    original = original_of(cls, values.get(ORIGINAL_KEY), file)
+
+    lines = [f"usage: {script} [--flag value ...]", "", about.strip(), "", "  --config NAME"]
+    presets = f", or a preset: {', '.join(cls.presets())}" if cls.presets() else ""
+    lines += _wrap(f"A YAML file of these settings{presets}. Flags override it.")
+    taken = original.model_fields if original else {}
+    if original:
+        lines += ["", f"flags of the original script ({values[ORIGINAL_KEY]}):"]
+        for flag, field in taken.items():
+            renamed = f"Ladle's --{original.renames[flag]}." if flag in original.renames else ""
+            lines += _describe(flag, field, values, field.description or renamed)
+    lines += ["", f"flags (defaults from {file.name}):" if file else "flags:"]
+    for flag, field in cls.model_fields.items():
+        if flag not in taken:
+            lines += _describe(flag, field, values, field.description or _inherited_description(cls, flag))
+    return "\n".join(lines)
+
+
+def _inherited_description(cls: type[Flags], flag: str) -> str:
+    """A subclass that only changes a default need not repeat the docstring."""
+    fields = (base.model_fields.get(flag) for base in cls.__mro__ if issubclass(base, Flags))
+    return next((field.description for field in fields if field and field.description), "")
+
+
+def _describe(flag: str, field: FieldInfo, values: dict[str, Any], description: str) -> list[str]:
+    kinds = [kind for kind in kinds_of(field) if kind is not type(None)]
+    forms = dict.fromkeys(_PLACEHOLDERS.get(kind, "TEXT") if isinstance(kind, type) else str(kind) for kind in kinds)
+    default = values.get(flag, None if field.is_required() else field.get_default(call_default_factory=True))
+    shown = f" (default: {str(default).lower() if isinstance(default, bool) else default})"
+    if default is None or default == {}:
+        shown = " (required)" if field.is_required() else ""
+    return [f"  --{flag} {'|'.join(forms)}{shown}", *_wrap(description)]
+
+
+def _wrap(text: str) -> list[str]:
+    width = min(shutil.get_terminal_size().columns, 110)
+    return textwrap.wrap(" ".join(text.split()), width, initial_indent=" " * 6, subsequent_indent=" " * 6)

@@ -1,0 +1,62 @@
+"""run.yaml: every resolved setting of a run, and a stamp of what it ran on."""
+
+import functools
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from libs.data.files.cache import flush_to_disk
+from libs.data.files.text_files import read_yaml
+from libs.errors import check_format_version
+
+RUN_FILE = "run.yaml"
+STAMP_KEY = "ladle"
+"""The one key of run.yaml that is not a setting."""
+
+_FORMAT_VERSION = 1
+_PACKAGES = ("ladle", "torch", "triton", "transformers", "peft", "deepspeed")
+
+
+def write_run_file(folder: Path, settings: dict[str, Any], stamp: dict[str, Any]) -> None:
+    document = settings | {STAMP_KEY: {"format_version": _FORMAT_VERSION, **stamp, "versions": library_versions()}}
+    write_atomically(folder / RUN_FILE, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+
+def read_run_file(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run's settings and its stamp."""
+    file = folder / RUN_FILE
+    settings = read_yaml(file, dumped=True)
+    stamp = settings.pop(STAMP_KEY, None) if isinstance(settings, dict) else None
+    check_stamp(stamp, file)
+    return settings, stamp or {}
+
+
+def check_stamp(stamp: Any, file: Path) -> None:
+    check_format_version(stamp.get("format_version") if isinstance(stamp, dict) else None, _FORMAT_VERSION, file)
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def write_atomically(file: Path, text: str) -> None:
+    """After a crash, `file` has all of the old text or all of the new."""
+    draft = file.with_name(f".{file.name}.partial")
+    try:
+        draft.write_text(text, encoding="utf-8")
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(file)) from None
+    flush_to_disk(draft)
+    draft.replace(file)
+    flush_to_disk(file.parent)

@@ -1,0 +1,120 @@
+"""TensorBoard and Weights & Biases. Neither may ever stop a training run."""
+
+import importlib.util
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from libs.errors import UserError
+from libs.parallel import local
+from libs.training.engine import Engine
+from libs.training.flags.settings import TrainSettings
+from libs.training.run.folder import stored_form
+from libs.training.run.metrics import Row, perplexity
+
+logger = logging.getLogger(__name__)
+
+_WANDB_START_SECONDS = 30
+_HISTOGRAM_INTERVAL = 100
+
+
+def require_trackers(settings: TrainSettings) -> None:
+    for flag, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
+        if getattr(settings, flag) and importlib.util.find_spec(package) is None:
+            raise UserError(f"--{flag} needs {package}. Install it with: pip install {package}")
+
+
+class Trackers:
+    """The dashboards that the settings ask for. One that fails is dropped with a warning."""
+
+    def __init__(self, settings: TrainSettings, engine: Engine, run_dir: Path, run_id: str, last_step: int) -> None:
+        self._settings, self._engine, self._run_dir = settings, engine, run_dir
+        self._board: Any = None
+        self._wandb: Any = None
+        if settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # `purge_step` hides what a dead run logged after its last checkpoint.
+            folder = settings.tensorboard_dir or run_dir / "tensorboard"
+            self._board = SummaryWriter(str(folder), purge_step=last_step + 1)
+        if settings.wandb_project:
+            with self._surviving("_wandb"):
+                self._wandb = _start_wandb(settings, run_dir, run_id)
+
+    def log(self, row: Row) -> None:
+        values = {"train_loss" if key == "loss" else key: value for key, value in row.items() if key != "step"}
+        if "eval_loss" in values:
+            values["eval_perplexity"] = perplexity(values["eval_loss"])
+        if self._board:
+            with self._surviving("_board"):
+                for key, value in values.items():
+                    self._board.add_scalar(key, value, row["step"])
+        if self._wandb:
+            with self._surviving("_wandb"):
+                if "loss" in row and (row["step"] == 1 or row["step"] % _HISTOGRAM_INTERVAL == 0):
+                    values |= self._histograms()
+                self._wandb.log(values | {"step": row["step"]})
+
+    def log_model(self, files: list[Path]) -> None:
+        if self._wandb and self._settings.wandb_log_model:
+            import wandb
+
+            with self._surviving("_wandb"):
+                artifact = wandb.Artifact(f"model-{self._wandb.id}", type="model")
+                for file in files:
+                    artifact.add_file(str(file), name=str(file.relative_to(self._run_dir)))
+                self._wandb.log_artifact(artifact)
+
+    def close(self, failed: bool) -> None:
+        if self._board:
+            with self._surviving("_board"):
+                self._board.close()
+        if self._wandb:
+            with self._surviving("_wandb"):
+                self._wandb.finish(exit_code=int(failed))
+
+    def _histograms(self) -> dict[str, Any]:
+        """Of this rank's shards, which are a fair sample of the whole."""
+        import wandb
+
+        watch = self._settings.wandb_watch
+        tensors: dict[str, Any] = {}
+        if watch != "false":
+            tensors |= {f"gradients/{name}": tensor for name, tensor in self._engine.local_gradients().items()}
+        if watch == "all":
+            parameters = self._engine.module.named_parameters()
+            tensors |= {f"parameters/{name}": local(p) for name, p in parameters if p.requires_grad}
+        return {
+            name: wandb.Histogram(tensor.float().flatten().cpu().numpy())  # type: ignore[arg-type]
+            for name, tensor in tensors.items()
+            if tensor.numel() and tensor.isfinite().all()
+        }
+
+    @contextmanager
+    def _surviving(self, attribute: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            name = "W&B" if attribute == "_wandb" else "TensorBoard"
+            logger.warning("%s failed, so training goes on without it; metrics.jsonl has every figure: %s", name, error)
+            setattr(self, attribute, None)
+
+
+def _start_wandb(settings: TrainSettings, run_dir: Path, run_id: str) -> Any:
+    import wandb
+
+    run = wandb.init(
+        project=settings.wandb_project,
+        name=settings.wandb_run_name or run_dir.resolve().name,
+        id=run_id,
+        resume="allow",
+        dir=run_dir,
+        config=stored_form(settings),
+        # Its record of the machine would hold the command line, and with it any key given there.
+        settings=wandb.Settings(init_timeout=_WANDB_START_SECONDS, console="off", x_disable_meta=True),
+    )
+    # A resumed run repeats the steps since its checkpoint, and W&B's own counter cannot go back.
+    run.define_metric("*", step_metric="step")
+    return run

@@ -1,0 +1,45 @@
+import pytest
+
+from libs.data.chat.dataset import ChatOptions
+from libs.errors import UserError
+from libs.training import parse_flags
+from libs.training.flags.chat import ChatFlags, ChatTrainSettings
+
+
+def test_flags_reach_the_options():
+    line = "--seq_len 64 --seed 3 --val_set_size 0.02 --overlong cut --share_prefixes false --columns prompt=1"
+    assert parse_flags(ChatTrainSettings, line.split()).chat_options("a.jsonl", max_per_label=5) == ChatOptions(
+        "a.jsonl",
+        val_set_size=0.02,
+        seq_len=64,
+        seed=3,
+        overlong="cut",
+        share_prefixes=False,
+        columns={"prompt": "1"},
+        max_per_label=5,
+    )
+
+
+@pytest.mark.parametrize("text", ["think=False, n=2,date=1 May", '{"think": false, "n": 2, "date": "1 May"}'])
+def test_template_kwargs_are_pairs_or_json(text):
+    flags = parse_flags(ChatFlags, ["--chat_template_kwargs", text])
+    assert flags.chat_template_kwargs == {"think": False, "n": 2, "date": "1 May"}
+
+
+def test_template_kwargs_keep_their_types_in_yaml(tmp_path):
+    (tmp_path / "c.yaml").write_text("chat_template_kwargs:\n  think: false\ncolumns: {}\n")
+    assert parse_flags(ChatFlags, ["--config", str(tmp_path / "c.yaml")]).chat_template_kwargs == {"think": False}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--columns query", "name=value"),
+        ("--chat_template_kwargs {oops", "--chat_template_kwargs"),
+        ("--val_set_size 1.5", "--val_set_size"),
+        ("--val_set_size 5 --dev_path dev.jsonl", "no effect"),
+    ],
+)
+def test_bad_flag_is_refused(line, cause):
+    with pytest.raises(UserError, match=cause):
+        parse_flags(ChatTrainSettings, line.split())
