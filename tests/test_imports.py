@@ -8,7 +8,10 @@ from importlib import import_module
 
 from tests.launch import ROOT
 
-LAYERS = {"errors": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3, "training": 4, "cli": 5}
+LAYERS = {
+    **{"errors": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
+    **{"training": 5, "finetuning": 6, "cli": 7},
+}
 HEAVY = (
     *("transformers", "peft", "triton", "deepspeed", "wandb", "matplotlib", "pyarrow", "datasets", "tiktoken"),
     *("torch._dynamo", *(f"torch.distributed.{name}" for name in ("tensor", "fsdp", "checkpoint", "pipelining"))),

@@ -9,11 +9,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from libs.data import RecordError
 from libs.errors import UserError
+from libs.finetuning import ModelSource
 from libs.kernels import Kernels
 from libs.models import generate
 from libs.parallel import Mesh
 from libs.training import ComputeType, Flags, choose_dtype, main
-from model import Source
 
 
 class TalkFlags(Flags):
@@ -48,7 +48,7 @@ def chat(flags: TalkFlags) -> None:
     from transformers import TextStreamer
 
     mesh = Mesh.from_env(flags.device)
-    source = Source.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+    source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
     tokenizer, template = source.tokenizer, source.template
     dtype = choose_dtype(flags.dtype, mesh.device)
     model = source.load(Kernels("auto", mesh.device), dtype, source.settings.seq_len)

@@ -2,23 +2,20 @@
 
 import logging
 from collections.abc import Sized
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from libs.data import Batching, read_json
+from libs.data import read_json
 from libs.errors import UserError
-from libs.models import Adapter, Lora
-from libs.parallel import Mesh, Sharding
-from libs.training import ChatTrainSettings, OriginalFlags, open_checkpoint
+from libs.finetuning import FinetuneSettings
+from libs.models import Adapter
+from libs.training import OriginalFlags, open_checkpoint
 
 logger = logging.getLogger(__name__)
 
-STRATEGIES = ("full_shard", "shard_grad_op", "hybrid_shard", "no_shard")
 _BUILTIN_TASK_STEPS = 20
-_LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_targets")
 
 
 class Nyt10Flags(OriginalFlags):
@@ -119,71 +116,24 @@ class Nyt10Flags(OriginalFlags):
         return {"init_from": str(path)}
 
 
-class Settings(ChatTrainSettings):
-    base_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A transformers model's folder, or its name on the Hugging Face Hub."""
-    base_fingerprint: str | None = None
-    """Refuse a base model with any other. A LoRA run records it, since its checkpoints hold no frozen weights."""
-    trust_remote_code: bool = False
-    """Run the Python code that comes with the model."""
+class Settings(FinetuneSettings):
+    """The flags for the model, LoRA, sharding and chat data are inherited. `train.py --help` lists them all."""
+
     data_path: str | None = None
-    """Files, folders or globs; a.jsonl:0.7,b.jsonl:0.3 mixes by weight. Without it: 20 steps of a built-in task."""
+    """The training data: files, folders or globs. a.jsonl:0.7,b.jsonl:0.3 mixes two files by weight. Without this
+    flag, the run trains for 20 steps on a small built-in task."""
     relation_prompt: str = "listed"
     """How a relation record is asked: listed (it names the relations), short, or a text file of your own."""
     max_per_relation: PositiveInt | None = None
     """Train on at most this many examples of each relation."""
-    smart_embedding: bool = False
-    """Add the special tokens that the tokenizer lacks. Their rows start at the mean of the old ones."""
-
-    lora_rank: NonNegativeInt = 0
-    """Train LoRA adapters of this rank; 0 trains everything."""
-    lora_alpha: PositiveFloat | None = None
-    """An adapter's output is scaled by alpha / rank; by default twice the rank."""
-    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Dropout on each adapter's input."""
-    lora_targets: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
-    """Module names, such as q_proj,v_proj,lm_head. all-linear is every linear layer in the blocks."""
-    lora_adapter: str | None = None
-    """A LoRA adapter's folder, to train on from. It sets the rank, alpha, dropout and targets."""
-
-    fsdp: str | None = "full_shard"
-    """full_shard, shard_grad_op, hybrid_shard or no_shard; none is DDP. Add offload ("full_shard offload") to keep
-    the weights and the optimizer in CPU memory."""
-    fsdp_wrap: list[str] | None = None
-    """The classes whose modules FSDP2 gathers one at a time; by default the model's block."""
-    deepspeed_config: str | None = None
-    """Train with ZeRO instead: a DeepSpeed JSON, or zero1, zero2, zero3, zero2_offload or zero3_offload."""
-
-    eval_micro_batch_size: PositiveInt | None = None
-    """Rows in a forward pass of evaluation; by default --micro_batch_size."""
     eval_only: bool = False
     """Train and write nothing: print the held-out scores of the model that the run would start from."""
     preview_tokens: NonNegativeInt = 0
     """Log the held-out loss, and an answer of up to this many tokens, before and after training; 0 is off."""
 
     originals = {"nyt10": Nyt10Flags}
-    alternatives = (
-        *ChatTrainSettings.alternatives,
-        (("fsdp", "fsdp_wrap"), ("deepspeed_config",)),
-        (("lora_rank", *_LORA_OPTIONS), ("lora_adapter",)),
-    )
-    not_stored = ChatTrainSettings.not_stored | {"eval_only"}
-    free_on_resume = ChatTrainSettings.free_on_resume | {
-        *("data_path", "relation_prompt", "trust_remote_code", "fsdp", "fsdp_wrap", "deepspeed_config"),
-        *("eval_micro_batch_size", "eval_only", "preview_tokens", "base_fingerprint"),
-    }
-
-    @field_validator("fsdp")
-    @classmethod
-    def _read_fsdp(cls, text: str | None) -> str | None:
-        """The Hugging Face Trainer's words. Its auto_wrap asks for what is always done: a unit for each block."""
-        if text is None:
-            return None
-        words = set(text.lower().replace(",", " ").split())
-        strategies = words - {"offload", "auto_wrap"} or {"full_shard"}
-        if len(strategies) > 1 or not strategies <= set(STRATEGIES):
-            raise ValueError(f"give one of {', '.join(STRATEGIES)}, with offload or not")
-        return strategies.pop() + " offload" * ("offload" in words)
+    not_stored = FinetuneSettings.not_stored | {"eval_only"}
+    free_on_resume = FinetuneSettings.free_on_resume | {"relation_prompt", "eval_only", "preview_tokens"}
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -193,48 +143,9 @@ class Settings(ChatTrainSettings):
             raise ValueError("--eval_only needs --dev_path or --val_set_size")
         return self
 
-    def unused(self) -> dict[str, str]:
-        evaluation = ["eval_micro_batch_size", "eval_iters", *["eval_interval"] * (self.eval_interval > 0)]
-        rules = [
-            (not self.lora_rank, _LORA_OPTIONS, "add --lora_rank"),
-            (not self.fsdp, ["fsdp_wrap"], "it is for --fsdp"),
-            (not self.has_dev_data, evaluation, "add --dev_path or --val_set_size"),
-            (bool(self.lora_rank or self.lora_adapter), ["export_dtype"], "an adapter is always float32"),
-        ]
-        return super().unused() | {name: why for applies, names, why in rules if applies for name in names}
-
-    @property
-    def has_dev_data(self) -> bool:
-        return bool(self.dev_path or self.val_set_size)
-
     @property
     def asks_about_relations(self) -> bool:
         return self.relation_prompt != "listed" or self.max_per_relation is not None
-
-    @property
-    def lora(self) -> Lora | None:
-        alpha = self.lora_alpha or 2 * self.lora_rank
-        return Lora(self.lora_rank, alpha, self.lora_dropout, tuple(self.lora_targets)) if self.lora_rank else None
-
-    @property
-    def sharding(self) -> Sharding:
-        return cast(Sharding, self.fsdp.split()[0]) if self.fsdp else "replicate"
-
-    @property
-    def offload(self) -> bool:
-        return "offload" in (self.fsdp or "")
-
-    @property
-    def deepspeed_file(self) -> str | None:
-        shipped = {file.stem: str(file) for file in self.folder.glob("configs/*.json")}
-        return shipped.get(self.deepspeed_config or "", self.deepspeed_config)
-
-    def dev_batching(self, mesh: Mesh) -> Batching:
-        batching, rows = self.batching(mesh), self.eval_micro_batch_size
-        if rows is not None:
-            size = max(batching.global_batch_size, rows * batching.ranks)
-            batching = replace(batching, global_batch_size=size, micro_batch_size=rows)
-        return replace(batching, shuffle=False)
 
     def total_steps(self, batches: Sized) -> int:
         if self.data_path is None and not (self.train_steps or self.num_epochs):

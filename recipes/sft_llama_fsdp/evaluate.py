@@ -15,13 +15,14 @@ from pydantic import NonNegativeInt, PositiveInt
 from rich.console import Console
 
 from config import Settings
+from data import load_data, trained_task
 from libs.data import Batching, Branch, ChatData, Examples, Forest, pack
 from libs.errors import UserError
+from libs.finetuning import ModelSource
 from libs.kernels import Kernels
 from libs.models import CausalLM
 from libs.parallel import Mesh
 from libs.training import ChatFlags, ComputeType, KernelChoice, choose_dtype, main, mean_loss, with_progress
-from model import Source
 from relations import RelationTask, score, score_table
 
 logger = logging.getLogger(__name__)
@@ -59,12 +60,12 @@ class EvaluateFlags(ChatFlags):
 
 def evaluate(flags: EvaluateFlags) -> None:
     mesh = Mesh.from_env(flags.device)
-    source = Source.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+    source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
     inherited = {"chat_template_kwargs", "last_turn_only", "columns", "overlong"} - flags.model_fields_set
     flags = flags.model_copy(update={name: getattr(source.settings, name) for name in inherited})
 
-    trained = source.relation_task()
-    prompt = flags.relation_prompt or ("listed" if trained else source.settings.relation_prompt)
+    trained = trained_task(source)
+    prompt = flags.relation_prompt or ("listed" if trained else source.run_settings.get("relation_prompt", "listed"))
     task = found = RelationTask.of(flags.data_path, prompt)
     if found and trained:
         task = RelationTask(found.prompt if flags.relation_prompt else trained.prompt, trained.labels)
@@ -82,11 +83,11 @@ def evaluate(flags: EvaluateFlags) -> None:
 
 def evaluate_held_out(settings: Settings, mesh: Mesh) -> None:
     """What train.py does under --eval_only."""
-    source = Source(settings)
-    data, task = source.load_data()
+    source = ModelSource(settings)
+    data, task = load_data(settings, source.tokenizer)
     assert data.dev is not None, "the settings have checked that"
     if settings.init_from:
-        source = Source.open(settings.init_from, trust_remote_code=settings.trust_remote_code)
+        source = ModelSource.open(settings.init_from, trust_remote_code=settings.trust_remote_code)
     kernels, dtype = Kernels(settings.kernels, mesh.device), choose_dtype(settings.dtype, mesh.device)
     found = RelationTask.of(settings.dev_path or settings.data_path)
     rows = settings.eval_micro_batch_size or settings.micro_batch_size

@@ -4,10 +4,11 @@ import logging
 
 import torch
 
+from data import trained_task
 from libs.errors import UserError
+from libs.finetuning import ModelSource
 from libs.kernels import Kernels
 from libs.training import ExportType, Flags, list_checkpoints, main, new_folder
-from model import Source
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class ExportFlags(Flags):
 
 def export(flags: ExportFlags) -> None:
     with new_folder(flags.output_dir) as folder:
-        source = Source.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+        source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
         if flags.merge and not source.lora:
             raise UserError(f"--merge would have no effect: {flags.checkpoint} has no LoRA adapter.")
         if flags.export_dtype and source.lora and not flags.merge:
@@ -43,7 +44,7 @@ def export(flags: ExportFlags) -> None:
         weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
         stop = source.template.stop_token_id
         source.export(model, weights, folder, stop_token_id=stop, dtype=flags.export_dtype, merge=flags.merge)
-        if task := source.relation_task():
+        if task := trained_task(source):
             task.save(folder)
     logger.info("Written to %s", flags.output_dir)
 

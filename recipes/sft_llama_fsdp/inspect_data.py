@@ -15,9 +15,10 @@ from rich.console import Console
 from rich.text import Text
 
 from config import Settings
+from data import load_data
 from libs.data import Batching, Branch
+from libs.finetuning import ModelSource
 from libs.training import ChatFlags, main
-from model import Source
 
 _BINS, _BAR_WIDTH = 12, 50
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -38,8 +39,8 @@ class InspectSettings(Settings):
 
 
 def inspect_data(settings: InspectSettings) -> None:
-    source = Source(settings, weights=False)
-    data, _ = source.load_data()
+    source = ModelSource(settings, weights=False)
+    data, _ = load_data(settings, source.tokenizer)
     size = settings.batch_size_on(ranks=1)
     batching = Batching(size, settings.micro_batch_size, settings.seq_len, settings.seed, settings.shuffle)
     batches = data.train.batches(batching)

@@ -5,16 +5,16 @@ several examples share, or on logits that are not trained, and the gradient is s
 """
 
 import logging
-from typing import Any
 
 from config import Settings
+from data import load_data
 from evaluate import evaluate_held_out
 from libs.data import ChatData
+from libs.finetuning import ModelSource, build_engine
 from libs.kernels import Kernels
-from libs.models import CausalLM, generate, require_trained_tokens
-from libs.parallel import Mesh, data_parallel, fill, optimize_blocks
-from libs.training import Engine, Run, Schedule, TorchEngine, ZeroEngine, build_optimizer, main, zero_config
-from model import Read, Source
+from libs.models import CausalLM, generate
+from libs.parallel import Mesh
+from libs.training import Run, Schedule, main
 
 logger = logging.getLogger(__name__)
 
@@ -25,25 +25,23 @@ def train(settings: Settings) -> None:
         return evaluate_held_out(settings, mesh)
 
     with Run(settings, mesh) as run:
-        source = Source.of_run(run)
+        source = ModelSource.of_run(run)
         settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
-        zero = zero_config(settings.deepspeed_file, settings, mesh) if settings.deepspeed_file else None
 
         # Only shapes so far. Each rank reads its own slices once the engine has decided what they are.
         model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
         logger.info("model: %s", model.describe())
 
-        data, task = source.load_data()
+        data, task = load_data(settings, source.tokenizer)
         logger.info("%s", data.summary())
         batches, _ = data.batches(settings.batching(mesh))
         dev_batches = data.dev.batches(settings.dev_batching(mesh)) if data.dev else None
-        token_ids, stop = data.template_token_ids, data.stop_token_id
-        require_trained_tokens(model, source.base, source.tokenizer, token_ids, stop, source.new_tokens)
+        source.check_tokens(model, data)
 
         flops_per_token = model.flops_per_token()
-        engine = build_engine(model, read, zero, settings, mesh)
+        engine = build_engine(model, read, settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))
         if settings.preview_tokens and run.fresh and not (settings.init_from or settings.dry_run):
             preview("Before", model, data, settings.preview_tokens, mesh)
@@ -63,22 +61,9 @@ def train(settings: Settings) -> None:
             if settings.preview_tokens:
                 run.save_sample(preview("After", model, data, settings.preview_tokens, mesh))
             weights = engine.weights()  # Gathered one tensor at a time.
-            source.export(model, weights, folder, mesh, stop_token_id=stop, dtype=settings.export_dtype)
+            source.export(model, weights, folder, mesh, stop_token_id=data.stop_token_id, dtype=settings.export_dtype)
             if task and mesh.is_main:
                 task.save(folder)
-
-
-def build_engine(model: CausalLM, read: Read, zero: dict[str, Any] | None, settings: Settings, mesh: Mesh) -> Engine:
-    """Spreads the model over the ranks, and fills it."""
-    optimize_blocks(model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile)
-    if zero:
-        return ZeroEngine(model, read, zero, settings, mesh)
-
-    units = model.modules_of_class(settings.fsdp_wrap) if settings.fsdp_wrap else model.blocks
-    parallel = data_parallel(model, units, mesh, settings.sharding, settings.compute_dtype, offload=settings.offload)
-    if not settings.dry_run:
-        fill(model, read)
-    return TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)
 
 
 def preview(when: str, model: CausalLM, data: ChatData, length: int, mesh: Mesh) -> str:

@@ -1,0 +1,66 @@
+"""A second model that is not trained: a teacher for distillation, or the reference model of DPO."""
+
+import copy
+import logging
+
+from libs.errors import UserError
+from libs.finetuning.source import ModelSource
+from libs.kernels import Kernels
+from libs.models import CausalLM
+from libs.parallel import Mesh, allocate, data_parallel, fill
+from libs.training import open_checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, shard: bool = False) -> CausalLM:
+    """A frozen model in evaluation mode, which takes the same micro-batches as the model that `source` trains.
+
+        teacher = load_frozen(source, mesh, "HuggingFaceTB/SmolLM2-360M-Instruct")
+        reference = load_frozen(source, mesh)
+
+    `name` is anything that `ModelSource.open` takes: a model's folder or Hub name, an adapter, a run or a checkpoint.
+    Without `name`, you get the weights that the run had before its first step, also after the run has resumed.
+    The model uses the run's --dtype, --kernels and --seq_len.
+
+    Every rank must call this. By default each rank holds the whole model, which works beside every engine. With
+    `shard=True`, FSDP2 spreads the weights over the ranks. All ranks must then call the model equally often, which
+    they do if you call it once in the loss function.
+    """
+    settings = source.settings
+    if name is None:
+        frozen = copy.copy(source)
+        frozen.checkpoint = open_checkpoint(settings.init_from) if settings.init_from else source.checkpoint
+    else:
+        with mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
+            frozen = ModelSource.open(name, trust_remote_code=settings.trust_remote_code)
+        _require_same_token_ids(source, frozen, name)
+
+    model, read = frozen.build(Kernels(settings.kernels, mesh.device), settings.compute_dtype, settings.seq_len)
+    model.requires_grad_(False).cast_frozen()
+    if shard and mesh.dp_cp.size > 1:
+        data_parallel(model, model.blocks, mesh, "full_shard", settings.compute_dtype)
+    else:
+        allocate(model, mesh.device)
+    if not settings.dry_run:
+        fill(model, read)
+    return model.eval()
+
+
+def _require_same_token_ids(trained: ModelSource, frozen: ModelSource, name: str) -> None:
+    """The frozen model gets token ids from the trained model's tokenizer, so each id must mean the same to both."""
+    theirs = {index: token for token, index in frozen.tokenizer.get_vocab().items()}
+    unknown = []
+    for token, index in sorted(trained.tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        if index >= trained.base.config.vocab_size:  # Training refuses data that has this token.
+            continue
+        if theirs.get(index, token) != token or index >= frozen.base.config.vocab_size:
+            there = f"is {theirs[index]!r}" if theirs.get(index, token) != token else "has no embedding row"
+            raise UserError(
+                f"{name} does not share the vocabulary of {trained.base.name}: token {index} is {token!r} in the model "
+                f"being trained, and {there} in {name}. Use a model with the same tokenizer."
+            )
+        if index not in theirs:
+            unknown.append(token)
+    if unknown:
+        logger.warning("The tokenizer of %s lacks %d token(s), such as %r.", name, len(unknown), unknown[0])

@@ -1,0 +1,128 @@
+"""The flags that every fine-tuning recipe has: which model to start from, LoRA, and how to shard it."""
+
+from dataclasses import replace
+from typing import Annotated, cast
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from libs.data import Batching
+from libs.models import Lora
+from libs.parallel import Mesh, Sharding
+from libs.training import ChatTrainSettings
+
+_STRATEGIES = ("full_shard", "shard_grad_op", "hybrid_shard", "no_shard")
+_LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_targets")
+
+
+class FinetuneSettings(ChatTrainSettings):
+    """The base class for a fine-tuning recipe's settings. The recipe adds the flags of its own objective."""
+
+    base_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """The model to fine-tune: the folder of a transformers model, or its name on the Hugging Face Hub."""
+    base_fingerprint: str | None = None
+    """Refuse the base model unless its weights have this hash. A LoRA run records the hash by itself, because its
+    checkpoints do not hold the frozen weights."""
+    trust_remote_code: bool = False
+    """Allow transformers to run the Python code that comes with the model."""
+    data_path: str | None = None
+    """The training data: files, folders or globs. a.jsonl:0.7,b.jsonl:0.3 mixes two files by weight."""
+    smart_embedding: bool = False
+    """Add the special tokens that the tokenizer lacks, and give an embedding row to every token that has none. A new
+    row starts as the mean of the existing rows."""
+
+    lora_rank: NonNegativeInt = 0
+    """Freeze the model and train LoRA adapters of this rank. With 0, all weights are trained."""
+    lora_alpha: PositiveFloat | None = None
+    """The output of each LoRA adapter is multiplied by alpha / rank. The default is twice the rank."""
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The dropout probability on the input of each LoRA adapter."""
+    lora_targets: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
+    """The modules that get an adapter, such as q_proj,v_proj,lm_head. all-linear means every linear layer in the
+    transformer blocks."""
+    lora_adapter: str | None = None
+    """The folder of an existing LoRA adapter to train further. The adapter sets the rank, alpha, dropout and
+    targets."""
+
+    fsdp: str | None = "full_shard"
+    """How FSDP2 shards the model over the ranks: full_shard, shard_grad_op, hybrid_shard or no_shard. With none, DDP
+    is used instead. Add the word offload ("full_shard offload") to keep the weights and the optimizer state in CPU
+    memory."""
+    fsdp_wrap: list[str] | None = None
+    """The names of the module classes that FSDP2 gathers one at a time. The default is the model's transformer
+    block."""
+    deepspeed_config: str | None = None
+    """Train with DeepSpeed ZeRO instead of FSDP2. Give a DeepSpeed JSON file, or the name of one in the recipe's
+    configs/ folder: zero1, zero2, zero3, zero2_offload or zero3_offload."""
+
+    eval_micro_batch_size: PositiveInt | None = None
+    """The number of rows of --seq_len tokens in one forward pass of evaluation. The default is --micro_batch_size."""
+
+    alternatives = (
+        *ChatTrainSettings.alternatives,
+        (("fsdp", "fsdp_wrap"), ("deepspeed_config",)),
+        (("lora_rank", *_LORA_OPTIONS), ("lora_adapter",)),
+    )
+    free_on_resume = ChatTrainSettings.free_on_resume | {
+        *("data_path", "trust_remote_code", "base_fingerprint"),
+        *("fsdp", "fsdp_wrap", "deepspeed_config", "eval_micro_batch_size"),
+    }
+
+    @field_validator("fsdp")
+    @classmethod
+    def _read_fsdp(cls, text: str | None) -> str | None:
+        """Accepts the Hugging Face Trainer's words. auto_wrap changes nothing: every block is always wrapped."""
+        if text is None:
+            return None
+        words = set(text.lower().replace(",", " ").split())
+        strategies = words - {"offload", "auto_wrap"} or {"full_shard"}
+        if len(strategies) > 1 or not strategies <= set(_STRATEGIES):
+            raise ValueError(f"give one of {', '.join(_STRATEGIES)}, with offload or not")
+        return strategies.pop() + " offload" * ("offload" in words)
+
+    def unused(self) -> dict[str, str]:
+        evaluation = ["eval_micro_batch_size", "eval_iters", *["eval_interval"] * (self.eval_interval > 0)]
+        rules = [
+            (not self.lora_rank, _LORA_OPTIONS, "add --lora_rank"),
+            (not self.fsdp, ["fsdp_wrap"], "it is for --fsdp"),
+            (not self.has_dev_data, evaluation, "add --dev_path or --val_set_size"),
+            (bool(self.lora_rank or self.lora_adapter), ["export_dtype"], "an adapter is always float32"),
+        ]
+        return super().unused() | {name: why for applies, names, why in rules if applies for name in names}
+
+    @property
+    def has_dev_data(self) -> bool:
+        """Whether the run has validation data."""
+        return bool(self.dev_path or self.val_set_size)
+
+    @property
+    def lora(self) -> Lora | None:
+        """The new adapters that the --lora_* flags ask for, or None if --lora_rank is 0."""
+        alpha = self.lora_alpha or 2 * self.lora_rank
+        return Lora(self.lora_rank, alpha, self.lora_dropout, tuple(self.lora_targets)) if self.lora_rank else None
+
+    @property
+    def sharding(self) -> Sharding:
+        """The strategy in --fsdp, as `libs.parallel.data_parallel` takes it."""
+        return cast(Sharding, self.fsdp.split()[0]) if self.fsdp else "replicate"
+
+    @property
+    def offload(self) -> bool:
+        """Whether --fsdp asks to keep the weights and the optimizer state in CPU memory."""
+        return "offload" in (self.fsdp or "")
+
+    @property
+    def deepspeed_file(self) -> str | None:
+        """The path of the JSON file that --deepspeed_config names."""
+        shipped = {file.stem: str(file) for file in self.folder.glob("configs/*.json")}
+        return shipped.get(self.deepspeed_config or "", self.deepspeed_config)
+
+    def dev_batching(self, mesh: Mesh) -> Batching:
+        """How to split the validation data into batches."""
+        batching, rows = self.batching(mesh), self.eval_micro_batch_size
+        if rows is not None:
+            # --eval_iters counts global batches. So with that flag their size must stay fixed, or the number of ranks
+            # and the micro-batch would decide which examples are evaluated.
+            fills_every_rank = max(batching.global_batch_size, rows * batching.ranks)
+            size = batching.global_batch_size if self.eval_iters else fills_every_rank
+            batching = replace(batching, global_batch_size=size, micro_batch_size=rows)
+        return replace(batching, shuffle=False)

@@ -1,0 +1,204 @@
+"""Where a model's weights and tokenizer come from: a base model, plus a LoRA adapter or a checkpoint."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+import torch
+from torch import Tensor
+
+from libs.data import ChatData, ChatTemplate, read_template
+from libs.errors import UserError
+from libs.finetuning.settings import FinetuneSettings
+from libs.kernels import Kernels
+from libs.models import (
+    Adapter,
+    CausalLM,
+    Pretrained,
+    add_lora,
+    add_special_tokens,
+    export_trained,
+    require_trained_tokens,
+    weight_reader,
+)
+from libs.parallel import Mesh, allocate, fill
+from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, zero_config
+
+logger = logging.getLogger(__name__)
+
+WeightReader = Callable[[str, tuple[slice, ...]], Tensor]
+"""`read(name, slices)` returns that slice of the parameter `name`."""
+
+
+class ModelSource:
+    """A base model, its tokenizer, and whatever has been trained on top of them. Creating one loads no weights.
+
+    A training script calls `of_run`, then `build` and `build_engine`, and `export` at the end. A script that uses a
+    trained model calls `open` and then `load`. With `weights=False`, only the config and the tokenizer are downloaded.
+    """
+
+    def __init__(
+        self, settings: FinetuneSettings, checkpoint: Checkpoint | None = None, *, weights: bool = True
+    ) -> None:
+        self.settings, self.checkpoint = settings, checkpoint
+        self.run_dir = checkpoint.run_dir if checkpoint else None
+        """The folder that `open` found the trained model in, if it is a local one."""
+        self.run_settings: dict[str, Any] = checkpoint.settings if checkpoint else {}
+        """Every setting that the opened run stored, including its recipe's own. Empty if there was no run."""
+        self.adapter = Adapter(Path(settings.lora_adapter).expanduser()) if settings.lora_adapter else None
+        self.lora = self.adapter.lora if self.adapter else settings.lora
+        self.base = Pretrained(settings.base_model, settings.trust_remote_code, weights)
+        if weights and (self.lora or settings.base_fingerprint):
+            fingerprint = self.base.fingerprint()
+            if settings.base_fingerprint not in (None, fingerprint):
+                raise UserError(
+                    f"{self.base.name} does not have the weights that this run was trained on: its fingerprint is "
+                    f"{fingerprint}, and the run's base_fingerprint is {settings.base_fingerprint}. Restore them."
+                )
+            self.settings = settings.model_copy(update={"base_fingerprint": fingerprint})
+
+        self.tokenizer = self.base.tokenizer()
+        known = len(self.tokenizer)
+        if self.adapter:
+            self.tokenizer = self.adapter.tokenizer(settings.trust_remote_code) or self.tokenizer
+            if self.adapter.base_name not in (self.base.name, str(self.base.folder.resolve())):
+                logger.warning("The adapter was trained on %s, not on %s.", self.adapter.base_name, self.base.name)
+        options = settings.chat_options(None)
+        if settings.smart_embedding:
+            if options.chat_template:
+                self.tokenizer.chat_template = read_template(options.chat_template)
+            add_special_tokens(self.tokenizer)
+            known = min(known, self.base.config.vocab_size)  # Tokens that had no embedding row count as new too.
+        self.template = ChatTemplate(self.tokenizer, options.chat_template, options.chat_template_kwargs)
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        self.new_tokens = range(known, len(self.tokenizer))
+        """The ids of the tokens that the base model does not have."""
+        if self.new_tokens:
+            self.base.config.vocab_size = max(self.base.config.vocab_size, len(self.tokenizer))
+
+    @classmethod
+    def of_run(cls, run: Run[Any]) -> Self:
+        """The model that `run` trains. Every rank must call this.
+
+        A LoRA run records the fingerprint of its base model in `run.settings`. When the run resumes, or another run
+        starts from it, a base model whose weights have changed is refused.
+        """
+        settings, earlier = run.settings, {}
+        if settings.deepspeed_file:
+            _check_deepspeed_file(settings.deepspeed_file, settings, run.mesh)
+        if not run.fresh:
+            earlier = read_run_file(run.folder)[0]
+        elif settings.init_from:
+            earlier = open_checkpoint(settings.init_from).settings
+        fingerprint = settings.base_fingerprint or earlier.get("base_fingerprint")
+        with run.mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
+            source = cls(settings.model_copy(update={"base_fingerprint": fingerprint}))
+        run.resolve(base_fingerprint=source.settings.base_fingerprint)
+        return source
+
+    @classmethod
+    def open(cls, path: str, base_model: str | None = None, trust_remote_code: bool = False) -> Self:
+        """Open a model's folder or Hub name, a LoRA adapter, a checkpoint, or a run of any fine-tuning recipe.
+
+        An unfinished run is opened at its newest checkpoint. Give `base_model` if the base model has moved.
+        """
+        folder = Path(path).expanduser()
+        # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
+        given: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        is_model = (folder / "config.json").exists() or not folder.exists()
+        if not is_model and not Adapter.is_in(folder):
+            checkpoint = open_checkpoint(folder)
+            if "lora_rank" not in checkpoint.settings:
+                raise UserError(f"{path} is a run of another recipe. Use that recipe's scripts.")
+            given |= {"base_model": base_model} if base_model else {}
+            return cls(_settings_of(checkpoint.settings, given, path), checkpoint)
+
+        if is_model and base_model:
+            raise UserError(f"--base_model would have no effect: {path} is a whole model.")
+        given["base_model"] = path if is_model else base_model or Adapter(folder).base_name
+        # The folder already holds the result of the flags below, so the files that they named are not needed.
+        given |= {"lora_adapter": None if is_model else str(folder), "lora_rank": 0}
+        given |= {"chat_template": None, "smart_embedding": False} | ({"base_fingerprint": None} if is_model else {})
+        stored = read_run_file(folder)[0] if (folder / "run.yaml").exists() else {}
+        source = cls(_settings_of(stored, given, path))
+        source.run_dir, source.run_settings = folder if folder.exists() else None, stored
+        return source
+
+    def build(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> tuple[CausalLM, WeightReader]:
+        """The model on the meta device (shapes without memory), and a function that reads any slice of its weights."""
+        trust = self.settings.trust_remote_code
+        model = CausalLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
+        if self.lora:
+            add_lora(model, self.lora)
+        trained: Mapping[str, Tensor] = self.adapter.weights(model) if self.adapter else {}
+        if self.checkpoint:
+            trained = self.checkpoint.weights()
+            names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+            if differing := names.symmetric_difference(trained):
+                raise UserError(f"{self.checkpoint.path} was not trained from {self.base.name}: see {min(differing)}.")
+        return model, weight_reader(model, self.base, self.settings.seed, new_tokens=self.new_tokens, trained=trained)
+
+    def load(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
+        """The whole model on `kernels.device`, frozen and in evaluation mode."""
+        model, read = self.build(kernels, dtype, seq_len)
+        model.requires_grad_(False).cast_frozen()
+        allocate(model, kernels.device)
+        fill(model, read)
+        return model.eval()
+
+    def check_tokens(self, model: CausalLM, data: ChatData) -> None:
+        """Raise a `UserError` if `data` uses tokens that `model` cannot learn.
+
+        For example, LoRA leaves the embedding frozen, so it cannot teach a base model the chat template's markers.
+        """
+        token_ids, stop = data.template_token_ids, data.stop_token_id
+        require_trained_tokens(model, self.base, self.tokenizer, token_ids, stop, self.new_tokens)
+
+    def export(
+        self,
+        model: CausalLM,
+        weights: Iterable[tuple[str, Tensor]],
+        folder: Path,
+        mesh: Mesh | None = None,
+        *,
+        stop_token_id: int | None,
+        dtype: str | None = None,
+        merge: bool = False,
+    ) -> None:
+        """Write the trained `weights` to `folder`, as a transformers model or a peft adapter. Every rank must call it.
+
+        `stop_token_id` is the token that training taught the model to end with. `merge` folds an adapter into the base.
+        """
+        options = {"tokenizer": self.tokenizer, "stop_token_id": stop_token_id, "new_tokens": self.new_tokens}
+        export_dtype = getattr(torch, dtype) if dtype else None
+        export_trained(model, self.base, weights, folder, mesh, dtype=export_dtype, merge=merge, **options)
+
+
+def _check_deepspeed_file(file: str, settings: FinetuneSettings, mesh: Mesh) -> None:
+    """Refuse a bad file before the download and the tokenizing. `build_engine` reads it again and logs the warnings."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        zero_config(file, settings, mesh)
+    finally:
+        logging.disable(disabled)
+
+
+def _settings_of(stored: dict[str, Any], given: dict[str, Any], path: str) -> FinetuneSettings:
+    """The stored settings that describe the model and its data.
+
+    The rest are left out. A changed copy of a recipe may have flags of its own, or other values for `--optimizer`.
+    """
+    only_for_training = TrainSettings.model_fields.keys() - {"seq_len", "seed", "dev_path"}
+    wanted = FinetuneSettings.model_fields.keys() - only_for_training - {"fsdp", "fsdp_wrap", "deepspeed_config"}
+    try:
+        return FinetuneSettings(**{name: stored[name] for name in wanted & stored.keys()} | given)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(
+            f"{path} was trained with a value of {'.'.join(map(str, fault['loc'][:1]))} that Ladle does not know "
+            f"({fault['msg']}). Use the scripts of the recipe that trained it."
+        ) from error
