@@ -31,7 +31,7 @@ lint: $(VENV)/.dev ## Run ruff on everything and mypy on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy libs benchmarks
-	@set -e; for recipe in recipes/*/; do echo "mypy $$recipe"; $(BIN)/mypy $$recipe; done
+	@set -e; for recipe in recipes/*/; do echo "mypy $$recipe"; MYPYPATH=$$recipe $(BIN)/mypy $$recipe; done
 
 bench: $(VENV)/.bench ## Compare with the peers on this machine's CPU; ARGS name the parts
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
