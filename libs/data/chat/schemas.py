@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from libs.data.chat.conversation import Conversation, Message, RecordError, Untrained
 from libs.data.files.text_files import encoding_fault, nests_too_deeply
 
-Message = dict[str, Any]
+__all__ = ["FIELDS", "Conversation", "Message", "RecordError", "Untrained", "parse_record", "plain_keys"]
 
 MAX_MESSAGES = 4096
 """Each turn is rendered with all that came before it, so the work grows with the square of this."""
@@ -37,18 +37,6 @@ _ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _SWITCHES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-
-
-class RecordError(ValueError):
-    """What is wrong with one record. Whoever reads the file adds the name and line."""
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    trained: list[int]
-    """The indices of the assistant messages that are in the loss."""
-    tools: list[dict[str, Any]] | None = None
 
 
 def plain_keys(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,34 @@
+"""The form that every fine-tuning record is parsed into, whichever way its file wrote it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Message = dict[str, Any]
+"""A message as transformers' chat templates take it.
+
+"role" and "content" are always there, and "content" is a string. An assistant's message may also have
+"tool_calls", in OpenAI's form with the arguments as an object, and "reasoning_content".
+"""
+
+
+class RecordError(ValueError):
+    """What is wrong with one record. The code that reads the file adds the file's name and the line."""
+
+
+class Untrained(NamedTuple):
+    """A piece of a trained message that the file marks as not to be trained: `message[key][start:stop]`."""
+
+    key: Literal["content", "reasoning_content", "tool_calls"]
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    trained: list[int]
+    """The indices of the assistant messages that are in the loss."""
+    tools: list[dict[str, Any]] | None = None
+    untrained: Mapping[int, Sequence[Untrained]] = field(default_factory=dict)
+    """For some indices in `trained`, the pieces of that message that stay out of the loss."""
