@@ -1,21 +1,48 @@
-"""The error that means "the user can fix this"."""
+"""`UserError`, for problems that the user can fix, and how errors and users' text are shown in a terminal."""
 
+import os
+import re
+import sys
+import traceback
 from pathlib import Path
 
-__all__ = ["UserError", "check_format_version"]
+__all__ = ["UserError", "check_format_version", "printable"]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but the tab and the newline.
 
 
 class UserError(Exception):
-    """A fault in the user's flags, data or files.
+    """A problem in the user's flags, data or files.
 
-    Scripts print its message once, without a traceback, and exit with status 2. So the message says what is
-    wrong, where, and what to do about it.
+    A script prints only the message, once, and exits with status 2. So the message must say what is wrong, where, and
+    what to do about it. To see the traceback as well, set the environment variable LADLE_TRACEBACK=1.
     """
 
 
 def check_format_version(found: object, known: int, file: Path) -> None:
-    """Refuses a stored file that a later Ladle wrote, before any of it is misread."""
+    """Raise a `UserError` if a newer version of Ladle wrote `file`, so that it is never misread."""
     if not str(found).isdecimal():
         raise UserError(f"{file}: has no format version. It is damaged, or Ladle did not write it.")
     if int(str(found)) > known:
         raise UserError(f"{file}: has format version {found}, and this Ladle reads up to {known}. Upgrade Ladle.")
+
+
+def printable(text: str) -> str:
+    r"""`text` with its control characters spelled out: ESC becomes the four characters `\x1b`. Tabs and newlines stay.
+
+    Use it when you print text from a data file or a model. A terminal would treat the raw characters as commands.
+    """
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def error_report(message: str) -> str:
+    """What to print for the exception being handled: `message`, after the traceback if LADLE_TRACEBACK is set."""
+    error = sys.exception()
+    if error is None or os.environ.get("LADLE_TRACEBACK", "").lower() in ("", "0", "false"):
+        return printable(message)
+    # `raise ... from None` hides the original exception, which is often the one that the user is looking for.
+    cause: BaseException | None = error
+    while cause is not None:
+        cause.__suppress_context__ = False
+        cause = cause.__context__
+    return printable("".join(traceback.format_exception(error)) + message)

@@ -10,7 +10,7 @@ from tests.launch import ROOT
 
 LAYERS = {
     **{"errors": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
-    **{"training": 5, "finetuning": 6, "cli": 7},
+    **{"generation": 4, "training": 5, "finetuning": 6, "cli": 7},
 }
 HEAVY = (
     *("transformers", "peft", "triton", "deepspeed", "wandb", "matplotlib", "pyarrow", "datasets", "tiktoken"),
@@ -67,7 +67,8 @@ def test_libraries_import_only_the_layers_below_them():
             upwards = top == "libs" and rest[0] != own and LAYERS[rest[0]] >= LAYERS[own]
             if upwards or top in ("recipes", "ladle_recipes", "tests", "benchmarks"):
                 wrong.append(f"{file} imports {'.'.join([top, *rest])}")
-    assert wrong == []
+    # The one exception keeps a released name working. It runs only when a caller asks libs.models for `generate`.
+    assert wrong == [f"{ROOT / 'libs/models/__init__.py'} imports libs.generation.generate"]
 
 
 def test_a_recipe_imports_nothing_that_a_copy_of_it_would_lack():

@@ -1,11 +1,12 @@
-"""Loading, patching and exporting transformers models. transformers is imported at first use."""
+"""Loading, patching and exporting transformers models. transformers itself is imported only when it is needed."""
+
+from typing import Any
 
 from libs.models.causal_lm import CausalLM
 from libs.models.esft.adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
 from libs.models.esft.heat_map import draw_heat_map
 from libs.models.esft.selection import ExpertConfig, ExpertScores
 from libs.models.export import export_model, export_trained
-from libs.models.generate import generate
 from libs.models.lora import Adapter, Lora, add_lora
 from libs.models.moe.model import MoeLM
 from libs.models.moe.routing import balance_loss, score_experts
@@ -35,3 +36,12 @@ __all__ = [
     "weight_reader",
     "write_adapter_weights",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`generate` lives in libs.generation. It can still be imported from here, as older copies of recipes do."""
+    if name != "generate":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from libs.generation import generate
+
+    return generate

@@ -11,8 +11,9 @@ from data import load_data
 from evaluate import evaluate_held_out
 from libs.data import ChatData
 from libs.finetuning import ModelSource, build_engine
+from libs.generation import generate
 from libs.kernels import Kernels
-from libs.models import CausalLM, generate
+from libs.models import CausalLM
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main
 

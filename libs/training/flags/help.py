@@ -1,5 +1,6 @@
-"""`--help`, written from the settings' types, docstrings and the chosen preset."""
+"""The text of `--help`. It is built from each flag's type and docstring, with the defaults of the chosen preset."""
 
+import inspect
 import shutil
 import textwrap
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ def help_text(cls: type[Flags], argv: Sequence[str], script: str, about: str) ->
 
     lines = [f"usage: {script} [--flag value ...]", "", about.strip(), "", "  --config NAME"]
     presets = f", or a preset: {', '.join(cls.presets())}" if cls.presets() else ""
-    lines += _wrap(f"A YAML file of these settings{presets}. Flags override it.")
+    lines += _wrap(f"A YAML file that sets any of the flags below{presets}. The command line overrides it.")
     taken = original.model_fields if original else {}
     if original:
         lines += ["", f"flags of the original script ({values[ORIGINAL_KEY]}):"]
@@ -29,14 +30,23 @@ def help_text(cls: type[Flags], argv: Sequence[str], script: str, about: str) ->
             renamed = f"Ladle's --{original.renames[flag]}." if flag in original.renames else ""
             lines += _describe(flag, field, values, field.description or renamed)
     lines += ["", f"flags (defaults from {file.name}):" if file else "flags:"]
-    for flag, field in cls.model_fields.items():
+    for flag in _in_order(cls):
         if flag not in taken:
+            field = cls.model_fields[flag]
             lines += _describe(flag, field, values, field.description or _inherited_description(cls, flag))
     return "\n".join(lines)
 
 
+def _in_order(cls: type[Flags]) -> list[str]:
+    """train.py starts with the flags that all recipes share. Other scripts start with their own, like --checkpoint."""
+    if cls.has_presets:
+        return list(cls.model_fields)
+    declared = (name for base in cls.__mro__ for name in inspect.get_annotations(base))
+    return [name for name in dict.fromkeys(declared) if name in cls.model_fields]
+
+
 def _inherited_description(cls: type[Flags], flag: str) -> str:
-    """A subclass that only changes a default need not repeat the docstring."""
+    """The flag's docstring in a base class, so that a subclass that only changes the default need not repeat it."""
     fields = (base.model_fields.get(flag) for base in cls.__mro__ if issubclass(base, Flags))
     return next((field.description for field in fields if field and field.description), "")
 

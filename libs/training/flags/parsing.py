@@ -1,13 +1,14 @@
-"""From a command line and a YAML file to checked settings.
+"""Turn a command line and a YAML file into validated settings.
 
-Settings are flat, and come in layers: a flag beats the file, which beats the default. Every value arrives as
-the text that was typed, and the field's type alone decides what it means. So `false` is false, `1e-5` is a
-number, and a folder called `007` or `a,b` keeps its name.
+There are three layers of values: the command line overrides the YAML file, and the file overrides the defaults.
+Every value is read as the text that was typed, and only the flag's declared type decides what that text means. So
+`false` is a boolean and `1e-5` is a number, but a folder called `007` or `a,b` keeps its name.
 """
 
 import difflib
 import json
 import logging
+import os
 import sys
 import types
 from collections.abc import Iterable, Sequence
@@ -43,13 +44,14 @@ class Flags(pydantic.BaseModel):
     )
 
     alternatives: ClassVar[Alternatives] = ()
-    """Pairs of ways to say one thing. A higher layer that uses one way clears the other from the layers below."""
+    """Pairs of flag groups that set the same thing, such as `(("train_steps",), ("num_epochs",))`. Then `--train_steps`
+    on the command line overrides `num_epochs` in the YAML file, and giving both in the same place is an error."""
     originals: ClassVar[dict[str, type["OriginalFlags"]]] = {}
-    """The command lines of other scripts that a YAML file can turn on, with `original_flags: NAME`."""
+    """The flags of other projects' scripts, by name. A YAML file with `original_flags: NAME` accepts them too."""
     has_presets: ClassVar[bool] = False
     """Whether `--config` also names the files in `configs/`, and defaults to `configs/default.yaml`."""
     folder: ClassVar[Path]
-    """The folder of the file that defines the class: the recipe."""
+    """The folder of the file that defines the class. For a recipe's settings, this is the recipe's folder."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -60,15 +62,15 @@ class Flags(pydantic.BaseModel):
         return {file.stem: file for file in sorted(cls.folder.glob("configs/*.yaml")) if cls.has_presets}
 
     def unused(self) -> dict[str, str]:
-        """The flags that can have no effect beside the other values, each with the reason."""
+        """The flags that have no effect given the other settings, each with the reason. Passing one is an error."""
         return {}
 
 
 class OriginalFlags(Flags):
-    """Another script's flags, with its defaults. They are translated once, and nothing downstream sees them."""
+    """The flags and defaults of another project's script. They are translated to Ladle's flags during parsing."""
 
     renames: ClassVar[dict[str, str]] = {}
-    """Old flags that differ from one of Ladle's in name at most."""
+    """From the original's flag to Ladle's, for the flags whose meaning is the same."""
 
     def translate(self, world_size: int) -> Values:
         """Ladle's settings for the same training. Subclasses add the flags that need more than a new name."""
@@ -77,7 +79,7 @@ class OriginalFlags(Flags):
 
 
 def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
-    """The settings that a command line means. Any fault in it is a `UserError`."""
+    """Parse `argv`, and the YAML file that its `--config` names, into `cls`. Bad input raises a `UserError`."""
     typed = split_command_line(argv)
     file, written = read_config(cls, typed.pop("config", None))
     original = original_of(cls, written.pop(ORIGINAL_KEY, None), file)
@@ -110,12 +112,12 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
 
 
 def split_command_line(argv: Sequence[str]) -> dict[str, str]:
-    """Each flag's name, with underscores, and its text. A flag with no value has "True"."""
+    """A dict from each flag's name (with underscores) to the text typed for it. A flag with no value gets "True"."""
     if nameless := [word for word in argv if word.startswith("--") and not word.lstrip("-").partition("=")[0]]:
         raise UserError(f'"{nameless[0]}" is not a flag. Write each setting as --name value.')
     found: dict[str, str] = {}
 
-    # fire would run the script first and complain afterwards, so it only gets to call this.
+    # fire reports unknown flags only after it has called the function. So it calls this stub, and not the script.
     @fire.decorators.SetParseFn(str)
     def record(*stray: str, **flags: str) -> None:
         if stray:
@@ -129,7 +131,7 @@ def split_command_line(argv: Sequence[str]) -> dict[str, str]:
 def read_config(cls: type[Flags], name: str | None) -> tuple[Path | None, Values]:
     """The file that `--config` names, and its values as they were typed."""
     presets = cls.presets()
-    file = presets.get("default") if name is None else presets.get(name, Path(name))
+    file = presets.get("default") if name is None else presets.get(name, Path(os.path.expanduser(name)))
     if file is None:
         return None, {}
     if not file.exists() or file.is_dir():
@@ -164,7 +166,7 @@ def kinds_of(field: FieldInfo) -> list[Any]:
 
 
 def _normalize_keys(document: Any, file: Path) -> Values:
-    if document is None:  # What a failed copy leaves. It would train the defaults, which nobody chose.
+    if document is None:  # An empty file is often a failed copy. Accepting it would silently train with the defaults.
         raise UserError(f"{file}: is empty. For no settings at all, write {{}} in it.")
     if not isinstance(document, dict):
         raise UserError(f"{file}: should hold `name: value` lines, one for each setting.")
@@ -175,7 +177,7 @@ def _normalize_keys(document: Any, file: Path) -> Values:
 
 
 def _from_text(name: str, field: FieldInfo, text: str) -> Any:
-    """Pydantic converts text to most types. This does the rest."""
+    """Convert what pydantic cannot: literal choices in any letter case, None, lists, JSON, and 1e6 as an int."""
     kinds = kinds_of(field)
     for choice in kinds:
         if not isinstance(choice, type) and str(choice).lower() == text.strip().lower():
@@ -202,7 +204,7 @@ def _from_text(name: str, field: FieldInfo, text: str) -> Any:
 def _translate(
     original: type[OriginalFlags], written: Values, typed: Values, world_size: int
 ) -> tuple[list[Values], Values]:
-    """The layers in Ladle's names, and those of the typed flags that were Ladle's own."""
+    """Translate the original script's flags. Returns the layers to merge, and the typed flags that are Ladle's own."""
     old_written, old_typed = (
         {k: v for k, v in layer.items() if k in original.model_fields} for layer in (written, typed)
     )

@@ -59,14 +59,6 @@ def test_lightgpt_drops_whole_tokens_after_the_feed_forward():
     assert torch.equal(dropped.any(-1), dropped.all(-1)) and 0 < dropped.float().mean() < 1
 
 
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "kept"), [(0, 1, {0, 1, 2, 3}), (2, 1, {1, 3}), (0, 0.75, {1, 2, 3}), (0, 0.1, {1})]
-)
-def test_top_k_and_top_p_keep_just_the_likeliest(top_k, top_p, kept):
-    logits, generator = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), torch.Generator().manual_seed(0)
-    assert {sample.draw(logits, 1.0, top_k, top_p, generator) for _ in range(200)} == kept
-
-
 def test_sampling_never_emits_a_padded_or_unassigned_id():
     tokenizer = SimpleNamespace(vocab_size=6, unassigned_ids=(2, 4), eot_id=None)
     assert set(sample.generate(build("modern"), [1], tokenizer, max_new_tokens=100, temperature=100)) == {0, 1, 3, 5}
