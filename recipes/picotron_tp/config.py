@@ -1,16 +1,16 @@
-"""This recipe's flags, and the translation of the Picotron tutorial script's."""
+"""This recipe's settings. Each field is a flag of train.py, and the docstring under it is its --help text.
 
-import logging
-import os
+The flags that every recipe shares, such as --seq_len, are inherited from `TrainSettings`.
+"""
+
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from layout import Layout, data_parallel_size
 from libs.parallel import PipelineEngine, launched_world_size
-from libs.training import OriginalFlags, TrainSettings
-
-logger = logging.getLogger(__name__)
+from libs.training import TrainSettings
+from original_flags import TutorialFlags
 
 SMALL_LLAMA = {
     "hidden_size": 192,
@@ -22,101 +22,67 @@ SMALL_LLAMA = {
 }
 
 
-class TutorialFlags(OriginalFlags):
-    """The tutorial's other flags are Ladle's too, with the same meaning."""
-
-    run_name: str | None = None
-    """The W&B run is called RUN_NAME_DP(a)-PP(b)-TP(c)-Rank(r)."""
-    use_wandb: bool = False
-    """Log to the W&B project picotron_tutorial, unless --wandb_project names another."""
-    wandb_project: str | None = None
-    """Also log to this Weights & Biases project."""
-    omp_num_threads: PositiveInt | None = None
-    """The same as --cpu_threads."""
-    tokenizers_parallelism: bool | None = None
-    """Whether the tokenizers library may use several threads."""
-    tp_size: PositiveInt = 1
-    """Ranks that split each weight matrix."""
-    pp_size: PositiveInt = 1
-    """Ranks that split the layers."""
-    cp_size: PositiveInt = 1
-    """Ranks that split each sequence."""
-
-    # The project and the sizes keep their names. They are here because the W&B run's name depends on them.
-    renames = {name: name for name in ("wandb_project", "tp_size", "pp_size", "cp_size")}
-    renames |= {"omp_num_threads": "cpu_threads"}
-
-    def translate(self, world_size: int) -> dict[str, Any]:
-        values = super().translate(world_size)
-        if self.tokenizers_parallelism is not None:
-            os.environ["TOKENIZERS_PARALLELISM"] = str(self.tokenizers_parallelism).lower()
-        if self.use_wandb:
-            values.setdefault("wandb_project", "picotron_tutorial")
-        if self.run_name and "wandb_project" not in values:  # The script takes it, so it is not refused.
-            logger.warning("--run_name has no effect without --use_wandb. The run's folder is --output_dir.")
-        elif self.use_wandb or self.run_name:
-            dp = max(1, world_size // (self.pp_size * self.cp_size * self.tp_size))
-            rank = (self.pp_size - 1) * self.cp_size * self.tp_size  # The last stage's first rank logs.
-            grid = f"DP({dp})-PP({self.pp_size})-TP({self.tp_size})-Rank({rank})"
-            values["wandb_run_name"] = f"{self.run_name or 'default_run'}_{grid}"
-        return values
-
-
 class Settings(TrainSettings):
     model_name: str | None = None
-    """A Llama on the Hub or in a folder. It gives the architecture and the tokenizer."""
+    """A Llama model's name on the Hugging Face Hub, or its folder. Its config and tokenizer are used. Its weights are
+    used only with --pretrained."""
     pretrained: bool = False
-    """Start from --model_name's weights instead of random ones."""
+    """Start from the weights of --model_name instead of random weights."""
     trust_remote_code: bool = False
-    """Let a tokenizer that comes with Python code run it."""
+    """Allow a Hugging Face tokenizer to run the Python code that comes with it."""
     architecture: dict[str, Any] | None = SMALL_LLAMA
-    """Without --model_name: the model, as keys of transformers' LlamaConfig."""
+    """Describe the model yourself instead of giving --model_name, with the keys of transformers' LlamaConfig."""
     num_hidden_layers: PositiveInt | None = None
-    """Replaces the model's number of layers."""
+    """Override the model's number of layers."""
     num_attention_heads: PositiveInt | None = None
-    """Replaces the model's number of query heads, and so their size."""
+    """Override the model's number of query heads. The size of each head changes to match."""
     num_key_value_heads: PositiveInt | None = None
-    """Replaces the model's number of key-value heads."""
+    """Override the model's number of key-value heads."""
     hidden_size: PositiveInt | None = None
-    """Replaces the model's width, and so the size of its heads."""
+    """Override the model's hidden size. The size of each attention head changes to match."""
     intermediate_size: PositiveInt | None = None
-    """Replaces the width of the model's MLP."""
+    """Override the inner size of the model's MLP."""
     vocab_size: PositiveInt | None = None
-    """Replaces the model's vocabulary size. If neither says, it is the tokenizer's."""
+    """Override the model's vocabulary size. If neither this flag nor the model gives one, the tokenizer's is used."""
     tie_word_embeddings: bool | None = None
-    """Replaces the model's choice of whether the head shares the embedding's weight."""
+    """Override whether the output head shares its weight with the token embedding."""
 
     train_path: str | None = None
-    """Text, records or token files: a file, folder or glob, or a mix (a:0.7,b:0.3). By default, built-in text."""
+    """The training data: token files, text, or records such as JSON Lines. Give a file, a folder, a glob, or a weighted
+    mix such as a:0.7,b:0.3. The default is the source code of Python's standard library."""
     tokenizer: str | None = None
-    """By default --model_name's, else the token files' own, else bytes. Also bpe, r50k_base, a Hub name, a folder."""
+    """bytes, bpe (trained on your text), r50k_base, or a Hugging Face name or folder. The default is the tokenizer of
+    --model_name. Without that flag, token files use the tokenizer that wrote them, and text is read as bytes."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """Without --dev_path, evaluate on this share of the training data, held out from its end."""
+    """The fraction of the training data, taken from its end, to hold out for validation when there is no --dev_path."""
     text_column: str = "text"
-    """The field of a record that holds its text."""
+    """The key or column of each record that holds its text."""
     skip_bad_records: bool = False
-    """Count unreadable records and go on, instead of refusing the file."""
+    """Skip and count the records that cannot be read. Without this flag, such a record is an error."""
 
     tp_size: PositiveInt = 1
-    """Ranks that split each weight matrix. It must divide the query heads; keep it within a node."""
+    """Tensor parallelism: the number of ranks that split each weight matrix. It must divide the number of attention
+    heads. Keep these ranks on one machine."""
     pp_size: PositiveInt = 1
-    """Ranks that split the layers."""
+    """Pipeline parallelism: the number of ranks that split the layers."""
     cp_size: PositiveInt = 1
-    """Ranks that split each sequence."""
+    """Context parallelism: the number of ranks that split each sequence."""
     dp_size: PositiveInt | None = None
-    """Ranks that split the batch; by default, what the other sizes leave. --dry_run takes any."""
+    """Data parallelism: the number of ranks that split the batch. The default is the number of processes divided by the
+    other three sizes. With --dry_run, give any size to plan a larger job."""
     fsdp: bool = False
-    """Shard weights, gradients and optimizer state over the data- and context-parallel ranks, with FSDP2."""
+    """Shard the weights, gradients and optimizer state over the data- and context-parallel ranks, with FSDP2."""
     pp_engine: PipelineEngine = "1f1b"
-    """The order of the micro-batches' passes. afab needs the most memory; interleaved idles least and sends most.
-    With one stage, each is plain accumulation."""
+    """The pipeline schedule. afab runs all forward passes and then all backward passes, and needs the most memory. 1f1b
+    alternates them. interleaved gives each rank several stages: it idles least and communicates most. With --pp_size 1,
+    all three are plain gradient accumulation."""
     pp_chunks: Annotated[int, Field(ge=2)] = 2
-    """Stages on each rank of an interleaved pipeline."""
+    """The number of pipeline stages on each rank, with --pp_engine interleaved."""
     cpu_threads: PositiveInt | None = None
-    """Threads for each rank's work on the CPU; by default OMP_NUM_THREADS."""
+    """The number of CPU threads for each rank. The default is OMP_NUM_THREADS."""
 
     learning_rate: PositiveFloat = 3e-4
-    """The schedule's peak. For the small built-in model it defaults to 3e-3."""
+    """The peak learning rate of the schedule. For the small built-in model, the default is 3e-3."""
 
     alternatives = (*TrainSettings.alternatives, (("model_name",), ("architecture",)))
     originals = {"tutorial": TutorialFlags}
@@ -146,7 +112,7 @@ class Settings(TrainSettings):
         return super().unused() | {name: why for applies, name, why in rules if applies}
 
     def layout(self) -> Layout:
-        """The sizes, with dp worked out. A dry run outside a launcher has as many ranks as the sizes ask for."""
+        """The four parallel sizes, including dp. A dry run on one process plans for as many ranks as they need."""
         pp, cp, tp = self.pp_size, self.cp_size, self.tp_size
         if self.dry_run and launched_world_size() == 1:
             dp = self.dp_size or 1

@@ -1,7 +1,10 @@
-"""`--dry_run`: what a layout will cost, worked out on one process with no GPU.
+"""`--dry_run`: estimates a layout's memory and communication with formulas, on one process and with no GPU.
 
-Memory is the bytes of live tensors at a rank's peak. CUDA's context, NCCL's buffers and the allocator's slack come
-on top. Traffic is what a rank sends if collectives are rings, which is the least possible.
+Memory is the size of the tensors that are alive at a rank's peak. The CUDA context, NCCL's buffers and memory that the
+allocator has reserved but not used come on top. Communication is what a rank sends with ring collectives, which is the
+least possible.
+
+A "table" below is the embedding matrix or the output head's matrix.
 """
 
 import json
@@ -34,7 +37,7 @@ _GRID_LINES = 8
 
 @dataclass
 class Costs:
-    """Formulas for the largest rank of each pipeline position. Sizes are in elements unless they say bytes."""
+    """The costs of the busiest rank at each pipeline position. Sizes count elements unless they are called bytes."""
 
     config: "LlamaConfig"
     layout: Layout
@@ -54,7 +57,7 @@ class Costs:
         self.replicas = layout.dp * layout.cp
         self.shards = self.replicas if layout.fsdp else 1
 
-        # What tensor parallelism leaves a rank of each width, and of the weights.
+        # One tensor-parallel rank's share of each dimension, and of the weights.
         d, tp, kv_heads = config.hidden_size, layout.tp, config.num_key_value_heads
         self.q = config.num_attention_heads // tp * config.head_dim
         self.kv = -(-kv_heads // tp) * config.head_dim
@@ -62,17 +65,17 @@ class Costs:
         self.whole_kv = 2 * d * kv_heads * config.head_dim if kv_heads % tp else 0
         self.layer = d * (2 * self.q + 3 * self.mlp + 2) + (self.whole_kv or 2 * d * self.kv)
         self.table = self.vocab * d
-        self.hidden_bytes = self.tokens * d * self.item  # Whole; between blocks a rank holds 1 / tp of it.
+        self.hidden_bytes = self.tokens * d * self.item  # Between blocks, a rank holds 1 / tp of this.
 
     def _of_rank(self, pp_rank: int) -> tuple[list[Stage], int, int, bool, bool]:
-        """Its stages, how many layers and tables they have, and whether they begin and end the model."""
+        """This rank's stages, its numbers of layers and tables, and whether it has the first and the last stage."""
         stages = self.stages[pp_rank :: self.layout.pp]
         first, last = stages[0].first, stages[-1].last
         tables = int(first or last) if self.config.tie_word_embeddings else first + last
         return stages, sum(len(stage.layers) for stage in stages), tables, first, last
 
     def in_flight(self, pp_rank: int) -> list[int]:
-        """For each of the rank's stages, the micro-batches between their forward and backward pass at the peak."""
+        """For each of the rank's stages, how many micro-batches are waiting for their backward pass at the peak."""
         layout, count = self.layout, self.micro_batches
         later_ranks = layout.pp - 1 - pp_rank
         if layout.stages_per_rank == 1:
@@ -83,15 +86,15 @@ class Costs:
         return [min(count, sum(i // per_round % chunks == chunk for i in range(passes))) for chunk in range(chunks)]
 
     def memory(self, pp_rank: int) -> dict[str, float]:
-        """Bytes."""
+        """The rank's peak memory in bytes, by what it is used for."""
         layout, item, hidden, count = self.layout, self.item, self.hidden_bytes, self.micro_batches
         stages, layers, tables, first, last = self._of_rank(pp_rank)
         held = layers * self.layer + tables * self.table
         state = _STATE_COPIES[self.settings.optimizer] * held
-        state += tables * self.table * (self.settings.optimizer == "muon")  # Tables stay with AdamW.
+        state += tables * self.table * (self.settings.optimizer == "muon")  # Muon leaves the tables to AdamW.
 
-        # A block keeps both norms' inputs and gathered outputs; q, k, v and attention's output; gate, up and their
-        # product. Autocast also keeps the copies of the weights that it rounded, unless FSDP2 did the rounding.
+        # For backward, a block saves both norms' inputs and gathered outputs; q, k, v and attention's output; and gate,
+        # up and their product. Autocast also saves its 16-bit copies of the weights, unless FSDP2 did the casting.
         block = 2 * hidden / layout.tp + 2 * hidden + self.tokens * item * (2 * self.q + 2 * self.kv + 3 * self.mlp)
         block += self.layer * item * (item < _FP32 and self.shards == 1)
         recomputed = self.settings.activation_checkpointing
@@ -99,7 +102,7 @@ class Costs:
         layer_passes = sum(passes * len(stage.layers) for passes, stage in zip(in_flight, stages, strict=True))
         activations = layer_passes * (hidden / layout.tp if recomputed else block)
 
-        # What exists for a moment, in the block or at the table that is being worked on.
+        # Temporary tensors of the one block or table that is being computed.
         in_block = (block if recomputed else 0) + self.tokens * item * 2 * self.mlp if layers else 0
         at_table = self.table * _FP32 if first else 0
         if last:
@@ -110,9 +113,9 @@ class Costs:
             at_table = self.tokens / chunks * self.vocab * item + hidden + self.table * item * (item < _FP32)
         buffers = max(in_block, at_table)
 
-        if self.shards > 1 and layout.pp > 1:  # Whole weights and whole gradients last for the step.
+        if self.shards > 1 and layout.pp > 1:  # Unsharded weights and gradients are kept for the whole step.
             buffers += held * (item + _FP32)
-        elif self.shards > 1:  # The tables, and two blocks with the buffers that they travel in.
+        elif self.shards > 1:  # The gathered tables, and two gathered blocks with their communication buffers.
             buffers += tables * self.table * item + self.layer * (3 * item + _FP32)
         elif self.replicas > 1 and layout.tp == layout.pp == 1 and count > 1:  # DDP's buckets, beside the gradients.
             buffers += held * _FP32
@@ -127,7 +130,7 @@ class Costs:
         }
 
     def bytes_sent(self, pp_rank: int) -> dict[str, float]:
-        """In one optimizer step, on each axis. Gradients are reduced over dp and cp together, and count as dp."""
+        """Bytes sent on each axis in one optimizer step. The gradient reduction over dp and cp counts as dp."""
         layout, item, count = self.layout, self.item, self.micro_batches
         stages, layers, tables, first, last = self._of_rank(pp_rank)
         held, again = layers * self.layer + tables * self.table, self.settings.activation_checkpointing
@@ -137,7 +140,7 @@ class Costs:
         replicated = layers * (self.whole_kv + 2 * self.config.hidden_size) * _FP32 / self.shards
         tp = (count * collectives * self.hidden_bytes + 2 * replicated) * (1 - 1 / layout.tp)
 
-        # Keys and values go round in each pass, and their gradient follows in fp32.
+        # Keys and values travel round the ring in each pass. In backward their gradients do too, in fp32.
         per_layer = 2 * self.tokens * self.kv * ((2 + again) * (layout.cp - 1) * item + layout.cp * _FP32)
         cp = count * layers * per_layer if layout.cp > 1 else 0
 
@@ -162,7 +165,7 @@ class Costs:
 
 
 def print_plan(settings: Settings, layout: Layout) -> None:
-    """Check the settings and the data, then print the plan: for people, and as a last line of JSON."""
+    """Checks the settings and the data, and prints the plan. The last line repeats the main figures as JSON."""
     source = Source(settings, layout)
     data = source.read_data()
     if settings.init_from:
@@ -216,7 +219,7 @@ def print_plan(settings: Settings, layout: Layout) -> None:
 
 
 def _rank_grid(layout: Layout) -> list[str]:
-    """One line for each tensor-parallel group; of a large grid, the first few and the last."""
+    """One line for each tensor-parallel group. A large grid shows only the first few groups and the last."""
     groups = layout.world_size // layout.tp
     places = product(range(layout.dp), range(layout.pp), range(layout.cp))
     shown = [*islice(enumerate(places), min(groups - 1, _GRID_LINES - 1))]

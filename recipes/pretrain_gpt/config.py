@@ -1,215 +1,90 @@
-"""pretrain_gpt's settings, and the command lines of the two scripts that it replaces."""
+"""This recipe's settings. Each field is a flag of train.py, and the docstring under it is its --help text.
 
-import logging
+The flags that every recipe shares, such as --learning_rate, are inherited from `TrainSettings`.
+"""
+
 import math
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from libs.errors import UserError
 from libs.parallel import Sharding
-from libs.training import ComputeType, OriginalFlags, TrainSettings, read_run_file
+from libs.training import TrainSettings
 from model import GPTConfig
-from originals import read_lightgpt
-
-logger = logging.getLogger(__name__)
+from original_flags import CS336Flags, LightGPTFlags
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
-
-_LIGHTGPT_SIZES = ("d_model", "num_heads", "num_layers", "d_ff")
-
-
-class CS336Flags(OriginalFlags):
-    """Stanford CS336's train.py. Its other flags mean what Ladle's do; cs336.yaml has their defaults."""
-
-    context_length: PositiveInt = 512
-    batch_size: PositiveInt = 128
-    gradient_accumulation_steps: PositiveInt = 1
-    attn_pdrop: Probability | None = None
-    residual_pdrop: Probability | None = None
-    eval_iters: PositiveInt = 200
-    """Batches of --batch_size rows in an evaluation."""
-    lr_scheduler: Literal["cosine", "constant"] = "cosine"
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.01
-    """For the cosine schedule; the constant one has no warm-up."""
-    device: str = "auto"
-    dtype: ComputeType = "auto"
-    """The compute type on a GPU. A CPU computes in float32."""
-
-    renames = {
-        "context_length": "seq_len",
-        "batch_size": "micro_batch_size",
-        "gradient_accumulation_steps": "gradient_accumulation_steps",
-        "attn_pdrop": "attention_dropout",
-        "residual_pdrop": "dropout",
-        "lr_scheduler": "lr_scheduler",
-        "device": "device",
-    }
-
-    def translate(self, world_size: int) -> dict[str, Any]:
-        on_cpu = self.device == "cpu" or (self.device == "auto" and not torch.cuda.is_available())
-        if on_cpu and self.dtype not in ("auto", "float32"):
-            logger.warning("Like the CS336 script, this preset computes in float32 on a CPU, not in %s.", self.dtype)
-        if self.lr_scheduler == "constant" and "warmup_ratio" in self.model_fields_set:
-            logger.warning("Like the CS336 script, this preset gives the constant schedule no warm-up.")
-        values = super().translate(world_size) | {
-            "dtype": "float32" if on_cpu else self.dtype,
-            "warmup_ratio": self.warmup_ratio if self.lr_scheduler == "cosine" else None,
-            "eval_iters": math.ceil(self.eval_iters / (self.gradient_accumulation_steps * world_size)),
-        }
-        return values | ({"attention_dropout": 0.0} if self.residual_pdrop and not self.attn_pdrop else {})
-
-
-class LightGPTFlags(OriginalFlags):
-    """LightGPT's pretrain.py. Its other flags mean what Ladle's do; lightgpt.yaml has their defaults."""
-
-    dataset_subset: Literal["sample-10BT", "sample-100BT", "sample-350BT"] | None = "sample-10BT"
-    """Of FineWeb; None is all of it."""
-    token_encoding: Literal["r50k_base", "p50k_base", "cl100k_base", "o200k_base"] = "r50k_base"
-    dataset_path: str = "./datasets"
-    num_dataset_processes: PositiveInt = 8
-    batch_size: PositiveInt = 1
-    gradient_accumulation_steps: PositiveInt = 128
-    """Over all ranks."""
-    tokens_per_sample: PositiveInt = 1024
-    samples_per_epoch: PositiveInt = 4096
-    """Rows in what this script calls an epoch, and in an evaluation."""
-    num_epochs: PositiveInt = 1686
-    """The length of the run, in those epochs."""
-    rms_decay: Annotated[float, Field(le=0)] = -0.8
-    low_memory_optimizer: bool = False
-    max_gradient_norm: NonNegativeFloat = 1.0
-    embedding_dimensions: PositiveInt = 1024
-    num_attention_heads: PositiveInt = 16
-    num_hidden_layers: PositiveInt = 24
-    feed_forward_ratio: Literal[1, 2, 4] = 4
-    eval_interval: PositiveInt = 10
-    """In epochs."""
-    checkpoint_interval: PositiveInt = 20
-    """In epochs."""
-    checkpoint_path: str = "./checkpoints/checkpoint.pt"
-    """A LightGPT checkpoint for --resume. It is never written: the run's folder is beside it, as NAME-run."""
-    resume: bool = False
-    """Continue the run's folder if it has a checkpoint, else --checkpoint_path."""
-    output_dir: str | None = None
-    run_dir_path: str | None = None
-
-    renames = {
-        "token_encoding": "tokenizer",
-        "dataset_path": "fineweb_dir",
-        "num_dataset_processes": "fineweb_workers",
-        "batch_size": "micro_batch_size",
-        "tokens_per_sample": "seq_len",
-        "rms_decay": "adafactor_beta2_decay",
-        "low_memory_optimizer": "adafactor_low_memory",
-        "max_gradient_norm": "grad_clip",
-        "embedding_dimensions": "d_model",
-        "num_attention_heads": "num_heads",
-        "num_hidden_layers": "num_layers",
-        "feed_forward_ratio": "d_ff_ratio",
-        "output_dir": "output_dir",
-        "run_dir_path": "tensorboard_dir",
-    }
-
-    def translate(self, world_size: int) -> dict[str, Any]:
-        global_batch_size = self.batch_size * self.gradient_accumulation_steps
-        epoch = max(1, self.samples_per_epoch // global_batch_size)
-        file = Path(self.checkpoint_path)
-        folder = Path(self.output_dir or file.with_name(f"{file.stem}-run"))
-        values = super().translate(world_size) | {
-            "output_dir": str(folder),
-            "fineweb_subset": self.dataset_subset or "all",
-            "fineweb_test_documents": 2 * self.samples_per_epoch,
-            "global_batch_size": global_batch_size,
-            "train_steps": self.num_epochs * epoch,
-            "lightgpt_epoch_steps": epoch,
-            "eval_interval": self.eval_interval * epoch,
-            "eval_iters": epoch,
-            "save_interval": self.checkpoint_interval * epoch,
-        }
-        return values | (self._resumed(file, folder) if self.resume else {})
-
-    def _resumed(self, file: Path, folder: Path) -> dict[str, Any]:
-        """What to continue from, and the sizes that the command leaves to it."""
-        if any(folder.glob("checkpoints/step-*")):
-            stored = read_run_file(folder)[0]
-            values = {name: stored[name] for name in ("init_from", "tokenizer", "vocab_size", *_LIGHTGPT_SIZES)}
-        elif file.is_file():
-            saved = read_lightgpt(file)
-            values = {name: getattr(saved.config, name) for name in _LIGHTGPT_SIZES} | {"init_from": str(file)}
-            values |= {"tokenizer": saved.usable_encoding, "vocab_size": saved.config.vocab_size}
-        else:
-            raise UserError(f"--resume: there is no {file}, and no checkpoint in {folder}.")
-        values["d_ff_ratio"] = values.pop("d_ff") // values["d_model"]
-        given = {self.renames.get(name) for name in self.model_fields_set}
-        return {name: value for name, value in values.items() if name not in given}
 
 
 class Settings(TrainSettings):
     train_path: str | None = None
-    """Token files, text or JSON Lines: a file, folder or glob, or a mix (a.bin:0.7,b.bin:0.3). By default, the
-    text of Python's standard library."""
+    """The training data: token files, text, or records such as JSON Lines. Give a file, a folder, a glob, or a weighted
+    mix such as a.bin:0.7,b.bin:0.3. The default is the source code of Python's standard library."""
     text_column: str = "text"
-    """Where a record holds its text."""
+    """The key or column of each record that holds its text."""
     skip_bad_records: bool = False
-    """Count and skip a record without text, rather than refuse the file."""
+    """Skip and count the records that have no text. Without this flag, such a record is an error."""
     val_fraction: Probability = 0.0
-    """Without --dev_path, the share of each source's end that is held out."""
+    """The fraction of each data source, taken from its end, to hold out for validation when there is no --dev_path."""
     random_windows: bool = False
-    """Start each row anywhere in the data, rather than visit consecutive windows once an epoch."""
+    """Start each training sequence at a random position in the data. By default the data is cut into consecutive
+    windows of --seq_len tokens, and each window is visited once per epoch."""
     tokenizer: str | None = None
-    """bytes, r50k_base, p50k_base, cl100k_base, o200k_base, a .tiktoken file, a transformers name or folder, or
-    bpe (trained on the text, to --vocab_size). By default the token files' own, and bytes for text."""
+    """bytes, r50k_base, p50k_base, cl100k_base, o200k_base, a .tiktoken file, a Hugging Face name or folder, or bpe
+    (which trains a tokenizer of --vocab_size tokens on your text). By default, token files use the tokenizer that wrote
+    them, and text is read as bytes, or with r50k_base under --architecture gpt2."""
     vocab_size: PositiveInt | None = None
-    """By default the tokenizer's. A headerless token file needs only this."""
+    """The number of rows in the embedding. The default is the tokenizer's size. For a token file with no header, give
+    this flag; no tokenizer is needed."""
     trust_remote_code: bool = False
-    """Let a transformers tokenizer run its own code."""
+    """Allow a Hugging Face tokenizer to run the Python code that comes with it."""
     fineweb_subset: Literal["sample-10BT", "sample-100BT", "sample-350BT", "all"] | None = None
-    """Train on this part of FineWeb, in place of --train_path. It is downloaded and tokenized once."""
+    """Train on this subset of FineWeb instead of --train_path. It is downloaded and tokenized on the first run."""
     fineweb_dir: str = "./datasets"
-    """Where FineWeb's token files are kept."""
+    """The folder for FineWeb's token files."""
     fineweb_test_documents: PositiveInt = 8192
-    """How many of its documents are held out."""
+    """The number of FineWeb documents to hold out for validation."""
     fineweb_workers: PositiveInt = 8
-    """How many workers tokenize it."""
+    """The number of workers that tokenize FineWeb."""
 
     architecture: Literal["modern", "gpt2", "cs336", "lightgpt"] = "modern"
-    """modern is Qwen3's: RoPE, RMSNorm, QK-norm and SwiGLU."""
+    """The kind of transformer. modern is Qwen3's architecture: RoPE, RMSNorm, QK-norm and SwiGLU. The recipe's README
+    compares all four."""
     depth: PositiveInt | None = None
-    """One dial for the model's size: this many layers, 64 times as wide."""
+    """Size the model with one number: --depth N gives N layers and a --d_model of 64 × N."""
     num_layers: PositiveInt | None = None
-    """12 by default."""
+    """The number of transformer blocks. The default is 12."""
     d_model: PositiveInt | None = None
-    """768 by default."""
+    """The hidden size. The default is 768."""
     num_heads: PositiveInt | None = None
-    """By default, heads are 64 wide, or 32 in a model narrower than 256."""
+    """The number of attention heads. By default each head has 64 dimensions, or 32 if --d_model is under 256."""
     num_kv_heads: PositiveInt | None = None
-    """Key-value heads; by default --num_heads."""
+    """The number of key-value heads, for grouped-query attention. The default is --num_heads."""
     d_ff: PositiveInt | None = None
-    """The feed-forward's width."""
+    """The inner size of each feed-forward layer. By default --d_ff_ratio decides it."""
     d_ff_ratio: PositiveFloat | None = None
-    """The same, as a multiple of --d_model; by default 3 with SwiGLU, else 4."""
+    """--d_ff as a multiple of --d_model. The default is 3 for --architecture modern, and 4 for the others."""
     tie_embeddings: bool = True
-    """Use the token embedding as the head too."""
+    """Share one weight matrix between the token embedding and the output head."""
     rope_theta: PositiveFloat = 10_000.0
-    """RoPE's base."""
+    """The base of RoPE's frequencies."""
     dropout: Probability = 0.0
-    """On the embedding and on each block's two outputs."""
+    """The dropout probability on the embedding, and on the outputs of each attention and feed-forward layer."""
     attention_dropout: Probability | None = None
-    """On attention's weights; by default --dropout."""
+    """The dropout probability on the attention weights. The default is --dropout."""
 
     embedding_lr_ratio: PositiveFloat = 1.0
-    """The token embedding's rate, as a multiple of --learning_rate."""
+    """The token embedding's learning rate, as a multiple of --learning_rate."""
     head_lr_ratio: PositiveFloat = 1.0
-    """The same for the head, with --tie_embeddings false."""
+    """The output head's learning rate, as a multiple of --learning_rate. It needs --tie_embeddings false."""
     ddp_sharding_level: Literal[0, 2, 3] = 0
-    """0 replicates (DDP); 2 shards gradients and optimizer state, and 3 the weights too (FSDP2)."""
+    """How to spread the model over several GPUs. 0 keeps a full copy on each (DDP). 2 shards the gradients and the
+    optimizer state, and 3 also shards the weights (both with FSDP2)."""
     lightgpt_epoch_steps: PositiveInt | None = None
-    """Steps in one of LightGPT's epochs, to place a LightGPT --init_from file in the run."""
+    """The number of steps in one of LightGPT's epochs. A LightGPT checkpoint records an epoch, so --init_from needs
+    this number to find the step to continue from. --config lightgpt sets it for you."""
     sample_tokens: NonNegativeInt = 300
-    """The length of the sample that is printed at the end; 0 prints none."""
+    """The number of tokens to generate and print when training ends. 0 prints no sample."""
 
     originals = {"cs336": CS336Flags, "lightgpt": LightGPTFlags}
     alternatives = (
@@ -225,7 +100,7 @@ class Settings(TrainSettings):
 
     @model_validator(mode="after")
     def _resolve_sizes(self) -> Self:
-        """Leaves every size explicit, as run.yaml should have it."""
+        """Fills in every size that was left out, so that run.yaml records the exact model."""
         self.num_layers = self.num_layers or self.depth or 12
         width = self.d_model = self.d_model or 64 * (self.depth or 12)
         head_dim = 64 if width >= 256 and width % 64 == 0 else math.gcd(width, 32)
@@ -236,7 +111,7 @@ class Settings(TrainSettings):
         if self.tokenizer is None and self.vocab_size is None and (self.architecture == "gpt2" or self.fineweb_subset):
             self.tokenizer = "r50k_base"
 
-        unit = 2 if self.architecture == "modern" else 1  # RoPE turns a head's values in pairs.
+        unit = 2 if self.architecture == "modern" else 1  # RoPE rotates pairs, so a head's size must be even.
         if width % (heads * unit):
             fitting = [count for count in range(1, width + 1) if width % (count * unit) == 0]
             nearest = f"; {min(fitting, key=lambda count: abs(count - heads))} would" if fitting else ""
@@ -258,9 +133,9 @@ class Settings(TrainSettings):
         if self.architecture != "lightgpt":
             unused["lightgpt_epoch_steps"] = "it is for --architecture lightgpt"
         if self.tie_embeddings:
-            unused["head_lr_ratio"] = "the head is the embedding, whose rate --embedding_lr_ratio sets"
+            unused["head_lr_ratio"] = "the head is tied to the embedding, so use --embedding_lr_ratio"
         if self.dev_path or self.fineweb_subset:
-            unused["val_fraction"] = "there is other validation data"
+            unused["val_fraction"] = "the validation data comes from --dev_path or --fineweb_subset"
         if not self.shuffle:
             unused["random_windows"] = "--shuffle false reads the data in file order"
         if not self.fineweb_subset:

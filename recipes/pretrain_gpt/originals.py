@@ -1,4 +1,4 @@
-"""The checkpoint files of CS336's train.py and LightGPT's pretrain.py."""
+"""Reads and writes the checkpoint files of CS336's train.py, and reads those of LightGPT's pretrain.py."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from model import GPT, GPTConfig
 
 CS336_WEIGHTS, CS336_CONFIG = "model.pt", "model_config.json"
 
-# Ladle's name for a weight, then CS336's and LightGPT's. N is the layer.
+# Each weight's name in Ladle, in CS336 and in LightGPT. N stands for the layer's number.
 _NAMES = [
     ("embedding.weight", "token_embeddings.weight", "token_embeddings.weight"),
     ("positions.weight", "position_embeddings.weight", None),
@@ -33,7 +33,7 @@ _FROM_CS336 = {cs336: ours for ours, cs336, _ in _NAMES}
 _FROM_LIGHTGPT = {lightgpt: ours for ours, _, lightgpt in _NAMES if lightgpt}
 _CS336_SIZES = ("vocab_size", "d_model", "num_layers", "num_heads", "d_ff")
 _SMALLEST_ENCODING = 50_257
-_LIGHTGPT_ROW_LENGTH = 1024  # Its file does not say, and without positions any length runs.
+_LIGHTGPT_ROW_LENGTH = 1024  # The file records no length. The model has no positions, so any length works.
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class LightGPTFile:
     config: GPTConfig
     weights: dict[str, Tensor]
     optimizer_state: dict[str, dict[str, Tensor]]
-    """Adafactor's, by Ladle's name for the parameter."""
+    """Adafactor's state for each parameter, keyed by Ladle's name for the parameter."""
     epoch: int
     encoding: str
 
     @property
     def usable_encoding(self) -> str | None:
-        """None for a toy vocabulary, which is smaller than the encoding that the file names."""
+        """The tiktoken encoding that the file names, or None if the model's vocabulary is too small to hold it."""
         return self.encoding if self.config.vocab_size >= _SMALLEST_ENCODING else None
 
 
@@ -89,7 +89,11 @@ def read_lightgpt(file: Path) -> LightGPTFile:
 
 
 def import_original(file: Path, model: GPT, optimizer: torch.optim.Optimizer | None, epoch_steps: int | None) -> int:
-    """Load an original's file into a model that may be sharded, and return the steps that lie behind it."""
+    """Loads a CS336 or LightGPT file into `model`, which may be sharded.
+
+    Given an `optimizer`, it also restores the optimizer state and returns the number of steps already trained.
+    Otherwise it returns 0.
+    """
     saved = None if file.with_name(CS336_CONFIG).exists() else read_lightgpt(file)
     config, weights = (saved.config, saved.weights) if saved else read_cs336(file)
     for name in ("architecture", *_CS336_SIZES, *([] if saved else ["seq_len"])):
@@ -122,7 +126,7 @@ def load_weights(model: GPT, weights: dict[str, Tensor], source: Path) -> None:
 
 
 def rename(name: str, table: dict[str, str]) -> str:
-    """`name` through a table whose entries have N for the layer. A name that it lacks stays as it is."""
+    """Looks a weight's name up in `table`, where N stands for the layer's number. Unknown names stay unchanged."""
     layer = re.search(r"\.\d+\.", name)
     return (
         table.get(name.replace(layer[0], ".N.", 1), name).replace(".N.", layer[0]) if layer else table.get(name, name)
@@ -144,7 +148,7 @@ def _load(file: Path) -> dict[str, Any]:
         saved = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except FileNotFoundError:
         raise UserError(f"{file} does not exist.") from None
-    except Exception:  # A cut-off archive, a file of another kind and a pickle that names code each fail differently.
+    except Exception:  # A truncated file, another format and a pickle with code each raise a different type.
         raise UserError(f"{file} is cut short, is no PyTorch checkpoint, or holds code, which is never run.") from None
     if not isinstance(saved, dict):
         raise UserError(f"{file} holds a {type(saved).__name__}, not a checkpoint.")
