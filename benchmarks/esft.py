@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from benchmarks.harness import Bench, Report
 from benchmarks.kernels import measure
 from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, prefetch
-from libs.kernels import Kernels
+from libs.kernels import Kernels, training_flops
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import ExpertConfig, MoeLM, Pretrained, score_experts
 from libs.models.moe.layers import PROJECTIONS
@@ -72,7 +72,8 @@ def expert_kernel(bench: Bench) -> None:
             "ladle": lambda x, w: kernels.expert_mlp(x, ids, w, gate_up[:-5], down[:-5], *trained),
             "transformers": lambda x, w: _WithWeightGradients.apply(stock, x, ids, w),
         }
-        flops = ids.numel() * 6 * down[0].numel() * (2 + 5 / len(down))
+        weights, share = 3 * down[0].numel(), 5 / len(down)
+        flops = ids.numel() * training_flops(weights * share, frozen=weights * (1 - share))
         measured = measure(sides, [hidden, routing], 1 if bench.toy else 20, device)
         name = f"expert MLP at DeepSeek-V2-Lite's sizes, 5 of {len(down)} training, {tokens} tokens"
         bench.record(name, measured, tolerance=1e-2, dtype=dtype, flops=flops, target="1.5x")
@@ -179,7 +180,7 @@ def granite_gsm8k(bench: Bench) -> None:
         model.select(selection)
         timed = [batches[step] for step in (2, 3, 4)]
         # The head runs on trained tokens only.
-        head = 4 * model.config.vocab_size * model.config.hidden_size
+        head = training_flops(0, frozen=model.config.vocab_size * model.config.hidden_size)
         work = [(model.flops_per_token() - head) * batch.computed_tokens + head * batch.tokens for batch in timed]
         sides = {"ladle": _ladle_granite, "trainer": _trainer_granite}
         bench.compare(

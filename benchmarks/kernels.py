@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Bench, Measurement, synchronize
-from libs.kernels import Kernels
+from libs.kernels import Kernels, training_flops
 from libs.kernels.op import Op
 
 Function = Callable[..., Any]
@@ -199,7 +199,7 @@ def linear_cross_entropy(bench: Bench, tokens: int, width: int, vocab_size: int)
         lambda hidden, weight: F.cross_entropy(F.linear(hidden, weight).float(), targets, reduction="sum"),
         liger,
         lambda hidden, weight: liger(hidden, weight, chunk_mem_const=16),
-        flops=6 * tokens * width * vocab_size,
+        flops=tokens * training_flops(width * vocab_size),
     )
 
 

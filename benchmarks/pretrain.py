@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from benchmarks.harness import Bench, Report
 from benchmarks.inputs import data_file
 from libs.data import builtin_text
+from libs.kernels import training_flops
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import choose_device, initialize
 from libs.training import Run
@@ -51,10 +52,10 @@ class Work:
         return torch.bfloat16 if self.device == "cuda" else torch.float32
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> float:
         matrices = self.d_model * (12 * self.d_model * self.num_layers + self.vocab_size)
-        causal_attention = 6 * self.num_layers * self.d_model * self.seq_len
-        return (6 * matrices + causal_attention) * self.rows * self.seq_len
+        per_token = training_flops(matrices, attention_width=self.num_layers * self.d_model, seq_len=self.seq_len)
+        return per_token * self.rows * self.seq_len
 
 
 def gpt2_on_cpu(bench: Bench) -> None:

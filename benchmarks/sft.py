@@ -24,7 +24,7 @@ from benchmarks.harness import Bench, Report
 from benchmarks.inputs import data_file
 from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, load_tokenizer
 from libs.data.packing import pack
-from libs.kernels import Kernels
+from libs.kernels import Kernels, training_flops
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import CausalLM, Pretrained, weight_reader
 from libs.parallel import Mesh, data_parallel, fill
@@ -194,7 +194,7 @@ def _compare(bench: Bench, name: str, work: Work, peers: dict[str, Callable[...,
     warmup = 2 if work.device.type == "cuda" else 1
     timed = [work.batch(branches) for branches in work.steps[warmup:]]
     # The work that is needed: the body on each distinct token, and the head on the trained ones.
-    head = 6 * work.config.vocab_size * work.config.hidden_size
+    head = training_flops(work.config.vocab_size * work.config.hidden_size)
     body = CausalLM(work.config, Kernels("torch")).flops_per_token() - head
     targets = [sum(len(row["forest"].target_ids) for row in batch.micro_batches) for batch in timed]
     flops = [body * (batch.computed_tokens or 0) + head * count for batch, count in zip(timed, targets, strict=True)]

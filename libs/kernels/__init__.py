@@ -1,5 +1,6 @@
-"""Fused operations, each with a Triton kernel and a tuned PyTorch path. `Kernels` chooses between them."""
+"""Fused operations, each with a Triton kernel and a tuned PyTorch path. `Kernels` chooses between the two."""
 
+from libs.kernels.flops import training_flops
 from libs.kernels.selection import Kernels
 
-__all__ = ["Kernels"]
+__all__ = ["Kernels", "training_flops"]

@@ -1,10 +1,14 @@
-"""The four sizes of a job: whether they fit the model and the batch, and where they cut the layers."""
+"""A job's layout: how many ranks split the data (dp), the layers (pp), each sequence (cp) and each matrix (tp).
+
+This file checks that those sizes fit the model and the batch, and divides the layers among the pipeline's stages.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from libs.errors import UserError
+from libs.kernels import training_flops
 from libs.parallel import PipelineEngine, Stage, split_layers
 
 if TYPE_CHECKING:
@@ -35,10 +39,10 @@ class Layout:
         return self.pp_chunks if self.pp_engine == "interleaved" and self.pp > 1 else 1
 
     def stages(self, config: "LlamaConfig", seq_len: int) -> list[Stage]:
-        """All stages, in order. The first and the last get fewer layers, for their other work."""
+        """The pipeline's stages, in order. The first and last get fewer layers: they also run the embedding or head."""
         table, layer = config.vocab_size * config.hidden_size, layer_matrix_parameters(config)
-        head_cost = 6 * table / layer_flops_per_token(config, seq_len)
-        # A lookup has no matmul, but its table has a gradient to add up and optimizer state to update.
+        head_cost = training_flops(table) / layer_flops_per_token(config, seq_len)
+        # Costs are in layers. The embedding needs no matmul, but its gradient and optimizer update take time.
         embedding_cost = min(1.0, table / layer)
         count = self.pp * self.stages_per_rank
         return split_layers(config.num_hidden_layers, count, embedding_cost, head_cost)
@@ -62,7 +66,7 @@ class Layout:
                 f"--pp_size {self.pp}{chunks} makes more stages than the model's {layers} layers. "
                 f"Use --pp_size {max(1, layers // self.stages_per_rank)} or less."
             )
-        # Context parallelism cuts a sequence into two chunks per rank. Tensor parallelism cuts a rank's part.
+        # Context parallelism gives each rank two chunks of a sequence. Tensor parallelism splits that share again.
         unit = self.cp * self.tp * (2 if self.cp > 1 and self.tp % 2 else 1)
         if seq_len % unit:
             below = seq_len - seq_len % unit
@@ -80,7 +84,7 @@ class Layout:
 
 
 def data_parallel_size(world_size: int, dp: int | None, pp: int, cp: int, tp: int) -> int:
-    """What the other sizes leave of `world_size`. If `dp` is given, it must be that."""
+    """`world_size` divided by the other three sizes. Raises a `UserError` if that is not whole, or is not `dp`."""
     others = pp * cp * tp
     if world_size % others == 0 and dp in (None, world_size // others):
         return world_size // others
@@ -104,13 +108,13 @@ def layer_matrix_parameters(config: "LlamaConfig") -> int:
     return config.hidden_size * (attention + 3 * config.intermediate_size)
 
 
-def layer_flops_per_token(config: "LlamaConfig", seq_len: int) -> int:
-    """Forward and backward. A query sees half of its sequence on average."""
-    return 6 * (layer_matrix_parameters(config) + config.num_attention_heads * config.head_dim * seq_len)
+def layer_flops_per_token(config: "LlamaConfig", seq_len: int) -> float:
+    attention_width = config.num_attention_heads * config.head_dim
+    return training_flops(layer_matrix_parameters(config), attention_width=attention_width, seq_len=seq_len)
 
 
-def flops_per_token(config: "LlamaConfig", seq_len: int) -> int:
-    head = 6 * config.vocab_size * config.hidden_size
+def flops_per_token(config: "LlamaConfig", seq_len: int) -> float:
+    head = training_flops(config.vocab_size * config.hidden_size)
     return config.num_hidden_layers * layer_flops_per_token(config, seq_len) + head
 
 
