@@ -1,6 +1,7 @@
 """Settings, the optimizer step, schedules, checkpoints and metrics: what every training loop would repeat."""
 
 from libs.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+from libs.training.checkpoints.final_model import verify_model
 from libs.training.engine import Engine, Loss, TorchEngine, model_loss
 from libs.training.evaluation import mean_loss, with_progress
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
@@ -46,6 +47,7 @@ __all__ = [
     "parse_flags",
     "perplexity",
     "read_run_file",
+    "verify_model",
     "with_progress",
     "zero_config",
 ]

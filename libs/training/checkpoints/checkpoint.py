@@ -1,40 +1,55 @@
-"""A run's checkpoints on disk: which are complete, which to keep, and how one becomes visible.
+"""A run's checkpoints on disk: finding them, checking them before they are used, and adding a new one.
 
-An engine writes into a hidden folder. Rank 0 adds a manifest with each file's size, and renames the folder to
-`step-N`. So a folder of that name was once complete, and the manifest tells whether it still is.
+A checkpoint is a folder `checkpoints/step-N` with an engine's files and `checkpoint.json`, the manifest, which gives
+each file's size and checksum. Listing checkpoints compares only the sizes, which is quick. Opening or loading one reads
+all of its files and compares the checksums too.
+
+An engine writes into a hidden draft folder, which is renamed to `step-N` once everything is on the disk. So a save that
+was interrupted never looks like a checkpoint.
 """
 
-import json
+import functools
+import itertools
 import logging
 import math
+import os
 import re
 import shutil
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Size, Tensor
 
 from libs.data.files.cache import flush_to_disk
-from libs.errors import UserError, check_format_version
+from libs.errors import UserError
+from libs.parallel import Mesh
+from libs.training.checkpoints.checksums import changed_files, checked_json, file_checksums, read_checked_json
+from libs.training.checkpoints.final_model import read_final_model
 from libs.training.run.file import write_atomically
 
 logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
-_MANIFEST = "checkpoint.json"
-_FORMAT_VERSION = 1
-_HIDDEN = r"\.step-\d+\.(partial|removed)"
+MANIFEST = "checkpoint.json"
+_FORMAT_VERSION = 2
+
+# File times advance in ticks of some milliseconds, so a file this new could be changed without its time changing.
+_TOO_NEW_NANOSECONDS = 50_000_000
+_verified: set[tuple[Any, ...]] = set()
+"""The `file_states` of the checkpoints that this process has verified. Scripts open one checkpoint several times."""
 
 
-class _DamagedError(UserError):
-    pass
+class DamagedError(UserError):
+    """A checkpoint's files are not the ones that were written."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One complete checkpoint."""
+    """One checkpoint whose files are all present. `open_checkpoint` and `list_checkpoints` return these."""
 
     path: Path
     step: int
@@ -44,61 +59,146 @@ class Checkpoint:
     """The format of the engine that wrote it: "torch" or "deepspeed"."""
     engine_state: dict[str, Any]
     eval_loss: float | None
-    """Set if the run was evaluated at this step."""
+    """The validation loss, if the run was evaluated at this step."""
     files: dict[str, int]
+    """The size of each file, in bytes."""
+    checksums: dict[str, str] = field(default_factory=dict)
+    """The checksum of each file. Checkpoints of Ladle 0.1 have none."""
+    run_state: dict[str, Any] = field(default_factory=dict)
+    """What `Run` needs in order to continue, such as the count for `--patience`."""
 
     @property
     def run_dir(self) -> Path:
         return self.path.resolve().parent.parent
 
     def weights(self) -> Mapping[str, Tensor]:
-        """Every trained parameter, whole, by name. It needs no ranks, whatever layout wrote the checkpoint."""
+        """Every trained parameter by name, unsharded. One process can call this, whatever layout saved them."""
         from libs.training.checkpoints.sharded_state import StoredWeights
         from libs.training.checkpoints.zero_state import read_weights
 
+        self.verify()
         return read_weights(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
 
+    def verify(self, mesh: Mesh | None = None) -> None:
+        """Raise `UserError` if a file does not match its checksum.
+
+        With `mesh`, every rank must call this, and each reads a share of the files. Without it, this process reads
+        them all, unless it has verified them before and they have not been touched since.
+        """
+        states = self.file_states()
+        if mesh is None and states in _verified:
+            return
+        names = sorted(self.checksums, key=self.files.__getitem__)
+        share = names[mesh.rank :: mesh.world_size] if mesh else names
+        changed = changed_files(self.path, {name: self.checksums[name] for name in share})
+        if mesh:
+            changed = [name for part in mesh.gather(changed) for name in part]
+        if changed:
+            _verified.discard(states)
+            raise DamagedError(f"{self.path} is damaged: {changed[0]} does not match its checksum.")
+        if all(abs(time.time_ns() - changed_at) > _TOO_NEW_NANOSECONDS for *_, changed_at in states):
+            _verified.add(states)
+
+    def file_states(self) -> tuple[tuple[str, int, int, int], ...]:
+        """Each file's name, inode, size and time of last change. This differs once anything has written to a file."""
+        states = []
+        for name in self.files:
+            with suppress(FileNotFoundError):
+                stat = (self.path / name).stat()
+                states.append((os.path.realpath(self.path / name), stat.st_ino, stat.st_size, stat.st_ctime_ns))
+        return tuple(states)
+
     def require_shapes(self, stored: Mapping[str, Size], wanted: Mapping[str, Size]) -> None:
-        """Refuses to load into a model whose trained parameters are not the stored ones."""
+        """Raise `UserError` unless the model's trained parameters (`wanted`) have the stored names and shapes."""
         for name in sorted(wanted.keys() | stored.keys()):
             if wanted.get(name) != stored.get(name):
                 here, there = (
                     f"has shape {list(s[name])}" if name in s else "is not trained" for s in (wanted, stored)
                 )
                 raise UserError(
-                    f"{self.path} is of another model: {name} {there} there, and {here} here. "
-                    "Give the settings in that run's run.yaml."
+                    f"{self.path} was saved from a different model: {name} {there} there, and {here} here. "
+                    "Use the settings in that run's run.yaml."
                 )
 
 
-def open_checkpoint(path: str | Path) -> Checkpoint:
-    """The checkpoint at `path`, or the newest complete one of the run at `path`."""
-    path = Path(path)
-    if (path / _MANIFEST).exists() or (re.fullmatch(r"step-\d+", path.name) and path.is_dir()):
-        return _read(path)
+def open_checkpoint(path: str | Path, mesh: Mesh | None = None) -> Checkpoint:
+    """The checkpoint at `path` or, if `path` is a run's folder, its newest undamaged checkpoint.
+
+    The checksums are verified. With `mesh`, every rank must call this, and the ranks share that work.
+    """
+    path = Path(os.path.expanduser(path))
+    advice = f"Name a run's folder, or one of its {CHECKPOINTS}/step-N."
+    if is_checkpoint(path):
+        checkpoint = read_checkpoint(path)
+        checkpoint.verify(mesh)
+        return checkpoint
     if not path.exists():
-        raise UserError(f"{path} does not exist. Name a run's folder, or one of its {CHECKPOINTS}/step-N.")
-    if found := list_checkpoints(path.parent if path.name == CHECKPOINTS else path):
-        return found[-1]
-    raise UserError(f"{path} holds no complete checkpoint. Name a run's folder, or one of its {CHECKPOINTS}/step-N.")
+        raise UserError(f"{path} does not exist. {advice}")
+    run_dir = path.parent if path.name == CHECKPOINTS else path
+    found = list_checkpoints(run_dir) if mesh is None or mesh.is_main else []
+    if newest := newest_undamaged(mesh.broadcast(found) if mesh else found, mesh):
+        return newest
+    if checkpoint_folders(run_dir):
+        raise UserError(f"Every checkpoint in {run_dir} is damaged. Copy them again, or restore them from a backup.")
+    raise UserError(f"{path} holds no complete checkpoint. {advice}")
 
 
 def list_checkpoints(run_dir: Path, warn: bool = True) -> list[Checkpoint]:
-    """A run's complete checkpoints, oldest first."""
-    found = []
-    for path in (run_dir / CHECKPOINTS).glob("step-*"):
+    """A run's complete checkpoints, oldest first. Their weights are not read, so use `open_checkpoint` to pick one.
+
+    If the run has finished with `--patience`, the list ends at the best step, which is the run's final model.
+    """
+    run_dir, found, best_step = Path(os.path.expanduser(run_dir)), [], None
+    with suppress(ValueError):
+        best_step = read_final_model(run_dir).best_step
+    for path in checkpoint_folders(run_dir):
         try:
-            if re.fullmatch(r"step-\d+", path.name):
-                found.append(_read(path))
-        except _DamagedError as damage:
+            found.append(read_checkpoint(path))
+        except DamagedError as damage:
             if warn:
-                logger.warning("%s Passing over it.", damage)
-    return sorted(found, key=lambda checkpoint: checkpoint.step)
+                _warn_once(str(damage))
+    return [checkpoint for checkpoint in found if best_step is None or checkpoint.step <= best_step]
+
+
+def newest_undamaged(checkpoints: list[Checkpoint], mesh: Mesh | None = None) -> Checkpoint | None:
+    """The last of `checkpoints` that passes `verify`. Each later one gets a warning, and earlier ones are not read."""
+    for checkpoint in reversed(checkpoints):
+        try:
+            checkpoint.verify(mesh)
+            return checkpoint
+        except DamagedError as damage:
+            _warn_once(str(damage))
+    return None
 
 
 def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """The checkpoint with the lowest validation loss, among those evaluated on the same data as the newest one."""
     evaluated = [checkpoint for checkpoint in checkpoints if checkpoint.eval_loss is not None]
-    return min(evaluated, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
+    comparable = [checkpoint for checkpoint in evaluated if _same_validation_set(checkpoint, checkpoints[-1])]
+    return min(comparable, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is the folder of one checkpoint, damaged or not."""
+    return (path / MANIFEST).exists() or bool(re.fullmatch(r"step-\d+", path.name) and path.is_dir())
+
+
+def checkpoint_folders(run_dir: Path) -> list[Path]:
+    """Every `checkpoints/step-N` of a run, damaged or not, oldest first."""
+    paths = [path for path in (run_dir / CHECKPOINTS).glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read the manifest in `path`, and check its own checksum and the sizes of the other files."""
+    try:
+        checkpoint = Checkpoint(path, **read_checked_json(path / MANIFEST, _FORMAT_VERSION, unchecked_versions=(1,)))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        raise DamagedError(f"{path} is damaged: its {MANIFEST} is missing, cut short or changed.") from None
+    for name, size in checkpoint.files.items():
+        if not (path / name).is_file() or (path / name).stat().st_size != size:
+            raise DamagedError(f"{path} is damaged: {name} is missing, or no longer has {size:,} bytes.")
+    return checkpoint
 
 
 def draft_folder(run_dir: Path, step: int) -> Path:
@@ -106,57 +206,66 @@ def draft_folder(run_dir: Path, step: int) -> Path:
 
 
 def commit(
-    run_dir: Path, step: int, settings: dict[str, Any], engine: str, state: dict[str, Any], eval_loss: float | None
-) -> None:
-    """Make the draft of `step`, whose files every rank has finished, durable and then visible."""
-    draft, final = draft_folder(run_dir, step), run_dir / CHECKPOINTS / f"step-{step}"
+    run_dir: Path,
+    step: int,
+    settings: dict[str, Any],
+    engine: str,
+    state: dict[str, Any],
+    eval_loss: float | None,
+    run_state: dict[str, Any] | None = None,
+    checksums: dict[str, str] | None = None,
+) -> Checkpoint:
+    """Turn the draft of `step`, which every rank has finished writing, into a checkpoint.
+
+    `checksums` are those that the ranks have computed already. Any others are computed here.
+    """
+    draft, final, known = draft_folder(run_dir, step), run_dir / CHECKPOINTS / f"step-{step}", checksums or {}
     for path in draft.rglob("*"):
         flush_to_disk(path)
-    manifest = {
-        "format_version": _FORMAT_VERSION,
+    files = {name: (draft / name).stat().st_size for name in sorted({*files_in(draft), *known})}
+    manifest: dict[str, Any] = {
         "step": step,
         "settings": settings,
         "engine": engine,
         "engine_state": state,
         "eval_loss": eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None,
-        "files": {str(file.relative_to(draft)): file.stat().st_size for file in draft.rglob("*") if file.is_file()},
+        "files": files,
+        "checksums": known | file_checksums(draft, sorted(files.keys() - known.keys())),
+        "run_state": run_state or {},
     }
-    write_atomically(draft / _MANIFEST, json.dumps(manifest, indent=1))
-    if final.exists():  # A damaged one, which the run passed over. What it holds may not all be the run's.
-        names = (final.with_name(f"{final.name}.damaged{count or ''}") for count in range(1000))
-        final.rename(next(name for name in names if not name.exists()))
+    write_atomically(draft / MANIFEST, checked_json({"format_version": _FORMAT_VERSION} | manifest))
+    if final.exists():
+        set_aside(final)
     draft.rename(final)
     flush_to_disk(final.parent)
+    return Checkpoint(final, **manifest)
 
 
-def prune(run_dir: Path, keep: int, pinned_step: int | None) -> None:
-    """Remove all but the newest `keep` checkpoints, the best one and the pinned one."""
-    checkpoints = list_checkpoints(run_dir, warn=False)
-    best = best_checkpoint(checkpoints)
-    for checkpoint in checkpoints[:-keep]:
-        if checkpoint is best or checkpoint.step == pinned_step:
-            continue
-        path = checkpoint.path
-        held = {str(file.relative_to(path)) for file in path.rglob("*") if not file.is_dir()}
-        if held <= {_MANIFEST, *checkpoint.files} and not path.is_symlink():  # Else someone has made it theirs.
-            shutil.rmtree(path.rename(path.with_name(f".{path.name}.removed")))
+def files_in(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()]
+
+
+def set_aside(path: Path) -> None:
+    """Rename a damaged checkpoint to `step-N.damaged`. It is not deleted, since the user may want to inspect it."""
+    names = (path.with_name(f"{path.name}.damaged{count or ''}") for count in itertools.count())
+    path.rename(next(name for name in names if not name.exists()))
 
 
 def remove_leftovers(run_dir: Path) -> None:
-    """Clear what a save or a removal left when it was cut short."""
+    """Delete the hidden folders left by a save or a deletion that was interrupted."""
     for path in (run_dir / CHECKPOINTS).glob(".step-*"):
-        if re.fullmatch(_HIDDEN, path.name):
+        if re.fullmatch(r"\.step-\d+\.(partial|removed)", path.name):
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _read(path: Path) -> Checkpoint:
-    try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
-        check_format_version(manifest.pop("format_version"), _FORMAT_VERSION, path)
-        checkpoint = Checkpoint(path, **manifest)
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError, AttributeError):
-        raise _DamagedError(f"{path} is damaged: its {_MANIFEST} is missing or cut short.") from None
-    for name, size in checkpoint.files.items():
-        if not (path / name).is_file() or (path / name).stat().st_size != size:
-            raise _DamagedError(f"{path} is damaged: {name} is missing or is not its {size:,} bytes.")
-    return checkpoint
+def _same_validation_set(first: Checkpoint, second: Checkpoint) -> bool:
+    sets = [checkpoint.run_state.get("validation_set") for checkpoint in (first, second)]
+    if all(sets):
+        return sets[0] == sets[1]
+    # Ladle 0.1 did not record the data that it evaluated on, so the flags that choose that data have to do.
+    return all(first.settings.get(name) == second.settings.get(name) for name in ("dev_path", "eval_iters"))
+
+
+@functools.cache
+def _warn_once(damage: str) -> None:
+    logger.warning("%s That checkpoint is skipped.", damage)

@@ -1,10 +1,19 @@
-"""The flags that every `train.py` takes, with the same meaning."""
+"""The flags that every `train.py` takes. They mean the same in every recipe."""
 
+import os
 from collections.abc import Sized
 from typing import Annotated, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from libs.data import Batching
 from libs.parallel import Mesh
@@ -18,110 +27,124 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class TrainSettings(Flags):
-    """A recipe subclasses this, adds its own flags, and extends the class-level tables."""
+    """The shared training flags. A recipe subclasses this, adds its own flags, and extends the tables below."""
 
     output_dir: str | None = None
-    """The run's folder; by default a new one under runs/. The same command on the same folder continues."""
+    """The run's folder. By default, a new folder under runs/. Running the same command on the same folder again
+    continues the run from its newest checkpoint."""
     init_from: str | None = None
-    """A run folder or one of its checkpoints, for a new run to start at. This is how a run is extended."""
+    """Start a new run from another run's folder, or from one of its checkpoints. Use this to train for longer."""
     init_mode: Literal["full", "weights"] = "full"
-    """What --init_from takes: also the optimizer's state, the step and the data position; or the weights alone."""
+    """What --init_from loads. full loads the weights, the optimizer state, the step number and the position in the
+    data. weights loads only the weights, and starts at step 1."""
     dev_path: str | None = None
-    """Validation data."""
+    """The validation data. With several files (a,b), each file's loss is also logged, as eval_loss/NAME."""
     seq_len: PositiveInt = 1024
-    """Tokens in a row."""
+    """The sequence length: the most tokens in one row of a micro-batch."""
     seed: NonNegativeInt = 0
-    """Decides the initial weights, the order of the data and dropout."""
+    """The random seed for the initial weights, the order of the data, and dropout."""
     shuffle: bool = True
-    """With false, data comes in file order."""
+    """Shuffle the training data. With false, it is read in the order of the files."""
 
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    """auto (CUDA if there is one, else the CPU), cpu, cuda, cuda:N or mps."""
+    """auto, cpu, cuda, cuda:N or mps. auto uses a CUDA GPU if there is one, and otherwise the CPU."""
     dtype: ComputeType = "auto"
-    """The compute type; auto is the fastest that the device has. Trained weights and optimizer state stay fp32."""
+    """The precision of the forward and backward passes. auto picks the fastest that the device supports. Trained
+    weights and the optimizer state are always kept in float32."""
     export_dtype: ExportType | None = None
-    """The final model's type; by default the base model's, else float32."""
+    """The precision of the exported model. By default it is the base model's, or float32 if there is no base model."""
     kernels: KernelChoice = "auto"
-    """Triton kernels or PyTorch; auto takes Triton on a GPU, once each kernel has passed its self-check."""
+    """Whether fused operations run as Triton kernels or in PyTorch. On a GPU, auto uses each Triton kernel that
+    agrees with PyTorch in a quick check. Elsewhere it uses PyTorch."""
     compile: bool = False
-    """Run the model's blocks through torch.compile."""
+    """Compile the model's transformer blocks with torch.compile."""
     activation_checkpointing: bool = False
-    """Recompute each block in backward, to save memory."""
+    """Save memory by recomputing each block's activations in the backward pass (gradient checkpointing)."""
 
     train_steps: PositiveInt | None = None
-    """The length of the run, and so of the schedule, in optimizer steps."""
+    """The length of the run, and of the learning-rate schedule, in optimizer steps."""
     num_epochs: PositiveFloat | None = None
-    """The length of the run in passes over the data; 1 if --train_steps is not given either."""
+    """The length of the run in passes over the data. Without this flag or --train_steps, a run lasts one epoch."""
     stop_after_steps: PositiveInt | None = None
-    """Save and exit after this step. The schedule is unchanged."""
+    """Save a checkpoint and exit after this step. The schedule does not change, so the run can be continued."""
     stop_after_minutes: PositiveFloat | None = None
-    """Save and exit after this long. The schedule is unchanged."""
+    """Save a checkpoint and exit after this many minutes. The schedule does not change, so the run can be continued."""
     global_batch_size: PositiveInt | None = None
-    """Sequences or examples in an optimizer step, over all ranks. It alone defines the maths."""
+    """The number of sequences or examples in one optimizer step, over all ranks. Only this batch setting affects the
+    result. The micro-batch size and the number of GPUs change only speed and memory."""
     micro_batch_size: PositiveInt = 1
-    """Rows of --seq_len tokens in a forward pass. It changes memory and speed only."""
+    """The number of rows of --seq_len tokens in one forward pass on one rank. Lower it to save memory. For a given
+    --global_batch_size, it does not affect the result."""
     gradient_accumulation_steps: PositiveInt | None = None
-    """Another way to give the global batch: this × --micro_batch_size × data-parallel ranks."""
+    """An alternative to --global_batch_size, which is then this number × --micro_batch_size × the number of
+    data-parallel ranks."""
 
     optimizer: Literal["adamw", "adafactor", "muon"] = "adamw"
-    """muon leaves embeddings, the head and vectors to AdamW."""
+    """The optimizer. muon trains the matrices inside the blocks with Muon, and the embeddings, the output head, norms
+    and biases with AdamW."""
     learning_rate: PositiveFloat = 3e-4
-    """The schedule's peak."""
+    """The peak learning rate, which the schedule reaches at the end of the warm-up."""
     lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = "cosine"
-    """What follows the warm-up. wsd holds the peak, then falls linearly over --decay_steps."""
+    """How the learning rate changes after the warm-up. wsd (warm-up, stable, decay) holds the peak rate, and then
+    lowers it linearly over the last --decay_steps."""
     warmup_ratio: _Ratio | None = None
-    """The share of the run over which the rate rises from 0."""
+    """The length of the warm-up as a fraction of the run. The learning rate rises linearly from 0 during it."""
     warmup_steps: NonNegativeInt | None = None
-    """The same, in steps."""
+    """The length of the warm-up in steps. An alternative to --warmup_ratio."""
     decay_steps: PositiveInt | None = None
-    """The length of wsd's decay; by default a fifth of the run. The checkpoint before it is kept."""
+    """The length of the wsd schedule's decay in steps. By default, a fifth of the run. The last checkpoint before the
+    decay is kept, so that a longer run can start from it."""
     decay_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The same, as a share of the run."""
+    """The length of the wsd schedule's decay as a fraction of the run. An alternative to --decay_steps."""
     min_lr_ratio: _Ratio = 0.0
-    """Where the schedule ends, as a share of the peak."""
+    """The learning rate at the end of the schedule, as a fraction of --learning_rate."""
     weight_decay: NonNegativeFloat = 0.0
-    """On matrices only, never on norms and biases."""
+    """The weight decay. It applies to matrices only, never to norms and biases."""
     grad_clip: NonNegativeFloat = 1.0
-    """The largest norm of the whole model's gradient; 0 is off."""
+    """Clip the gradient of the whole model to this norm. 0 turns clipping off."""
     adam_beta1: _Beta = 0.9
-    """AdamW's decay of the mean gradient."""
+    """AdamW's beta1: the decay rate of the moving average of the gradient."""
     adam_beta2: _Beta = 0.95
-    """AdamW's decay of the mean squared gradient."""
+    """AdamW's beta2: the decay rate of the moving average of the squared gradient."""
     adam_eps: PositiveFloat = 1e-8
-    """Added to AdamW's denominator."""
+    """AdamW's epsilon, which is added to the denominator of the update."""
     muon_momentum: _Beta = 0.95
     """Muon's Nesterov momentum."""
     adafactor_beta2_decay: Annotated[float, Field(le=0)] = -0.8
-    """The exponent of Adafactor's decay of the mean squared gradient."""
+    """Adafactor's beta2_decay: at step t, its moving average of the squared gradient has beta2 = 1 - t ** this."""
     adafactor_low_memory: bool = False
-    """Step Adafactor one parameter at a time."""
+    """Save memory by having Adafactor update one parameter at a time."""
 
     eval_interval: NonNegativeInt = 0
-    """Steps between evaluations. One also follows the last step; with 0, only that one."""
+    """Evaluate on the validation data every this many steps, and after the last step. 0 evaluates during training
+    only after the last step."""
     eval_iters: PositiveInt | None = None
-    """The most global batches in an evaluation; by default all of the validation data."""
+    """Evaluate on at most this many global batches. By default, on all of the validation data."""
     save_interval: NonNegativeInt = 500
-    """Steps between checkpoints. One also follows the last step; with 0, only that one."""
+    """Save a checkpoint every this many steps, and after the last step. 0 saves only after the last step."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the newest checkpoints stay. So does the one with the best evaluation loss."""
+    """How many of the newest checkpoints to keep. The checkpoint with the lowest validation loss is kept as well."""
     log_interval: PositiveInt | None = None
-    """Steps between progress lines, off a terminal; by default one every ten seconds."""
+    """When the output is not a terminal, print a progress line every this many steps. By default, every ten seconds."""
     tensorboard: bool = False
-    """Also log to TensorBoard."""
+    """Also log the metrics to TensorBoard."""
     tensorboard_dir: str | None = None
-    """TensorBoard's folder; by default tensorboard/ in the run's."""
+    """The folder for TensorBoard's logs. By default, tensorboard/ in the run's folder."""
     wandb_project: str | None = None
-    """Also log to this Weights & Biases project."""
+    """Also log the metrics to this Weights & Biases project."""
     wandb_run_name: str | None = None
-    """By default the name of the run's folder."""
+    """The run's name in Weights & Biases. By default, the name of the run's folder."""
     wandb_watch: Literal["false", "gradients", "all"] = "false"
-    """Log histograms of the gradients, or of the weights too, at the first and every hundredth step."""
+    """Log histograms to Weights & Biases at step 1 and every 100 steps: of the gradients, or with all, of the
+    gradients and the weights."""
     wandb_log_model: bool = False
-    """Upload the final model as an artifact."""
+    """Upload the final model to Weights & Biases as an artifact."""
     profile: bool = False
-    """Profile up to three steps. A trace and the ten costliest operations go to profile/ in the run's folder."""
+    """Profile up to three steps. The trace, and a table of the ten slowest operations, go to profile/ in the run's
+    folder."""
     dry_run: bool = False
-    """Check the settings and the data, print parameters, tokens and memory per rank, and train nothing."""
+    """Check the settings and the data, print the numbers of parameters and tokens and the memory needed on each rank,
+    and exit without training."""
 
     has_presets = True
     alternatives: ClassVar[Alternatives] = (
@@ -131,19 +154,39 @@ class TrainSettings(Flags):
         (("decay_ratio",), ("decay_steps",)),
     )
     not_stored: ClassVar[frozenset[str]] = frozenset({"stop_after_steps", "stop_after_minutes", "dry_run", "profile"})
-    """Flags that belong to one command rather than to the run, and stay out of run.yaml."""
+    """Flags that apply to one command and not to the whole run. They are left out of run.yaml."""
     resolved_later: ClassVar[frozenset[str]] = frozenset()
-    """Flags that the recipe gives to `Run.resolve`. A command that leaves one out continues with the run's value."""
+    """Flags whose values the recipe passes to `Run.resolve`. If a resuming command omits one, its old value holds."""
     free_on_resume: ClassVar[frozenset[str]] = not_stored | {
         *("output_dir", "dev_path", "device", "kernels", "compile", "activation_checkpointing", "export_dtype"),
         *("micro_batch_size", "adafactor_low_memory", "eval_interval", "eval_iters", "save_interval"),
         *("keep_checkpoints", "log_interval", "tensorboard", "tensorboard_dir", "wandb_project", "wandb_run_name"),
         *("wandb_watch", "wandb_log_model"),
     }
-    """Flags that leave the maths alone, and so may change when a run continues."""
+    """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
+    largest: ClassVar[dict[str, int]] = {
+        **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size", "gradient_accumulation_steps"), 2**24),
+        **dict.fromkeys(("train_steps", "num_epochs"), 10**10),
+    }
+    """The largest value of each size flag. Anything above is a typing error that would hang or exhaust the machine."""
+
+    @field_validator("init_from", "tensorboard_dir")
+    @classmethod
+    def _expand_home(cls, path: str | None) -> str | None:
+        return path and os.path.expanduser(path)  # A shell leaves the ~ alone in --flag=~/x, and so does YAML.
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
+        for name, limit in self.largest.items():
+            if (getattr(self, name, None) or 0) > limit:
+                raise ValueError(
+                    f"--{name} {getattr(self, name):,} is too large. The most that Ladle accepts is {limit:,}"
+                )
+        if self.gradient_accumulation_steps and self.batch_size_on(1) > self.largest["global_batch_size"]:
+            raise ValueError(
+                f"--micro_batch_size × --gradient_accumulation_steps is {self.batch_size_on(1):,}, which is too large. "
+                f"The largest batch that Ladle accepts is {self.largest['global_batch_size']:,}"
+            )
         if self.train_steps and self.lr_scheduler == "wsd" and (self.decay_steps or 0) > self.train_steps:
             raise ValueError(f"--decay_steps {self.decay_steps} is more than --train_steps {self.train_steps}")
         return self
@@ -167,11 +210,11 @@ class TrainSettings(Flags):
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """`dtype` for torch. `Run` resolves "auto", which needs the device."""
+        """`dtype` as a `torch.dtype`. Read it from `run.settings`, where "auto" has been replaced by a real type."""
         return getattr(torch, self.dtype)
 
     def batch_size_on(self, ranks: int) -> int:
-        """The global batch that these settings give on so many data-parallel ranks."""
+        """The global batch size that these settings give on `ranks` data-parallel ranks."""
         return self.global_batch_size or self.micro_batch_size * (self.gradient_accumulation_steps or 1) * ranks
 
     def batching(self, mesh: Mesh) -> Batching:
@@ -188,5 +231,5 @@ def choose_dtype(name: ComputeType, device: torch.device) -> torch.dtype:
         return getattr(torch, name)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    # Without these instructions a CPU emulates bf16, dozens of times slower than it computes fp32.
+    # Without these instructions a CPU emulates bf16, which is dozens of times slower than its fp32.
     return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32

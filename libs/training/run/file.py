@@ -1,6 +1,7 @@
-"""run.yaml: every resolved setting of a run, and a stamp of what it ran on."""
+"""run.yaml: a run's settings, and its "stamp": the library versions, device and data that it ran with."""
 
 import functools
+import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -14,7 +15,7 @@ from libs.errors import check_format_version
 
 RUN_FILE = "run.yaml"
 STAMP_KEY = "ladle"
-"""The one key of run.yaml that is not a setting."""
+"""The stamp is stored under this key. Every other key of run.yaml is a setting."""
 
 _FORMAT_VERSION = 1
 _PACKAGES = ("ladle", "torch", "triton", "transformers", "peft", "deepspeed")
@@ -26,8 +27,8 @@ def write_run_file(folder: Path, settings: dict[str, Any], stamp: dict[str, Any]
 
 
 def read_run_file(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A run's settings and its stamp."""
-    file = folder / RUN_FILE
+    """The settings and the stamp in the run.yaml of the run in `folder`."""
+    file = Path(os.path.expanduser(folder), RUN_FILE)
     settings = read_yaml(file, dumped=True)
     stamp = settings.pop(STAMP_KEY, None) if isinstance(settings, dict) else None
     check_stamp(stamp, file)
@@ -50,7 +51,7 @@ def library_versions() -> dict[str, str]:
 
 
 def write_atomically(file: Path, text: str) -> None:
-    """After a crash, `file` has all of the old text or all of the new."""
+    """Replace `file` in such a way that, after a crash, it holds either all of the old text or all of the new."""
     draft = file.with_name(f".{file.name}.partial")
     try:
         draft.write_text(text, encoding="utf-8")

@@ -15,11 +15,11 @@ from typing import Any
 from libs.data.files.cache import flush_to_disk
 from libs.errors import UserError
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, list_checkpoints
+from libs.training.checkpoints.final_model import FINISHED_FILE, mark_finished
 from libs.training.flags.settings import TrainSettings
-from libs.training.run.file import RUN_FILE, read_run_file, write_atomically
+from libs.training.run.file import RUN_FILE, read_run_file
 
 METRICS_FILE = "metrics.jsonl"
-FINISHED_FILE = "finished"
 SAMPLE_FILE = "sample.txt"
 _STAGING = ".export.partial"
 # What a run would write over, in a folder that is not yet its own.
@@ -104,7 +104,7 @@ def publish(run_dir: Path) -> list[Path]:
         published.append(file.replace(target))
     shutil.rmtree(staging)
     flush_to_disk(run_dir)
-    write_atomically(run_dir / FINISHED_FILE, "")
+    mark_finished(run_dir, published, None)
     return published
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def test_loading_runs_no_code_from_the_index(tmp_path):
 
     engine = make_engine()
     save(engine, tmp_path, 1)
-    checkpoint = open_checkpoint(tmp_path)
+    checkpoint = replace(open_checkpoint(tmp_path), checksums={})  # Whoever plants code can also fix the checksums.
     (checkpoint.path / ".metadata").write_bytes(pickle.dumps(Planted()))
     for read in (checkpoint.weights, lambda: engine.load(checkpoint)):
         with pytest.raises(UserError, match="code"):
@@ -113,6 +114,6 @@ def test_another_models_checkpoint_and_a_newer_format_are_refused_by_name(tmp_pa
     with pytest.raises(UserError, match=r"weight has shape \[2, 3\] there, and has shape \[2, 4\] here"):
         make_engine(width=4).load(open_checkpoint(tmp_path))
     manifest = tmp_path / "checkpoints/step-1/checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3, "checksum": "another kind"}))
+    with pytest.raises(UserError, match="format version 3"):
         open_checkpoint(tmp_path)
