@@ -1,55 +1,59 @@
-"""From a conversation to token ids, with the tokens that the model must generate marked as trained.
+"""Turns a conversation into token ids, and marks the tokens that the model must generate as trained.
 
-A turn is found by rendering twice: the conversation before it, as a prompt, and the conversation through it.
-What the second adds, up to the end-of-turn token, is what the model writes. That needs no markers in the
-template and searches for no token, so text that spells a role header cannot move it.
+There are three steps. `lay_out` renders the conversation and finds each turn in the text. `CoverageCheck` makes
+sure that the template lost nothing. Then the text is tokenized, and character positions become token positions.
 """
 
 import json
 import re
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from libs.data.chat.schemas import Conversation, RecordError
+from libs.data.chat.conversation import Conversation, RecordError
+from libs.data.chat.rendering.coverage import CoverageCheck
+from libs.data.chat.rendering.turns import Layout, lay_out
 from libs.data.chat.template import ChatTemplate
-from libs.data.forest import Branch, common_prefix
+from libs.data.forest import Branch
 from libs.errors import UserError
-
-_OTHER_ANSWER = {
-    "role": "assistant",
-    "content": "\ue000",
-}  # No real answer starts with this private character.
 
 
 class ChatEncoder:
     def __init__(self, template: ChatTemplate, last_turn_only: bool = False) -> None:
         self.template, self.last_turn_only = template, last_turn_only
+        self._coverage = CoverageCheck(template)
         self._backend = template.tokenizer.backend_tokenizer
-        self._backend.no_truncation()  # A tokenizer.json can ask for both.
+        # A tokenizer.json can turn on truncation and padding, and either would change the ids.
+        self._backend.no_truncation()
         self._backend.no_padding()
         added = template.tokenizer.added_tokens_decoder.values()
         self._special = re.compile("|".join(re.escape(token.content) for token in added if token.special) or "(?!)")
 
-    def encode(self, example: Conversation | str) -> list[Branch]:
-        """One branch, plus one for each turn that the template writes differently once the chat goes on."""
+    def encode(self, example: Conversation | str, notes: list[str] | None = None) -> list[Branch]:
+        """The token sequences ("branches") that train a conversation or a plain text.
+
+        Most conversations give one branch. A turn gets a branch of its own if the template writes that turn
+        differently once the conversation goes on.
+
+        What the template drops or changes is added to `notes`, each as a phrase that completes "N examples ...".
+        A fault of this record raises RecordError. A fault that calls for another template raises UserError.
+        """
         if isinstance(example, str):
             return [self._encode_text(example)]
         self._check_tools(example)
-        texts: list[tuple[str, list[tuple[int, int]]]] = []
-        for turn in reversed(example.trained[-1:] if self.last_turn_only else example.trained):
-            text, start, stop = self._render_turn(example, turn)
-            # BPE never merges across an added token, so there a prefix of the text is a prefix of the ids.
-            ends_cleanly = self.template.stop_token and text.endswith(self.template.stop_token, 0, stop)
-            if texts and ends_cleanly and texts[-1][0].startswith(text[:stop]):
-                texts[-1][1].append((start, stop))
-            else:
-                texts.append((text, [(start, stop)]))
-        return [self._encode_spans(text, spans, parts=len(texts)) for text, spans in reversed(texts)]
+        if self.last_turn_only:
+            example = replace(example, trained=example.trained[-1:])
+        found: list[str] = []
+        layouts = lay_out(self.template, example, found)
+        self._coverage.check(example, layouts, found)
+        if notes is not None:
+            notes += dict.fromkeys(found)
+        return [self._encode_layout(layout, parts=len(layouts)) for layout in layouts]
 
     def oddities(self, example: Conversation | str) -> list[str]:
-        """What to tell the user about an example that trains all the same. Each completes "N examples"."""
+        """What is suspicious about an example's own text, each as a phrase that completes "N examples ..."."""
         spells = "spell a special token in their text, which the model reads as that token"
         if isinstance(example, str):
             return [spells] if self._special.search(example) else []
@@ -60,15 +64,11 @@ class ChatEncoder:
                 message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message)
                 for message in messages
             ),
-            "define tools, which the template leaves out": example.tools and not self.template.renders_tools,
-            "have a system message, which the template leaves out": (
-                messages[0]["role"] == "system" and not self.template.renders_system
-            ),
         }
         return [note for note, applies in found.items() if applies]
 
     def _check_tools(self, example: Conversation) -> None:
-        """Not a bad record that could be skipped: it is the template that has to change."""
+        """Refuses a template that has no tool calls or results. Skipping such records would not be a remedy."""
         for message in example.messages:
             drops_calls = "tool_calls" in message and not self.template.renders_calls
             if drops_calls or (message["role"] == "tool" and not self.template.renders_results):
@@ -78,40 +78,26 @@ class ChatEncoder:
                     "Pass a --chat_template that renders them, such as chatml."
                 )
 
-    def _render_turn(self, example: Conversation, turn: int) -> tuple[str, int, int]:
-        """The conversation through `turn`, and where in that text the model's own part starts and stops."""
-        template, before = self.template, example.messages[:turn]
-        text = template.render(example.messages[: turn + 1], example.tools)
-        prompt = template.render(before, example.tools, prompt=True) if before else None
-        if prompt is None or not text.startswith(prompt):
-            # The prompt is laid out differently, so see where another answer would first differ.
-            prompt = template.render([*before, _OTHER_ANSWER], example.tools)
-            start = common_prefix(*(np.frombuffer(x.encode("utf-32-le"), "<u4") for x in (text, prompt)))
-        else:
-            start = len(prompt)
-        stop = len(text.removesuffix(template.after_stop))
-        for call in example.messages[turn].get("tool_calls", ()):
-            name = call["function"]["name"]
-            if name not in text[start:] and json.dumps(name) not in text[start:]:
-                raise RecordError(f"the {template.name} drops its call of {name}")
-        if start >= stop:
-            raise RecordError(f"the {template.name} writes nothing for message {turn + 1}")
-        return text, start, stop
-
-    def _encode_spans(self, text: str, spans: list[tuple[int, int]], parts: int) -> Branch:
-        encoding: Any = self._backend.encode(text, add_special_tokens=False)
+    def _encode_layout(self, layout: Layout, parts: int) -> Branch:
+        encoding: Any = self._backend.encode(layout.text, add_special_tokens=False)
         ids = np.array(encoding.ids, dtype=np.int64)
         trained = np.zeros(len(ids), dtype=bool)
         length = 0
-        for start, stop in spans:
-            # A token that BPE merged across the prompt's end holds part of the answer, so it is trained.
-            first = bisect_right(range(len(ids)), start, key=lambda at: encoding.token_to_chars(at)[1])
-            last = bisect_left(range(len(ids)), stop, key=lambda at: encoding.token_to_chars(at)[0])
-            # But a role header is not, even if it swallowed the answer's leading space.
+        for turn in layout.turns:
+            # A token that BPE merged across the end of the prompt holds part of the answer, so it is trained.
+            first, last = _overlapping_tokens(encoding, turn.start, turn.stop)
+            # A role header is never trained, even if that token has absorbed the answer's leading space.
             if first < last and ids[first] in self.template.added_ids:
-                first += encoding.token_to_chars(first)[0] < start
+                first += encoding.token_to_chars(first)[0] < turn.start
             trained[max(first, 1) : last] = True
             length = max(length, last)
+            for start, stop in turn.untrained:
+                start, stop = turn.start + start, turn.start + stop
+                for token in range(*_overlapping_tokens(encoding, start, stop)):
+                    # A trained word stays trained if its token only takes a space from the untrained part.
+                    left, right = encoding.token_to_chars(token)
+                    inside = layout.text[max(left, start) : min(right, stop)]
+                    trained[token] &= inside.isspace() and not layout.text[left:right].isspace()
         if not trained.any():
             raise RecordError("its answer has no token that can be trained")
         return Branch(ids[:length], trained[:length], parts)
@@ -125,3 +111,10 @@ class ChatEncoder:
         if len(ids) < 2:
             raise RecordError('"text" is too short to train on')
         return Branch(np.array(ids, dtype=np.int64), np.arange(len(ids)) > 0)
+
+
+def _overlapping_tokens(encoding: Any, start: int, stop: int) -> tuple[int, int]:
+    """The range of the tokens that hold any of the characters from `start` to `stop`."""
+    tokens = range(len(encoding))
+    first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
+    return first, bisect_left(tokens, stop, key=lambda token: encoding.token_to_chars(token)[0])

@@ -1,7 +1,7 @@
-"""A chat template, and what can be learnt about it by rendering a few made-up conversations.
+"""A chat template, and what Ladle learns about it by rendering a few made-up conversations.
 
-Templates declare nothing: not where a turn ends, nor whether they render tool calls. So each of those is
-found by looking for marker text in what they produce.
+A template does not declare which token ends a turn, where it expects reasoning, or whether it renders tool calls.
+Each of these is found by rendering messages that hold marker text, and looking for the markers in the result.
 """
 
 import inspect
@@ -11,9 +11,11 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from libs.data.chat.schemas import Message, RecordError
+from libs.data.chat.conversation import Message, RecordError
+from libs.data.chat.rendering.probes import ANSWER, CALLER, REASONING, RESULT, SYSTEM, TAG, TOOLS, USER, shared_start
+from libs.data.chat.rendering.reasoning import ReasoningFormat
 from libs.data.files.text_files import read_json, read_text
 from libs.errors import UserError
 
@@ -25,34 +27,27 @@ logger = logging.getLogger(__name__)
 BUILTIN_TEMPLATES = {path.stem: path for path in sorted(Path(__file__).parent.glob("templates/*.jinja"))}
 _DEFAULT_TEMPLATE = "esft"
 
-_SYSTEM = {"role": "system", "content": "marker_system"}
-_USER = {"role": "user", "content": "marker_user"}
-_ANSWER = {"role": "assistant", "content": "marker_answer"}
-_CALL_ID = "call00001"  # Mistral's templates insist on nine letters or digits.
-_CALL = {"name": "marker_tool", "arguments": {"query": "marker_argument"}}
-_CALLER = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
-}
-_RESULT = {"role": "tool", "name": "marker_tool", "tool_call_id": _CALL_ID, "content": "marker_result"}
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"query": {"type": "string", "description": "A query."}},
-    "required": ["query"],
-}
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "marker_tool", "description": "marker_purpose", "parameters": _PARAMETERS},
-    }
-]
+
+class Header(NamedTuple):
+    """How the text between a question and its answer differs between the generation prompt and a finished turn.
+
+    GLM-4.7's prompt ends with `<|assistant|><think>`, but its finished turn starts with `<|assistant|></think>`.
+    """
+
+    prompt_only: str
+    """What only the generation prompt ends with: `<think>` in the example."""
+    turn_only: str
+    """What only the finished turn has in front of the answer: `</think>` in the example."""
+    length: int
+    """The number of characters between the question and the answer in the finished turn."""
 
 
 class ChatTemplate:
-    """Sets the template on `tokenizer`, so that saving the tokenizer exports the one that training used.
+    """Renders conversations with a tokenizer's chat template.
 
-    `source` is a built-in name, a file, or a model's name or folder. Without it, the tokenizer keeps its own.
+    `source` is a built-in template's name, a file, or a model's name or folder. That template is set on `tokenizer`,
+    so saving the tokenizer exports the template that training used. Without `source`, the tokenizer keeps its own.
+    `kwargs` are extra variables for the template, such as `enable_thinking`.
     """
 
     def __init__(
@@ -73,14 +68,194 @@ class ChatTemplate:
         self.added_ids = frozenset(tokenizer.added_tokens_decoder)
         self._check_kwargs()
         self._arguments_as_text = self._content_as_null = False
-        self.stop_token, self.after_stop = self._find_stop()
+        answer_tail = self._text_after_answer()
         self.renders_calls = self._choose_call_form()
+        self.reasoning = ReasoningFormat.find(lambda message: self._try([USER, message]))
+        self._stop_after_answer = self._stop_after_call = ""
+        self.stop_token, self.after_stop = self._find_stop(answer_tail)
 
     def render(
         self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None, prompt: bool = False
     ) -> str:
-        """The conversation as text; with `prompt`, followed by the header of the assistant's next turn."""
-        messages = [self._in_call_form(message) if "tool_calls" in message else message for message in messages]
+        """The conversation as text. With `prompt`, the text ends with the header of the assistant's next turn.
+
+        Reasoning, tool calls and tool results are first put in the form that this template expects.
+        """
+        return self._apply([self._adapt(message) for message in messages], tools, prompt)
+
+    @property
+    def stop_token_id(self) -> int | None:
+        """The token that ends an answer, or None if the template ends answers with plain text."""
+        return self.tokenizer.convert_tokens_to_ids(self.stop_token) if self.stop_token else None
+
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        """Every token that generation has to stop at: `stop_token_id`, then the one that ends a tool call.
+
+        Most templates end both kinds of turn with the same token. GLM's and gpt-oss's do not.
+        """
+        tokens = [self.stop_token] if self.stop_token else []
+        if tokens and self.renders_calls:
+            tail = self._try([USER, CALLER], TOOLS).rpartition("marker_argument")[2] + self._stop_after_call
+            added = self._added_tokens(tail)
+            if added and self.stop_token not in added and tail.rstrip().endswith(added[-1]):
+                tokens.append(added[-1])
+        return self.tokenizer.convert_tokens_to_ids(tokens)
+
+    @cached_property
+    def turn_endings(self) -> tuple[str, ...]:
+        """`stop_token_ids` as text."""
+        return tuple(self.tokenizer.convert_ids_to_tokens(self.stop_token_ids))
+
+    @cached_property
+    def shared_endings(self) -> tuple[str, ...]:
+        """The endings after which a turn always shares its token sequence with the later turns, if the texts agree."""
+        return self.turn_endings if self._stop_after_call else self.turn_endings[:1]
+
+    @cached_property
+    def start_token_id(self) -> int | None:
+        """The token that opens a sequence and appears nowhere else.
+
+        It is None for SmolLM2, whose `bos_token` opens every turn.
+        """
+        repeats = self._ids(self._try([USER, ANSWER, USER, ANSWER])).count(self.tokenizer.bos_token_id) > 1
+        return None if repeats else self.tokenizer.bos_token_id
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """The tokenizer's added tokens that the template writes, such as <|im_start|>."""
+        reasoned = self.reasoning.place(ANSWER | {"reasoning_content": REASONING})
+        texts = [self._try(messages) for messages in ([USER, ANSWER], [SYSTEM, USER, ANSWER], [USER, reasoned])]
+        texts += [self._try([USER], prompt=True), self._try([USER, CALLER, RESULT, ANSWER], TOOLS)]
+        return sorted(self.added_ids.intersection(self._ids("".join(texts))))
+
+    @cached_property
+    def renders_results(self) -> bool:
+        return RESULT["content"] in self._try([USER, CALLER, RESULT, ANSWER], TOOLS)
+
+    @cached_property
+    def renders_tools(self) -> bool:
+        return "marker_purpose" in self._try([USER], TOOLS, prompt=True)
+
+    @cached_property
+    def renders_system(self) -> bool:
+        return SYSTEM["content"] in self._try([SYSTEM, USER], prompt=True)
+
+    @cached_property
+    def header(self) -> Header:
+        in_prompt = self._try([USER], prompt=True).rpartition(USER["content"])[2]
+        in_turn = self._try([USER, ANSWER]).rpartition(USER["content"])[2].partition(ANSWER["content"])[0]
+        shared = shared_start(in_prompt, in_turn)
+        return Header(in_prompt[shared:], in_turn[shared:], len(in_turn))
+
+    def missing_stop(self, messages: Sequence[Message]) -> str:
+        """The stop token to add to a rendered turn, if the template only writes it when the next message begins.
+
+        `messages` is the assistant's turn, followed by the next message if there is one.
+        """
+        awaits_result = "tool_calls" in messages[0] or messages[-1]["role"] == "tool"
+        return self._stop_after_call if awaits_result else self._stop_after_answer
+
+    def unwrap_result(self, content: str) -> str:
+        """A tool result without the tags that the template is going to write around it, such as <tool_response>."""
+        opener, closer = self._result_tags
+        stripped = content.strip()
+        if opener and stripped.startswith(opener) and stripped.endswith(closer):
+            return stripped[len(opener) : -len(closer)].strip("\n")
+        return content
+
+    @cached_property
+    def _result_tags(self) -> tuple[str, str]:
+        text = self._try([USER, CALLER, RESULT, ANSWER], TOOLS)
+        tags = re.search(rf"({TAG})\s*{RESULT['content']}\s*({TAG})", text)
+        return (tags[1], tags[2]) if tags else ("", "")
+
+    def _check_kwargs(self) -> None:
+        reserved = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
+        words = set(re.findall(r"\w+", str(self.tokenizer.chat_template)))
+        for key in self.kwargs:
+            if key in reserved - {"documents"}:
+                raise UserError(f'--chat_template_kwargs: Ladle sets "{key}" itself for each example. Remove it.')
+            if key not in words:
+                raise UserError(f'--chat_template_kwargs: the {self.name} never reads "{key}". Remove it.')
+
+    def _text_after_answer(self) -> str:
+        """What the template writes after the last answer. A template that cannot render an answer is refused."""
+        try:
+            text = self._apply([USER, ANSWER])
+        except RecordError as error:
+            raise UserError(f"A question and its answer cannot be rendered: {error}.") from None
+        if USER["content"] not in text or ANSWER["content"] not in text:
+            raise UserError(f"The {self.name} leaves out the messages. Pass a Jinja template with --chat_template.")
+        return text.rpartition(ANSWER["content"])[2]
+
+    def _find_stop(self, tail: str) -> tuple[str, str]:
+        """The token that ends an answer, if any, and the text that the template writes after that token."""
+        between_turns = self._try([USER, ANSWER, USER], prompt=True).partition(ANSWER["content"])[2]
+        added = self._added_tokens(tail)
+        if not added:
+            if unknown := re.search(r"<[^<>\s]+>", tail):
+                raise UserError(
+                    f"The {self.name} ends a turn with {unknown[0]}, which is not one of this model's "
+                    f"tokens, so the model would not learn to stop. Use --chat_template {_DEFAULT_TEMPLATE}, or a "
+                    "template that ends turns with eos_token."
+                )
+            return self._find_next_role_stop(tail, between_turns), ""
+        # Some templates add eos_token after the last turn only. There it ends the whole text, not the turn.
+        eos = self.tokenizer.eos_token
+        if eos in added and eos in between_turns:
+            return eos, tail.partition(eos)[2]
+        # A token that also stands between the reasoning and the answer would stop generation too early.
+        reasoned = self._try([USER, self.reasoning.place(ANSWER | {"reasoning_content": REASONING})])
+        inside_turn = reasoned.partition(REASONING)[2].partition(ANSWER["content"])[0]
+        stop = next((token for token in added if token not in inside_turn), added[0])
+        return stop, tail.partition(stop)[2]
+
+    def _find_next_role_stop(self, tail: str, between_turns: str) -> str:
+        """GLM's templates write nothing after a turn: the model stops by writing <|user|> or <|observation|>."""
+
+        def opening_of_next(alone: str, continued: str) -> str:
+            rest = continued[len(alone) :] if continued.startswith(alone) else ""
+            token = next(iter(self._added_tokens(rest)), "")
+            return "".join(rest.partition(token)[:2]) if token and rest.lstrip().startswith(token) else ""
+
+        self._stop_after_answer = opening_of_next(tail, between_turns)
+        if self._stop_after_answer:
+            call = self._try([USER, CALLER], TOOLS).rpartition("marker_argument")[2]
+            answered = self._try([USER, CALLER, RESULT], TOOLS).rpartition("marker_argument")[2]
+            self._stop_after_call = opening_of_next(call, answered) or self._stop_after_answer
+        return self._stop_after_answer.lstrip()
+
+    def _choose_call_form(self) -> bool:
+        """Finds the form of tool call that this template expects, and returns whether there is one.
+
+        Some templates want the arguments as an object and others as a JSON string. Given the wrong form, they
+        fail, quote the JSON a second time, or print a Python dict.
+        """
+        for self._arguments_as_text in (False, True):
+            for self._content_as_null in (False, True):
+                text = self._try([USER, CALLER], TOOLS)
+                if "marker_argument" in text and not re.search(r"""{'query': 'marker|\\"marker_argument""", text):
+                    return True
+        return False
+
+    def _adapt(self, message: Message) -> Message:
+        if message["role"] == "assistant":
+            return self._in_call_form(self.reasoning.place(message))
+        if message["role"] == "tool" and isinstance(message.get("content"), str):
+            return message | {"content": self.unwrap_result(message["content"])}
+        return message
+
+    def _in_call_form(self, message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        if self._content_as_null and not message["content"]:
+            message = message | {"content": None}
+        if self._arguments_as_text:
+            message = message | {"tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
+        return message
+
+    def _apply(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.kwargs
@@ -88,93 +263,20 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RecordError(f"the {self.name} fails on it: {error}") from None
 
-    @property
-    def stop_token_id(self) -> int | None:
-        return self.tokenizer.convert_tokens_to_ids(self.stop_token) if self.stop_token else None
-
-    @cached_property
-    def start_token_id(self) -> int | None:
-        """The token that only opens a sequence. SmolLM2's `bos_token` opens every turn, so it is not one."""
-        repeats = self._ids(self._try([_USER, _ANSWER, _USER, _ANSWER])).count(self.tokenizer.bos_token_id) > 1
-        return None if repeats else self.tokenizer.bos_token_id
-
-    @cached_property
-    def token_ids(self) -> list[int]:
-        """The added tokens that the template writes."""
-        texts = [self._try(messages) for messages in ([_USER, _ANSWER], [_SYSTEM, _USER, _ANSWER])]
-        texts.append(self._try([_USER, _CALLER, _RESULT, _ANSWER], _TOOLS))
-        return sorted(self.added_ids.intersection(self._ids("".join(texts))))
-
-    @cached_property
-    def renders_results(self) -> bool:
-        return "marker_result" in self._try([_USER, _CALLER, _RESULT, _ANSWER], _TOOLS)
-
-    @cached_property
-    def renders_tools(self) -> bool:
-        return "marker_purpose" in self._try([_USER, _ANSWER], _TOOLS)
-
-    @cached_property
-    def renders_system(self) -> bool:
-        return _SYSTEM["content"] in self._try([_SYSTEM, _USER, _ANSWER])
-
-    def _check_kwargs(self) -> None:
-        reserved = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
-        words = set(re.findall(r"\w+", str(self.tokenizer.chat_template)))
-        for key in self.kwargs:
-            if key in reserved - {"documents"}:
-                raise UserError(f'--chat_template_kwargs: "{key}" is set for each example. Remove it.')
-            if key not in words:
-                raise UserError(f'--chat_template_kwargs: the {self.name} never reads "{key}". Remove it.')
-
-    def _find_stop(self) -> tuple[str, str]:
-        """The token that ends an assistant turn, if any, and the text that follows it."""
-        try:
-            text = self.render([_USER, _ANSWER])
-        except RecordError as error:
-            raise UserError(f"A question and its answer cannot be rendered: {error}.") from None
-        if _USER["content"] not in text or _ANSWER["content"] not in text:
-            raise UserError(f"The {self.name} leaves out the messages. Pass a Jinja chat template.")
-        tail = text.rpartition(_ANSWER["content"])[2]
-        added = [self.tokenizer.convert_ids_to_tokens(id_) for id_ in self._ids(tail) if id_ in self.added_ids]
-        added = [token for token in added if token.strip() and token in tail]
-        if not added:
-            if unknown := re.search(r"<[^<>\s]+>", tail):
-                raise UserError(
-                    f"The {self.name} ends a turn with {unknown[0]}, which is not one of this model's "
-                    f"tokens, so it would not learn to stop. Use --chat_template {_DEFAULT_TEMPLATE}, or a "
-                    "template that ends turns with eos_token."
-                )
-            return "", ""
-        # Some templates add eos_token after the last turn only. That ends the text, not the turn.
-        between_turns = self._try([_USER, _ANSWER, _USER], prompt=True).partition(_ANSWER["content"])[2]
-        eos = self.tokenizer.eos_token
-        stop = eos if eos in added and eos in between_turns else added[0]
-        return stop, tail.partition(stop)[2]
-
-    def _choose_call_form(self) -> bool:
-        """Finds a form of tool call whose arguments come out once as JSON, not quoted again or as Python."""
-        for self._arguments_as_text in (False, True):
-            for self._content_as_null in (False, True):
-                text = self._try([_USER, _CALLER], _TOOLS)
-                if "marker_argument" in text and not re.search(r"""{'query': 'marker|\\"marker_argument""", text):
-                    return True
-        return False
-
-    def _in_call_form(self, message: Message) -> Message:
-        if self._content_as_null and not message["content"]:
-            message = message | {"content": None}
-        if self._arguments_as_text:
-            message = message | {"tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
-        return message
-
     def _try(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
+        """Renders made-up messages. A template that rejects them gives an empty string."""
         try:
-            return self.render(messages, tools, prompt)
+            return self._apply([self._in_call_form(message) for message in messages], tools, prompt)
         except RecordError:
             return ""
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def _added_tokens(self, text: str) -> list[str]:
+        """The tokenizer's added tokens in `text`, in order, without those that are only whitespace."""
+        added = [self.tokenizer.convert_ids_to_tokens(id_) for id_ in self._ids(text) if id_ in self.added_ids]
+        return [token for token in added if token.strip() and token in text]
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +285,7 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_template(source: str) -> str | dict[str, str]:
-    """What `--chat_template` names. A model may have several templates, by name."""
+    """The Jinja text that `--chat_template` names. For a model with several named templates, a dict of them."""
     path = Path(source).expanduser()
     if source in BUILTIN_TEMPLATES:
         return read_text(BUILTIN_TEMPLATES[source])
@@ -193,7 +295,7 @@ def read_template(source: str) -> str | dict[str, str]:
         config = read_json(path)
         template = config.get("chat_template") if isinstance(config, dict) else None
         if not isinstance(template, str):
-            raise UserError(f'--chat_template {source}: has no "chat_template" string.')
+            raise UserError(f'--chat_template {source}: this JSON file has no "chat_template" string.')
         return template
     choices = f"Give a Jinja file, a model's name or folder, or one of {', '.join(BUILTIN_TEMPLATES)}."
     is_hub_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and path.suffix not in (".jinja", ".j2", ".json")
@@ -207,11 +309,12 @@ def read_template(source: str) -> str | dict[str, str]:
 def _template_of_model(name: str) -> str | dict[str, str] | None:
     from transformers import AutoTokenizer
 
-    for offline in (True, False):  # The cache first: without a network, asking the Hub takes minutes to fail.
+    # Try the local cache first. Without a network, a request to the Hub takes minutes to fail.
+    for offline in (True, False):
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False)
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
         else:
             return tokenizer.chat_template
-    raise UserError(f"--chat_template {name}: is no file, and cannot be loaded as a model: {cause}")
+    raise UserError(f"--chat_template {name}: there is no such file, and it cannot be loaded as a model: {cause}")
