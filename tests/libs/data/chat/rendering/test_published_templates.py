@@ -188,7 +188,7 @@ def outcomes(name):
         ("qwen3", list(CONVERSATIONS)),
         ("glm4_7", list(CONVERSATIONS)),
         ("deepseek_r1_distill", ["reasoning"]),
-        ("deepseekv3_v5", ["several turns", "parallel calls"]),
+        ("deepseekv3_v5", ["several turns", "two system messages"]),
         ("gemma4_v10", ["several turns", "parallel calls"]),
         ("gptoss", ["several turns", "reasoning", "one call"]),
         ("llama3_1", ["many turns", "one call"]),
