@@ -3,7 +3,8 @@
 #
 #   sbatch --nodes 4 docs/train.sbatch recipes/picotron_tp/train.py runs/llama --config llama3_8b --train_path ...
 #
-# The second argument is the run's folder, which every node must see. slurm.md explains the rest.
+# The arguments are the training script, the run's folder (on a file system that every node sees) and the script's
+# flags. Ladle's docs/slurm.md explains the rest.
 #SBATCH --job-name=ladle
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
@@ -16,23 +17,24 @@
 set -u
 script=${1:?give the training script} run=${2:?give the run folder}
 shift 2
+python=${PYTHON:-.venv/bin/python}
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 export WORLD_SIZE=$SLURM_NTASKS LOCAL_WORLD_SIZE=$SLURM_NTASKS_PER_NODE
 export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 
-# Slurm sends this shell SIGTERM when it ends the job itself. Outlive the ranks, which are saving.
+# When Slurm ends the job, it sends SIGTERM to this shell too. Catch it, and keep waiting while the ranks save.
 ended_by_slurm=false
 trap 'ended_by_slurm=true' TERM
 
-# One task for each GPU, with no torchrun in between: signals reach the ranks, and nothing cuts a save short.
+# Start one task per GPU, without torchrun, which would kill the ranks 30 seconds into a save.
 srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' rank \
-    "${PYTHON:-.venv/bin/python}" "$script" --output_dir "$run" "$@"
+    "$python" "$script" --output_dir "$run" "$@"
 status=$?
 
-# Ranks that were asked to stop save and exit with 0. A failure is not retried: it would only fail again.
+# Ranks that were asked to stop save and exit with 0, so requeue the job. An error is not retried: it would recur.
 if [ $status -eq 0 ] && [ ! -e "$run/finished" ] && ! $ended_by_slurm; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

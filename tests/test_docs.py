@@ -52,12 +52,16 @@ def test_the_guarantees_say_which_tests_are_slow_or_need_a_gpu():
         assert marks_by_test(ROOT / file).get(name) == {label.lower()} - {""}, f"{file}::{name}"
 
 
-@every_page
-def test_every_relative_link_resolves(page):
+def broken_links(page):
     broken = []
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
             broken.append(link)
-    assert not broken
+    return broken
+
+
+@every_page
+def test_every_relative_link_resolves(page):
+    assert not broken_links(page)

@@ -14,10 +14,12 @@ from pathlib import Path
 import pytest
 
 from tests.launch import ROOT, Result, read_metrics
+from tests.test_docs import broken_links
 from tests.tiny_models import save_tiny_model
 
 pytestmark = pytest.mark.slow
 
+WHERE_IS_LADLE = "import libs.errors; print(libs.errors.__file__)"
 RECIPES = sorted(file.parent.name for file in ROOT.glob("recipes/*/train.py"))
 SHORT = ("--train_steps", 2, "--seq_len", 64, "--global_batch_size", 2, "--device", "cpu", "--dtype", "float32")
 
@@ -48,12 +50,14 @@ class Installation:
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
-    """A repository of the work tree as it is now."""
+    """A repository of the work tree as it is now, with one more library."""
     clone = tmp_path_factory.mktemp("clone")
     for name in call("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=ROOT).ok().stdout.split("\0"):
         if (ROOT / name).is_file():
             (clone / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(ROOT / name, clone / name)
+    (clone / "libs/later").mkdir()  # A library that pyproject.toml has never heard of.
+    (clone / "libs/later/__init__.py").write_text("def double(number: int) -> int:\n    return 2 * number\n")
     author = ("-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false")
     for words in (["init"], ["add", "."], [*author, "commit", "-m", "Everything"]):
         call("git", *words, cwd=clone).ok()
@@ -74,13 +78,21 @@ def from_git(clone, tmp_path_factory):
     return Installation(tmp_path_factory.mktemp("git"), f"ladle @ git+{url}")
 
 
+@pytest.fixture(scope="module")
+def editable(clone, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("editable")
+    shutil.copytree(clone, folder / "checkout", ignore=shutil.ignore_patterns(".git"))
+    return Installation(folder, f"--editable={folder / 'checkout'}")
+
+
 @pytest.mark.parametrize("kind", ["from_wheel", "from_git"])
 def test_every_file_of_the_libraries_and_the_recipes_is_installed(kind, clone, request):
     installed = request.getfixturevalue(kind)
     assert files_of(installed.packages / "libs") == files_of(clone / "libs") >= {Path("py.typed")}
     assert files_of(installed.packages / "ladle_recipes") == files_of(clone / "recipes")
+    assert files_of(installed.packages / "ladle_docs") == files_of(clone / "docs")
     assert set(RECIPES) <= set(installed.ladle("list").ok().stdout.splitlines())
-    used = call(installed.bin / "python", "-c", "import libs; print(libs.__file__)", cwd=installed.folder).ok()
+    used = call(installed.bin / "python", "-c", WHERE_IS_LADLE, cwd=installed.folder).ok()
     assert Path(used.stdout.strip()).is_relative_to(installed.packages)
 
 
@@ -105,12 +117,42 @@ def test_a_git_install_copies_a_recipe_trains_it_on_two_ranks_and_reports(from_g
     assert len(read_metrics(run)) == 2 and run.name in (from_git.folder / "report.html").read_text()
 
 
-def test_an_editable_install_runs_the_checkouts_recipes_from_anywhere(clone, tmp_path):
-    checkout = shutil.copytree(clone, tmp_path / "checkout", ignore=shutil.ignore_patterns(".git"))
-    installed = Installation(tmp_path, f"--editable={checkout}")
+def test_an_editable_install_runs_the_checkouts_recipes_from_anywhere(editable):
+    checkout = editable.folder / "checkout"
     (checkout / "recipes/later").mkdir()
-    (checkout / "recipes/later/train.py").write_text("import libs; print(libs.__file__)")
-    assert installed.ladle("run", "later").ok().stdout == f"{checkout}/libs/__init__.py\n"
+    (checkout / "recipes/later/train.py").write_text(WHERE_IS_LADLE)
+    assert editable.ladle("run", "later").ok().stdout == f"{checkout}/libs/errors.py\n"
+
+
+@pytest.mark.parametrize("kind", ["from_wheel", "editable"])
+def test_a_users_own_libs_folder_imports_beside_ladles(kind, request, tmp_path):
+    installed = request.getfixturevalue(kind)
+    script = "from libs.mine import NUMBER; from libs.later import double; print(double(NUMBER))"
+    files = {"libs/mine.py": "NUMBER = 1", "recipes/shared/train.py": script}
+    files |= {"alone/libs/mine.py": "NUMBER = 2", "alone/train.py": script}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    python, ladle = installed.bin / "python", installed.bin / "ladle"
+    assert call(python, "-c", script, cwd=tmp_path).ok().stdout == "2\n"
+    assert call(ladle, "run", "shared", cwd=tmp_path).ok().stdout == "2\n"
+    assert call(python, "alone/train.py", cwd=tmp_path).ok().stdout == "4\n"
+    assert call(ladle, "run", "alone", cwd=tmp_path).ok().stdout == "4\n"
+
+
+def test_a_type_checker_reads_the_annotations_of_a_wheel(from_wheel, tmp_path):
+    (tmp_path / "use.py").write_text("from libs.later import double\ndouble('text')\n")
+    checked = call(
+        sys.executable, "-m", "mypy", "--python-executable", from_wheel.bin / "python", "use.py", cwd=tmp_path
+    )
+    assert 'expected "int"' in checked.stdout and "Found 1 error" in checked.stdout
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_copy_from_a_wheel_has_working_links_and_a_slurm_script(from_wheel, recipe, tmp_path):
+    from_wheel.ladle("new", tmp_path, "--template", recipe).ok()
+    assert (tmp_path / "README.md").is_file() and not any(map(broken_links, tmp_path.rglob("*.md")))
+    assert str(from_wheel.bin / "python") in (tmp_path / "train.sbatch").read_text()
 
 
 def test_make_run_finds_a_plain_copy(clone, tmp_path):

@@ -1,4 +1,4 @@
-"""Finding recipes and copying them. Nothing registers a recipe: a folder with a train.py is one."""
+"""Finding recipes and copying them. Any folder with a train.py is a recipe; there is no registry."""
 
 import ast
 import difflib
@@ -8,14 +8,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from libs.cli.copied_docs import adapt_readme, add_slurm_script
 from libs.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[2]
 """The folder that holds `libs`: a checkout, or site-packages."""
 
-# A wheel carries recipes/ under a name that no other distribution is likely to take.
-_INSTALLED = ROOT / "ladle_recipes"
-IN_CHECKOUT = not _INSTALLED.is_dir()
+# A wheel installs recipes/ and docs/ under names that no other distribution is likely to use.
+IN_CHECKOUT = not (ROOT / "ladle_recipes").is_dir()
+_RECIPES = ROOT / ("recipes" if IN_CHECKOUT else "ladle_recipes")
+_DOCS = ROOT / ("docs" if IN_CHECKOUT else "ladle_docs")
 
 _MAIN_GUARD = re.compile(rb"""^if __name__ == ["']__main__["']""", re.MULTILINE)
 
@@ -39,7 +41,7 @@ class Recipe:
 
     @property
     def scripts(self) -> list[str]:
-        """The files that do something when run, train first."""
+        """The names of the files that have an `if __name__ == "__main__"` block, with train first."""
         names = sorted(file.stem for file in self.folder.glob("*.py") if _MAIN_GUARD.search(file.read_bytes()))
         return ["train", *(name for name in names if name != "train")]
 
@@ -51,8 +53,8 @@ class Recipe:
 
 
 def named_recipes() -> dict[str, Recipe]:
-    """Those that come with Ladle, and those under ./recipes, which win."""
-    parents = (ROOT / "recipes" if IN_CHECKOUT else _INSTALLED, Path("recipes"))
+    """Ladle's recipes and those under ./recipes. If both have one of the same name, the one in ./recipes is used."""
+    parents = (_RECIPES, Path("recipes"))
     found = {file.parent.name: Recipe(file.parent) for parent in parents for file in parent.glob("*/train.py")}
     return dict(sorted(found.items()))
 
@@ -69,7 +71,7 @@ def find_recipe(name_or_folder: str) -> Recipe:
 
 
 def copy_recipe(template: Recipe, target: Path) -> None:
-    """What `cp -r` does, less the caches and runs. The copy is writable even if the installation is not."""
+    """Copies a recipe without its caches and runs, and adds a Slurm script and the docs that its README links to."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already exists and is not an empty folder. Name a new one.")
     if template.folder.resolve() in target.resolve().parents:
@@ -78,7 +80,10 @@ def copy_recipe(template: Recipe, target: Path) -> None:
         relative = file.relative_to(template.folder)
         if file.is_file() and not any(_is_clutter(part) for part in relative.parts):
             (target / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target / relative)
+            shutil.copyfile(file, target / relative)  # Without its mode, since an installation may be read-only.
+    add_slurm_script(_DOCS, target)
+    if template.folder.resolve().parent == _RECIPES:
+        adapt_readme(template.folder.resolve().name, _DOCS, target)
 
 
 def _is_clutter(name: str) -> bool:

@@ -42,7 +42,8 @@ def test_a_folder_under_recipes_is_found_by_name_even_while_it_does_not_parse(tm
 @pytest.mark.parametrize("name", RECIPES)
 def test_new_copies_every_file_and_the_copy_wins_over_its_namesake(tmp_path, name):
     main(["new", name, "--template", name])
-    assert files_of(tmp_path / name) == files_of(ROOT / "recipes" / name)
+    original = {file: content for file, content in files_of(ROOT / "recipes" / name).items() if file.suffix != ".md"}
+    assert files_of(tmp_path / name).items() >= original.items()
     assert find_recipe(name).folder.resolve() == tmp_path / name
 
 
