@@ -4,6 +4,7 @@ The flags that every recipe shares, such as --learning_rate, are inherited from 
 """
 
 import math
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -14,6 +15,8 @@ from model import GPTConfig
 from original_flags import CS336Flags, LightGPTFlags
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
+
+_GPT2_VOCAB_SIZE = 50_257
 
 
 class Settings(TrainSettings):
@@ -142,6 +145,16 @@ class Settings(TrainSettings):
             names = ("fineweb_dir", "fineweb_test_documents", "fineweb_workers")
             unused |= dict.fromkeys(names, "it is for --fineweb_subset")
         return unused
+
+    @property
+    def text_tokenizer(self) -> str:
+        """The tokenizer for text when --tokenizer is not given: GPT-2's for a GPT-2 with room for its ids, or bytes."""
+        if self.architecture != "gpt2" or (self.vocab_size or 0) < _GPT2_VOCAB_SIZE:
+            return "bytes"
+        run = Path(self.output_dir or "").expanduser()
+        if self.output_dir and any(run.glob("checkpoints/step-*")) and (run / "tokenizer").is_dir():
+            return str(run)  # A run that is being continued keeps the tokenizer that it began with.
+        return "r50k_base"
 
     @property
     def sharding(self) -> Sharding:

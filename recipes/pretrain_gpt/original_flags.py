@@ -117,8 +117,8 @@ class LightGPTFlags(OriginalFlags):
     def translate(self, world_size: int) -> dict[str, Any]:
         global_batch_size = self.batch_size * self.gradient_accumulation_steps
         epoch = max(1, self.samples_per_epoch // global_batch_size)
-        file = Path(self.checkpoint_path)
-        folder = Path(self.output_dir or file.with_name(f"{file.stem}-run"))
+        file = Path(self.checkpoint_path).expanduser()
+        folder = Path(self.output_dir or file.with_name(f"{file.stem}-run")).expanduser()
         values = super().translate(world_size) | {
             "output_dir": str(folder),
             "fineweb_subset": self.dataset_subset or "all",

@@ -1,5 +1,6 @@
 # A Llama of 1.6 million parameters on the built-in text, as bytes. It needs no network and no GPU.
-# Its 12 heads, 4 layers, 96 positions and 12 rows divide by every size up to 4 on every axis.
+# With 12 heads, 4 layers, 96 positions and a batch of 12, each of --tp_size, --pp_size, --cp_size and --dp_size
+# can be anything from 1 to 4.
 original_flags: tutorial
 
 seq_len: 96

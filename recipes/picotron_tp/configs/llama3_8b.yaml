@@ -1,6 +1,7 @@
-# Llama 3.1 8B from random weights, on nodes of eight 80 GB GPUs: 4 million tokens a step.
-# The sizes are written out, so that --dry_run needs no access to the gated repository. To train, add
-# --train_path and --tokenizer; or --model_name meta-llama/Llama-3.1-8B --pretrained, which replaces these sizes.
+# Llama 3.1 8B from random weights, on nodes of eight 80 GB GPUs: 4 million tokens per step.
+# The sizes are written out here, so that --dry_run needs no access to Meta's gated repository.
+# To train from random weights, add --train_path and --tokenizer. To continue from Meta's weights instead, add
+# --train_path and --model_name meta-llama/Llama-3.1-8B --pretrained. That model's config then replaces these sizes.
 original_flags: tutorial
 
 architecture:

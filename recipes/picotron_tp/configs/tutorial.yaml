@@ -1,4 +1,4 @@
-# The Picotron tutorial script's defaults. It fetches the model's config and tokenizer, not its weights.
+# The Picotron tutorial script's defaults. This downloads the model's config and tokenizer, but not its weights.
 original_flags: tutorial
 
 model_name: HuggingFaceTB/SmolLM-360M-Instruct
@@ -11,7 +11,7 @@ micro_batch_size: 1
 gradient_accumulation_steps: 1
 pp_engine: afab
 
-# torch's AdamW as it comes, with no schedule and no clipping.
+# The defaults of torch's AdamW, with no schedule and no clipping.
 learning_rate: 3e-4
 lr_scheduler: constant
 adam_beta1: 0.9
@@ -19,5 +19,5 @@ adam_beta2: 0.999
 weight_decay: 0.01
 grad_clip: 0
 
-# The script takes one step on random tokens. This trains on the built-in text, or on --train_path.
+# The tutorial takes one step on random tokens. This preset trains on the built-in text, or on --train_path.
 train_steps: 10

@@ -1,4 +1,5 @@
-# Stanford CS336's train.py: add its command line as it is. CS336Flags in config.py translates the flags that differ.
+# The defaults of Stanford CS336's train.py. Add --config cs336 to that script's command line, and change nothing else.
+# CS336Flags in original_flags.py translates the flags that differ from Ladle's.
 original_flags: cs336
 architecture: cs336
 random_windows: true

@@ -1,4 +1,4 @@
-# A small model that learns something of its text in about a minute on two CPU cores.
+# A small model for a first run. It trains in about a minute on two CPU cores, and needs no network.
 architecture: modern
 num_layers: 3
 d_model: 96

@@ -1,5 +1,6 @@
-# GPT-2's smallest model (124M) with GPT-3's optimizer settings: half a million tokens a step, 10 billion in all.
-# The tokenizer is r50k_base. With --vocab_size, as for a headerless file, there is none unless you name one.
+# GPT-2's smallest model (124M) with GPT-3's optimizer settings: half a million tokens per step, 10 billion in all.
+# Text is tokenized with r50k_base, GPT-2's tokenizer, also when --vocab_size pads the vocabulary (to 50304, say).
+# A token file with no header needs only --vocab_size, and no tokenizer.
 architecture: gpt2
 num_layers: 12
 d_model: 768
@@ -7,7 +8,7 @@ seq_len: 1024
 val_fraction: 0.005
 
 global_batch_size: 512
-micro_batch_size: 16  # An 80 GB card takes 64. Add --compile on a GPU.
+micro_batch_size: 16  # 64 fits on an 80 GB GPU. Add --compile on a GPU.
 train_steps: 19073
 learning_rate: 6.0e-4
 lr_scheduler: cosine

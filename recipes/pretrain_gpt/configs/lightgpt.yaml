@@ -1,4 +1,5 @@
-# LightGPT's pretrain.py: add its command line as it is. LightGPTFlags in config.py translates the flags that differ.
+# The defaults of LightGPT's pretrain.py. Add --config lightgpt to that script's command line, and change nothing else.
+# LightGPTFlags in original_flags.py translates the flags that differ from Ladle's.
 original_flags: lightgpt
 architecture: lightgpt
 random_windows: true

@@ -1,4 +1,5 @@
-# Qwen3's dense architecture with Muon, for one pass over the data. --depth sizes it: 12 is GPT-2 124M's shape.
+# Qwen3's dense architecture with Muon, for one epoch over your data.
+# --depth N sets the size: N layers of width 64 × N. A depth of 12 gives the shape of GPT-2 124M.
 architecture: modern
 depth: 12
 seq_len: 1024

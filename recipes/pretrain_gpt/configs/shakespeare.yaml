@@ -1,12 +1,12 @@
-# Tiny Shakespeare by bytes, tuned to pass a held-out loss of 1.88 as soon as a CPU can.
-# Give the text as --train_path; its last tenth is held out.
+# A byte-level model of Tiny Shakespeare, tuned to reach a validation loss of 1.88 in the least CPU time.
+# Give the text as --train_path. Its last tenth is held out for validation.
 architecture: modern
 num_layers: 1
 d_model: 64
 num_heads: 4
 num_kv_heads: 1
 tie_embeddings: false
-rope_theta: 50  # Suits so short a context.
+rope_theta: 50  # A small base suits a context of only 64 tokens.
 seq_len: 64
 tokenizer: bytes
 val_fraction: 0.1
