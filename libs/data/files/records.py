@@ -1,49 +1,59 @@
-"""Records, streamed from JSON Lines, JSON arrays, CSV or Parquet, each with the place that it came from."""
+"""Streams records from JSON, CSV, Excel, Parquet and Arrow files, each with the file and line that it came from."""
 
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
+from libs.data.files.arrow import arrow_rows, parquet_rows
+from libs.data.files.excel import is_workbook, sheet_rows
+from libs.data.files.file_types import (
+    HEAD_BYTES,
+    STARTS_AS_JSON,
+    data_suffix,
+    open_bytes,
+    refuse_known_format,
+    text_encoding,
+)
 from libs.data.files.sources import find_files
-from libs.data.files.tables import table_rows
+from libs.data.files.tables import csv_records, table_records
 from libs.data.files.text_files import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
     describe_json_error,
     encoding_fault,
     nests_too_deeply,
-    open_bytes,
     open_text,
 )
-from libs.errors import UserError
+from libs.errors import UserError, printable
 
 logger = logging.getLogger(__name__)
 
-FileForm = Literal["json", "csv", "parquet", "text"]
-_Parsed = Iterator[tuple[int, dict[str, Any] | str]]
-"""A line number, with the record that starts there or with what is wrong with it."""
+READERS_VERSION = 2
+"""For cache keys. Raise it whenever a reader starts to give different records for the same file."""
 
+FileForm = Literal["json", "csv", "excel", "parquet", "arrow", "text", "binary"]
+_Parsed = Iterator[tuple[int, dict[str, Any] | str]]
+"""Pairs of a line number and either the record that starts on that line or a message that says why it is bad."""
+
+FORM_OF_SUFFIX: dict[str, FileForm] = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
+    **dict.fromkeys([".xlsx", ".xlsm"], "excel"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
+    ".parquet": "parquet",
+}
+# An Arrow file starts with its name. An Arrow stream starts with a marker and the length of its schema.
+_ARROW_MAGIC = re.compile(rb"ARROW1\0\0|\xff{4}...\0[\x04-\x20]\0\0\0", re.DOTALL)
 _BLOCK_CHARS = 2**20
-_PARQUET_ROWS = 256
 _EXAMPLES_KEPT = 3
 _TOO_DEEP = f"is nested over the limit of {MAX_NESTING} levels"
 _TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters"
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV UTF-8 or as text",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it; gzip is read as it is",
-    b"\xfd7zXZ": "compressed with xz. Unpack it; gzip is read as it is",
-    b"BZh91AY": "compressed with bzip2. Unpack it; gzip is read as it is",
-    b"%PDF-": "a PDF. Extract its text first",
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
-}
 
 
 class Record(NamedTuple):
@@ -52,7 +62,7 @@ class Record(NamedTuple):
     data: dict[str, Any]
     file: str
     line: int
-    """Where it starts, from 1. In Parquet, its row."""
+    """The line on which the record starts, counted from 1. For Parquet, Arrow and Excel, the row number."""
 
     @property
     def where(self) -> str:
@@ -61,14 +71,15 @@ class Record(NamedTuple):
 
 @dataclass
 class BadRecords:
-    """A record that cannot be used is refused or, if the user asked, skipped and counted."""
+    """Decides what happens to an unusable record: it raises a UserError or, with `skip`, is skipped and counted."""
 
     skip: bool = False
     count: int = 0
     examples: list[str] = field(default_factory=list)
+    """The messages of the first few skipped records."""
 
     def reject(self, where: str, cause: str) -> None:
-        message = f"{where}: {cause.rstrip('.')}."
+        message = printable(f"{where}: {cause.rstrip('.')}.")
         if not self.skip:
             raise UserError(f"{message} Fix it, or pass --skip_bad_records to train without such records.")
         self.count += 1
@@ -80,21 +91,48 @@ class BadRecords:
             logger.warning("Skipped %d bad record(s), such as:\n  %s", self.count, "\n  ".join(self.examples))
 
 
+class SpelledFloat(float):
+    """A JSON number such as 3.10, which Python would print differently. `spelling` is the text in the file."""
+
+    spelling: str
+
+
 def read_records(files: str | Path | Iterable[Path], bad: BadRecords | None = None) -> Iterator[Record]:
-    """The records of a file, a folder, a glob or a list of files, in order and in flat memory."""
+    """The records of a file, a folder, a glob or a list of files, in order. Memory does not grow with the files.
+
+    Of a folder with train, validation and test splits, only the train split is read. Write "folder@test" or
+    "folder@all" for the others.
+    """
     bad = bad or BadRecords()
     for path in find_files(files) if isinstance(files, str | Path) else files:
         yield from file_records(path, bad)
 
 
-def file_records(path: Path, bad: BadRecords, columns: Sequence[str] = ()) -> Iterator[Record]:
-    """One file's records. `columns`, in lower case, are all that is needed: Parquet skips the rest."""
+def file_records(
+    path: Path, bad: BadRecords, columns: Sequence[str] = (), *, expected: Collection[str] = ()
+) -> Iterator[Record]:
+    """The records of one file.
+
+    `columns` says that only these columns are needed, as plain text, so that Parquet and Arrow can skip the others.
+    `expected` has column names that the user gave, which help to find a table's header. Both are in lower case.
+    """
     form, name = file_form(path), str(path)
+    parsed: _Parsed
     if form == "parquet":
-        parsed = _parquet_rows(path, columns)
-    else:
-        # What is plain text to a reader of documents can only be broken JSON Lines here.
-        parsed = table_rows(path) if form == "csv" else _json_records(path)
+        parsed = parquet_rows(path, columns)
+    elif form == "arrow":
+        parsed = arrow_rows(path, columns)
+    elif form == "excel":
+        parsed = table_records(sheet_rows(path), path, {*columns, *expected}, as_text=bool(columns))
+    elif form == "csv":
+        parsed = csv_records(path, {*columns, *expected}, as_text=bool(columns))
+    elif form == "binary":
+        raise UserError(
+            f"{path}: is a binary file in a format that Ladle does not read. Export the data as JSON Lines, JSON, "
+            "CSV, Excel (.xlsx), Parquet or Arrow."
+        )
+    else:  # The caller wants records, so a file that looks like plain text is read as JSON Lines, and reported as such.
+        parsed = _json_records(path)
     line = 0
     for line, data in parsed:
         if isinstance(data, str):
@@ -106,26 +144,41 @@ def file_records(path: Path, bad: BadRecords, columns: Sequence[str] = ()) -> It
 
 
 def file_form(path: Path) -> FileForm:
-    """By content where that is certain, as JSON Lines often comes in a .txt file; else by name."""
+    """The file's format, from its content if possible (JSON Lines often comes in a .txt file), else its suffix."""
     with open_bytes(path) as file:
-        magic = file.read(32)
-    if magic.startswith(b"PAR1"):
+        head = file.read(HEAD_BYTES)
+    by_suffix = FORM_OF_SUFFIX.get(data_suffix(path), "text")
+    if head.startswith(b"PAR1"):
         return "parquet"
-    for start, what in _UNREADABLE.items():
-        if magic.startswith(start):
-            raise UserError(f"{path}: is {what}.")
-    with open_text(path) as text:
-        head = text.read(4096)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(head):
+    if _ARROW_MAGIC.match(head):
+        return "arrow"
+    if head.startswith(b"PK\x03\x04") and (by_suffix == "excel" or is_workbook(path)):
+        return "excel"
+    refuse_known_format(head, path)
+    encoding = text_encoding(head)
+    if encoding and STARTS_AS_JSON.match(head.decode(encoding, "replace")):
         return "json"
-    return "csv" if suffix in (".csv", ".tsv") else "parquet" if suffix == ".parquet" else "text"
+    return by_suffix if encoding or by_suffix in ("parquet", "arrow", "excel") else "binary"
+
+
+def _parse_float(text: str) -> float:
+    number = float(text)
+    if repr(number) == text:
+        return number
+    spelled = SpelledFloat(number)
+    spelled.spelling = text
+    return spelled
+
+
+# Not strict, so that a string may contain a raw tab or line break.
+_DECODER = json.JSONDecoder(strict=False, parse_float=_parse_float)
 
 
 def _json_records(path: Path) -> _Parsed:
     with open_text(path) as file:
         head = file.read(4096).lstrip()
-    # An indented object opens with a line of its own, or with one that ends in a comma or a bracket.
+    # Records span several lines in an array, and in a pretty-printed object. The first line of such an object is a
+    # lone brace, or ends in a comma or a bracket.
     spans_lines = re.match(r'\[|\{[ \t]*\n|\{.*[,\[{][ \t]*\n\s*("|[ \t]\{)', head)
     with open_text(path) as file:
         yield from _JsonStream(file, path).records() if spans_lines else _json_lines(file)
@@ -139,10 +192,10 @@ def _json_lines(file: IO[str]) -> _Parsed:
             yield line, _TOO_LONG
             while text and not text.endswith("\n"):
                 text = file.readline(_BLOCK_CHARS)
-        # Files joined with `cat` keep their byte-order marks, and lines cut from an array their commas.
+        # Files joined with `cat` have byte-order marks in the middle, and lines copied from an array end in a comma.
         elif text := text.strip().lstrip("\ufeff").removesuffix(","):
             try:
-                yield line, _checked(json.loads(text, strict=False), text)
+                yield line, _checked(_DECODER.decode(text), text)
             except json.JSONDecodeError as error:
                 fault = encoding_fault(text)
                 yield line, fault[1] if fault else f"{describe_json_error(error)} (column {error.colno})"
@@ -153,6 +206,7 @@ def _json_lines(file: IO[str]) -> _Parsed:
 
 
 def _checked(value: Any, text: str) -> dict[str, Any] | str:
+    """`value`, which was parsed from `text`, if it is a usable record. Otherwise a message that says why not."""
     if not isinstance(value, dict):
         return f'a record must be an object such as {{"text": "..."}}, not {text[:40]}'
     if fault := encoding_fault(text):
@@ -165,12 +219,15 @@ def _checked(value: Any, text: str) -> dict[str, Any] | str:
 
 
 class _JsonStream:
-    """The items of an array, or indented objects one after another, without holding the whole file."""
+    """Reads the items of a JSON array, or a series of pretty-printed objects, without holding the whole file.
+
+    Python's `json` module does the parsing; this class feeds it blocks and counts lines. ijson cannot replace it:
+    ijson gives no line numbers, rejects the NaN that pandas writes, and turns half of a surrogate pair into "?".
+    """
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self.file, self.path = file, path
         self.text, self.start, self.line = "", 0, 1
-        self.decoder = json.JSONDecoder(strict=False)
 
     def records(self) -> _Parsed:
         in_array = self._next_char() == "["
@@ -190,9 +247,9 @@ class _JsonStream:
     def _decode(self) -> tuple[Any, int]:
         while True:
             try:
-                value, end = self.decoder.raw_decode(self.text, self.start)
+                value, end = _DECODER.raw_decode(self.text, self.start)
             except json.JSONDecodeError as error:
-                # A string or a word that the block's end cut in two is no error until the file ends there.
+                # The end of the block may have cut a string or a word in two. Read on before calling it an error.
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if not (cut and self._read_more()):
                     fault = encoding_fault(self.text[self.start : error.pos + 1])
@@ -227,20 +284,5 @@ class _JsonStream:
         self.start = position
 
     def _refusal(self, cause: str) -> UserError:
-        # Never skipped: past broken syntax there is no telling where the next record starts.
+        # --skip_bad_records does not apply: after a syntax error, the start of the next record is unknown.
         return UserError(f"{self.path}:{self.line}: {cause}.")
-
-
-def _parquet_rows(path: Path, columns: Sequence[str]) -> _Parsed:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(f"{path}: reading Parquet needs pyarrow. Install it with: pip install pyarrow") from None
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=_BLOCK_CHARS, pre_buffer=False) as table:
-            wanted = [name for name in table.schema_arrow.names if name.strip().lower() in columns]
-            batches = table.iter_batches(_PARQUET_ROWS, columns=wanted or None)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise UserError(f"{path}: is not a whole Parquet file ({error}). Copy it again.") from None

@@ -1,67 +1,57 @@
-"""The one place where a user's bytes become text, and the readers of small JSON and YAML files.
+"""Turns a user's file into text, and reads small JSON and YAML files.
 
-A file may be gzipped, start with a byte-order mark, be UTF-16 or UTF-32, and end its lines in any way. A
-legacy code page is refused, since its bytes do not say which one it is and a wrong guess would train on
-garbage.
+A file may be compressed, start with a byte-order mark, be UTF-16 or UTF-32, and use any line ending. A legacy code
+page such as Windows-1252 is refused: its bytes do not say which code page it is, and a wrong guess would train on
+garbled text.
 """
 
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import yaml
 
-from libs.errors import UserError
+from libs.data.files.file_types import HEAD_BYTES, open_bytes, refuse_known_format, text_encoding
+from libs.errors import UserError, printable
 
 MAX_RECORD_CHARS = 2**26
 """The longest record, and the largest file that is read whole."""
 MAX_NESTING = 64
 MAX_YAML_CHARS = 2**20
 MAX_YAML_VALUES = 100_000
-"""Counted with every alias written out, which is how a few lines of YAML can stand for gigabytes."""
+"""Counted with every alias expanded, because a few lines of nested aliases can expand to gigabytes."""
 
-_GZIP_MAGIC = b"\x1f\x8b\x08"
 _NO_BREAK_SYNTAX = re.compile(r"^[ \xa0]*([\w-]+:[ \xa0]*)?", re.MULTILINE)
 _UNDECODED = re.compile("[\x00\ud800-\udfff]")
 
 
 @contextmanager
-def open_bytes(path: str | Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, unzipped. A failure to read them, then or later, is the user's to fix."""
-    try:
-        with open(path, "rb") as file:
-            zipped = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if zipped else file
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path}: the gzip file is cut short or damaged ({error}). Copy it again.") from None
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror or error}.") from None
+def open_text(path: str | Path, *, keep_line_ends: bool = False) -> Iterator[IO[str]]:
+    """The file as text. Every line end becomes "\\n", unless `keep_line_ends` is set.
 
-
-@contextmanager
-def open_text(path: str | Path) -> Iterator[IO[str]]:
-    """The file as text whose lines end in "\\n". Pass what is read to `encoding_fault`.
-
-    Bytes that are not UTF-8 are kept, as surrogates, so that a reader can name their line or skip it.
+    Bytes that are not valid UTF-8 raise no error here. They are kept as surrogates, so that a reader can name their
+    line or skip it. Check what you read with `encoding_fault` or `require_text`.
     """
     with open_bytes(path) as file:
-        encoding = json.detect_encoding(cast(io.BufferedReader, file).peek(4)[:4])
+        head = file.peek(HEAD_BYTES)[:HEAD_BYTES]
+        encoding = text_encoding(head)
+        if encoding is None:
+            refuse_known_format(head, path)
+            raise UserError(f"{path}: is a binary file, and text is needed here. Check that it is the right file.")
         try:
-            yield io.TextIOWrapper(file, encoding, errors="surrogateescape")
+            yield io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="" if keep_line_ends else None)
         except UnicodeDecodeError as error:
             raise UserError(f"{path}: is not valid {encoding} ({error.reason}). Save it as UTF-8.") from None
 
 
 def encoding_fault(text: str) -> tuple[int, str] | None:
-    """If some of `text` was not text in the file: how many lines into it, and what to tell the user."""
+    """Finds the first NUL or undecodable byte in `text`. Returns (lines before it, message), or None if it is clean."""
     try:
-        # Several times quicker than the search, and all that clean text pays.
+        # This check is several times faster than the search below, and clean text needs nothing more.
         if "\0" not in text and (text.isascii() or text.encode()):
             return None
     except UnicodeEncodeError:
@@ -70,7 +60,7 @@ def encoding_fault(text: str) -> tuple[int, str] | None:
     assert found
     lines = text.count("\n", 0, found.start())
     if found[0] == "\0":
-        return lines, "has a NUL byte, so it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8"
+        return lines, "has a NUL byte, which does not occur in text. The file is binary, or is damaged at this line"
     return lines, (
         f"byte 0x{ord(found[0]) & 0xFF:02x} is not UTF-8: the file's encoding may be Windows-1252 or another "
         'code page. Save it as UTF-8 (in Excel, "CSV UTF-8"), or convert it with iconv'
@@ -78,14 +68,14 @@ def encoding_fault(text: str) -> tuple[int, str] | None:
 
 
 def require_text(text: str, path: str | Path, first_line: int = 1) -> str:
-    """`text`, unless `encoding_fault` finds something in it."""
+    """Returns `text`, or raises a UserError with the line of its first NUL or undecodable byte."""
     if fault := encoding_fault(text):
         raise UserError(f"{path}:{first_line + fault[0]}: {fault[1]}.")
     return text
 
 
 def nests_too_deeply(value: Any) -> bool:
-    """Whether lists and objects lie more than MAX_NESTING deep in `value`."""
+    """Whether `value` nests lists and dicts more than MAX_NESTING levels deep."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
@@ -96,7 +86,7 @@ def nests_too_deeply(value: Any) -> bool:
 
 
 def read_text(path: str | Path, max_chars: int = MAX_RECORD_CHARS) -> str:
-    """The whole of a small file."""
+    """The whole text of a small file. A file longer than `max_chars` is refused."""
     with open_text(path) as file:
         text = file.read(max_chars + 1)
     if len(text) > max_chars:
@@ -105,13 +95,13 @@ def read_text(path: str | Path, max_chars: int = MAX_RECORD_CHARS) -> str:
 
 
 def read_json(path: str | Path) -> Any:
-    """The value in a small JSON file. A key given twice is refused, as either could be the one meant."""
+    """The value in a small JSON file. A key that is given twice with different values is refused."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
             if result.setdefault(key.strip(), value) not in [value]:  # `in` also lets a NaN equal itself.
-                raise UserError(f'{path}: the key "{key}" is given twice. Keep one.')
+                raise UserError(f'{path}: the key "{printable(key)}" is given twice. Keep one.')
         return result
 
     too_deep = UserError(f"{path}: is nested over the limit of {MAX_NESTING} levels.")
@@ -129,7 +119,7 @@ def read_json(path: str | Path) -> Any:
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:
-    """The parser's complaint, or the habit that usually lies behind it."""
+    """A message for `error` that names the likely mistake, such as a trailing comma, where there is a common one."""
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 8]
     if not error.doc.strip():
         cause = "it is empty"
@@ -149,7 +139,7 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
 
 
 class _TypedLoader(yaml.SafeLoader):
-    """YAML 1.1 reads 1e-5 as a string. Nobody means that."""
+    """Reads 1e-5 as a number. PyYAML follows YAML 1.1, which reads it as a string."""
 
 
 _TypedLoader.add_implicit_resolver(
@@ -167,10 +157,10 @@ class _RawLoader(yaml.SafeLoader):
 
 
 def read_yaml(path: str | Path, *, raw: bool = False, dumped: bool = False) -> Any:
-    """The value in a small YAML file; None if it is empty. It runs no code.
+    """The value in a small YAML file; None if the file is empty. Tags that would run code are refused.
 
-    With `raw`, every scalar but null stays the string that was typed, for a caller that knows the types.
-    `dumped` is for a file that PyYAML wrote: there a bare 12e34 is a string, such as a hex id, and never a number.
+    With `raw`, every scalar except null stays the string that was typed, for a caller that converts the types itself.
+    Set `dumped` for a file that PyYAML wrote. There, an unquoted 12e34 is a string (a hex id, say), never a number.
     """
     # Text copied from a web page has no-break spaces where YAML needs plain ones: in indents, and after a key.
     text = _NO_BREAK_SYNTAX.sub(lambda found: found[0].replace("\xa0", " "), read_text(path, MAX_YAML_CHARS))
@@ -198,7 +188,7 @@ def read_yaml(path: str | Path, *, raw: bool = False, dumped: bool = False) -> A
 
 
 def _check_yaml(root: yaml.Node, path: str | Path) -> None:
-    """Walks the document as if its aliases were written out, before anything is built from it."""
+    """Refuses repeated keys, and a document that is too deep or too large once its aliases are expanded."""
     pending, seen = [(root, 0)], 1
     while pending:
         node, depth = pending.pop()
@@ -214,9 +204,9 @@ def _check_yaml(root: yaml.Node, path: str | Path) -> None:
                 if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                     if key.value in keys:
                         line = key.start_mark.line + 1
-                        raise UserError(f'{path}:{line}: the key "{key.value}" is given twice. Keep one.')
+                        raise UserError(f'{path}:{line}: the key "{printable(key.value)}" is given twice. Keep one.')
                     keys.add(key.value)
         seen += len(children)
         if seen > MAX_YAML_VALUES:
-            raise UserError(f"{path}: with its aliases written out, is over the limit of {MAX_YAML_VALUES:,} values.")
+            raise UserError(f"{path}: with its aliases expanded, is over the limit of {MAX_YAML_VALUES:,} values.")
         pending += [(child, depth + 1) for child in children]

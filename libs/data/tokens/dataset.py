@@ -1,7 +1,6 @@
 """From whatever --train_path names to batches. Text is tokenized on first use and kept in the cache."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +19,6 @@ logger = logging.getLogger(__name__)
 
 Paths = str | Path | Sequence[str]
 _Content = Corpus | list[TokenFile]
-
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
 
 
 class TokenData:
@@ -45,7 +42,7 @@ class TokenData:
         trust_remote_code: bool = False,
     ) -> None:
         train_sources = [] if train_path is None else parse_sources(train_path)
-        dev_sources = [] if dev_path is None else parse_sources(dev_path)
+        dev_sources = [] if dev_path is None else parse_sources(dev_path, split="validation")
         if weights_of(dev_sources):
             raise UserError(f"--dev_path {dev_path}: takes no weights, as evaluation reads every window once.")
         dev_sources = [_prepared(one, DEV_FILE) or _prepared(one, TRAIN_FILE) or one for one in dev_sources]
@@ -55,8 +52,6 @@ class TokenData:
             if dev_sources and val_fraction:
                 logger.info("Evaluating on %s, so --val_fraction holds nothing out.", dev_sources[0].name)
         train_sources = [_prepared(source, TRAIN_FILE) or source for source in train_sources]
-        for source in train_sources:
-            _refuse_held_out_files(source)
 
         def content(source: Source) -> _Content:
             if all(map(is_token_file, source.files)):
@@ -123,17 +118,6 @@ def _prepared(source: Source, name: str) -> Source | None:
     if path.is_file() and "source" in TokenFile.open(path).header:
         return replace(source, name=str(path), files=(path,))
     return None
-
-
-def _refuse_held_out_files(source: Source) -> None:
-    """Folders of shards usually hold both splits, and nothing in the loss would show that they were mixed."""
-    held_out = [path for path in source.files if _HELD_OUT_NAME.search(path.name)]
-    for_training = [path for path in source.files if "train" in path.name.lower() and path not in held_out]
-    if held_out and for_training and Path(source.name).expanduser().is_dir():
-        raise UserError(
-            f"{source.name}: holds both {for_training[0].name} and {held_out[0].name}. Name the training files, "
-            f"as in '{for_training[0].parent}/*train*', and give the others as --dev_path."
-        )
 
 
 def _written_by_ladle(contents: list[_Content]) -> list[TokenFile]:

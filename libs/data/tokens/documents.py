@@ -79,7 +79,9 @@ class FileCorpus(Corpus):
         super().__init__(name, text_column, skip_bad_records)
         self.files = files
         if tokenized := next(filter(is_token_file, files), None):
-            raise UserError(f"{tokenized}: is a token file, and text is needed here. Name the text files alone.")
+            raise UserError(
+                f"{tokenized}: is a token file or another binary file, but text is needed here. Name only text files."
+            )
 
     def chars(self) -> int | None:
         packed = any(path.suffix.lower() in (".gz", ".parquet") for path in self.files)

@@ -9,7 +9,6 @@ import hashlib
 import json
 import mmap
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from libs.data.files.records import file_form
+from libs.data.files.file_types import CONTROL_CHARACTERS, is_compressed
+from libs.data.files.records import FORM_OF_SUFFIX, file_form
 from libs.data.files.text_files import open_text
 from libs.errors import UserError, check_format_version
 
@@ -31,26 +31,27 @@ _NPY_MAGIC = b"\x93NUMPY"
 _LLMC = {(20240520).to_bytes(4, "little"): (1, "<u2"), (20240801).to_bytes(4, "little"): (7, "<u4")}
 """llm.c's magic numbers, for GPT-2's and Llama 3's tokens, with each one's version and type."""
 _SAMPLES, _SAMPLE_TOKENS = 256, 4096
-_CONTROL_CHARACTERS = re.compile("[\x00-\x06\x0e-\x19]")
 
 
 def is_token_file(path: Path) -> bool:
     """Whether it holds ids rather than text: by its header, else by its name, else by not looking like text."""
     try:
         with open(path, "rb") as file:
-            start = file.read(len(_MAGIC))
+            start = file.read(16)
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
     suffix = path.suffix.lower()
     if start.startswith((_MAGIC, _NPY_MAGIC, *_LLMC)) or suffix in (".bin", ".npy"):
         return True
-    if suffix in (".txt", ".md", ".gz") or file_form(path) != "text":
+    if suffix in (".txt", ".md", *FORM_OF_SUFFIX) or is_compressed(start):
         return False
+    if (form := file_form(path)) != "text":
+        return form == "binary"
     with open_text(path) as text:
         head = text.read(4096)
     # Small ids, with their zero high bytes, pass for UTF-16. Real UTF-16 starts with a byte-order mark.
-    unmarked_wide = b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return unmarked_wide or len(_CONTROL_CHARACTERS.findall(head)) > len(head) // 100
+    unmarked_wide = b"\0" in start[:8] and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return unmarked_wide or len(CONTROL_CHARACTERS.findall(head)) > len(head) // 100
 
 
 def pack_header(**fields: Any) -> bytes:

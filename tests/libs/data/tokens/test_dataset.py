@@ -247,7 +247,6 @@ def test_a_prepared_folder_brings_its_tokenizer_and_dev_set_wherever_it_moves(tm
 
 def test_data_whose_ids_could_disagree_is_refused(tmp_path):
     tokens, text = raw(tmp_path / "train_0.bin"), tmp_path / "text" / "a.txt"
-    raw(tmp_path / "val_0.bin")
     text.parent.mkdir()
     text.write_text("words")
     for paths, options, cause in [
@@ -255,7 +254,6 @@ def test_data_whose_ids_could_disagree_is_refused(tmp_path):
         ((tokens, text), {"vocab_size": 2000}, "must get the same ids"),
         ((tokens,), {"tokenizer": "bpe", "vocab_size": 2000}, "tokenized already"),
         ((text,), {"vocab_size": 200}, "less than the 257 ids"),
-        ((tmp_path,), {}, "holds both train_0.bin and val_0.bin"),
         ((text, f"{text}:2"), {}, "takes no weights"),
     ]:
         with pytest.raises(UserError, match=cause):
