@@ -113,7 +113,7 @@ class CoverageCheck:
             return RecordError(f"the {name} drops part of the reasoning in message {index + 1}")
         return UserError(
             f"the {name} would drop the reasoning in message {index + 1}, so it could not be trained. Pass a "
-            "--chat_template that renders it, such as chatml, or remove the reasoning from the data."
+            "--chat_template that renders it, such as chatml, or train without it by passing --ignore_keys reasoning."
         )
 
     def _markers(self, shapes: tuple[_Shape, ...], tools: int) -> frozenset[tuple[int, str, int]] | None:
@@ -158,7 +158,7 @@ def _describe(message: Message) -> tuple[_Shape, list[_Piece]]:
     role, texts, calls = message["role"], [message["content"]], message.get("tool_calls", ())
     pieces, form = [], ""
     if role == "assistant":
-        if "reasoning_content" in message:
+        if message.get("reasoning_content", "").strip():
             pieces, form = [_Piece("reasoning", 0, message["reasoning_content"])], "key"
         elif CLOSE_TAG in message["content"]:
             before, reasoning, after = split_inline(message["content"])

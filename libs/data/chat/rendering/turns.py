@@ -158,7 +158,7 @@ def _join_to_prompt(
     prompt = template.render(example.messages[:index], example.tools, prompt=True)
     content = reasoning.place(message)["content"]
     has_inline = CLOSE_TAG in content
-    has_reasoning = "reasoning_content" in message or bool(split_inline(message["content"])[1].strip())
+    has_reasoning = bool((message.get("reasoning_content") or split_inline(message["content"])[1]).strip())
     reasoning_is_off = (has_reasoning or has_inline) and reasoning.is_closed_by(prompt)
     if text.startswith(prompt):
         if has_reasoning and reasoning_is_off:
@@ -200,7 +200,7 @@ def _no_place_for_reasoning(template: ChatTemplate) -> UserError:
     return UserError(
         f"this record has reasoning, but the {template.name} turns reasoning off, so it could not be trained. Turn "
         "it on with --chat_template_kwargs (often enable_thinking=true or thinking=true), pass another "
-        "--chat_template, or remove the reasoning from the data."
+        "--chat_template, or train without the reasoning by passing --ignore_keys reasoning."
     )
 
 
