@@ -11,6 +11,7 @@ from libs.data.files.records import BadRecords, Record, read_records
 from libs.data.files.sources import parse_sources, stamp_files
 from libs.data.files.text_files import read_json, read_text, read_yaml
 from libs.data.forest import Branch, Forest
+from libs.data.groups import Group, GroupBatches, pack_groups
 from libs.data.packing import pack
 from libs.data.tokens.batches import TokenBatches
 from libs.data.tokens.dataset import TokenData
@@ -32,6 +33,8 @@ __all__ = [
     "Corpus",
     "Examples",
     "Forest",
+    "Group",
+    "GroupBatches",
     "HubCorpus",
     "MicroBatch",
     "Record",
@@ -47,6 +50,7 @@ __all__ = [
     "corpora_of",
     "load_tokenizer",
     "pack",
+    "pack_groups",
     "parse_sources",
     "plain_keys",
     "prefetch",

@@ -35,15 +35,19 @@ class Batch:
     """This rank's share of one optimizer step, with the counts of the whole step."""
 
     micro_batches: list[MicroBatch]
-    """Equally many on every rank, since sharded engines communicate in each pass."""
+    """Every rank has equally many, because FSDP2 and ZeRO communicate in each pass."""
     tokens: int
-    """Trained tokens over all ranks: the loss's denominator."""
+    """Trained tokens over all ranks. The engine divides each per-token term of the loss by this."""
     examples: int
-    """Sequences or examples over all ranks."""
+    """Examples (or groups) over all ranks. The engine divides each per-example term of the loss by this."""
     input_tokens: int
     """Tokens over all ranks, trained or not."""
     computed_tokens: int | None = None
-    """Those that the model runs on, where sharing prefixes makes them fewer."""
+    """The tokens that the model really runs on, which are fewer when sequences share prefixes."""
+
+    def to(self, device: torch.device) -> "Batch":
+        """The same batch with its tensors on `device`."""
+        return _call_on_values(self, "to", device, non_blocking=device.type == "cuda")
 
 
 class Batches(Protocol):
@@ -51,7 +55,7 @@ class Batches(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the data does, so that a resumed run can tell."""
+        """A hash of the data. A run refuses to continue on data with another fingerprint."""
 
     def __len__(self) -> int:
         """Steps in one epoch. The last may be short."""
@@ -61,7 +65,7 @@ class Batches(Protocol):
 
 
 def prefetch(batches: Batches, steps: Iterable[int], device: torch.device) -> Iterator[Batch]:
-    """The batches of `steps` on `device`, each read by a thread while earlier ones train."""
+    """The batches of `steps`, on `device`. A thread reads the next two while the current one trains."""
 
     def read(step: int) -> Batch:
         batch = batches[step]
@@ -70,17 +74,14 @@ def prefetch(batches: Batches, steps: Iterable[int], device: torch.device) -> It
         with torch.cuda.device(device):  # Pinning would otherwise open a context on GPU 0 from every rank.
             return _call_on_values(batch, "pin_memory")
 
-    def arrive(future: Future[Batch]) -> Batch:
-        return _call_on_values(future.result(), "to", device, non_blocking=device.type == "cuda")
-
     pending: deque[Future[Batch]] = deque()
     with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as reader:
         for step in steps:
             pending.append(reader.submit(read, step))
             if len(pending) > _STEPS_AHEAD:
-                yield arrive(pending.popleft())
+                yield pending.popleft().result().to(device)
         while pending:
-            yield arrive(pending.popleft())
+            yield pending.popleft().result().to(device)
 
 
 def _call_on_values(batch: Batch, method: str, *args: Any, **kwargs: Any) -> Batch:

@@ -1,15 +1,17 @@
-"""A packed row: a forest of token tries, laid out depth first, so that a shared prefix is computed once.
+"""Several token sequences packed into one row, with the tokens that they start with in common stored once.
 
     sequences   a b c d     input_ids      a b c d e f g
                 a b e       position_ids   0 1 2 3 2 0 1
                 f g         subtree_end    5 5 4 4 5 7 7
 
-Query q sees key k when `k <= q < subtree_end[k]`: its own ancestors, and nothing else. So every token gets
-the hidden state that it would get in its sequence alone. Plain packing is the forest with no branches.
+Sequences that start alike form a prefix tree (a trie), and each sequence is a *branch* of it. A row holds several
+trees, so it is called a *forest*. The trees are laid out depth first. Query q attends to key k when
+`k <= q < subtree_end[k]`, which means that k is an earlier token of q's own sequence. So every token gets the hidden
+state that it would get in its sequence alone. Ordinary packing is the special case in which nothing is shared.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -23,44 +25,68 @@ class Branch(NamedTuple):
 
     ids: np.ndarray
     trained: np.ndarray
-    """Whether each token is in the loss. The first has nothing to be predicted from, so it never is."""
+    """Whether each token is in the loss. The first token has nothing to be predicted from, so it never is."""
     parts: int = 1
-    """How many branches its example has: one for each turn that the template renders differently later."""
+    """The number of branches in this branch's example. A conversation needs several when its chat template renders
+    a turn differently once later turns follow it."""
+
+
+def _no_indices() -> Tensor:
+    return torch.zeros(0, dtype=torch.int64)
 
 
 @dataclass(frozen=True)
 class Forest:
-    """One flat row. Every tensor is int64, so that no mixed-precision wrapper rounds a count."""
+    """One packed row. Every tensor is int64, so that no mixed-precision wrapper rounds a count.
+
+    A *target* is one prediction: a position in the row, and the id that should come next. Branches that share a
+    trained token share its target. The *trained tokens* are listed without that sharing: all of the first branch's,
+    then all of the second's, and so on.
+    """
 
     input_ids: Tensor
     """[tokens]"""
     position_ids: Tensor
-    """[tokens] Depth in the trie."""
+    """[tokens] The token's position in its own sequence."""
     subtree_end: Tensor
-    """[tokens] One past the token's last descendant."""
+    """[tokens] One past the index of the last token that attends to this one."""
     token_counts: Tensor
-    """[tokens] How many branches pass through the token: its weight in any statistic over tokens."""
+    """[tokens] How many branches pass through the token. Weight a statistic over tokens by this."""
     target_positions: Tensor
-    """[targets] The token whose hidden state predicts. Ascending, and repeated at a branch point."""
+    """[targets] The token whose hidden state makes the prediction. Ascending, and repeated where branches part."""
     target_ids: Tensor
-    """[targets] The token that it must predict."""
+    """[targets] The id that it should predict."""
     target_counts: Tensor
-    """[targets] How many branches train that prediction: its weight in the loss."""
+    """[targets] How many branches train this prediction. Weight a loss over targets by this."""
     branch_ends: Tensor
-    """[branches] Each branch's last token, in the order that the branches were given."""
+    """[branches] The index of each branch's last token, in the order that the branches were given."""
     branch_parts: Tensor
-    """[branches] A branch is one over this of an example, so per-example means do not depend on packing."""
+    """[branches] The number of branches in this branch's example. In a mean over examples, weight it by 1 / this."""
     segments: np.ndarray
-    """[segments, 3] Start, stop and subtree end of each unbranched run. It stays on the host, so that
-    planning attention never waits for the GPU."""
+    """[segments, 3] Start, stop and subtree end of each stretch of tokens without a fork. It stays on the host, so
+    that planning attention never waits for the GPU."""
+    trained_targets: Tensor = field(default_factory=_no_indices)
+    """[trained tokens] Each trained token's target. `per_target[trained_targets]` has one value for each token."""
+    trained_branches: Tensor = field(default_factory=_no_indices)
+    """[trained tokens] Each trained token's branch. `per_branch[trained_branches]` has one value for each token."""
+    trained_counts: Tensor = field(default_factory=_no_indices)
+    """[branches] How many trained tokens each branch has."""
 
     def __len__(self) -> int:
         return self.input_ids.shape[0]
 
     @property
     def branch_lengths(self) -> Tensor:
-        """[branches]"""
+        """[branches] All of each branch's tokens, trained or not."""
         return self.position_ids[self.branch_ends] + 1
+
+    def sum_per_branch(self, values: Tensor) -> Tensor:
+        """values: [trained tokens, ...] -> [branches, ...]. The sums are in fp32 or wider, and differentiable."""
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        # Added one by one in fp32, a long answer's log-probabilities would lose the digits that a margin is made of.
+        wide = values.to(dtype if values.is_mps else torch.float64)
+        sums = wide.new_zeros(len(self.branch_ends), *values.shape[1:])
+        return sums.index_add(0, self.trained_branches, wide).to(dtype)
 
     def branch_mask(self) -> Tensor:
         """[branches, tokens] Whether the token lies on the branch."""
@@ -68,7 +94,7 @@ class Forest:
         return (torch.arange(len(self), device=ends.device) <= ends) & (ends < self.subtree_end)
 
     def sum_along_branches(self, values: Tensor) -> Tensor:
-        """values: [tokens, n] -> [branches, n], in fp32 or wider, differentiably."""
+        """values: [tokens, n] -> [branches, n], over all of each branch's tokens. In fp32 or wider."""
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         with torch.autocast(values.device.type, enabled=False):
             return self.branch_mask().to(values.dtype) @ values
@@ -80,13 +106,13 @@ class Forest:
         return self._map(Tensor.pin_memory)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Forest":
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
         changed: dict[str, Any] = {name: function(x) for name, x in values.items() if isinstance(x, Tensor)}
         return replace(self, **changed)
 
     @staticmethod
     def padding() -> "Forest":
-        """A row that weighs nothing. It keeps one target, so that backward still reaches every weight."""
+        """A one-token row with no branches. Its one target has loss weight 0, so backward still reaches every weight."""
         zero, one = torch.zeros(1, dtype=torch.int64), torch.ones(1, dtype=torch.int64)
         return Forest(zero, zero, one, zero, zero, zero, zero, zero[:0], zero[:0], np.array([[0, 1, 1]]))
 
@@ -101,7 +127,7 @@ class Forest:
         input_ids, position_ids, subtree_end, token_counts = np.zeros((4, size), dtype=np.int64)
         branch_ends = np.zeros(len(branches), dtype=np.int64)
         path = np.zeros(max(map(len, sequences)), dtype=np.int64)  # Where the branch lies in the row.
-        targets = []
+        targets = [np.zeros(0, np.int64)] * len(branches)  # Position << 32 | id, for each trained token.
         stop = 0
         for index, common in zip(order, shared, strict=True):
             ids = sequences[index]
@@ -114,8 +140,9 @@ class Forest:
             token_counts[tokens] += 1
             branch_ends[index] = tokens[-1]
             predictors = np.flatnonzero(np.asarray(branches[index].trained)[1:])
-            targets.append(tokens[predictors] << 32 | ids[predictors + 1])
-        pairs, counts = np.unique(np.concatenate(targets), return_counts=True)
+            targets[index] = tokens[predictors] << 32 | ids[predictors + 1]
+        pairs, trained_targets, counts = np.unique(np.concatenate(targets), return_inverse=True, return_counts=True)
+        trained_counts = np.array([len(of_branch) for of_branch in targets])
         if not len(pairs):
             pairs = counts = np.zeros(1, dtype=np.int64)
         starts = np.flatnonzero(np.diff(subtree_end, prepend=0))
@@ -130,6 +157,9 @@ class Forest:
             branch_ends=torch.from_numpy(branch_ends),
             branch_parts=torch.tensor([branch.parts for branch in branches]),
             segments=np.stack([starts, np.append(starts[1:], size), subtree_end[starts]], axis=1),
+            trained_targets=torch.from_numpy(trained_targets),
+            trained_branches=torch.from_numpy(np.repeat(np.arange(len(branches)), trained_counts)),
+            trained_counts=torch.from_numpy(trained_counts),
         )
 
 

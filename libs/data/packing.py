@@ -1,7 +1,7 @@
-"""Which rank computes which of a step's sequences, and in which pass.
+"""Packing: which rank computes each of a step's sequences, and in which row (one row is one micro-batch).
 
-Sizes are tokens after sharing: a sequence costs a row only what the row does not hold already. Every rank
-works out the same plan from the same sequences, with no communication.
+Sizes count a shared prefix once, so adding a sequence to a row costs only the tokens that the row does not hold yet.
+Every rank works out the same plan from the same sequences, with no communication.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import numpy as np
 from libs.data.forest import trie_order
 
 _WORTH_KEEPING_TOGETHER = 32
-"""Sequences that share fewer tokens than this, beyond what all of them share, are placed one by one."""
+"""Sequences are kept together if they share at least this many tokens, beyond those that all sequences share."""
 _PIECES_PER_ROW = 4
 
 
@@ -27,7 +27,7 @@ class Packing:
 
 
 def pack(sequences: Sequence[np.ndarray], capacity: int, ranks: int, share_prefixes: bool = True) -> Packing:
-    """Places `sequences`, none of them longer than `capacity`, in rows of at most that many tokens."""
+    """Places `sequences` in rows of at most `capacity` tokens. A longer sequence gets a row to itself."""
     order, shared = trie_order(sequences, share_prefixes)
     trie = _SortedTrie(np.array([len(sequences[index]) for index in order]), np.array(shared), capacity)
     total = trie.size(np.arange(len(order)))
@@ -54,6 +54,7 @@ def pack(sequences: Sequence[np.ndarray], capacity: int, ranks: int, share_prefi
 
 
 def _duration(sizes: list[int], ranks: int) -> int:
+    """How long the step takes, in tokens: each pass is as slow as its fullest row."""
     return sum(sorted(sizes, reverse=True)[::ranks])
 
 
@@ -62,11 +63,11 @@ class _Row:
     size: int
     members: list[int]
     held: list[int]
-    """For each family, how much of its prefix the row has."""
+    """For each family, how many tokens of its common prefix the row already holds."""
 
 
 class _Family(NamedTuple):
-    """Neighbours in trie order that go into one row."""
+    """Sequences `start` to `stop` of the sorted order, which share a long prefix and so go into the same row."""
 
     start: int
     stop: int
@@ -77,19 +78,25 @@ class _Family(NamedTuple):
 
 @dataclass(frozen=True)
 class _SortedTrie:
-    """Sequences in depth-first order. Two of them share the least of `shared` between their places."""
+    """Sequences in sorted order. `shared[i]` is how many tokens sequence i has in common with sequence i - 1.
+
+    So any two sequences have in common the minimum of `shared` over the places between them.
+    """
 
     lengths: np.ndarray
     shared: np.ndarray
     capacity: int
 
     def size(self, members: np.ndarray) -> int:
-        """The tokens in the trie of `members`, which ascend."""
+        """The tokens in a row that holds the sequences `members`, which must be in ascending order."""
         overlaps = np.minimum.reduceat(self.shared[1 : members[-1] + 1], members[:-1]) if len(members) > 1 else 0
         return int(self.lengths[members].sum() - np.sum(overlaps))
 
     def families(self, grain: int) -> list[_Family]:
-        """Joins neighbours, closest first, while they fit a row and differ in at most `grain` tokens."""
+        """Joins neighbours into families, starting with those that share the longest prefix.
+
+        A family stops growing when it would not fit in a row, or would have over `grain` tokens after its prefix.
+        """
         by_start = {at: _Family(at, at + 1, size, size) for at, size in enumerate(self.lengths.tolist())}
         by_stop = {family.stop: family for family in by_start.values()}
         worthwhile = self.shared[1:].min(initial=self.capacity) + _WORTH_KEEPING_TOGETHER
@@ -105,12 +112,14 @@ class _SortedTrie:
         return list(by_start.values())
 
     def place(self, families: list[_Family], spread_over: int = 0) -> list[np.ndarray]:
-        """Largest family first: into the first row with room, or the least full of `spread_over` rows."""
+        """Puts each family, largest first, into the first row with room, or the emptiest of `spread_over` rows."""
         links = [min(int(self.shared[b.start]), a.common, b.common) for a, b in pairwise(families)]
         rows = [_Row(0, [], [0] * len(families)) for _ in range(spread_over)]
         for index in sorted(range(len(families)), key=lambda index: -families[index].size):
             family = families[index]
-            fitting = (row for row in rows if row.size + family.size - row.held[index] <= self.capacity)
+            fitting = (
+                row for row in rows if row.size + family.size - row.held[index] <= self.capacity or not row.members
+            )
             if spread_over:
                 row = min(fitting, key=lambda row: row.size - row.held[index], default=None)
             else:
@@ -119,7 +128,8 @@ class _SortedTrie:
                 rows.append(row := _Row(0, [], [0] * len(families)))
             row.size += family.size - row.held[index]
             row.members += range(family.start, family.stop)
-            # The prefix in common only shrinks with distance, so stop where the row has that much already.
+            # Tell the other families how much of their prefix this row now holds. That amount only shrinks with
+            # distance, so stop at the first family for which the row held as much before.
             for direction in (1, -1):
                 other, common = index + direction, family.common
                 while 0 <= other < len(families):

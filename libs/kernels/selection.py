@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from libs.errors import UserError
 from libs.kernels import gelu
+from libs.kernels.cross_entropy import log_probs
 from libs.kernels.cross_entropy import op as cross_entropy
 from libs.kernels.expert_mlp import op as expert_mlp
 from libs.kernels.op import Op, self_check
@@ -25,8 +26,8 @@ logger = logging.getLogger(__name__)
 class Kernels:
     """The fused operations for one device. A model holds one and calls its methods.
 
-    `auto` takes Triton on a GPU and PyTorch elsewhere. `triton` insists, and on a CPU means Triton's
-    interpreter. Outputs have the activations' type, whatever the weights' type is.
+    `auto` uses Triton on a GPU and PyTorch elsewhere. `triton` raises an error rather than fall back to PyTorch,
+    and on a CPU uses Triton's interpreter. Outputs have the activations' type, whatever the weights' type is.
     """
 
     def __init__(self, choice: str = "auto", device: torch.device | str = "cpu") -> None:
@@ -107,25 +108,45 @@ class Kernels:
 
         hidden: [..., width]. targets and target_weights: [...]; a target of -100 is ignored.
         weight: [rows, width] holds the ids from vocab_start on; those at or past vocab_size are padding.
-        The ranks of `group` hold the other ids and the same hidden and targets. Each gets the whole loss
-        and, as from any column-parallel layer, its own share of hidden's gradient, for the caller to sum.
+        Under tensor parallelism, the ranks of `group` hold the other ids, and the same hidden and targets. Each
+        rank gets the whole loss but only its own share of hidden's gradient, which the caller must sum over them.
         """
-        if hidden.shape[:-1] != targets.shape:
-            raise ValueError(f"linear_cross_entropy got hidden {hidden.shape} and targets {targets.shape}")
-        if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type):
-            hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+        hidden = _head_input("linear_cross_entropy", hidden, targets)
         run = self.pick(cross_entropy.OP, hidden.dtype, weight.dtype, weight.shape[0])
         return run(hidden, weight, targets, target_weights, logit_scale, vocab_start, vocab_size, group)
+
+    def linear_log_probs(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        *,
+        logit_scale: float = 1.0,
+        vocab_start: int = 0,
+        vocab_size: int | None = None,
+        group: ProcessGroup | None = None,
+    ) -> Tensor:
+        """The log-probability of each target, in fp32 and in the shape of `targets`. A target of -100 gives 0.
+
+        The arguments are those of `linear_cross_entropy`, which is faster when a weighted sum is all that you need.
+        """
+        hidden = _head_input("linear_log_probs", hidden, targets)
+        run = self.pick(log_probs.OP, hidden.dtype, weight.dtype, weight.shape[0])
+        return run(hidden, weight, targets, logit_scale, vocab_start, vocab_size, group)
 
     def expert_mlp(
         self, hidden: Tensor, expert_ids: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor, *trained: Tensor
     ) -> Tensor:
-        """The weighted sum of each token's SwiGLU experts. expert_mlp.py gives the shapes."""
+        """The weighted sum of each token's SwiGLU experts. expert_mlp/op.py gives the shapes."""
         run = self.pick(expert_mlp.OP, hidden.dtype, routing.dtype, *down.shape[1:], routing.shape[1])
         return run(hidden, expert_ids, routing, gate_up, down, *trained)
 
     def pick(self, op: Op, *shape_class: torch.dtype | int) -> Callable[..., Any]:
-        """The implementation to call. A shape class is the types, sizes and switches that shape a kernel."""
+        """The implementation of `op` to call.
+
+        `shape_class` lists the types, sizes and switches that Triton compiles a separate kernel for. Each such kernel
+        is checked against the reference once, the first time that it is asked for.
+        """
         if not self._triton:
             return op.pytorch
         if torch.compiler.is_compiling():
@@ -162,3 +183,12 @@ class Kernels:
     # torch.compile runs the check for real while it traces, and keeps only the verdict. This mark is all
     # that torch.compiler.assume_constant_result sets, but calling that would import torch._dynamo.
     _passes._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _head_input(operation: str, hidden: Tensor, targets: Tensor) -> Tensor:
+    """`hidden` in the type that autocast would give a linear layer's input."""
+    if hidden.shape[:-1] != targets.shape:
+        raise ValueError(f"{operation} got hidden {hidden.shape} and targets {targets.shape}")
+    if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type):
+        return hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    return hidden

@@ -1,11 +1,12 @@
-"""A transformers language model that trains on a forest, with the loss inside its forward.
+"""A transformers language model that runs on a packed row (a `Forest`) and computes its own loss.
 
-FSDP2 and ZeRO gather weights only during a forward, so the fused loss cannot be left to the loop.
+The loss is fused with the head's matmul. FSDP2 and ZeRO gather the head's weight only during the model's forward
+pass, so the loss has to be computed there rather than in the training loop.
 """
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from libs.kernels import Kernels
 from libs.models.layers import ATTENTION_NAME, Block, Head, KeyValueCache, Row, SwiGLU
 from libs.models.probe import build_skeleton, probe, run_body, swap_modules
 
-Output = Literal["loss", "logits", "all_logits", "hidden"]
+Output = Literal["loss", "log_probs", "logits", "all_logits", "hidden"]
 
 
 class CausalLM(nn.Module):
@@ -75,33 +76,45 @@ class CausalLM(nn.Module):
         modules = dict(self.named_modules())
         return [modules[name] for name, kind in reversed(self._classes.items()) if kind in classes and name in modules]
 
-    def forward(self, forest: Forest, output: Output = "loss", cache: KeyValueCache | None = None) -> Tensor:
-        """
-        `loss`        the cross entropy summed over the trained tokens, in fp32
-        `logits`      [targets, vocabulary], one row for each of `forest.target_ids`
-        `all_logits`  [tokens, vocabulary]
-        `hidden`      [tokens, d_model], before the head
+    def forward(
+        self, forest: Forest, output: Output = "loss", cache: KeyValueCache | None = None, *, temperature: float = 1.0
+    ) -> Tensor:
+        """Run the model on a packed row. `output` chooses the result:
 
-        With a `cache`, the forest is one sequence that continues those given before.
+        `loss`        the cross entropy summed over the trained tokens, in fp32
+        `log_probs`   [trained tokens] The log-probability of each trained token, branch after branch, in fp32
+        `logits`      [targets, vocabulary] One row for each of `forest.target_ids`, in fp32
+        `all_logits`  [tokens, vocabulary]
+        `hidden`      [tokens, d_model] The input of the head
+
+        `loss` and `log_probs` never hold all the logits at once. The logits are divided by `temperature`. With a
+        `cache`, the forest is a single sequence that continues the tokens of the earlier calls.
         """
+        if output not in get_args(Output):
+            raise ValueError(f'output="{output}" is not one of {", ".join(get_args(Output))}.')
         body, head = self.get_submodule(self._body_name), self.get_submodule(self.head_name)
         row = Row(body, forest, self.kernels, cache)
-        row.kept = forest.target_positions if output in ("loss", "logits") else None
+        row.kept = None if output in ("all_logits", "hidden") else forest.target_positions
         hidden = run_body(body, forest.input_ids, row, self.dtype)
         if output == "hidden":
             return hidden
         if row.kept is not None and not self._drops_unkept:
             hidden = hidden.index_select(0, row.kept)
 
-        counts = forest.target_counts.float()
+        counts, scale = forest.target_counts.float(), self.logit_scale / temperature
         if output == "loss" and isinstance(head, Head):
-            return head(hidden.to(self.dtype), forest.target_ids, target_weights=counts, logit_scale=self.logit_scale)
+            return head(hidden.to(self.dtype), forest.target_ids, target_weights=counts, logit_scale=scale)
+        if output == "log_probs" and isinstance(head, Head):
+            log_probs = head(hidden.to(self.dtype), forest.target_ids, log_probs=True, logit_scale=scale)
+            return log_probs.index_select(0, forest.trained_targets)
         logits = head(hidden).float()
-        if self.logit_scale != 1:
-            logits = logits * self.logit_scale
-        if output == "loss":  # The head has a bias or a LoRA, which the fused loss would leave out.
-            return (F.cross_entropy(logits, forest.target_ids, reduction="none") * counts).sum()
-        return logits
+        if scale != 1:
+            logits = logits * scale
+        if output in ("logits", "all_logits"):
+            return logits
+        # The head has a bias or a LoRA adapter, which the fused operations would leave out.
+        losses = F.cross_entropy(logits, forest.target_ids, reduction="none")
+        return (losses * counts).sum() if output == "loss" else -losses.index_select(0, forest.trained_targets)
 
     def cast_frozen(self) -> None:
         """Put the weights that do not train in the compute type. Call it before sharding."""

@@ -176,11 +176,12 @@ class Head(nn.Linear):
         self.weight = original.weight
         self.kernels = kernels
 
-    def forward(self, input: Tensor, targets: Tensor | None = None, **options: Any) -> Tensor:
-        """Logits; or, with targets, the summed loss, without ever holding all the logits."""
+    def forward(self, input: Tensor, targets: Tensor | None = None, log_probs: bool = False, **options: Any) -> Tensor:
+        """The logits. With targets, the summed loss or each target's `log_probs`, without holding all the logits."""
         if targets is None:
             return super().forward(input)
-        return self.kernels.linear_cross_entropy(input, self.weight, targets, **options)
+        fused = self.kernels.linear_log_probs if log_probs else self.kernels.linear_cross_entropy
+        return fused(input, self.weight, targets, **options)
 
 
 STAND_INS: tuple[type[nn.Module], ...] = (RMSNorm, SwiGLU, Attention, InterleavedAttention, Block)

@@ -4,10 +4,11 @@ from libs.parallel.combined import Combined
 from libs.parallel.context import RingAttention
 from libs.parallel.data import Sharding, data_parallel
 from libs.parallel.expert import ExpertParallel
+from libs.parallel.gather import gather_to_main
 from libs.parallel.mesh import Axis, Mesh, choose_device, launched_world_size
 from libs.parallel.model import LossFunction, Objective, ParallelModel, optimize_blocks
 from libs.parallel.pipeline import PipelineEngine, Stage, schedule_length, split_layers
-from libs.parallel.shards import allocate, fill, initialize, local, local_slices, seeded_normal, whole
+from libs.parallel.shards import allocate, fill, initialize, local, local_slices, meta_parameters, seeded_normal, whole
 
 __all__ = [
     "Axis",
@@ -25,10 +26,12 @@ __all__ = [
     "choose_device",
     "data_parallel",
     "fill",
+    "gather_to_main",
     "initialize",
     "launched_world_size",
     "local",
     "local_slices",
+    "meta_parameters",
     "optimize_blocks",
     "schedule_length",
     "seeded_normal",

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from libs.parallel.context import split_sequences
 from libs.parallel.data import Sharding, data_parallel
+from libs.parallel.gather import gather_to_main
 from libs.parallel.mesh import Mesh
 from libs.parallel.model import LossFunction, Objective, ParallelModel
 from libs.parallel.pipeline import Pipeline, PipelineEngine, Stage
-from libs.parallel.shards import allocate, local, whole
+from libs.parallel.shards import allocate, local
 
 # Smaller gradients travel together, because a collective's latency would outweigh them.
 _SMALL_ELEMENTS = 2**16
@@ -78,7 +79,10 @@ class Combined(ParallelModel):
     ) -> None:
         self._passes.forward_backward(self._our_positions(micro_batches), loss_fn, objective)
         for parameters, group in self._sums:
-            sum_in_place([local(parameter.grad) for parameter in parameters if parameter.grad is not None], group)
+            sum_gradients(parameters, group)
+
+    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
+        self._passes.watch_gradients(callback)
 
     def forward_only(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
@@ -90,22 +94,7 @@ class Combined(ParallelModel):
 
     def whole_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Each parameter of the whole model, one at a time, on rank 0. Every rank must iterate to the end."""
-        mesh, parameters = self.mesh, dict(self.module.named_parameters())
-        shapes_by_rank = mesh.gather({name: tuple(parameter.shape) for name, parameter in parameters.items()})
-        holders: dict[str, int] = {}
-        for rank, shapes in enumerate(shapes_by_rank):
-            holders = dict.fromkeys(shapes, rank) | holders
-        for name, holder in sorted(holders.items(), key=lambda item: item[1]):
-            tensor = whole(parameters[name]) if name in parameters else None
-            if mesh.is_main:
-                if tensor is None:
-                    tensor = torch.empty(shapes_by_rank[holder][name])
-                    dist.recv(tensor, holder, group=mesh.host_group)
-                yield name, tensor
-            elif mesh.rank == holder and tensor is not None:
-                dist.send(tensor.cpu().contiguous(), 0, group=mesh.host_group)
-            # Rank 0 writes as it goes. The others wait here, where no GPU collective can time out.
-            mesh.barrier()
+        return gather_to_main(dict(self.module.named_parameters()), self.mesh)
 
     def _our_positions(self, micro_batches: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
         if self.mesh.cp.size == 1:
@@ -113,8 +102,14 @@ class Combined(ParallelModel):
         return [split_sequences(micro_batch, self.mesh.cp) for micro_batch in micro_batches]
 
 
-def sum_in_place(gradients: list[Tensor], group: dist.ProcessGroup) -> None:
-    """All-reduce in place."""
+def sum_gradients(parameters: Iterable[Tensor], group: dist.ProcessGroup) -> None:
+    """All-reduce the gradients of the `parameters` that train. One that this rank did not use adds zeros."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.requires_grad:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local(parameter.grad))
     in_place = [gradient.numel() > _SMALL_ELEMENTS and gradient.is_contiguous() for gradient in gradients]
     large = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if alone]
     small = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if not alone]

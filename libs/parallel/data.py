@@ -9,13 +9,13 @@
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -48,6 +48,8 @@ def data_parallel(
 
 
 class _Replicated(ParallelModel):
+    """DDP. Its forward pass is the whole loss function, which can therefore use the model itself in any way."""
+
     wrapped: DistributedDataParallel
 
     def __init__(self, module: nn.Module, mesh: Mesh) -> None:
@@ -56,20 +58,63 @@ class _Replicated(ParallelModel):
         # Its successor, `forward_sync_buffers`, is not in torch 2.11.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
         self.wrapped = DistributedDataParallel(
-            module,
+            _Caller(module),
             process_group=mesh.dp_cp.group,
             # Every rank fills its own copy, from the seed or from a file.
             init_sync=False,
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            # This also stops DDP from reordering its buckets after a process's first step, which would
-            # change the order of summation and keep a resumed run from repeating bit for bit.
-            # A sum of two has no order.
+            # This is set for a side effect: it stops DDP from reordering its buckets after a process's first step.
+            # That would change the order of summation, so a resumed run would not repeat bit for bit. With two
+            # ranks the order cannot matter.
             find_unused_parameters=mesh.device.type == "cpu" and mesh.dp_cp.size > 2,
         )
+        self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._reached: set[int] = set()
+        self._only_syncing = False
+        super().watch_gradients(lambda parameter: self._reached.add(id(parameter)))
+
+    def forward_backward(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        def loss_of(micro_batch: dict[str, Any]) -> Tensor:
+            loss = objective(loss_fn(self.module, micro_batch))
+            return loss if loss.requires_grad else loss + _zero_that_uses(self._trained[:1])
+
+        for index, micro_batch in enumerate(micro_batches):
+            self._reached.clear()
+            with self.accumulating(last=index == len(micro_batches) - 1):
+                self.wrapped(instead=partial(loss_of, micro_batch)).backward()
+
+        # DDP waits for a gradient for every parameter in the last pass. Give zeros to those that it did not reach.
+        # Unlike find_unused_parameters, this costs nothing when there are none.
+        missed = [parameter for parameter in self._trained if id(parameter) not in self._reached]
+        if missed and not self.wrapped.find_unused_parameters:
+            self._only_syncing = True
+            _zero_that_uses(missed).backward()
+            self._only_syncing = False
+
+    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
+        super().watch_gradients(lambda parameter: None if self._only_syncing else callback(parameter))
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.wrapped.no_sync()
+
+
+class _Caller(nn.Module):
+    """What DDP wraps: it calls the model, or another function `instead`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, instead: Callable[[], Tensor] | None = None, **kwargs: Any) -> Any:
+        return instead() if instead else self.module(*args, **kwargs)
+
+
+def _zero_that_uses(parameters: Sequence[Tensor]) -> Tensor:
+    """A scalar 0 whose backward pass gives each of `parameters` a gradient of zeros."""
+    return torch.stack([parameter.flatten()[:0].sum().float() for parameter in parameters]).sum()
 
 
 class _Sharded(ParallelModel):
@@ -103,6 +148,27 @@ class _Sharded(ParallelModel):
         fully_shard(module, reshard_after_forward=False, **options)
         allocate(module, torch.device("cpu") if offload else mesh.device)
         move_buffers(module, mesh.device)
+        self._watchers: list[Callable[[Tensor], None]] = []
+        for unit in self._units:
+            # FSDP2 has no public hook between a unit's backward pass and its reduce-scatter.
+            if group := unit._get_fsdp_state()._fsdp_param_group:  # type: ignore[operator]
+                group.post_backward = partial(self._reduce_every_gradient, group, group.post_backward)
+
+    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
+        self._watchers.append(callback)
+
+    def _reduce_every_gradient(self, group: Any, reduce: Callable[..., None], *args: Any) -> None:
+        """FSDP2 reduces only the gradients that exist, so ranks that used different parameters would not match."""
+        for parameter in group.fsdp_params:
+            gathered = getattr(parameter, "_unsharded_param", None)
+            if gathered is None or not gathered.requires_grad:
+                continue
+            if gathered.grad is not None:
+                for callback in self._watchers:
+                    callback(parameter.sharded_param)
+            elif group.reduce_grads and parameter.unsharded_accumulated_grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        reduce(*args)
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:

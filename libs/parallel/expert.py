@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from libs.parallel.combined import sum_in_place
+from libs.parallel.combined import sum_gradients
 from libs.parallel.mesh import Axis, Mesh
 from libs.parallel.model import LossFunction, Objective, ParallelModel
 
@@ -33,15 +33,9 @@ class ExpertParallel(ParallelModel):
         super().forward_backward(micro_batches, loss_fn, objective)
         # One group after the other: ranks hold different experts, so they could not agree on a mixed order.
         for experts, axis in ((False, self.mesh.dp), (True, self.mesh.ep_replicas)):
-            if axis.group is None:
-                continue
-            gradients = []
-            for name, parameter in self.module.named_parameters():
-                if parameter.requires_grad and (name in self._expert_names) == experts:
-                    if parameter.grad is None:
-                        parameter.grad = torch.zeros_like(parameter)
-                    gradients.append(parameter.grad)
-            sum_in_place(gradients, axis.group)
+            if axis.group is not None:
+                named = self.module.named_parameters()
+                sum_gradients((p for name, p in named if (name in self._expert_names) == experts), axis.group)
 
     def copies(self, name: str, parameter: Tensor) -> int:
         return self.mesh.ep_replicas.size if name in self._expert_names else self.mesh.dp.size

@@ -43,6 +43,13 @@ class Axis:
     def size(self) -> int:
         return len(self.ranks)
 
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """`values` added up over these ranks, as a new tensor without a gradient. All of them must call it."""
+        total = values.detach().clone(memory_format=torch.contiguous_format)
+        if self.group is not None:
+            dist.all_reduce(total, group=self.group)
+        return total
+
 
 class Mesh:
     """This process's device and its place in the grid. Every rank must build it, with the same sizes."""

@@ -11,32 +11,40 @@ from torch import Tensor, nn
 from libs.parallel.mesh import Mesh
 from libs.parallel.shards import is_dtensor
 
-LossFunction = Callable[[nn.Module, dict[str, Any]], Any]
-"""Runs the model on a micro-batch, and returns the loss summed over its trained tokens."""
+LossFunction = Callable[[Any, dict[str, Any]], Any]
+"""`loss_fn(model, micro_batch)` runs the model, and returns the loss summed over the trained tokens, or a `Loss`."""
 Objective = Callable[[Any], Tensor]
-"""Records what a loss function returned, and gives the scalar to differentiate."""
+"""Records what a loss function returned, and gives the scalar to call `backward()` on."""
 
 
 class ParallelModel:
-    """A model on one process. Each kind of parallelism overrides the part that it changes."""
+    """A model on one process. Each kind of parallelism is a subclass that overrides what it changes."""
 
     gradient_divisor = 1
-    """What reducing the gradients divides their sum by. The engine multiplies the loss by it."""
+    """DDP and FSDP2 average gradients over this many ranks. The engine wants the sum, so it scales the loss up."""
 
     def __init__(self, module: nn.Module, mesh: Mesh) -> None:
         self.module = module
-        """The bare model. Its parameters' names are a checkpoint's keys, so no layout may change them."""
+        """The model itself. Its parameters' names are a checkpoint's keys, so no layout may change them."""
         self.wrapped = module
-        """The module to call."""
+        """The module to call for a forward pass of your own. Under DDP it is the wrapper that syncs gradients."""
         self.mesh = mesh
 
     def forward_backward(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
     ) -> None:
-        """Leave the step's gradients in the parameters, reduced over ranks."""
+        """Leave the gradients of all `micro_batches` in the parameters, reduced over the ranks."""
         for index, micro_batch in enumerate(micro_batches):
             with self.accumulating(last=index == len(micro_batches) - 1):
-                objective(loss_fn(self.wrapped, micro_batch)).backward()
+                loss = objective(loss_fn(self.wrapped, micro_batch))
+                if loss.requires_grad:  # A loss function may return a constant for a padding micro-batch.
+                    loss.backward()
+
+    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
+        """From now on, call `callback(parameter)` whenever a backward pass on this rank reaches a parameter."""
+        for parameter in self.module.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(callback)
 
     def forward_only(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective

@@ -67,9 +67,12 @@ def schedule_length(engine: PipelineEngine, micro_batches: int, pp_size: int) ->
 class Pipeline(ParallelModel):
     """Runs this rank's stages.
 
-    A stage's module is called as `module(**micro_batch, hidden=...)`, with None for the first. All but the last
-    return the next one's `hidden`: [rows, seq / tp, width]. Each names its parameters as the whole model does.
-    `distribute(stage_module, root)` gives a stage its memory, and may make `root` an FSDP2 root.
+    A stage's module is called as `module(**micro_batch, hidden=...)`, where `hidden` is None for the first stage.
+    Every stage but the last returns the next stage's `hidden`: [rows, seq / tp, width]. To add terms of its own to
+    the loss, such as an MoE's balance loss, it returns `Loss(hidden, penalties, metrics)` instead.
+
+    Each stage names its parameters as the whole model does. `distribute(stage_module, root)` gives a stage its
+    memory, and may make `root` an FSDP2 root.
     """
 
     def __init__(
@@ -84,8 +87,8 @@ class Pipeline(ParallelModel):
         super().__init__(_union(list(stages.values())), mesh)
         self._engine, self._width, self._dtype = engine, width, dtype
         self._runners = [_StageRunner(stage, module, dtype) for stage, module in stages.items()]
-        for runner in self._runners:
-            self.gradient_divisor = distribute(runner.module, runner).gradient_divisor
+        self._distributed = [distribute(runner.module, runner) for runner in self._runners]
+        self.gradient_divisor = self._distributed[0].gradient_divisor
         self._schedule: Any = None
         self._schedule_fits: tuple[Any, ...] = ()
         # NCCL sets a group up in its first call, which all members must make. A send involves only two.
@@ -104,6 +107,10 @@ class Pipeline(ParallelModel):
             for module in runner.modules():
                 if hasattr(module, "reshard"):  # FSDP2 keeps weights gathered for a backward pass.
                     module.reshard()  # type: ignore[operator]
+
+    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
+        for stage in self._distributed:
+            stage.watch_gradients(callback)
 
     def _run(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective, training: bool
@@ -181,7 +188,24 @@ class _StageRunner(nn.Module):
         if self.stage.last:
             return step.objective(step.loss_fn(rest_of_model, micro_batch))
         with torch.autocast(step.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return rest_of_model(**micro_batch).contiguous()
+            output = rest_of_model(**micro_batch)
+        if isinstance(output, Tensor):
+            return output.contiguous()
+        own_loss = step.objective(output._replace(total=output.total.new_zeros((), dtype=torch.float32)))
+        return _WithLoss.apply(output.total.contiguous(), own_loss)
+
+
+class _WithLoss(torch.autograd.Function):
+    """Passes `hidden` on unchanged. When its gradient comes back, `loss` is differentiated along with it."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, loss: Tensor) -> Tensor:
+        ctx.one = torch.ones_like(loss)
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, ctx.one
 
 
 def _union(modules: list[nn.Module]) -> nn.Module:

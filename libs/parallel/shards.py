@@ -5,16 +5,20 @@ more than its share.
 """
 
 import hashlib
+import logging
 import math
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeGuard, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+logger = logging.getLogger(__name__)
 
 # Random weights are drawn in blocks of rows with a seed each, so a shard needs only the blocks it overlaps.
 _BLOCK_ELEMENTS = 2**20
@@ -49,6 +53,21 @@ def local_slices(tensor: Tensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 
+@contextmanager
+def meta_parameters() -> Iterator[None]:
+    """Modules that are built inside this block have their parameters on the meta device, and real buffers.
+
+    `torch.device("meta")` would put the buffers there too, and so lose the values that `__init__` gives them.
+    """
+
+    def to_meta(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
+        # One that is there already stays the same object, so that tied weights stay tied.
+        return None if parameter.is_meta else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
 def allocate(model: nn.Module, device: torch.device) -> None:
     """Give memory, but no values, to the parameters on the meta device, and move the rest to `device`.
 
@@ -64,9 +83,15 @@ def allocate(model: nn.Module, device: torch.device) -> None:
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
+    if lost := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
+        logger.warning(
+            "The buffer %s was made on the meta device, which keeps no values, so it starts at 0. To keep them, build "
+            'the model under libs.parallel.meta_parameters() instead of torch.device("meta").',
+            lost[0],
+        )
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, torch.empty_like(buffer, device=device) if buffer.is_meta else buffer.to(device))
+            setattr(module, name, torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device))
 
 
 def fill(model: nn.Module, read: Callable[[str, tuple[slice, ...]], Tensor]) -> None:

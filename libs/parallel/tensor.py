@@ -128,8 +128,8 @@ class VocabHead(nn.Module):
         self.weight = _distribute(head.weight, tp, Shard(0))
         self.vocab_start = local_slices(self.weight)[0].start
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """The summed loss, equal on all ranks. Without targets, whole logits, for a loss of one's own."""
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, log_probs: bool = False) -> Tensor:
+        """The summed loss, or each target's `log_probs`, equal on all ranks. Without targets, the whole logits."""
         hidden, weight = gather_sequence(hidden, self.tp), self.weight.to_local()
         if targets is None:
             whole = torch.empty(*hidden.shape[:2], self.vocab_size, device="meta")
@@ -137,7 +137,8 @@ class VocabHead(nn.Module):
             return DTensor.from_local(
                 logits, self.tp, [Shard(2)], shape=whole.shape, stride=whole.stride()
             ).full_tensor()
-        return self.kernels.linear_cross_entropy(
+        fused: Any = self.kernels.linear_log_probs if log_probs else self.kernels.linear_cross_entropy
+        return fused(
             hidden,
             weight,
             targets,

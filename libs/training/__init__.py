@@ -2,12 +2,14 @@
 
 from libs.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
 from libs.training.checkpoints.final_model import verify_model
-from libs.training.engine import Engine, Loss, TorchEngine, model_loss
-from libs.training.evaluation import mean_loss, with_progress
+from libs.training.engine import Engine, TorchEngine
+from libs.training.evaluation import group_log_probs, mean_loss, with_progress
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
+from libs.training.flags.compute import ComputeFlags
 from libs.training.flags.parsing import Flags, OriginalFlags, parse_flags
 from libs.training.flags.script import main
 from libs.training.flags.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
+from libs.training.loss import Loss, Term, model_loss, per_example, per_token
 from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
 from libs.training.run.file import read_run_file
 from libs.training.run.folder import new_folder
@@ -21,6 +23,7 @@ __all__ = [
     "ChatFlags",
     "ChatTrainSettings",
     "Checkpoint",
+    "ComputeFlags",
     "ComputeType",
     "Engine",
     "ExportType",
@@ -31,6 +34,7 @@ __all__ = [
     "OriginalFlags",
     "Run",
     "Schedule",
+    "Term",
     "TorchEngine",
     "TrainSettings",
     "WholeMatrices",
@@ -38,6 +42,7 @@ __all__ = [
     "build_optimizer",
     "choose_dtype",
     "count_parameters",
+    "group_log_probs",
     "list_checkpoints",
     "main",
     "mean_loss",
@@ -45,6 +50,8 @@ __all__ = [
     "new_folder",
     "open_checkpoint",
     "parse_flags",
+    "per_example",
+    "per_token",
     "perplexity",
     "read_run_file",
     "verify_model",

@@ -3,86 +3,99 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from libs.data import Batch, Batches, MicroBatch, prefetch
 from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
-from libs.parallel import LossFunction, Mesh, ParallelModel, local, whole
+from libs.parallel import LossFunction, Mesh, Objective, ParallelModel, local, whole
+from libs.training.checkpoints.buffers import load_buffers, persistent_buffers, save_buffers
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.sharded_state import load_state, save_state
 from libs.training.flags.settings import TrainSettings
+from libs.training.loss import Unit, model_loss, terms_of
+from libs.training.totals import Totals
+from libs.training.unused import UnusedParameters
+
+T = TypeVar("T")
 
 _FIRST_LOSS_SCALE = 2.0**16
 _GOOD_STEPS_TO_DOUBLE = 2000
-
-
-class Loss(NamedTuple):
-    """What a loss function returns when one number is not enough. Every rank must use the same names."""
-
-    total: Tensor
-    """Summed over the trained tokens. It is divided by their count, minimised, and logged as `loss`."""
-    penalties: Mapping[str, Tensor] = MappingProxyType({})
-    """Summed over the examples. Each is divided by their count, minimised too, and logged under its name."""
-    metrics: Mapping[str, Tensor] = MappingProxyType({})
-    """Summed over the trained tokens. Each is divided by their count, and only logged."""
 
 
 class NotFiniteError(UserError):
     """The loss or the gradient is infinite or NaN. Every rank raises it, before the weights change."""
 
 
-def model_loss(model: nn.Module, micro_batch: MicroBatch) -> Tensor | Loss:
-    """The default loss function: the model computes its own, fused with its head."""
-    return model(**micro_batch)
-
-
 class Engine(ABC):
-    """What a training loop, and `Run`, need from whatever owns the gradients and the optimizer."""
+    """Owns the gradients and the optimizer. Every rank must make the same calls, in the same order."""
 
     checkpoint_format: str
     """A checkpoint's optimizer state can only be read by an engine with the same format."""
 
     def __init__(self, module: nn.Module, settings: TrainSettings, mesh: Mesh) -> None:
         self.module, self.settings, self.mesh = module, settings, mesh
-        self._sums: dict[str, Tensor] = {}
+        self._step_totals: Totals[tuple[str, str]] = Totals(mesh)
+        """Keyed by kind and name. The kinds are "minimised", "metric", and "engine" for the engine's own numbers."""
+        self._evaluation_totals: Totals[tuple[str, str, Unit]] = Totals(mesh, _sum_dtype(mesh.device))
+        self._token_counts = [0, 0, 0]
 
     @abstractmethod
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:
-        """Compute the gradient of the global batch's mean loss."""
+        """Compute the gradient of the batch's mean loss, where `loss_fn(model, micro_batch)` gives the sums.
+
+        A second call before `update` adds its gradient and its logged terms to the first's, as a second
+        `backward()` does in PyTorch.
+        """
 
     @abstractmethod
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
-        """Clip and step, at `lr_factor` times each group's own rate. Returns loss, lr, grad_norm and extras."""
+        """Clip the gradient and step the optimizer, at `lr_factor` times each parameter group's own rate.
+
+        Returns `loss`, `lr`, `grad_norm`, and the mean of each penalty and metric of the loss function.
+        """
 
     def evaluate(self, batches: Batches, loss_fn: LossFunction = model_loss) -> float:
-        """The mean loss of a token of `batches`, or of their first `eval_iters`, with dropout off."""
-        steps = range(1, min(len(batches), self.settings.eval_iters or len(batches)) + 1)
-        total, tokens = torch.zeros((), dtype=_sum_dtype(self.mesh.device), device=self.mesh.device), 0
+        """The mean loss over `batches`, or over the first `--eval_iters` of them, with dropout off."""
+        return self._evaluate({"": batches}, loss_fn)["loss"]
 
-        def add(loss: Tensor | Loss) -> Tensor:
-            value = loss.total if isinstance(loss, Loss) else loss
-            total.add_(value)
-            return value
+    def evaluate_terms(self, batches: Batches, loss_fn: LossFunction = model_loss) -> dict[str, float]:
+        """As `evaluate`, but returns every term by name: `loss`, the penalties and the metrics.
 
-        self.module.eval()
-        with torch.no_grad(), fastest_matmuls(self.mesh.device, self.module):
-            for batch in prefetch(batches, steps, self.mesh.device):
-                self._forward_only(batch, self._in_compute_type(loss_fn), add)
-                tokens += batch.tokens
-        self.module.train()
-        return self._sum_over_ranks(total / self.mesh.tp.size).item() / max(tokens, 1)
+        Validation data from several files has `parts`. Then each file's loss is also given, as `loss/NAME`, and
+        `--eval_iters` applies to each file.
+        """
+        return self._evaluate(getattr(batches, "parts", None) or {"": batches}, loss_fn)
+
+    def predict(self, batch: Batch, function: Callable[[Any, MicroBatch], T]) -> list[T]:
+        """What `function(model, micro_batch)` returns for each of this rank's micro-batches.
+
+        It runs in the compute type, with dropout off and without gradients.
+        """
+        if self.mesh.pp.size > 1:
+            raise NotImplementedError("predict() does not run on a pipeline. Use evaluate_terms().")
+        results: list[T] = []
+
+        def keep(result: Any) -> Any:
+            results.append(result)
+
+        with self._without_training():
+            self._forward_only(batch.to(self.mesh.device), self._in_compute_type(function), keep)
+        return results
 
     @abstractmethod
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each trained parameter of this rank's module, whole and in fp32. Every rank must read to the end."""
+
+    def buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Each buffer of this rank's module that belongs in a `state_dict`, and so in a checkpoint."""
+        return ((name, whole(buffer)) for name, buffer in persistent_buffers(self.module).items())
 
     @abstractmethod
     def save(self, folder: Path) -> Callable[[], object]:
@@ -90,7 +103,7 @@ class Engine(ABC):
 
     @abstractmethod
     def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
-        """Take a checkpoint's trained weights and, unless told otherwise, its optimizer state."""
+        """Load a checkpoint's trained weights and buffers and, unless `weights_only`, its optimizer state."""
 
     def scalar_state(self) -> dict[str, Any]:
         """A few plain values for the checkpoint's manifest; `load` finds them in `checkpoint.engine_state`."""
@@ -104,8 +117,48 @@ class Engine(ABC):
         """For each parameter, its whole shape, and how many of its elements this rank keeps."""
         return {name: (p.shape, local(p).numel()) for name, p in self.module.named_parameters()}
 
+    def _take_token_counts(self) -> list[int]:
+        """For `Run.log`: the trained, input and computed tokens of every `accumulate` since the last call."""
+        counts, self._token_counts = self._token_counts, [0, 0, 0]
+        return counts
+
     @abstractmethod
-    def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Callable[[Any], Tensor]) -> None: ...
+    def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Objective) -> None: ...
+
+    def _evaluate(self, parts: Mapping[str, Batches], loss_fn: LossFunction) -> dict[str, float]:
+        totals, counts = self._evaluation_totals, {part: {"tokens": 0, "examples": 0} for part in parts}
+        penalties: set[str] = set()
+
+        def add(returned: Any) -> Tensor:
+            minimised, metrics = terms_of(returned)
+            penalties.update(minimised.keys() - {"loss"})
+            for name, term in (minimised | metrics).items():
+                totals.add((part, name, term.over), term.sum / self.mesh.tp.size)
+            return minimised["loss"].sum
+
+        with self._without_training():
+            for part, batches in parts.items():
+                steps = range(1, min(len(batches), self.settings.eval_iters or len(batches)) + 1)
+                for batch in prefetch(batches, steps, self.mesh.device):
+                    self._forward_only(batch, self._in_compute_type(loss_fn), add)
+                    counts[part]["tokens"] += batch.tokens
+                    counts[part]["examples"] += batch.examples
+
+        means, by_part = {"loss": 0.0}, {f"loss/{part}": 0.0 for part in parts if part}
+        for (part, name, over), total in totals.take().items():
+            means[name] = means.get(name, 0.0) + total / max(sum(count[over] for count in counts.values()), 1)
+            if part and name == "loss":
+                by_part[f"loss/{part}"] += total / max(counts[part][over], 1)
+        if means["loss"] == 0:
+            means["loss"] = sum(means[name] for name in sorted(set().union(*self.mesh.gather(penalties))))
+        return means | by_part
+
+    @contextmanager
+    def _without_training(self) -> Iterator[None]:
+        self.module.eval()
+        with torch.no_grad(), fastest_matmuls(self.mesh.device, self.module):
+            yield
+        self.module.train()
 
     def _in_compute_type(self, loss_fn: LossFunction) -> LossFunction:
         dtype = self.settings.compute_dtype
@@ -118,35 +171,36 @@ class Engine(ABC):
 
         return with_autocast
 
-    def _start_step(self, batch: Batch, scale: float) -> Callable[[Any], Tensor]:
-        """The step's objective: it adds a micro-batch's terms to `_sums`, and gives `scale` × its share."""
-        self._sums = {"loss": torch.zeros((), device=self.mesh.device)}
-        # Sum first and divide by the global count: a mean of means overweights short micro-batches.
-        tokens, examples = max(batch.tokens, 1), max(batch.examples, 1)
+    def _objective(self, batch: Batch, scale: float) -> Objective:
+        """A function that records one micro-batch's terms, and returns `scale` times its share of the mean loss."""
+        added = (batch.tokens, batch.input_tokens, batch.computed_tokens or batch.input_tokens)
+        self._token_counts = [total + count for total, count in zip(self._token_counts, added, strict=True)]
+        # Sum first and divide by the whole step's count: a mean of means overweights short micro-batches.
+        counts = {"tokens": max(batch.tokens, 1), "examples": max(batch.examples, 1)}
 
-        def objective(loss: Tensor | Loss) -> Tensor:
-            loss = loss if isinstance(loss, Loss) else Loss(loss)
-            terms = {"loss": loss.total / tokens} | {name: value / examples for name, value in loss.penalties.items()}
-            for name, value in (terms | {name: value / tokens for name, value in loss.metrics.items()}).items():
-                self._sums[name] = self._sums.get(name, 0) + value.detach().float()
-            first, *rest = terms.values()
+        def objective(returned: Any) -> Tensor:
+            minimised, metrics = ({n: t.sum / counts[t.over] for n, t in terms.items()} for terms in terms_of(returned))
+            for kind, shares in (("minimised", minimised), ("metric", metrics)):
+                for name, share in shares.items():
+                    self._step_totals.add((kind, name), share)
+            first, *rest = minimised.values()
             return sum(rest, first) * scale
 
         return objective
 
-    def _read_step(self, squared_norm: Tensor) -> tuple[dict[str, float], float]:
-        """The step's sums and its gradient norm, over all ranks: its one wait for the device."""
-        if self.mesh.pp.size > 1:  # Only a pipeline's last stage has seen the loss, and knows its terms.
-            names = max(self.mesh.gather(list(self._sums)), key=len)
-            self._sums = {name: self._sums.get(name, torch.zeros_like(self._sums["loss"])) for name in names}
-        sums = torch.stack(list(self._sums.values())) / self.mesh.tp.size  # Tensor-parallel ranks hold one loss.
-        *values, squared = self._sum_over_ranks(torch.cat([sums, squared_norm.to(sums).view(1)])).tolist()
-        return dict(zip(self._sums, values, strict=True)), math.sqrt(squared)
+    def _read_step(self, **own: Tensor) -> tuple[dict[str, float], dict[str, float]]:
+        """The means of the step's terms, and the engine's `own` numbers summed over all ranks.
 
-    def _sum_over_ranks(self, values: Tensor) -> Tensor:
-        if self.mesh.world_size > 1:
-            dist.all_reduce(values)
-        return values
+        This is the only place where a step waits for the device.
+        """
+        for name, value in own.items():
+            self._step_totals.add(("engine", name), value)
+        totals = self._step_totals.take()
+        # Tensor-parallel ranks each hold the whole loss.
+        means = {name: total / self.mesh.tp.size for (kind, name), total in totals.items() if kind != "engine"}
+        if not means.get("loss"):  # The whole objective is in the penalties, so a loss of 0 would mislead.
+            means["loss"] = sum((means[name] for kind, name in totals if kind == "minimised"), 0.0)
+        return {"loss": means["loss"]} | means, {name: totals["engine", name] for name in own}
 
 
 class TorchEngine(Engine):
@@ -165,32 +219,52 @@ class TorchEngine(Engine):
             )
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         self._copies = {name: parallel.copies(name, parameter) for name, parameter in self._trained.items()}
+        self._unused = UnusedParameters(parallel, self._trained, mesh)
+        self._accumulating = False
+        """Whether the gradients are waiting for `update`. After it they stay, for histograms, until the next step."""
         self._scales_loss = settings.dtype == "float16"
         self._loss_scale, self._good_steps = _FIRST_LOSS_SCALE if self._scales_loss else 1.0, 0
         self._save_group = mesh.new_host_group()
         self.module.train()
 
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:
+        # An earlier call's gradients are already summed over the ranks. Set them aside, or they would be summed again.
+        earlier = {p: p.grad.clone() for p in self._trained.values() if self._accumulating and p.grad is not None}
         for parameter in self._trained.values():
             parameter.grad = None
-        objective = self._start_step(batch, self._loss_scale * self.parallel.gradient_divisor)
+        if not self._accumulating:
+            self._unused.clear()
+        self._accumulating = True
+        share_of_mean = self._objective(batch, self._loss_scale * self.parallel.gradient_divisor)
+
+        def objective(returned: Any) -> Tensor:
+            self._unused.start_pass(loss := share_of_mean(returned))
+            return loss
+
+        micro_batches = batch.to(self.mesh.device).micro_batches
         with fastest_matmuls(self.mesh.device, self.module):
-            self.parallel.forward_backward(batch.micro_batches, self._in_compute_type(loss_fn), objective)
+            self.parallel.forward_backward(micro_batches, self._in_compute_type(loss_fn), objective)
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
+        self._accumulating = False
         gradients = {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
-        sums, norm = self._read_step(self._squared_norm(gradients))
-        norm /= self._loss_scale
-        metrics = {"loss": sums["loss"], "lr": self._peak_rates[0] * lr_factor, "grad_norm": norm} | sums
+        any_unused = torch.full((), float(self._unused.any_here()), device=self.mesh.device)
+        means, totals = self._read_step(squared_norm=self._squared_norm(gradients), any_unused=any_unused)
+        norm = math.sqrt(totals["squared_norm"]) / self._loss_scale
+        metrics = {"loss": means["loss"], "lr": self._peak_rates[0] * lr_factor, "grad_norm": norm} | means
         if self._scales_loss:
             metrics["loss_scale"] = self._loss_scale
 
-        if not (math.isfinite(norm) and math.isfinite(sums["loss"])):
+        if not (math.isfinite(norm) and math.isfinite(means["loss"])):
             if self._loss_scale <= 1:
-                raise NotFiniteError(f"the loss is {sums['loss']:.4g} and the gradient norm is {norm:.4g}")
+                raise NotFiniteError(f"the loss is {means['loss']:.4g} and the gradient norm is {norm:.4g}")
             self._loss_scale, self._good_steps = self._loss_scale / 2, 0  # float16 overflowed: skip this step.
             return metrics
 
+        if totals["any_unused"]:
+            self._unused.drop_gradients()
         clip = self.settings.grad_clip
         factor = (min(1.0, clip / (norm + 1e-6)) if clip else 1.0) / self._loss_scale
         if factor != 1 and gradients:
@@ -208,21 +282,30 @@ class TorchEngine(Engine):
         return ((name, whole(parameter)) for name, parameter in self._trained.items())
 
     def save(self, folder: Path) -> Callable[[], object]:
-        return save_state(self.parallel, self.optimizer, folder, self._save_group)
+        write_buffers = save_buffers(self.module, self.mesh, folder)
+        wait_for_state = save_state(self.parallel, self.optimizer, folder, self._save_group)
+
+        def finish() -> None:
+            wait_for_state()
+            write_buffers()
+
+        return finish
 
     def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
+        checkpoint.verify()
         load_state(self.parallel, None if weights_only else self.optimizer, checkpoint)
+        load_buffers(self.module, checkpoint.path)
         if self._scales_loss and not weights_only and checkpoint.engine_state:
             self._loss_scale, self._good_steps = (checkpoint.engine_state[key] for key in ("loss_scale", "good_steps"))
 
     def scalar_state(self) -> dict[str, Any]:
         return {"loss_scale": self._loss_scale, "good_steps": self._good_steps} if self._scales_loss else {}
 
-    def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Callable[[Any], Tensor]) -> None:
+    def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Objective) -> None:
         self.parallel.forward_only(batch.micro_batches, loss_fn, objective)
 
     def _squared_norm(self, gradients: dict[str, Tensor]) -> Tensor:
-        """This rank's share of the squared norm: elements that n ranks hold count 1/n on each."""
+        """This rank's share of the squared norm: an element that n ranks hold counts 1/n on each."""
         total = torch.zeros((), device=self.mesh.device)
         for copies in sorted(set(self._copies.values())):
             if held := [gradient for name, gradient in gradients.items() if self._copies[name] == copies]:
@@ -233,7 +316,7 @@ class TorchEngine(Engine):
 def _norms(tensors: list[Tensor]) -> list[Tensor]:
     if tensors[0].device.type != "cpu":
         return list(torch._foreach_norm(tensors))
-    # A CPU adds a tensor's squares one after another, which loses digits over millions. Rows are short.
+    # A CPU adds a tensor's squares one after another, which loses digits over millions. So add each row first.
     return [t.norm(dim=-1).norm() if t.numel() > 2**16 else t.norm() for t in tensors]
 
 

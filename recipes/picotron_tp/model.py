@@ -120,9 +120,11 @@ class Head(nn.Linear):
         super().__init__(config.hidden_size, config.vocab_size, bias=False)
         self.kernels = kernels
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, log_probs: bool = False) -> Tensor:
         if targets is None:
             return F.linear(hidden, self.weight)
+        if log_probs:
+            return self.kernels.linear_log_probs(hidden, self.weight, targets)
         return self.kernels.linear_cross_entropy(hidden, self.weight, targets)
 
 
@@ -166,10 +168,11 @@ class Llama(nn.Module):
         targets: Tensor | None = None,
         position_ids: Tensor | None = None,
         hidden: Tensor | None = None,
+        log_probs: bool = False,
     ) -> Tensor:
-        """The loss summed over `targets` [rows, seq], or without them the logits [rows, seq, vocab].
+        """The loss summed over `targets` [rows, seq], or their `log_probs`. Without targets, logits [rows, seq, vocab].
 
-        A stage that is not the first starts from `hidden`, and one that is not the last returns it.
+        Every pipeline stage but the first starts from `hidden`, and every stage but the last returns `hidden`.
         """
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
@@ -178,4 +181,4 @@ class Llama(nn.Module):
         assert hidden is not None
         for block in self.blocks():
             hidden = block(hidden, position_ids)
-        return self.lm_head(self.model.norm(hidden), targets) if self.last else hidden
+        return self.lm_head(self.model.norm(hidden), targets, log_probs) if self.last else hidden

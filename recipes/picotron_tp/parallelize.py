@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from layout import Layout
 from libs.kernels import Kernels
-from libs.parallel import Combined, Mesh, RingAttention, optimize_blocks
+from libs.parallel import Combined, Mesh, RingAttention, meta_parameters, optimize_blocks
 from model import Llama
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def parallelize(
     compile: bool = False,
 ) -> Combined:
     """This rank's part of the model, with memory but no values yet."""
-    with torch.device("meta"):
+    with meta_parameters():
         stages = {
             stage: Llama(config, kernels, dtype, stage.layers, stage.first, stage.last)
             for stage in layout.stages(config, seq_len)[mesh.pp.rank :: mesh.pp.size]

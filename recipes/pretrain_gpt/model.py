@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from libs.kernels import Kernels
+from libs.parallel import meta_parameters
 
 
 class Variant(NamedTuple):
@@ -168,7 +169,7 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig, kernels: Kernels, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.config, self.kernels, self.dtype = config, kernels, dtype
-        with torch.device("meta"):
+        with meta_parameters():
             self.embedding = _table(config.vocab_size, config.d_model)
             self.positions = _table(config.seq_len, config.d_model) if config.variant.positions == "learned" else None
             self.blocks = nn.ModuleList(Block(config, kernels) for _ in range(config.num_layers))
@@ -177,12 +178,20 @@ class GPT(nn.Module):
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         self.register_buffer("inv_freq", 1 / config.rope_theta**exponents, persistent=False)
 
-    def forward(self, input_ids: Tensor, targets: Tensor | None = None, caches: list[KVCache] | None = None) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        targets: Tensor | None = None,
+        caches: list[KVCache] | None = None,
+        log_probs: bool = False,
+    ) -> Tensor:
         """input_ids, targets: [batch, tokens].
 
-        Returns the summed loss of the targets that are not -100; without targets, logits [batch, tokens, vocab].
-        With `caches`, one for each layer, the first call takes a prompt and each later call one token, and only
-        the last position's logits are computed.
+        Returns the loss summed over the targets that are not -100, or with `log_probs` each target's log-probability,
+        [batch, tokens]. Without targets it returns the logits, [batch, tokens, vocab].
+
+        For sampling, pass `caches`, one for each layer. The first call then takes the prompt and each later call one
+        token, and only the last position's logits are computed.
         """
         past = caches[0][0].shape[2] if caches and caches[0] else 0
         position_ids = torch.arange(past, past + input_ids.shape[1], device=input_ids.device)
@@ -197,6 +206,8 @@ class GPT(nn.Module):
         hidden, _ = self.norm(x, residual)
 
         head = self.embedding.weight if self.lm_head is None else self.lm_head.weight
+        if targets is not None and log_probs:
+            return self.kernels.linear_log_probs(hidden, head, targets)
         if targets is not None:
             return self.kernels.linear_cross_entropy(hidden, head, targets)
         return F.linear(hidden[:, -1:] if caches else hidden, head)
@@ -216,4 +227,4 @@ class GPT(nn.Module):
 
 def _table(rows: int, width: int) -> nn.Embedding:
     # The usual constructor would draw values, which on the meta device costs a second of imports.
-    return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
+    return nn.Embedding.from_pretrained(torch.empty(rows, width, device="meta"), freeze=False)

@@ -1,8 +1,9 @@
 """A linear head and its cross-entropy, without ever holding all the logits.
 
-Rows go through in chunks. A chunk's logits turn into their own gradient in place, which is multiplied out to
-the hidden states and the weight at once. So forward does all three matmuls, nothing is recomputed, and
-backward only scales. The Triton and PyTorch paths share this loop and differ in the softmax step.
+The tokens are processed in chunks. A chunk's logits are overwritten with their own gradient, which is at once
+multiplied out into the gradients of the hidden states and the weight. So the forward pass does all three matmuls,
+nothing is recomputed, and the backward pass only multiplies by the incoming gradient, a scalar. The Triton and
+PyTorch paths share this loop and differ only in the softmax step.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from libs.kernels.cross_entropy.shards import merge_shards
 from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
 
@@ -92,7 +94,7 @@ def _apply(
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, *args: Any) -> Tensor:
-        loss, dhidden, dweight, factor = _loss_and_gradients(hidden, weight, *args)
+        loss, _, dhidden, dweight, factor = loss_and_gradients(hidden, weight, *args)
         ctx.save_for_backward(dhidden, dweight, factor)
         ctx.dtypes, ctx.rows, ctx.use_triton = (hidden.dtype, weight.dtype), weight.shape[0], args[-1]
         return loss
@@ -102,15 +104,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dhidden, dweight, factor = ctx.saved_tensors
         factor = factor * dloss
         wants_dhidden, wants_dweight = ctx.needs_input_grad[:2]
-        dhidden = _scaled(dhidden, factor, ctx.dtypes[0], ctx.use_triton) if wants_dhidden else None
-        if len(dweight) > ctx.rows:  # Only then, since autograd copies a view where it would add into a whole tensor.
+        dhidden = scaled(dhidden, factor, ctx.dtypes[0], ctx.use_triton) if wants_dhidden else None
+        if len(dweight) > ctx.rows:  # Slice only if padded: autograd copies a view, but adds into a whole tensor.
             dweight = dweight[: ctx.rows]
-        dweight = _scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
+        dweight = scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
         return dhidden, dweight, None, None, None, None, None, None, None, None, None
 
 
-def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
-    """Scales before it narrows, so that a loss scale can lift small gradients into float16's range."""
+def scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
+    """`gradient * factor` in `dtype`. Multiplying first lets a loss scale lift small values into float16's range."""
     if torch.compiler.is_compiling():
         return (gradient * factor).to(dtype)
     # The head's gradient is often a model's largest tensor. Reuse it, unless backward may run again.
@@ -129,16 +131,17 @@ def _aligned_rows(weight: Tensor) -> int:
     return rows if weight.is_cpu or rows % 16 == 0 else (rows + 127) // 128 * 128
 
 
-def _outputs(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _outputs(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     *_, wants_dhidden, wants_dweight, _ = args
     dtype, width = accumulation_dtype(hidden.dtype), hidden.shape[1]
     dhidden = hidden.new_empty(hidden.shape[0] if wants_dhidden else 0, width, dtype=dtype)
     dweight = hidden.new_empty(_aligned_rows(weight) if wants_dweight else 0, width, dtype=dtype)
-    return hidden.new_empty((), dtype=dtype), dhidden, dweight, hidden.new_empty((), dtype=dtype)
+    loss, factor, losses = (hidden.new_empty(shape, dtype=dtype) for shape in ((), (), hidden.shape[:1]))
+    return loss, losses, dhidden, dweight, factor
 
 
 @custom_op("linear_cross_entropy", _outputs)
-def _loss_and_gradients(
+def loss_and_gradients(
     hidden: Tensor,
     weight: Tensor,
     targets: Tensor,
@@ -150,14 +153,17 @@ def _loss_and_gradients(
     wants_dhidden: bool,
     wants_dweight: bool,
     use_triton: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the loss, the gradients of hidden and weight (empty if not wanted), and a factor for both."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the summed loss, each row's unweighted loss, and the summed loss's gradients for hidden and weight.
+
+    A gradient that is not wanted is empty. The last result is a factor that both gradients must be multiplied by.
+    """
     softmax_step = _softmax_step
     if use_triton:
         from libs.kernels.cross_entropy.kernel import softmax_step  # type: ignore[no-redef]
 
     group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
-    loss, all_dhidden, dweight, factor = _outputs(hidden, weight, wants_dhidden, wants_dweight, use_triton)
+    loss, all_losses, all_dhidden, dweight, factor = _outputs(hidden, weight, wants_dhidden, wants_dweight, use_triton)
     factor.fill_(logit_scale)
     row_weights = None if target_weights is None else target_weights.to(loss.dtype)
 
@@ -167,7 +173,7 @@ def _loss_and_gradients(
         row_weights = None if row_weights is None else row_weights[kept]
         dhidden = all_dhidden.new_empty(hidden.shape) if wants_dhidden else dhidden
     if len(targets) == 0:
-        return loss.zero_(), all_dhidden.zero_(), dweight.zero_(), factor
+        return loss.zero_(), all_losses.zero_(), all_dhidden.zero_(), dweight.zero_(), factor
     if not hidden.is_cpu:
         row_weights = torch.where(targets == IGNORED, 0.0, 1.0 if row_weights is None else row_weights)
 
@@ -201,7 +207,8 @@ def _loss_and_gradients(
 
     if kept is not None and wants_dhidden:
         all_dhidden.zero_().index_copy_(0, kept, dhidden)
-    return (losses if row_weights is None else losses * row_weights).sum(), all_dhidden, dweight, factor
+    all_losses = losses if kept is None else all_losses.zero_().index_copy_(0, kept, losses)
+    return (losses if row_weights is None else losses * row_weights).sum(), all_losses, all_dhidden, dweight, factor
 
 
 def _trained_rows(targets: Tensor, vocab_size: int | None) -> Tensor | None:
@@ -238,7 +245,7 @@ def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _chunk_rows(hidden: Tensor, columns: int, group: dist.ProcessGroup | None) -> int:
-    """Chunks are equal, since a short last one would cost a whole pass over the weight."""
+    """The tokens in a chunk. Chunks have equal sizes, since a short last one would still read the whole weight."""
     if group is not None:
         # Shards may differ in size, yet their ranks must agree on the chunks. Assume 32,768 ids on each.
         columns = 2**15
@@ -275,15 +282,6 @@ def _pieces(matrix: Tensor) -> list[slice]:
         return [slice(None)]
     size = max(torch.get_num_threads(), _CPU_PIECE // matrix.shape[1])
     return [slice(start, start + size) for start in range(0, len(matrix), size)]
-
-
-def merge_shards(log_sum: Tensor, target_logit: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp and target logit over all shards. A shard without the target gives 0 for it."""
-    mine = torch.stack([log_sum, target_logit])
-    shards = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(shards, mine, group=group)
-    log_sums, target_logits = torch.stack(shards).unbind(1)
-    return log_sums.logsumexp(0), target_logits.sum(0)
 
 
 def _softmax_step(

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from libs.data import Batch, Batches, prefetch
 from libs.errors import UserError
-from libs.parallel import Mesh
+from libs.parallel import LossFunction, Mesh
 from libs.parallel.shards import derive_seed
 from libs.training.checkpoints.checkpoint import (
     Checkpoint,
@@ -27,6 +27,7 @@ from libs.training.checkpoints.checkpoint import (
 from libs.training.checkpoints.saver import Saver
 from libs.training.engine import Engine, NotFiniteError
 from libs.training.flags.settings import TrainSettings, choose_dtype
+from libs.training.loss import model_loss
 from libs.training.run import folder as run_folder
 from libs.training.run.file import write_run_file
 from libs.training.run.metrics import MetricsFile, Row, peak_flops, peak_memory_gib, perplexity
@@ -61,7 +62,11 @@ class Run(Generic[S]):
         self.settings, self.mesh = settings, mesh
         self._started = time.monotonic()
         self._cleanup, self._signals = ExitStack(), StopSignals()
-        self._step = 0
+        self._step = self._restored_step = 0
+        self._batch: Batch | None = None
+        """The current step's batch, until the step has been logged."""
+        self._early_rows: list[Row] = []
+        """What was logged before `start` opened the logs."""
         self._evaluated: tuple[int, float] | None = None
         self._metrics: MetricsFile | None = None
         self._progress: ProgressDisplay | None = None
@@ -111,7 +116,7 @@ class Run(Generic[S]):
         self.settings = self.settings.model_copy(update=values)
         return self.settings
 
-    def steps(
+    def start(
         self,
         engine: Engine,
         batches: Batches,
@@ -119,14 +124,22 @@ class Run(Generic[S]):
         *,
         flops_per_token: float | None = None,
         import_checkpoint: Callable[[Path], int] | None = None,
-    ) -> Iterator[tuple[int, Batch]]:
-        """Each step that is left, with its batch. First it restores the run's checkpoint, or `--init_from`.
+    ) -> int:
+        """Get ready to train, and return the number of steps that are already done.
+
+        This loads the run's newest checkpoint (or `--init_from`) into `engine`, opens the logs and the trackers, and
+        installs the signal handlers. Under `--dry_run` it prints the plan and ends the script instead. So before this
+        call the model has its initial weights, even in a run that continues; after it, the weights to train on from.
 
         `import_checkpoint` handles an `--init_from` that is a file in some other format: it loads the file into
-        the model and the optimizer, and returns how many steps lie behind it.
+        the model and the optimizer, and returns how many steps the file has been trained for.
         """
+        if self._saver is not None:
+            raise RuntimeError(
+                "This run has already started. After run.start(...), call run.steps() with no arguments."
+            )
         settings, mesh = self.settings, self.mesh
-        self._engine, self._schedule = engine, schedule
+        self._engine, self._batches, self._schedule = engine, batches, schedule
         if len(set(mesh.gather(batches.fingerprint))) > 1:
             raise UserError("The ranks see different training data. Give every machine the same files and cache.")
         if self._resumed and self._stamp["data_fingerprint"] != batches.fingerprint:
@@ -143,36 +156,77 @@ class Run(Generic[S]):
             raise SystemExit(0)
         logger.info("%s; %d rank(s) on %s, in %s", size, mesh.world_size, mesh.device.type, settings.dtype)
 
-        self._step = self._restore(import_checkpoint)
-        remaining = range(self._step + 1, schedule.total_steps + 1)
-        self._open_logs(remaining, batches.fingerprint)
+        self._step = self._restored_step = self._restore(import_checkpoint)
+        self._open_logs(range(self._step + 1, schedule.total_steps + 1), batches.fingerprint)
         self._saver = Saver(engine, self.folder, schedule.last_stable_step)
         peak = peak_flops(mesh.device, settings.compute_dtype)
         self._peak_tokens_per_s = peak * mesh.world_size / flops_per_token if peak and flops_per_token else None
         self._signals.catch_all(speaks=mesh.is_main)
+        for row in self._early_rows:
+            self._record(row)
+        return self._step
 
-        self._step_started = time.perf_counter()
-        for self._step, self._batch in zip(remaining, prefetch(batches, remaining, mesh.device), strict=True):
-            # Dropout follows from the step, so no generator's state is saved and evaluation cannot disturb it.
-            _seed_generators(mesh.device, derive_seed(settings.seed, self._step, mesh.dp_cp.rank, mesh.pp.rank))
+    def steps(
+        self,
+        engine: Engine | None = None,
+        batches: Batches | None = None,
+        schedule: Schedule | None = None,
+        *,
+        flops_per_token: float | None = None,
+        import_checkpoint: Callable[[Path], int] | None = None,
+        read_ahead: bool = True,
+    ) -> Iterator[tuple[int, Batch]]:
+        """Each step that is left after `start`, with its batch. Given `start`'s arguments, it calls `start` first.
+
+        A thread reads the batches two steps ahead. If a batch depends on the current weights, pass
+        `read_ahead=False`: then `batches[step]` is called in this thread, after the step before it has ended.
+        """
+        if engine is not None and batches is not None and schedule is not None:
+            self.start(engine, batches, schedule, flops_per_token=flops_per_token, import_checkpoint=import_checkpoint)
+        if self._saver is None:
+            raise RuntimeError("Call run.start(engine, batches, schedule) before run.steps().")
+        mesh, remaining = self.mesh, range(self._step + 1, self._schedule.total_steps + 1)
+        ahead = prefetch(self._batches, remaining, mesh.device) if read_ahead else None
+        for self._step in remaining:
+            self._step_started = time.perf_counter()
+            self._engine._take_token_counts()
+            # Seeding from the step means that no generator's state is saved, and that evaluation cannot disturb it.
+            _seed_generators(mesh.device, derive_seed(self.settings.seed, self._step, mesh.dp_cp.rank, mesh.pp.rank))
             if self._profiler:
                 self._profiler.before(self._step)
+            self._batch = next(ahead) if ahead else self._batches[self._step].to(mesh.device)
             yield self._step, self._batch
-            self._step_started = time.perf_counter()
+        self._batch = None
 
     def log(self, step: int, **metrics: float) -> None:
-        """Record a step: what `engine.update` returned and any numbers of your own. Speed and memory are added."""
-        seconds = time.perf_counter() - self._step_started
+        """Record numbers in metrics.jsonl and the trackers: what `engine.update` returned, and any of your own.
+
+        The first call of a step that gives a `loss` also records the step's tokens, speed and memory. You can log
+        before the loop too, as step 0.
+        """
         row: Row = {"step": step} | {name: float(value) for name, value in metrics.items()}
-        row |= {"tokens": self._batch.tokens, "step_s": seconds, "tokens_per_s": self._batch.input_tokens / seconds}
+        if self._batch is None or "loss" not in row:
+            self._record(row)
+            return
+        batch, self._batch = self._batch, None
+        seconds = time.perf_counter() - self._step_started
+        counts = self._engine._take_token_counts()
+        tokens, read, computed = counts if any(counts) else (batch.tokens, batch.input_tokens, batch.input_tokens)
+        row |= {"tokens": tokens, "step_s": seconds, "tokens_per_s": read / seconds}
         row["peak_memory_gib"] = peak_memory_gib(self.mesh.device)
         if self._peak_tokens_per_s:
-            row["mfu"] = (self._batch.computed_tokens or self._batch.input_tokens) / seconds / self._peak_tokens_per_s
+            row["mfu"] = computed / seconds / self._peak_tokens_per_s
         self._record(row)
         if self._progress:
             self._progress.show(row)
         if self._profiler:
             self._profiler.after(step)
+
+    def evaluate(self, step: int, batches: Batches, loss_fn: LossFunction = model_loss) -> dict[str, float]:
+        """Evaluate the started run's model on `batches`. Logs and returns every term, with `eval_` before its name."""
+        terms = {f"eval_{name}": value for name, value in self._engine.evaluate_terms(batches, loss_fn).items()}
+        self.log_evaluation(step, **terms)
+        return terms
 
     def log_evaluation(self, step: int, eval_loss: float, **metrics: float) -> None:
         self._evaluated = (step, eval_loss)
@@ -181,8 +235,9 @@ class Run(Generic[S]):
         logger.info("step %d  eval_loss %.4f  perplexity %.2f%s", step, eval_loss, perplexity(eval_loss), others)
 
     def is_due(self, step: int, interval: int) -> bool:
-        """Whether `step` is a multiple of `interval`, or the last."""
-        return step == self._schedule.total_steps or (interval > 0 and step % interval == 0)
+        """Whether `step` is a multiple of `interval`, or the run's last. An `interval` of 0 means only the last."""
+        is_last = self._saver is not None and step == self._schedule.total_steps
+        return is_last or (interval > 0 and step % interval == 0)
 
     def save_if_due(self, step: int) -> None:
         """Start a checkpoint if one is due. After a signal or at `--stop_after_*`, save and end the script."""
@@ -319,7 +374,7 @@ class Run(Generic[S]):
             # Not among the settings, where "auto" lets this file serve as --config on another machine.
             ran_on = {"data_fingerprint": fingerprint, "device": mesh.device.type}
             write_run_file(self.folder, run_folder.stored_form(settings), self._stamp | ran_on)
-            self._metrics = MetricsFile(self.folder / run_folder.METRICS_FILE, 0 if self.fresh else self._step)
+            self._metrics = MetricsFile(self.folder / run_folder.METRICS_FILE, -1 if self.fresh else self._step)
             self._cleanup.callback(self._metrics.close)
         if mesh.dp_cp.rank == mesh.tp.rank == 0 and mesh.pp.rank == mesh.pp.size - 1:  # Where the loss is computed.
             self._trackers = Trackers(settings, self._engine, self.folder, self._stamp["id"], self._step)
@@ -333,6 +388,11 @@ class Run(Generic[S]):
         mesh.barrier()
 
     def _record(self, row: Row) -> None:
+        if self._saver is None:
+            self._early_rows.append(row)
+            return
+        if row["step"] < self._restored_step and not self.fresh:  # The run logged this before it was stopped.
+            return
         if self._metrics:
             self._metrics.write(row)
         if self._trackers:

@@ -29,10 +29,12 @@ from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, allocate
 from libs.parallel.shards import move_buffers
+from libs.training.checkpoints.buffers import load_buffers, save_buffers
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.zero_state import MOMENTS, TAG, Piece, ZeroCheckpoint, write_index
-from libs.training.engine import Engine, NotFiniteError, model_loss
+from libs.training.engine import Engine, NotFiniteError
 from libs.training.flags.settings import TrainSettings
+from libs.training.loss import model_loss
 from libs.training.optimizers import build_optimizer
 from libs.training.zero.config import zero_config
 
@@ -81,14 +83,14 @@ class ZeroEngine(Engine):
 
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:
         self._gradients = {}
-        objective = self._start_step(batch, self.mesh.world_size)  # ZeRO averages over the ranks.
-        for index, micro_batch in enumerate(batch.micro_batches, start=1):
+        objective = self._objective(batch, self.mesh.world_size)  # ZeRO averages over the ranks.
+        for index, micro_batch in enumerate(batch.to(self.mesh.device).micro_batches, start=1):
             self._engine.set_gradient_accumulation_boundary(index == len(batch.micro_batches))
             with fastest_matmuls(self.mesh.device, self.module):
                 self._engine.backward(objective(self._in_compute_type(loss_fn)(self._engine, micro_batch)))
 
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
-        sums, _ = self._read_step(torch.zeros((), device=self.mesh.device))
+        sums, _ = self._read_step()
         scaler, rate = self._zero.loss_scaler, self.settings.learning_rate * lr_factor
         scale = scaler.cur_scale
         may_skip = scaler.dynamic and scale > scaler.min_scale
@@ -109,7 +111,9 @@ class ZeroEngine(Engine):
             weight = torch.zeros(self._shapes[name], device=self.mesh.device)
             if piece := self._pieces.get(name):
                 weight.view(-1)[piece.start :][: piece.size] = piece.of(self._masters[piece.flat])
-            yield name, self._sum_over_ranks(weight)
+            if self.mesh.world_size > 1:
+                dist.all_reduce(weight)
+            yield name, weight
 
     def save(self, folder: Path) -> Callable[[], object]:
         files: dict[str, Any] = {}
@@ -125,12 +129,14 @@ class ZeroEngine(Engine):
         self._engine.save_checkpoint(str(folder), TAG, exclude_frozen_parameters=True)
         del self._engine.checkpoint_engine.save
         pieces = self.mesh.gather(self._pieces)
+        write_buffers = save_buffers(self.module, self.mesh, folder)
 
         def write() -> None:
             failures: list[OSError | None] = [None]
             try:
                 while files:
                     _save(*files.popitem())
+                write_buffers()
                 if self.mesh.is_main:
                     write_index(folder, {name: self._shapes[name] for name in self._trained}, pieces)
             except OSError as error:
@@ -144,6 +150,8 @@ class ZeroEngine(Engine):
         return write
 
     def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
+        checkpoint.verify()
+        load_buffers(self.module, checkpoint.path)
         if checkpoint.engine != self.checkpoint_format:
             weights = checkpoint.weights()
             self._check_fit({name: weight.shape for name, weight in weights.items()}, checkpoint)

@@ -1,0 +1,151 @@
+"""Batches of your own sequences, in groups that must be computed together.
+
+A preference pair is a group of two sequences, because its loss needs both of them in the same forward pass:
+
+    Group([Branch(chosen_ids, chosen_mask), Branch(rejected_ids, rejected_mask)], {"weight": [1.0, 0.5]})
+
+A group counts as one example. A step's groups are split over the ranks and the micro-batches, and a group is never
+cut in two. Tokens that the sequences of a micro-batch start with in common, such as a prompt, are computed once.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from libs.data.batches import Batch, Batching, MicroBatch
+from libs.data.forest import Branch, Forest, trie_order
+from libs.data.order import Order
+from libs.data.packing import pack
+from libs.errors import UserError
+
+_OWN_KEYS = ("forest", "group_ids")
+_FIRST_FILLER_ID = 2**31  # Above every vocabulary.
+
+
+@dataclass(frozen=True)
+class Group:
+    """Token sequences that always share a micro-batch, and any values that your loss function needs for them."""
+
+    branches: Sequence[Branch]
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """For each name, one entry for each branch. An entry is a number, such as a label or an advantage, or an array,
+    such as the reference log-probabilities of the branch's trained tokens."""
+
+
+def pack_groups(groups: Sequence[Group], batching: Batching, share_prefixes: bool = True) -> Batch:
+    """One step's batch. Every rank must pass the same `groups`, and gets its own share of them.
+
+    A micro-batch holds up to `micro_batch_size * seq_len` tokens; a larger group gets one to itself. It has:
+
+        forest       a `Forest` whose branches are those of its groups, one group after the other, in their order
+        group_ids    [branches] The index in `groups` of each branch's group
+        each value   [branches] if the entries are numbers; else the arrays, joined along their first dimension
+
+    A rank with no group left gets a micro-batch with no branches, so that the ranks' collectives still match.
+    """
+    _check(groups)
+    sequences = [[np.asarray(branch.ids, np.int64) for branch in group.branches] for group in groups]
+    outlines = [_outline(ids, _FIRST_FILLER_ID + index, share_prefixes) for index, ids in enumerate(sequences)]
+    rows = pack(outlines, batching.micro_batch_size * batching.seq_len, batching.ranks, share_prefixes).rows
+    branches = [branch for group in groups for branch in group.branches]
+    return Batch(
+        micro_batches=[_micro_batch(groups, sorted(row), share_prefixes) for row in rows[batching.rank]],
+        tokens=sum(int(np.count_nonzero(np.asarray(branch.trained)[1:])) for branch in branches),
+        examples=len(groups),
+        input_tokens=sum(len(branch.ids) for branch in branches),
+        computed_tokens=sum(
+            _size([ids for index in row for ids in sequences[index]], share_prefixes)
+            for rank_rows in rows
+            for row in rank_rows
+        ),
+    )
+
+
+class GroupBatches:
+    """A data set of groups, cut into steps of `global_batch_size` groups. Each epoch has a new seeded order."""
+
+    def __init__(self, groups: Sequence[Group], batching: Batching, share_prefixes: bool = True) -> None:
+        _check(groups)
+        self.groups, self.batching, self.share_prefixes = groups, batching, share_prefixes
+        self._order = Order([len(groups)], seed=batching.seed, shuffle=batching.shuffle)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the tokens and the values. Floats are left out: computed ones differ a little between machines."""
+        digest = hashlib.sha256()
+        for group in self.groups:
+            arrays = [np.asarray(array) for branch in group.branches for array in (branch.ids, branch.trained)]
+            values = (_as_tensor(entry) for name in sorted(group.values) for entry in group.values[name])
+            arrays += [value.numpy() for value in values if not value.is_floating_point()]
+            digest.update(repr([array.shape for array in arrays]).encode())
+            digest.update(b"".join(array.astype("<i8").tobytes() for array in arrays))
+        return digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return self._order.steps_per_epoch(self.batching.global_batch_size)
+
+    def __getitem__(self, step: int) -> Batch:
+        return pack_groups([self.groups[index] for index in self.indices(step)], self.batching, self.share_prefixes)
+
+    def indices(self, step: int) -> list[int]:
+        """Which groups are in `step`, over all ranks."""
+        return self._order.step(step, self.batching.global_batch_size)[1].tolist()
+
+
+def _check(groups: Sequence[Group]) -> None:
+    if not len(groups):
+        raise UserError("There are no groups to make a batch of.")
+    names = set(groups[0].values)
+    if taken := names.intersection(_OWN_KEYS):
+        raise UserError(f'A group\'s value cannot be called "{min(taken)}", which the micro-batch uses. Rename it.')
+    for index, group in enumerate(groups):
+        if not len(group.branches) or not all(0 < len(ids) == len(trained) for ids, trained, _ in group.branches):
+            raise UserError(f"Group {index} needs branches that have at least one id, and one `trained` flag for each.")
+        if set(group.values) != names:
+            raise UserError(f"Group {index} has the values {sorted(group.values)}, but group 0 has {sorted(names)}.")
+        for name, entries in group.values.items():
+            if not hasattr(entries, "__len__") or len(entries) != len(group.branches):
+                raise UserError(
+                    f'Group {index}: "{name}" needs a list with one entry for each of its {len(group.branches)} '
+                    "branch(es). If they share a value, repeat it."
+                )
+
+
+def _outline(sequences: list[np.ndarray], filler_id: int, share_prefixes: bool) -> np.ndarray:
+    """A single sequence that the packer can place instead of the group, because it needs as much room.
+
+    It starts with the group's common prefix, which other groups may share. The rest is an id that no other has.
+    """
+    if len(sequences) == 1:
+        return sequences[0]
+    _, shared = trie_order(sequences, share_prefixes)
+    outline = np.full(sum(map(len, sequences)) - sum(shared), filler_id, np.int64)
+    common = min(shared[1:])
+    outline[:common] = sequences[0][:common]
+    return outline
+
+
+def _size(sequences: list[np.ndarray], share_prefixes: bool) -> int:
+    return sum(map(len, sequences)) - sum(trie_order(sequences, share_prefixes)[1])
+
+
+def _micro_batch(groups: Sequence[Group], row: list[int], share_prefixes: bool) -> MicroBatch:
+    micro_batch: MicroBatch = {
+        "forest": Forest.of([branch for index in row for branch in groups[index].branches], share_prefixes),
+        "group_ids": torch.tensor([index for index in row for _ in groups[index].branches], dtype=torch.int64),
+    }
+    for name, entries in groups[0].values.items():
+        nothing = _as_tensor(entries[0])[:0]  # Gives an empty micro-batch the right type and shape.
+        micro_batch[name] = torch.cat([nothing, *(_as_tensor(e) for index in row for e in groups[index].values[name])])
+    return micro_batch
+
+
+def _as_tensor(entry: Any) -> Tensor:
+    value = torch.atleast_1d(torch.as_tensor(entry)).detach().cpu()
+    return value.float() if value.dtype == torch.float64 else value
