@@ -45,6 +45,8 @@ class Engine(ABC):
         """Keyed by kind and name. The kinds are "minimised", "metric", and "engine" for the engine's own numbers."""
         self._evaluation_totals: Totals[tuple[str, str, Unit]] = Totals(mesh, _sum_dtype(mesh.device))
         self._token_counts = [0, 0, 0]
+        self._measured_on: dict[float, str] = {}
+        """For each loss that an evaluation returned, which data it was measured on. `Run` compares like with like."""
 
     @abstractmethod
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:
@@ -128,6 +130,7 @@ class Engine(ABC):
     def _evaluate(self, parts: Mapping[str, Batches], loss_fn: LossFunction) -> dict[str, float]:
         totals, counts = self._evaluation_totals, {part: {"tokens": 0, "examples": 0} for part in parts}
         penalties: set[str] = set()
+        measured_on = []
 
         def add(returned: Any) -> Tensor:
             minimised, metrics = terms_of(returned)
@@ -139,6 +142,7 @@ class Engine(ABC):
         with self._without_training():
             for part, batches in parts.items():
                 steps = range(1, min(len(batches), self.settings.eval_iters or len(batches)) + 1)
+                measured_on.append(f"{getattr(batches, 'fingerprint', '')}:{len(steps)}")
                 for batch in prefetch(batches, steps, self.mesh.device):
                     self._forward_only(batch, self._in_compute_type(loss_fn), add)
                     counts[part]["tokens"] += batch.tokens
@@ -151,6 +155,7 @@ class Engine(ABC):
                 by_part[f"loss/{part}"] += total / max(counts[part][over], 1)
         if means["loss"] == 0:
             means["loss"] = sum(means[name] for name in sorted(set().union(*self.mesh.gather(penalties))))
+        self._measured_on[means["loss"]] = ",".join(measured_on)
         return means | by_part
 
     @contextmanager

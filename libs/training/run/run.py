@@ -136,7 +136,7 @@ class Run(Generic[S]):
         """
         if self._saver is not None:
             raise RuntimeError(
-                "This run has already started. After run.start(...), call run.steps() with no arguments."
+                "This run has already started. After run.start(...), call run.steps() bare."
             )
         settings, mesh = self.settings, self.mesh
         self._engine, self._batches, self._schedule = engine, batches, schedule
