@@ -112,7 +112,7 @@ class Forest:
 
     @staticmethod
     def padding() -> "Forest":
-        """A one-token row with no branches. Its one target has loss weight 0, so backward still reaches every weight."""
+        """A one-token row with no branches. It has one target of loss weight 0, so backward reaches the weights."""
         zero, one = torch.zeros(1, dtype=torch.int64), torch.ones(1, dtype=torch.int64)
         return Forest(zero, zero, one, zero, zero, zero, zero, zero[:0], zero[:0], np.array([[0, 1, 1]]))
 

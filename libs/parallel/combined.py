@@ -81,8 +81,8 @@ class Combined(ParallelModel):
         for parameters, group in self._sums:
             sum_gradients(parameters, group)
 
-    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
-        self._passes.watch_gradients(callback)
+    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+        self._passes._watch_backward(on_pass, on_gradient)
 
     def forward_only(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective

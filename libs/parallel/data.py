@@ -72,13 +72,15 @@ class _Replicated(ParallelModel):
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._reached: set[int] = set()
         self._only_syncing = False
-        super().watch_gradients(lambda parameter: self._reached.add(id(parameter)))
+        for parameter in self._trained:
+            parameter.register_post_accumulate_grad_hook(lambda reached: self._reached.add(id(reached)))
 
     def forward_backward(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
     ) -> None:
         def loss_of(micro_batch: dict[str, Any]) -> Tensor:
             loss = objective(loss_fn(self.module, micro_batch))
+            self._on_pass(loss)
             return loss if loss.requires_grad else loss + _zero_that_uses(self._trained[:1])
 
         for index, micro_batch in enumerate(micro_batches):
@@ -94,8 +96,8 @@ class _Replicated(ParallelModel):
             _zero_that_uses(missed).backward()
             self._only_syncing = False
 
-    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
-        super().watch_gradients(lambda parameter: None if self._only_syncing else callback(parameter))
+    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+        super()._watch_backward(on_pass, lambda parameter: None if self._only_syncing else on_gradient(parameter))
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.wrapped.no_sync()
@@ -148,14 +150,14 @@ class _Sharded(ParallelModel):
         fully_shard(module, reshard_after_forward=False, **options)
         allocate(module, torch.device("cpu") if offload else mesh.device)
         move_buffers(module, mesh.device)
-        self._watchers: list[Callable[[Tensor], None]] = []
+        self._on_gradient: Callable[[Tensor], None] = lambda _: None
         for unit in self._units:
             # FSDP2 has no public hook between a unit's backward pass and its reduce-scatter.
             if group := unit._get_fsdp_state()._fsdp_param_group:  # type: ignore[operator]
                 group.post_backward = partial(self._reduce_every_gradient, group, group.post_backward)
 
-    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
-        self._watchers.append(callback)
+    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+        self._on_pass, self._on_gradient = on_pass, on_gradient
 
     def _reduce_every_gradient(self, group: Any, reduce: Callable[..., None], *args: Any) -> None:
         """FSDP2 reduces only the gradients that exist, so ranks that used different parameters would not match."""
@@ -164,8 +166,7 @@ class _Sharded(ParallelModel):
             if gathered is None or not gathered.requires_grad:
                 continue
             if gathered.grad is not None:
-                for callback in self._watchers:
-                    callback(parameter.sharded_param)
+                self._on_gradient(parameter.sharded_param)
             elif group.reduce_grads and parameter.unsharded_accumulated_grad is None:
                 gathered.grad = torch.zeros_like(gathered)
         reduce(*args)

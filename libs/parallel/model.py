@@ -29,6 +29,7 @@ class ParallelModel:
         self.wrapped = module
         """The module to call for a forward pass of your own. Under DDP it is the wrapper that syncs gradients."""
         self.mesh = mesh
+        self._on_pass: Callable[[Tensor], None] = lambda _: None
 
     def forward_backward(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
@@ -37,14 +38,19 @@ class ParallelModel:
         for index, micro_batch in enumerate(micro_batches):
             with self.accumulating(last=index == len(micro_batches) - 1):
                 loss = objective(loss_fn(self.wrapped, micro_batch))
+                self._on_pass(loss)
                 if loss.requires_grad:  # A loss function may return a constant for a padding micro-batch.
                     loss.backward()
 
-    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
-        """From now on, call `callback(parameter)` whenever a backward pass on this rank reaches a parameter."""
+    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+        """For the engine: report each backward pass on this rank, and then each parameter that the pass reaches.
+
+        `on_pass` gets a scalar that is 0 if the pass is only padding.
+        """
+        self._on_pass = on_pass
         for parameter in self.module.parameters():
             if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(callback)
+                parameter.register_post_accumulate_grad_hook(on_gradient)
 
     def forward_only(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective

@@ -108,9 +108,10 @@ class Pipeline(ParallelModel):
                 if hasattr(module, "reshard"):  # FSDP2 keeps weights gathered for a backward pass.
                     module.reshard()  # type: ignore[operator]
 
-    def watch_gradients(self, callback: Callable[[Tensor], None]) -> None:
+    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+        self._on_pass = on_pass
         for stage in self._distributed:
-            stage.watch_gradients(callback)
+            stage._watch_backward(on_pass, on_gradient)
 
     def _run(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective, training: bool
@@ -124,7 +125,7 @@ class Pipeline(ParallelModel):
             self._schedule = self._new_schedule(length, shape)
         for runner in self._runners:
             waiting = deque([*micro_batches, *[None] * (length - len(micro_batches))])
-            runner.step = _Step(waiting, loss_fn, objective, shape, self.mesh.device)
+            runner.step = _Step(waiting, loss_fn, objective, self._on_pass, shape, self.mesh.device)
         # The schedule wants an input and a target to cut up. Our micro-batches are cut already, and every stage
         # takes them in order, so it gets placeholders.
         placeholders = torch.zeros(length, device=self.mesh.device)
@@ -164,6 +165,7 @@ class _Step:
     waiting: deque[dict[str, Any] | None]
     loss_fn: LossFunction
     objective: Objective
+    on_pass: Callable[[Tensor], None]
     hidden_shape: tuple[int, ...]
     device: torch.device
 
@@ -186,13 +188,20 @@ class _StageRunner(nn.Module):
             return (hidden * 0).float().sum() if self.stage.last else hidden * 0
         rest_of_model: Any = partial(self.module, hidden=hidden)
         if self.stage.last:
-            return step.objective(step.loss_fn(rest_of_model, micro_batch))
+            loss = step.objective(step.loss_fn(rest_of_model, micro_batch))
+            if loss.requires_grad:
+                loss.register_hook(lambda _, value=loss.detach(): step.on_pass(value))
+            return loss
         with torch.autocast(step.device.type, self.dtype, enabled=self.dtype != torch.float32):
             output = rest_of_model(**micro_batch)
         if isinstance(output, Tensor):
-            return output.contiguous()
-        own_loss = step.objective(output._replace(total=output.total.new_zeros((), dtype=torch.float32)))
-        return _WithLoss.apply(output.total.contiguous(), own_loss)
+            output = output.contiguous()
+        else:
+            own_loss = step.objective(output._replace(total=output.total.new_zeros((), dtype=torch.float32)))
+            output = _WithLoss.apply(output.total.contiguous(), own_loss)
+        if output.requires_grad:  # This stage never sees the loss, but padding sends back a gradient of zeros.
+            output.register_hook(lambda grad: step.on_pass(grad.any()))
+        return output
 
 
 class _WithLoss(torch.autograd.Function):

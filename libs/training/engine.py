@@ -240,12 +240,7 @@ class TorchEngine(Engine):
         if not self._accumulating:
             self._unused.clear()
         self._accumulating = True
-        share_of_mean = self._objective(batch, self._loss_scale * self.parallel.gradient_divisor)
-
-        def objective(returned: Any) -> Tensor:
-            self._unused.start_pass(loss := share_of_mean(returned))
-            return loss
-
+        objective = self._objective(batch, self._loss_scale * self.parallel.gradient_divisor)
         micro_batches = batch.to(self.mesh.device).micro_batches
         with fastest_matmuls(self.mesh.device, self.module):
             self.parallel.forward_backward(micro_batches, self._in_compute_type(loss_fn), objective)

@@ -19,16 +19,13 @@ class UnusedParameters:
         self._trained, self._mesh = trained, mesh
         self._passes: list[tuple[Tensor | None, set[int]]] = []
         """For each pass, its loss and the ids of the parameters that it reached."""
-        parallel.watch_gradients(self._note)
-
-    def start_pass(self, loss: Tensor) -> None:
-        if self._mesh.pp.size == 1:  # A pipeline's passes overlap, so there the step counts as one pass.
-            self._passes.append((loss.detach(), set()))
+        parallel._watch_backward(self._start_pass, self._note)
 
     def clear(self) -> None:
         self._passes = []
 
     def any_here(self) -> bool:
+        """Whether some parameter was not reached by every pass. If none was, on any rank, there is nothing to do."""
         return any(len(reached) < len(self._trained) for _, reached in self._passes)
 
     def drop_gradients(self) -> None:
@@ -43,7 +40,10 @@ class UnusedParameters:
         for name in self._trained.keys() - set().union(*self._mesh.gather(used)):
             self._trained[name].grad = None
 
+    def _start_pass(self, loss: Tensor) -> None:
+        self._passes.append((loss.detach(), set()))
+
     def _note(self, parameter: Tensor) -> None:
-        if not self._passes:
+        if not self._passes:  # A subclass of ParallelModel may run its passes without announcing them.
             self._passes.append((None, set()))
         self._passes[-1][1].add(id(parameter))

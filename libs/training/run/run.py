@@ -135,9 +135,7 @@ class Run(Generic[S]):
         the model and the optimizer, and returns how many steps the file has been trained for.
         """
         if self._saver is not None:
-            raise RuntimeError(
-                "This run has already started. After run.start(...), call run.steps() bare."
-            )
+            raise RuntimeError("This run has already started. After run.start(...), call run.steps() bare.")
         settings, mesh = self.settings, self.mesh
         self._engine, self._batches, self._schedule = engine, batches, schedule
         if len(set(mesh.gather(batches.fingerprint))) > 1:
