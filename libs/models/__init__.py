@@ -6,7 +6,10 @@ from libs.models.causal_lm import CausalLM
 from libs.models.esft.adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
 from libs.models.esft.heat_map import draw_heat_map
 from libs.models.esft.selection import ExpertConfig, ExpertScores
-from libs.models.export import export_model, export_trained
+from libs.models.export.card import write_model_card
+from libs.models.export.hub import HubRepository
+from libs.models.export.model import export_model, export_new_model
+from libs.models.export.trained import export_trained
 from libs.models.lora import Adapter, Lora, add_lora
 from libs.models.moe.model import MoeLM
 from libs.models.moe.routing import balance_loss, score_experts
@@ -21,6 +24,7 @@ __all__ = [
     "ExpertAdapter",
     "ExpertConfig",
     "ExpertScores",
+    "HubRepository",
     "Lora",
     "MoeLM",
     "Pretrained",
@@ -29,12 +33,14 @@ __all__ = [
     "balance_loss",
     "draw_heat_map",
     "export_model",
+    "export_new_model",
     "export_trained",
     "generate",
     "require_trained_tokens",
     "score_experts",
     "weight_reader",
     "write_adapter_weights",
+    "write_model_card",
 ]
 
 

@@ -1,4 +1,4 @@
-"""LoRA through peft: adding it to a model on the meta device, and the adapter folder that peft loads."""
+"""LoRA through peft: adding adapters to a model on the meta device, and reading and writing peft's adapter folder."""
 
 import difflib
 import json
@@ -6,31 +6,31 @@ import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
-from libs.models.pretrained import has_tokenizer, load_tokenizer
+from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has_tokenizer
+from libs.models.pretrained import load_tokenizer, stop_token_ids
+from libs.models.weight_files import WeightFiles, model_files
 from libs.parallel.shards import derive_seed
 
 ALL_LINEAR = "all-linear"
 
-_CONFIG_FILE = "adapter_config.json"
-_WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-# Each changes what the same tensors mean.
+# Options of peft's that Ladle does not implement. Ignoring one would give a different model from the same tensors.
 _VARIANTS = (
-    "use_rslora",
     "use_dora",
     "rank_pattern",
     "alpha_pattern",
     "modules_to_save",
     "layers_to_transform",
+    "layer_replication",
+    "alora_invocation_tokens",
 )
 
 
@@ -40,11 +40,13 @@ class Lora:
     alpha: float
     dropout: float = 0.0
     targets: tuple[str, ...] = (ALL_LINEAR,)
-    """The ends of module names. `all-linear` stands for every linear layer in the blocks."""
+    """The modules to adapt, by the end of their names, such as q_proj. `all-linear` is every linear layer in a block."""
+    rslora: bool = False
+    """Scale the adapter by alpha / sqrt(rank), as rank-stabilized LoRA does, instead of by alpha / rank."""
 
 
 def add_lora(model: CausalLM, lora: Lora) -> None:
-    """Freeze `model` and give its targets adapters, which `weight_reader` knows how to fill."""
+    """Freeze `model` and add an adapter to each target module. `weight_reader` gives the adapters their values."""
     from peft import LoraConfig, inject_adapter_in_model
 
     config = LoraConfig(
@@ -52,10 +54,11 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
+        use_rslora=lora.rslora,
         target_modules=_resolve_targets(model, lora.targets),
     )
     with warnings.catch_warnings():
-        # peft warns that an adapter on a tied weight is hard to merge. The export unties it.
+        # peft warns that an adapter on a tied weight is hard to merge. Ladle's merge unties the weight.
         warnings.simplefilter("ignore")
         inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     model.cast_frozen()
@@ -85,7 +88,7 @@ def adapted_layers(model: CausalLM) -> dict[str, Any]:
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """peft's starting point for the adapter weight `name`, as a function of the seed and the name alone."""
+    """The adapter weight `name`, initialized as peft does it. The value depends only on the seed and the name."""
     generator = torch.Generator().manual_seed(derive_seed(seed, name))
     if ".lora_A." in name:
         bound = 1 / math.sqrt(shape[1])
@@ -107,45 +110,67 @@ def write_adapter(model: Any, base_name: str, weights: dict[str, Tensor], folder
     config = model.peft_config["default"]
     stored = json.loads(json.dumps(config.to_dict(), default=sorted))
     stored |= {"base_model_name_or_path": base_name, "inference_mode": True}
-    (folder / _CONFIG_FILE).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     tensors = {_PREFIX + name.replace(".default", ""): value.contiguous() for name, value in weights.items()}
-    save_file(tensors, folder / _WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(tensors, folder / ADAPTER_FILES[0], metadata={"format": "pt"})
 
 
 class Adapter:
-    """A LoRA adapter as peft stores it."""
+    """A LoRA adapter in a folder, as peft stores it."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+        self.folder = Path(folder).expanduser()
+        self.holds_base = (self.folder / "config.json").is_file() and bool(model_files(self.folder))
+        """Whether the folder also holds a whole model. transformers then applies the adapter to that model, so
+        `base_name` is the folder itself. Open it with `Pretrained(base_name, ignore_adapter=True)`."""
         try:
-            config = json.loads((self.folder / _CONFIG_FILE).read_text(encoding="utf-8"))
-            self._tensors = load_file(self.folder / _WEIGHTS_FILE)
-            self.base_name: str = config["base_model_name_or_path"]
+            config = json.loads((self.folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+            self.base_name: str = str(self.folder.resolve()) if self.holds_base else config["base_model_name_or_path"]
             targets = config["target_modules"]
             targets = (targets,) if isinstance(targets, str) else tuple(targets)
-            self.lora = Lora(config["r"], config["lora_alpha"], config.get("lora_dropout", 0.0), targets)
-        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            dropout, rslora = config.get("lora_dropout", 0.0), bool(config.get("use_rslora"))
+            self.lora = Lora(config["r"], config["lora_alpha"], dropout, targets, rslora)
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{folder} is not a complete LoRA adapter ({error}).") from None
+        if not (files := [self.folder / name for name in ADAPTER_FILES if (self.folder / name).exists()]):
+            raise UserError(f"{folder} is not a complete LoRA adapter: it has no {' and no '.join(ADAPTER_FILES)}.")
+        self._tensors = dict(WeightFiles(files[:1]))
         if variants := [name for name in _VARIANTS if config.get(name)]:
-            raise UserError(f"The adapter {folder} uses {', '.join(variants)}. Merge it with peft, and use that.")
+            raise UserError(
+                f"The adapter {folder} uses {', '.join(variants)}, which Ladle does not support. Merge it into its "
+                "base model with peft's merge_and_unload(), and use the merged model."
+            )
 
     @staticmethod
     def is_in(folder: str | Path) -> bool:
-        return (Path(folder) / _CONFIG_FILE).is_file()
+        return (Path(folder).expanduser() / ADAPTER_CONFIG).is_file()
+
+    @classmethod
+    def find(cls, name: str | Path) -> Self | None:
+        """The adapter in the folder or Hub repository `name`, or None if that holds something else."""
+        folder = find_folder(str(name), weights=False)
+        return cls(folder) if cls.is_in(folder) else None
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """Every id that ends generation, if the adapter has a generation_config.json. The base model has its own."""
+        return stop_token_ids(self.folder)
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:
-        """The one that it was trained with, or None if the folder has none."""
+        """The tokenizer that the adapter was trained with, or None if the folder has none."""
         return load_tokenizer(self.folder, str(self.folder), trust_remote_code) if has_tokenizer(self.folder) else None
 
     def weights(self, model: CausalLM) -> dict[str, Tensor]:
-        """Its tensors under the names that they have in `model`, to which its `lora` has been added."""
+        """The adapter's tensors under their names in `model`. Call `add_lora(model, adapter.lora)` first."""
         weights = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             tensor = self._tensors.get(_PREFIX + name.replace(".default", ""))
             if tensor is not None and tensor.shape == parameter.shape:
                 weights[name] = tensor
             elif tensor is not None or parameter.requires_grad:
-                raise UserError(f"The adapter {self.folder} does not fit this base model: {name} differs.")
+                raise UserError(
+                    f"The adapter {self.folder} does not fit this base model: {name} is missing or has another shape."
+                )
         if len(weights) < len(self._tensors):
-            raise UserError(f"The adapter {self.folder} has tensors that plain LoRA on this base model does not.")
+            raise UserError(f"The adapter {self.folder} has tensors for which LoRA on this base model has no place.")
         return weights

@@ -1,51 +1,61 @@
 """A transformers model on disk: its config, its tokenizer, and any slice of any of its tensors.
 
-Nothing here builds a model or reads a whole file, so a rank pays only for the slices that it asks for.
+Nothing here builds a model or reads a whole file, so each rank reads only the slices that it asks for.
 """
 
 import hashlib
-import json
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from libs.data import read_json
 from libs.errors import UserError
+from libs.models.download import ADAPTER_CONFIG, find_folder, has_tokenizer
+from libs.models.weight_files import MODEL_FILES, WeightFiles, model_files
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 
 _HEAD = "lm_head.weight"
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
 
 class Pretrained:
-    """The model that `name` stands for: a folder, or a repository on the Hugging Face Hub.
+    """The model in the folder `name`, or in the repository `name` on the Hugging Face Hub.
 
-    With `weights=False` only the config and the tokenizer are fetched.
+    With `weights=False` the weights are neither downloaded nor opened. A folder with an adapter_config.json is an
+    adapter, and is refused. If that folder also holds a whole model, `ignore_adapter=True` opens the model.
     """
 
-    def __init__(self, name: str | Path, trust_remote_code: bool = False, weights: bool = True) -> None:
+    def __init__(
+        self, name: str | Path, trust_remote_code: bool = False, weights: bool = True, *, ignore_adapter: bool = False
+    ) -> None:
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
-        self.folder = _resolve(self.name, weights)
+        self.folder = find_folder(self.name, weights)
+        if (self.folder / ADAPTER_CONFIG).exists() and not ignore_adapter:
+            raise UserError(
+                f"{name} is an adapter, not a whole model: it has an {ADAPTER_CONFIG}. Merge it into its base model "
+                "first, with `ladle export --merge`."
+            )
+        if not (self.folder / "config.json").is_file():
+            raise UserError(f"{name} is not a transformers model. A model is a folder with a config.json.")
         self.config = _load("AutoConfig", "config.json", self.folder, self.name, trust_remote_code)
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._weights = self._open_weights() if weights else WeightFiles([])
+        self.shapes: dict[str, tuple[int, ...]] = self._weights.shapes
         """Each tensor's shape, by its name on disk."""
-        self._files: dict[str, Path] = {}
-        if weights:
-            self._index_weights()
+        copies = [self.read(stored, (slice(0, 64),)) for stored in self.stored_as(_HEAD)]
+        if len(copies) == 2 and not torch.equal(*copies):
+            logger.warning("%s: the config ties the head to the embedding, but they differ. They stay untied.", name)
+            self.config.tie_word_embeddings = False
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type that the matrices are stored in."""
+        """The type that the weight matrices are stored in."""
         for name, shape in self.shapes.items():
             if len(shape) == 2 and (dtype := self.dtype_of(name)).is_floating_point:
                 return dtype
@@ -55,8 +65,13 @@ class Pretrained:
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
 
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """Every id that ends generation: the `eos_token_id` of generation_config.json, or else of config.json."""
+        return stop_token_ids(self.folder) or as_ids(getattr(self.config.get_text_config(), "eos_token_id", None))
+
     def fingerprint(self) -> str:
-        """Of each matrix's first row. A copy in a wider type, or in other files, has the same."""
+        """A hash of each matrix's first row. Converting the model to a wider type, or resharding it, keeps the hash."""
         digest = hashlib.sha256()
         for name in sorted(name for name, shape in self.shapes.items() if len(shape) == 2):
             digest.update(self.read(name, (slice(0, 1),)).bfloat16().float().numpy().tobytes())
@@ -66,17 +81,15 @@ class Pretrained:
         return self.read(name, (slice(0, 1),) if self.shapes[name] else ()).dtype
 
     def tokenizer(self) -> Any:
-        """A new tokenizer, which the caller may change."""
+        """A newly loaded tokenizer, which the caller may change."""
         return load_tokenizer(self.folder, self.name, self.trust_remote_code)
 
     def read(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
         """`slices` of the tensor that is called `name` on disk, in its stored type."""
-        # Opened anew each time: the pages of a file that stayed mapped would count as this process's memory.
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_slice(name)[slices] if slices else file.get_tensor(name)
+        return self._weights.read(name, slices)
 
     def stored_as(self, name: str, tied: bool | None = None) -> list[str]:
-        """The names on disk of the parameter `name`: two if a tied weight is stored twice, none if absent."""
+        """The names on disk of the parameter `name`: two if a tied weight is stored twice, and none if it is absent."""
         if tied is None:
             tied = bool(getattr(self.config, "tie_word_embeddings", False))
         if tied and name.endswith((_HEAD, *_EMBEDDINGS)):
@@ -84,31 +97,27 @@ class Pretrained:
         # A model that was saved without its head, such as GPT-2, lacks the first part of each name.
         return [stored for stored in (name, name.partition(".")[2]) if stored in self.shapes][:1]
 
-    def _index_weights(self) -> None:
+    def _open_weights(self) -> WeightFiles:
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{self.name} is quantized, so it cannot be trained. Use its unquantized version.")
-        files = _weight_files(self.folder)
-        if not files:
+        if not (files := model_files(self.folder)):
             raise UserError(
-                f"{self.name} has no {WEIGHTS_FILE}. If its weights are in another format, convert them: "
-                "load it with transformers and call save_pretrained()."
+                f"{self.name} has no {' and no '.join(MODEL_FILES)}. If its weights are in another format, convert "
+                "them: load the model with transformers and call save_pretrained()."
             )
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                        self._files[name] = path
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"{path} is missing or damaged ({error}). Fetch or copy it again.") from None
-        copies = [self.read(name, (slice(0, 64),)) for name in self.stored_as(_HEAD)]
-        if len(copies) == 2 and not torch.equal(*copies):
-            logger.warning("%s: the config ties the head to the embedding, but they differ. Untied.", self.name)
-            self.config.tie_word_embeddings = False
+        return WeightFiles(files)
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / file).exists() for file in _TOKENIZER_FILES)
+def stop_token_ids(folder: Path) -> list[int]:
+    """The ids that end generation according to the folder's generation_config.json, if it has one."""
+    file = folder / GENERATION_CONFIG
+    generation = read_json(file) if file.is_file() else {}
+    return as_ids(generation.get("eos_token_id")) if isinstance(generation, dict) else []
+
+
+def as_ids(value: int | list[int] | None) -> list[int]:
+    """An `eos_token_id` as a list. Configs give one id, several, or none."""
+    return [] if value is None else [value] if isinstance(value, int) else list(value)
 
 
 def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
@@ -117,88 +126,19 @@ def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
     return _load("AutoTokenizer", "tokenizer", folder, name, trust_remote_code)
 
 
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def _load(auto_class: str, what: str, folder: Path, name: str, trust_remote_code: bool) -> Any:
     import transformers
 
     try:
         return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # Its parsers raise many types, and each means that a file is unusable.
+    except Exception as error:  # transformers' parsers raise many types, and each means that a file is unusable.
         if not trust_remote_code and "trust_remote_code" in str(error):
             raise UserError(
                 f"{name} needs its own Python code to load. Read that code, and if you trust it, "
                 "pass --trust_remote_code."
             ) from None
         raise UserError(f"{name}: its {what} cannot be loaded: {first_line(error)}") from None
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS_FILE).exists():
-        return [folder / WEIGHTS_FILE]
-    if not (folder / INDEX_FILE).exists():
-        return []
-    try:
-        names = json.loads((folder / INDEX_FILE).read_text(encoding="utf-8"))["weight_map"].values()
-    except (ValueError, KeyError):
-        raise UserError(f"{folder / INDEX_FILE} is damaged. Fetch or copy it again.") from None
-    return [folder / name for name in sorted(set(names))]
-
-
-def _resolve(name: str, weights: bool) -> Path:
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-            raise UserError(f"The model folder {name} does not exist.")
-        folder = _fetch(name, weights)
-    if (folder / "config.json").is_file():
-        return folder
-    if (folder / "adapter_config.json").exists():
-        raise UserError(f"{name} is an adapter, not a whole model. Merge it into its base model first.")
-    raise UserError(f"{name} is not a transformers model: that is a folder with a config.json.")
-
-
-def _fetch(name: str, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    # Fetching a model's code runs none of it, and an export must carry it along.
-    wanted = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
-    wanted += ["model*.safetensors"] * weights
-    patterns: dict[str, Any] = {
-        "allow_patterns": wanted,
-        "ignore_patterns": ["*/*.json", "*/*.txt", "*/*.model"],
-    }
-    # The cache comes first. A run then starts without the network, and resumes on the revision it began with.
-    try:
-        folder = Path(snapshot_download(name, local_files_only=True, **patterns))
-        if _is_complete(folder, weights):
-            return folder
-    except (OSError, ValueError):
-        pass
-    try:
-        return Path(snapshot_download(name, **patterns))
-    except errors.GatedRepoError:
-        raise UserError(
-            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login`."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"{name} is neither a folder nor a model on the Hugging Face Hub. Check the spelling; "
-            "for a private model, run `hf auth login`."
-        ) from None
-    except Exception as error:  # The HTTP library's errors have no base in common with the Hub's.
-        raise UserError(
-            f"{name} is not a folder, is not in the Hugging Face cache, and could not be downloaded "
-            f"({type(error).__name__}). Run `hf download {name}` where there is a network, or give a folder."
-        ) from None
-
-
-def _is_complete(folder: Path, weights: bool) -> bool:
-    """Whether an earlier download got everything, or was interrupted, or left out the weights."""
-    needed = [
-        folder / "config.json",
-        *((_weight_files(folder) or [folder / WEIGHTS_FILE]) if weights else []),
-    ]
-    return all(map(Path.exists, needed)) and has_tokenizer(folder)

@@ -1,4 +1,4 @@
-"""Special tokens that a base model lacks, or has but never learnt."""
+"""Checking that a model's embedding fits the tokenizer, and adding the special tokens that a base model lacks."""
 
 import re
 from collections.abc import Collection
@@ -36,14 +36,14 @@ def require_trained_tokens(
 ) -> None:
     """Refuse a frozen embedding that was never trained on `token_ids`, or a frozen head on the stop token.
 
-    Such a model cannot tell those tokens apart, so it never learns to end its turn.
+    Such a model cannot tell those tokens apart, so it would never learn to end its turn.
     """
     if rowless := [token for token in token_ids if token >= model.config.vocab_size]:
         raise UserError(
             f"The chat template uses {', '.join(tokenizer.convert_ids_to_tokens(rowless))}, which {base.name} has in "
             "its tokenizer but not in its embedding. Add --smart_embedding, or use another --chat_template."
         )
-    # A token that is only ever read, such as the start token, has an untrained row in any untied head.
+    # The head matters only for the stop token. A token that is never predicted has an untrained row in any head.
     written = [token for token in token_ids if token == stop_token_id]
     for name, needed in ((model.embedding_name, token_ids), (model.head_name, written)):
         if any(parameter.requires_grad for parameter in model.get_submodule(name).parameters()):
@@ -61,7 +61,10 @@ def require_trained_tokens(
 
 
 def _untrained(base: Pretrained, name: str, tokens: list[int], spare: list[int]) -> list[int]:
-    """A row that never got its own gradient has decayed to nothing, or moved in step with its like."""
+    """The `tokens` whose rows in the matrix `name` were never trained.
+
+    Such a row has either decayed to nearly zero, or is nearly equal to the row of another unused token in `spare`.
+    """
     rows_stored = base.shapes[name][0]
     ids = [token for token in dict.fromkeys([*tokens, *spare[:256], rows_stored - 1]) if token < rows_stored]
     rows = torch.cat([base.read(name, (slice(token, token + 1),)) for token in ids]).float()

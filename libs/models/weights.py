@@ -1,4 +1,4 @@
-"""Where each parameter's first value comes from."""
+"""The initial value of each parameter: from the base model, from a checkpoint, or newly initialized."""
 
 from collections.abc import Callable, Mapping
 
@@ -21,10 +21,10 @@ def weight_reader(
     new_tokens: range = range(0),
     trained: Mapping[str, Tensor] | None = None,
 ) -> Callable[[str, tuple[slice, ...]], Tensor]:
-    """`read(name, slices)`, for `libs.parallel.fill`: slices of `base`'s weights, under `model`'s names.
+    """Returns `read(name, slices)` for `libs.parallel.fill`, which reads part of a parameter of `model` from `base`.
 
-    Adapters start as peft starts them, and the rows of `new_tokens` at the mean of the older rows. Whatever
-    `trained` holds comes from there instead. Call it before sharding. It also loads the stored buffers.
+    LoRA weights are initialized as peft does it, and the embeddings of `new_tokens` to the mean of the other rows.
+    A tensor that is in `trained` is read from there instead. Call this before sharding. It also loads the buffers.
     """
     trained = trained or {}
     shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
@@ -41,10 +41,12 @@ def weight_reader(
         if base.shapes[stored[0]] != shape and not name.startswith(grown):
             raise UserError(
                 f"{base.name}: {stored[0]} has shape {base.shapes[stored[0]]}, "
-                f"but its config.json makes that {tuple(shape)}."
+                f"but its config.json calls for {tuple(shape)}."
             )
     for name, buffer in model.named_buffers():
-        if stored := base.stored_as(name):
+        if name in trained:
+            buffer.copy_(trained[name])
+        elif stored := base.stored_as(name):
             buffer.copy_(base.read(stored[0]))
 
     def read(name: str, slices: tuple[slice, ...]) -> Tensor:
@@ -63,6 +65,7 @@ def weight_reader(
 
 
 def read_grown(base: Pretrained, name: str, rows: range, new_tokens: range) -> Tensor:
+    """`rows` of the embedding or head `name`, after the vocabulary has grown by `new_tokens`."""
     stored_rows, *rest = base.shapes[name]
     result = torch.zeros(len(rows), *rest)
     if (stop := min(rows.stop, stored_rows)) > rows.start:

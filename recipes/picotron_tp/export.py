@@ -1,4 +1,4 @@
-"""Write any checkpoint, from any layout, as a transformers folder. It needs one process and no GPU."""
+"""Write a checkpoint as a transformers folder, however the run was sharded. This needs one process and no GPU."""
 
 import logging
 
@@ -14,11 +14,11 @@ class ExportFlags(Flags):
     output_dir: str
     """A new or empty folder."""
     export_dtype: ExportType | None = None
-    """By default the run's."""
+    """The type of the weights on disk. By default the run's --export_dtype."""
     model_name: str | None = None
     """Where the run's --model_name is, if it has moved."""
     trust_remote_code: bool = False
-    """Let a tokenizer that comes with Python code run it."""
+    """Allow a transformers tokenizer to run the Python code that comes with it."""
 
 
 def export(flags: ExportFlags) -> None:

@@ -1,9 +1,7 @@
-"""Where the model comes from (a named one, or --architecture), the data in its vocabulary, and its export."""
+"""The model's config (from --model_name or --architecture), its initial weights, its tokenized data, and its export."""
 
 import copy
-import json
 import logging
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +14,7 @@ from layout import Layout
 from libs.data import TokenData, Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import Pretrained, export_model
+from libs.models import Pretrained, export_model, export_new_model
 from libs.parallel import Mesh, fill, initialize
 from libs.training import Checkpoint
 from model import Llama
@@ -33,9 +31,10 @@ _OVERRIDES = (
 
 
 class Source:
-    """The model's config, checked against the layout. `read_data` or `of_checkpoint` then settles its vocabulary."""
+    """The model's config, checked against the layout. Its vocabulary size is set by `read_data` or `of_checkpoint`."""
 
     tokenizer: Tokenizer | None
+    checkpoint: Checkpoint | None = None
 
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self.settings, self.layout, name = settings, layout, settings.model_name
@@ -63,6 +62,7 @@ class Source:
             raise UserError(f"--model_name would have no effect: {checkpoint.run_dir} was not given one.")
         settings = Settings(**checkpoint.settings | {key: value for key, value in changes.items() if value is not None})
         source = cls(settings, Layout())
+        source.checkpoint = checkpoint
         tokenizer = saved_tokenizer(checkpoint.run_dir, settings.trust_remote_code)
         source._take_vocabulary(tokenizer, len(checkpoint.weights()["model.embed_tokens.weight"]))
         return source
@@ -93,48 +93,44 @@ class Source:
         return data
 
     def load_weights(self, model: nn.Module) -> None:
-        """Each rank reads, or draws, only the slices that it holds."""
+        """Each rank reads, or randomly initializes, only the slices of the weights that it holds."""
         if (base := self.base) and self.settings.pretrained:
             fill(model, lambda name, slices: base.read(base.stored_as(name)[0], slices))
         else:
             initialize(model, self.settings.seed, lambda name: self.config.initializer_range)
 
     def export(self, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh | None = None) -> None:
-        """Write a transformers folder. Every rank must call this."""
+        """Write a transformers folder, and check that it gives model.py's logits. Every rank must call this."""
         tokenizer, dtype = self.tokenizer, self.settings.export_dtype or (None if self.base else "float32")
-        with tempfile.TemporaryDirectory() as scratch:
-            if self.base is None:  # An export takes its config from a base model's folder.
-                self.config.architectures = ["LlamaForCausalLM"]
-                self.config.save_pretrained(scratch)
-            export_model(
-                self.base or Pretrained(scratch, weights=False),
-                weights,
-                folder,
-                mesh,
-                tokenizer=tokenizer.to_transformers() if tokenizer else None,
-                dtype=getattr(torch, dtype) if dtype else None,
-                stop_token_id=tokenizer.eot_id if tokenizer else None,
-                config_changes=self._changes,
-            )
-        if tokenizer and not self.settings.pretrained and (mesh is None or mesh.is_main):
-            _suppress(folder, [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, self.config.vocab_size)])
+        with torch.device("meta"):  # The check reads the weights from the export, one block at a time.
+            model = Llama(self.config, Kernels("torch"))
+        options: dict[str, Any] = {
+            "tokenizer": tokenizer.to_transformers() if tokenizer else None,
+            "dtype": getattr(torch, dtype) if dtype else None,
+            "stop_token_id": tokenizer.eot_id if tokenizer else None,
+            "config_changes": self._changes,
+            "model": model,
+            "seq_len": self.settings.seq_len,
+        }
+        if tokenizer and not self.settings.pretrained:  # Sampling must never choose an id that stands for no text.
+            meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, self.config.vocab_size)]
+            options["generation_changes"] = {"suppress_tokens": meaningless or None}
+        if self.checkpoint:
+            options |= {"run_dir": self.checkpoint.run_dir, "step": self.checkpoint.step}
+        if self.base:
+            export_model(self.base, weights, folder, mesh, **options)
+        else:
+            self.config.architectures = ["LlamaForCausalLM"]
+            export_new_model(self.config, weights, folder, mesh, **options)
 
     def _take_vocabulary(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
         self.tokenizer, self.config.vocab_size = tokenizer, vocab_size
-        if not self._has_own_tokenizer and (tokenizer or not self.base):  # The config's ids are another tokenizer's.
+        # Unless the tokenizer is the named model's own, the special ids in the config belong to another tokenizer.
+        if not self._has_own_tokenizer and (tokenizer or not self.base):
             end = tokenizer.eot_id if tokenizer else None
             ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
             self._changes |= ids
             self.config.update(ids)
-
-
-def _suppress(folder: Path, ids: list[int]) -> None:
-    """Keep transformers from sampling ids that stand for no text."""
-    if ids:
-        file = folder / "generation_config.json"
-        generation = json.loads(file.read_text(encoding="utf-8")) | {"suppress_tokens": ids}
-        generation.pop("_from_model_config", None)  # It lets transformers prefer config.json.
-        file.write_text(json.dumps(generation) + "\n", encoding="utf-8")
 
 
 def _known_keys(architecture: dict[str, Any]) -> dict[str, Any]:
@@ -143,11 +139,11 @@ def _known_keys(architecture: dict[str, Any]) -> dict[str, Any]:
     known = LlamaConfig.__annotations__.keys() | {"rope_theta", "rope_scaling"}
     if unknown := architecture.keys() - known:
         raise UserError(f'--architecture: "{min(unknown)}" is not one of {", ".join(sorted(known))}.')
-    return copy.deepcopy(architecture)  # transformers fills in nested keys, and a resume compares the settings.
+    return copy.deepcopy(architecture)  # transformers adds nested keys in place, which would change the settings.
 
 
 def _changes(settings: Settings, keys: dict[str, Any]) -> dict[str, Any]:
-    """What the size flags change in the model's config."""
+    """The keys of the model's config that flags such as --hidden_size change."""
     given = {name: getattr(settings, name) for name in _OVERRIDES}
     changes = {name: value for name, value in given.items() if value not in (None, keys.get(name))}
     if settings.pretrained and changes:
@@ -163,7 +159,7 @@ def _changes(settings: Settings, keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _llama_config(keys: dict[str, Any], seq_len: int) -> "LlamaConfig":
-    """A config that model.py computes exactly as transformers would."""
+    """A LlamaConfig of `keys`. Refuses one that model.py would not compute exactly as transformers does."""
     from transformers import LlamaConfig
 
     try:
@@ -181,8 +177,8 @@ def _llama_config(keys: dict[str, Any], seq_len: int) -> "LlamaConfig":
         )
     if config.head_dim % 2:
         raise UserError(
-            f"A width of {config.hidden_size} over {heads} heads makes each {config.head_dim} wide, and RoPE needs "
-            "an even size. Change --num_attention_heads or --hidden_size."
+            f"A width of {config.hidden_size} over {heads} heads gives a head size of {config.head_dim}, and RoPE "
+            "needs an even one. Change --num_attention_heads or --hidden_size."
         )
     supported: dict[str, tuple[Any, list[Any]]] = {
         "hidden_act": (config.hidden_act, ["silu"]),
@@ -209,5 +205,5 @@ def _check_weights(base: Pretrained, config: "LlamaConfig") -> None:
             found = f"has it as {list(base.shapes[stored[0]])}" if stored else "lacks it"
             raise UserError(
                 f"{base.name}: its config calls for {name} of shape {list(parameter.shape)}, but its weights file "
-                f"{found}. Fetch or copy the model again."
+                f"{found}. Download or copy the model again."
             )

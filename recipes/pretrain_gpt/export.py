@@ -1,14 +1,19 @@
-"""Write a gpt2 or modern model as a transformers folder: GPT2LMHeadModel or Qwen3ForCausalLM, with no custom code."""
+"""Write a gpt2 or modern model as a transformers folder: GPT2LMHeadModel or Qwen3ForCausalLM, with no custom code.
+
+The export is run beside model.py's model, and is refused if their logits differ, as they may once you change model.py.
+"""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.models import export_new_model
 from libs.training import ExportType, Flags, main, new_folder
 from model import GPTConfig
 from originals import rename
@@ -50,9 +55,9 @@ class ExportFlags(Flags):
     export_dtype: ExportType = "float32"
     """The type of the weights on disk."""
     tokenizer: str | None = None
-    """By default the model's own."""
+    """The tokenizer to put in the export. By default the one that the model was trained with."""
     trust_remote_code: bool = False
-    """Let a transformers tokenizer run its own code."""
+    """Allow a transformers tokenizer to run the Python code that comes with it."""
 
 
 def export(flags: ExportFlags) -> None:
@@ -66,26 +71,34 @@ def write(flags: ExportFlags, folder: Path) -> None:
     config = stored.config
     if config.architecture not in ("gpt2", "modern"):
         raise UserError(
-            f"transformers has no class for the {config.architecture} architecture; gpt2 and modern export."
+            f"transformers has no class for the {config.architecture} architecture. Only gpt2 and modern export."
         )
     tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
 
-    from transformers import GenerationConfig
-
-    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), tokenizer.eot_id if tokenizer else None)
-    # A pad token in the model's own config would stop the embedding of end-of-text from training further.
-    shared = special | {"pad_token_id": None, "dtype": flags.export_dtype}
-    hf_config, weights = (as_gpt2 if config.architecture == "gpt2" else as_qwen3)(config, stored.weights, shared)
-    meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, config.vocab_size)] if tokenizer else []
-
-    hf_config.save_pretrained(folder)
-    GenerationConfig(**special, suppress_tokens=meaningless or None).save_pretrained(folder)
+    end = tokenizer.eot_id if tokenizer else None
+    # A pad token in config.json would freeze the end-of-text embedding in any later training.
+    shared = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
     dtype = getattr(torch, flags.export_dtype)
-    tensors = {name: tensor.to(dtype).contiguous().clone() for name, tensor in weights.items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    if tokenizer:
-        tokenizer.to_transformers().save_pretrained(folder)
-    else:
+    # The export is compared with the model itself, so the model gets the same rounded weights.
+    weights = {
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in stored.weights.items()
+    }
+    hf_config, renamed = (as_gpt2 if config.architecture == "gpt2" else as_qwen3)(config, weights, shared)
+    # The embedding may have rows that stand for no text, and sampling must never choose one of them.
+    meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, config.vocab_size)] if tokenizer else []
+    export_new_model(
+        hf_config,
+        renamed.items(),
+        folder,
+        tokenizer=tokenizer.to_transformers() if tokenizer else None,
+        dtype=dtype,
+        generation_changes={"pad_token_id": end, "suppress_tokens": meaningless or None},
+        model=replace(stored, weights=weights).build(Kernels("torch"), torch.float32),
+        seq_len=config.seq_len,
+        run_dir=stored.folder,
+        step=stored.step,
+    )
+    if not tokenizer:
         logger.warning("This model has no tokenizer, so the export has none. Name one with --tokenizer.")
 
 
@@ -103,6 +116,7 @@ def as_gpt2(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any
         resid_pdrop=config.dropout,
         embd_pdrop=config.dropout,
         attn_pdrop=config.attention_dropout,
+        tie_word_embeddings=config.tie_embeddings,
         **shared,
     )
     renamed: dict[str, Tensor] = {}
@@ -110,7 +124,7 @@ def as_gpt2(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any
         module, _, kind = name.rpartition(".")
         # GPT-2 stores its blocks' matrices as [inputs, outputs].
         transposed = tensor.ndim == 2 and name.startswith("blocks.")
-        renamed[f"{rename(module, _GPT2_NAMES)}.{kind}"] = tensor.T if transposed else tensor
+        renamed[f"{rename(module, _GPT2_NAMES)}.{kind}".removeprefix(".")] = tensor.T if transposed else tensor
     return hf_config, renamed
 
 
@@ -133,12 +147,14 @@ def as_qwen3(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, An
         tie_word_embeddings=config.tie_embeddings,
         **shared,
     )
-    hf_config.rope_theta = config.rope_theta  # Where transformers 4 and older servers look for it.
     renamed: dict[str, Tensor] = {}
     for name, tensor in weights.items():
-        theirs = rename(name.removesuffix(".weight"), _QWEN3_NAMES) + ".weight"
-        if "{}" in theirs:
-            parts = tensor.split([config.d_model, *[config.num_kv_heads * config.head_dim] * 2])
+        module = name.removesuffix(".weight")
+        # A name that the table lacks stays as it is, so that a refusal can quote it.
+        theirs = name if rename(module, _QWEN3_NAMES) == module else f"{rename(module, _QWEN3_NAMES)}.weight"
+        if "{}" in theirs:  # Qwen3 has three matrices where this model has one.
+            kv_rows = config.num_kv_heads * config.head_dim
+            parts = tensor.tensor_split([config.d_model, config.d_model + kv_rows])
             renamed |= {theirs.format(letter): part for letter, part in zip("qkv", parts, strict=True)}
         else:
             renamed[theirs] = tensor

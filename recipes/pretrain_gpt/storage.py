@@ -31,6 +31,8 @@ class StoredModel:
     """The run's folder, which holds its tokenizer."""
     encoding: str | None = None
     """The tokenizer that a LightGPT file names."""
+    step: int | None = None
+    """The step of a checkpoint."""
 
     def build(self, kernels: Kernels, dtype: torch.dtype) -> GPT:
         model = GPT(self.config, kernels, dtype)
@@ -80,7 +82,7 @@ def open_model(location: str | Path) -> StoredModel:
         raise UserError(f"{checkpoint.path} is another recipe's checkpoint. Use that recipe's scripts.")
     weights = dict(checkpoint.weights())
     config = GPTConfig.of(checkpoint.settings, vocab_size=len(weights["embedding.weight"]))
-    return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir)
+    return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir, step=checkpoint.step)
 
 
 def require_same_tokenizer(init_from: str, tokenizer: Tokenizer | None, trust_remote_code: bool) -> None:

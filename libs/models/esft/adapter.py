@@ -1,7 +1,7 @@
-"""An ESFT adapter: the weights that trained, which replace the base model's.
+"""An ESFT adapter: the trained weights, which replace the base model's weights of the same names.
 
-The folder is the ESFT authors': `expert_cfg.json`, and safetensors files keyed as DeepSeek keys its weights.
-Ladle adds `adapter_origin.json`, which their code passes over.
+The folder has the ESFT authors' format: `expert_cfg.json`, and safetensors files with DeepSeek's tensor names (the
+"adapter keys"). Ladle adds `adapter_origin.json`, which their code ignores.
 """
 
 import dataclasses
@@ -15,27 +15,27 @@ from typing import Self
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from libs.data import read_json
 from libs.errors import UserError, check_format_version
+from libs.kernels import Kernels
 from libs.models.esft.selection import ExpertConfig
+from libs.models.export.model import export_model
 from libs.models.moe import storage as moe_storage
 from libs.models.moe.model import MoeLM
 from libs.models.moe.storage import EXPERT_KEY, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained
+from libs.models.weight_files import WeightFiles, write_weights
 from libs.parallel import Mesh
 
 _ORIGIN_FILE = "adapter_origin.json"
 _FORMAT_VERSION = 1
-_FILE_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
 class AdapterOrigin:
-    """What an adapter was trained on top of, and how its examples were rendered."""
+    """The base model that an adapter was trained on, and the chat template and stop token of its training."""
 
     base_model: str
     base_fingerprint: str
@@ -49,7 +49,7 @@ class AdapterOrigin:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None for an adapter that the original scripts wrote."""
+        """The origin stored in `folder`, or None for an adapter that DeepSeek's scripts wrote."""
         file = folder / _ORIGIN_FILE
         if not file.exists():
             return None
@@ -67,26 +67,27 @@ class AdapterOrigin:
     def check(self, base: Pretrained, source: str | Path) -> None:
         if moe_storage.fingerprint(base) != self.base_fingerprint:
             raise UserError(
-                f"{source} was trained on another base model: the routers of {base.name} are not those that "
-                f"{self.base_model} had then. Give that model as --base_model_path."
+                f"{source} was trained on another base model: the routers of {base.name} differ from those of "
+                f"{self.base_model} at the time of training. Give that model as --base_model_path."
             )
 
 
 class ExpertAdapter:
-    """Trained weights by adapter key, and the config that says which they are."""
+    """Trained weights by adapter key, and the expert config that selected them."""
 
     CONFIG_FILE = "expert_cfg.json"
 
     def __init__(self, name: str | Path, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """`folder` has the config and the origin. Without a config, the keys tell what trained."""
+        """`folder` has the expert config and the origin. If it has no config, one is inferred from the keys."""
         self.name, self.origin = str(name), AdapterOrigin.read(folder)
+        self._folder = folder
         self.weights: Mapping[str, Tensor] = _ByKey(weights)
         configs = [*folder.glob(self.CONFIG_FILE), *folder.glob(f"*_ep0/{self.CONFIG_FILE}")]
         self.config = ExpertConfig.read(configs[0]) if configs else _config_of(list(self.weights))
 
     @classmethod
     def find(cls, folder: str | Path) -> Self | None:
-        """The adapter in `folder`, or in its `last_checkpoint_ep<rank>` folders. Weights are read when asked for."""
+        """The adapter in `folder`, or in its `last_checkpoint_ep<rank>` folders. Weights are read lazily."""
         folder = Path(folder).expanduser()
         ranks = {
             int(match[1]): path
@@ -98,10 +99,10 @@ class ExpertAdapter:
             if missing := set(range(max(ranks))) - ranks.keys():
                 raise UserError(f"{folder} lacks last_checkpoint_ep{min(missing)}, and so that rank's experts.")
             files = [file for _, path in sorted(ranks.items()) for file in sorted(path.glob("*.safetensors"))]
-        return cls(folder, _Files(files), folder) if files else None
+        return cls(folder, WeightFiles(files), folder) if files else None
 
     def apply(self, model: MoeLM, base: Pretrained) -> None:
-        """Give `model` this adapter's selection, or refuse an adapter that is not for it. Load the model afterwards."""
+        """Select this adapter's experts in `model`, or refuse an adapter that does not fit. Then call `model.load`."""
         if self.origin:
             self.origin.check(base, self.name)
         model.select(self.config, f"{self.name} is not an adapter for {base.name}: it")
@@ -134,66 +135,60 @@ class ExpertAdapter:
                 tensor[place.slices] = self.weights[key]
             yield name, tensor
 
+    def export(
+        self,
+        base: Pretrained,
+        folder: str | Path,
+        *,
+        dtype: torch.dtype | None = None,
+        run_dir: str | Path | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Write `base` with this adapter merged in, and with the chat template and stop token of its training."""
+        self.apply(MoeLM(base.config, Kernels("torch"), seq_len=16), base)  # On the meta device, to check the fit.
+        tokenizer = base.tokenizer()
+        if self.origin and self.origin.chat_template:
+            tokenizer.chat_template = self.origin.chat_template
+        stop = self.origin.stop_token_id if self.origin else None
+        options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop}
+        export_model(base, self.merged(base, dtype), folder, run_dir=run_dir or self._folder, step=step, **options)
+
 
 def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:
-    """Write what trained on any rank, in fp32, and return its bytes. Every rank must call it."""
-    mine = {adapter_key(name): p.detach() for name, p in model.named_parameters() if p.requires_grad}
-    holders = {key: rank for rank, keys in reversed(list(enumerate(mesh.gather(list(mine))))) for key in keys}
-    files: list[dict[str, tuple[int, ...]]] = [{}]
-    total = held = 0
-    for key, shape in model.trained_shapes().items():
-        size = 4 * torch.Size(shape).numel()
-        if held and held + size > _FILE_BYTES:
-            files.append({})
-            held = 0
-        files[-1][key] = shape
-        total, held = total + size, held + size
+    """Write every rank's trained weights in fp32, with their expert config. Returns the size of the weights in bytes.
 
-    for number, shapes in enumerate(files, 1):
-        tensors = {}
+    Every rank must call this.
+    """
+    mine = {adapter_key(name): p.detach() for name, p in model.named_parameters() if p.requires_grad}
+    shapes = model.trained_shapes()
+    holders = {key: rank for rank, keys in reversed(list(enumerate(mesh.gather(list(mine))))) for key in keys}
+
+    def gathered() -> Iterator[tuple[str, Tensor]]:
         for key, shape in shapes.items():
             if holders[key] == mesh.rank and not mesh.is_main:
                 dist.send(mine[key].cpu(), 0, mesh.host_group)
             elif holders[key] == mesh.rank:
-                tensors[key] = mine[key].cpu()
+                yield key, mine[key].cpu()
             elif mesh.is_main:
-                tensors[key] = torch.empty(shape)
-                dist.recv(tensors[key], holders[key], mesh.host_group)
-        if mesh.is_main:
-            name = f"adapter-{number:05}-of-{len(files):05}" if len(files) > 1 else "adapter"
-            save_file(tensors, folder / f"{name}.safetensors", metadata={"format": "pt"})
-    return total
+                dist.recv(tensor := torch.empty(shape), holders[key], mesh.host_group)
+                yield key, tensor
 
-
-class _Files(Mapping[str, Tensor]):
-    """Of a name that several files hold, the first is taken: every rank saved the weights that all of them share."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self._files: dict[str, Path] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._files = dict.fromkeys(file.keys(), path) | self._files
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"{path} is damaged ({error}). Copy it again.") from None
-
-    def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
+    if mesh.is_main:
+        write_weights(gathered(), folder, "adapter", index=False)
+        if model.selection:
+            model.selection.write(folder / ExpertAdapter.CONFIG_FILE)
+    else:
+        for _ in gathered():
+            pass
+    return sum(4 * torch.Size(shape).numel() for shape in shapes.values())
 
 
 class _ByKey(Mapping[str, Tensor]):
-    """Weights under their adapter keys, still read only when asked for."""
+    """A lazy view of `weights` under their adapter keys."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights
-        # Older adapters were saved from inside `model`.
+        # The keys of older adapters lack the `model.` prefix.
         self._names = {adapter_key(n if n.startswith(("model.", "lm_head.")) else f"model.{n}"): n for n in weights}
 
     def __getitem__(self, key: str) -> Tensor:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from libs.errors import UserError
-from libs.kernels import Kernels
+from libs.kernels import Kernels, training_flops
 from libs.kernels.expert_mlp import op as expert_mlp
 from libs.models.causal_lm import CausalLM
 from libs.models.esft.selection import ExpertConfig
@@ -105,7 +105,9 @@ class MoeLM(CausalLM):
         if self.selection is not None:
             raise RuntimeError("A model takes one selection. Build another for the next.")
         selection.check(self.expert_counts, self.has_shared_experts, source)
-        self.selection, routed = selection, set(self.expert_names)
+        # DeepSeek's loader looks up every MoE layer in the config, so a layer with no trained expert is listed too.
+        every_layer = {layer: selection.experts.get(layer, []) for layer in self.expert_counts}
+        self.selection, routed = selection.model_copy(update={"experts": every_layer}), set(self.expert_names)
         for name, parameter in self.named_parameters():
             wanted = selection.shared_experts if is_shared_expert(name) else selection.non_expert_modules
             if wanted and name not in routed:
@@ -157,7 +159,7 @@ class MoeLM(CausalLM):
                 router.routes = None
 
     def flops_per_token(self) -> float:
-        """The matmuls of the experts that a token visits, and of backward down to the lowest trained layer."""
+        """`training_flops` for one token and the experts it visits. Attention is left out: examples differ in length."""
         layer_of = {parameter: index for index, block in enumerate(self.blocks) for parameter in block.parameters()}
         routed = {parameter for _, experts in self._experts.values() for parameter in experts.parameters()}
         lookup = self.get_submodule(self.embedding_name).weight
@@ -170,7 +172,12 @@ class MoeLM(CausalLM):
             size = 3 * router.top_k * experts.inner * experts.width
             work.append((router.layer, size, len(experts.trained) / experts.count))
         lowest = min((layer for layer, _, trained in work if trained), default=math.inf)
-        return sum(2 * size * (1 + (layer >= lowest) + trained) for layer, size, trained in work)
+        return sum(
+            training_flops(size * trained, size * (1 - trained))
+            if layer >= lowest
+            else training_flops(0, forward_only=size)
+            for layer, size, trained in work
+        )
 
     def describe_selection(self) -> str:
         """For the log: what trains, and how the trained experts fall on the ranks."""

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from libs.data.forest import Forest
-from libs.models import Pretrained, export, export_model, export_trained
+from libs.models import Pretrained, export_model, export_trained, weight_files
 from tests.tiny_models import (
     FAMILIES,
     assert_near,
@@ -20,7 +20,7 @@ from tests.tiny_tokenizer import tiny_tokenizer
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])
 def test_an_export_gives_the_trained_logits_in_plain_transformers(tmp_path, family, monkeypatch):
-    monkeypatch.setattr(export, "_FILE_BYTES", 50_000)
+    monkeypatch.setattr(weight_files, "_FILE_BYTES", 50_000)
     model = load_patched(save_tiny_model(tmp_path / "base", family)).eval()
     model(Forest.of(random_branches())).backward()
     torch.optim.SGD(model.parameters(), lr=0.01).step()

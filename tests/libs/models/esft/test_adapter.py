@@ -15,9 +15,9 @@ from libs.models import (
     MoeLM,
     Pretrained,
     export_model,
+    weight_files,
     write_adapter_weights,
 )
-from libs.models.esft import adapter as moe_adapter
 from libs.parallel import Mesh
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss
 from tests.tiny_moe import counterpart, load_moe, save_tiny_moe
@@ -97,7 +97,7 @@ def test_a_merged_model_with_trained_routers_gives_the_adapters_loss_in_plain_tr
 
 
 def test_a_large_adapter_is_written_as_several_files(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(moe_adapter, "_FILE_BYTES", 5000)
+    monkeypatch.setattr(weight_files, "_FILE_BYTES", 5000)
     model = write_changed_adapter(trained[0], tmp_path / "adapter")
     assert len(list((tmp_path / "adapter").glob("adapter-*-of-00005.safetensors"))) == 5
     assert_same_weights(applied(tmp_path / "adapter", trained[0]), model)

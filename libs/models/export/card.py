@@ -1,0 +1,112 @@
+"""The model card (README.md) of an export: its base model, how to load it, and what is known of its training."""
+
+import json
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from libs.data import read_text, read_yaml
+from libs.errors import UserError
+from libs.models.download import ADAPTER_CONFIG
+from libs.models.export.base_files import CARD_FILE, METRICS_FILE, RUN_FILE
+from libs.models.pretrained import Pretrained
+
+logger = logging.getLogger(__name__)
+
+_INHERITED = ("license", "license_name", "license_link", "language")
+_DATA = ("data_path", "train_path", "train_dataset", "general_dataset", "dev_path")
+_SETTINGS = (
+    *("seq_len", "global_batch_size", "num_epochs", "optimizer", "learning_rate", "lr_scheduler", "weight_decay"),
+    *("lora_rank", "dtype", "seed"),
+)
+_LOADING = {
+    "model": "from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM.from_pretrained(PATH)",
+    "LoRA adapter": "from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained(PATH)",
+}
+
+
+def write_model_card(
+    folder: str | Path, base: Pretrained, run_dir: str | Path | None = None, step: int | None = None
+) -> None:
+    """Write README.md into `folder`, which holds a model or an adapter. An existing README.md is kept.
+
+    `run_dir` is the run that trained the weights, and `step` the step that they are from. Inside `run.finish()`,
+    `run_dir` may be left out. Cards get published, so this one names files without their folders.
+    """
+    folder = Path(folder).expanduser()
+    if (folder / CARD_FILE).exists():
+        logger.info("%s already exists, so no model card is written.", folder / CARD_FILE)
+        return
+    is_finishing = folder.name.startswith(".")  # run.finish() gives a hidden folder inside the run's folder.
+    run = Path(run_dir).expanduser() if run_dir else folder.parent if is_finishing else folder
+    is_whole = (folder / "config.json").exists()
+    kind = "model" if is_whole else "LoRA adapter" if (folder / ADAPTER_CONFIG).exists() else "ESFT adapter"
+
+    metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["ladle"]}
+    if kind in _LOADING:
+        metadata["library_name"] = "transformers" if is_whole else "peft"
+    if base.shapes:
+        is_local = Path(base.name).expanduser().exists()
+        name = base.folder.resolve().name if is_local else base.name
+        metadata |= _inherited(base.folder / CARD_FILE)
+        if not is_local:  # The Hub rejects a card whose base_model is not a repository.
+            metadata |= {"base_model": name, "base_model_relation": "finetune" if is_whole else "adapter"}
+        title = f"Fine-tuned {kind}"
+        origin = f"This {kind} was trained with Ladle from the base model {_code(name)}, whose licence applies to it."
+    else:
+        title = f"Pretrained {base.config.model_type} model"
+        origin = "This model was trained from random weights with Ladle."
+
+    sections = [f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---", f"# {title}", origin, "## Use"]
+    if kind in _LOADING:
+        sections += ["`PATH` is this folder, or its name on the Hugging Face Hub.", f"```python\n{_LOADING[kind]}\n```"]
+    else:
+        sections += ["The adapter holds the trained experts. To get a whole model that transformers loads, run:"]
+        sections += ["```bash\nladle run esft_deepseek_moe merge --adapter_dir PATH --output_dir merged\n```"]
+    if facts := _training_facts(run, step):
+        rows = (f"| {name} | {_code(value)} |" for name, value in facts.items())
+        sections += ["## Training", "\n".join(["| | |", "|---|---|", *rows])]
+    (folder / CARD_FILE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _inherited(card: Path) -> dict[str, Any]:
+    """The licence and languages in the base's card. A missing or malformed card is no reason to refuse an export."""
+    with suppress(UserError, OSError, yaml.YAMLError):
+        header = re.match(r"\s*---\r?\n(.*?)\n---", read_text(card), re.DOTALL)
+        if header and isinstance(metadata := yaml.safe_load(header[1]), dict):
+            return {key: metadata[key] for key in _INHERITED if key in metadata}
+    return {}
+
+
+def _training_facts(run_dir: Path, step: int | None) -> dict[str, Any]:
+    settings = read_yaml(run_dir / RUN_FILE) if (run_dir / RUN_FILE).is_file() else None
+    if not (isinstance(settings, dict) and isinstance(stamp := settings.get("ladle"), dict)):
+        return {}
+    facts = {"recipe": stamp.get("recipe"), "the weights are from step": step}
+    for name in filter(settings.get, _DATA):
+        facts[name] = ", ".join(Path(part).name for part in str(settings[name]).split(","))
+    facts |= {name: settings.get(name) for name in _SETTINGS}
+    facts["lora_rank"] = facts["lora_rank"] or None
+
+    last: dict[str, dict[str, Any]] = {}
+    if (run_dir / METRICS_FILE).is_file():
+        with (run_dir / METRICS_FILE).open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, KeyError, TypeError):  # A live or killed run's last line may be cut short.
+                    row = json.loads(line)
+                    if step is None or row["step"] <= step:
+                        last |= {name: row for name in ("loss", "eval_loss") if isinstance(row.get(name), float)}
+    facts |= {f"{name} at step {row['step']}": f"{row[name]:.4f}" for name, row in last.items()}
+    versions = stamp.get("versions") or {}
+    facts["versions"] = ", ".join(f"{name} {version}" for name, version in versions.items()) or None
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def _code(value: object) -> str:
+    """`value` as Markdown code that cannot end its code span or its table cell."""
+    text = "".join(char if char.isprintable() else " " for char in str(value))
+    return "`" + text.replace("`", "'").replace("|", r"\|") + "`"

@@ -1,0 +1,63 @@
+"""The changes that an export makes to its copies of the base's config.json and generation_config.json."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from libs.models.export.base_files import editing_json
+from libs.models.pretrained import GENERATION_CONFIG, Pretrained, as_ids
+
+# With output_router_logits on, generation in transformers computes a balance loss, and fails on a padded batch.
+_TRAINING_ONLY = ("output_router_logits", "gradient_checkpointing")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def edit_config(base: Pretrained, folder: Path, changes: dict[str, Any], dtype: torch.dtype | None, tied: bool) -> None:
+    with editing_json(folder / "config.json") as config:
+        config |= changes
+        for section in (config, config.get("text_config") or {}):
+            section |= {key: False for key in _TRAINING_ONLY if section.get(key)}
+        if not tied and config.get("tie_word_embeddings"):  # The base's own head differs from its embedding.
+            config["tie_word_embeddings"] = False
+        if dtype is not None:
+            keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
+            config |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+        if not base.shapes:  # The model was trained from scratch, so the installed transformers may have written this.
+            _add_older_keys(config)
+
+
+def edit_generation_config(
+    base: Pretrained,
+    folder: Path,
+    stop_token_id: int | None,
+    config_changes: dict[str, Any],
+    changes: dict[str, Any],
+) -> None:
+    """Make generation stop at the token that training taught, as well as at the base's stop tokens."""
+    file = folder / GENERATION_CONFIG
+    changes = {key: config_changes[key] for key in _TOKEN_IDS if key in config_changes} | changes
+    stops = as_ids(changes["eos_token_id"]) if "eos_token_id" in changes else base.stop_token_ids
+    if stop_token_id is not None and stop_token_id not in stops:
+        changes["eos_token_id"] = [stop_token_id, *stops]
+    if not file.exists() and (changes or not base.shapes):
+        from transformers import GenerationConfig
+
+        # Without the file, transformers takes these settings from config.json. With it, only the file counts.
+        implied = GenerationConfig.from_model_config(base.config).to_diff_dict()
+        changes = {key: value for key, value in implied.items() if not key.startswith(("_", "output_"))} | changes
+    with editing_json(file) as generation:
+        if changed := {key: value for key, value in changes.items() if generation.get(key) != value}:
+            generation |= changed
+            generation.pop("_from_model_config", None)  # This key lets transformers prefer config.json's values.
+
+
+def _add_older_keys(config: dict[str, Any]) -> None:
+    """transformers 4, Ollama and llama.cpp ignore `rope_parameters`, and would silently use the default RoPE."""
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        config["rope_theta"] = rope.pop("rope_theta")
+        if rope.get("rope_type", "default") != "default":
+            config["rope_scaling"] = rope
+    if "dtype" in config:
+        config["torch_dtype"] = config["dtype"]

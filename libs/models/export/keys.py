@@ -1,0 +1,75 @@
+"""Checking that transformers finds every tensor that it needs in an export, in the right shape, and no other."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from libs.errors import UserError
+from libs.models.pretrained import Pretrained, first_line
+
+
+def check_keys(export: Pretrained, base: Pretrained) -> None:
+    """Raises a UserError unless transformers would load the export with no missing, unexpected or misshapen key.
+
+    Tensors that the base also has and transformers ignores, such as DeepSeek-V3's extra prediction layer, are allowed.
+    """
+    class_name, report = _load_shapes(export)
+    unexpected = set(report["unexpected_keys"])
+    if unexpected and base.shapes:
+        unexpected -= set(_load_shapes(base)[1]["unexpected_keys"])
+    mismatched = {name: (found, wanted) for name, found, wanted in report["mismatched_keys"]}
+    refuse_wrong_keys(class_name, report["missing_keys"], unexpected, mismatched)
+
+
+def refuse_wrong_keys(
+    class_name: str, missing: Collection[str], unexpected: Collection[str], mismatched: Mapping[str, tuple[Any, Any]]
+) -> None:
+    """`mismatched` has the shape in the export and the shape that the class expects."""
+    faults = []
+    if unexpected:
+        faults.append(f"has no place for {_some(unexpected)}")
+    if missing:
+        faults.append(f"needs {_some(missing)}, which the model lacks")
+    if mismatched:
+        name = min(mismatched)
+        found, wanted = mismatched[name]
+        faults.append(f"expects {name} to have shape {list(wanted)}, not {list(found)}")
+    if faults:
+        raise UserError(f"transformers' {class_name} {', and '.join(faults)}.")
+
+
+def _load_shapes(model: Pretrained) -> tuple[str, dict[str, Any]]:
+    """Runs transformers' real loader, with its renaming and its fusing of experts, on tensors that have no data."""
+    from transformers import AutoModelForCausalLM
+
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
+    options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        with _quiet(), torch.random.fork_rng(devices=[]):
+            with torch.device("meta"):
+                built = AutoModelForCausalLM.from_config(model.config, trust_remote_code=model.trust_remote_code)
+            _, report = type(built).from_pretrained(None, config=model.config, state_dict=tensors, **options)
+    except Exception as error:  # Each model class has its own ways to fail.
+        raise UserError(f"transformers cannot load it ({first_line(error)}).") from None
+    return type(built).__name__, report
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def _some(names: Collection[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -1,0 +1,152 @@
+"""Writing a transformers folder: the base model's folder with new weights.
+
+Servers read tensor names, config keys and the chat template straight from the files, and `save_pretrained` would
+rewrite them all to suit the installed transformers. So the base's own files are copied, and edited only where
+training changed something. The folder is checked before the export returns.
+"""
+
+import copy
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from libs.errors import UserError
+from libs.models.export.base_files import copy_base_files
+from libs.models.export.card import write_model_card
+from libs.models.export.configs import edit_config, edit_generation_config
+from libs.models.export.keys import check_keys
+from libs.models.export.logits import Runnable, check_logits, reader_of, transformers_runnable
+from libs.models.export.tokenizer import write_tokenizer
+from libs.models.pretrained import Pretrained
+from libs.models.probe import build_skeleton
+from libs.models.weight_files import NamedTensors, write_weights
+from libs.parallel import Mesh
+
+
+def export_model(
+    base: Pretrained,
+    tensors: NamedTensors,
+    folder: str | Path,
+    mesh: Mesh | None = None,
+    *,
+    tokenizer: Any = None,
+    dtype: torch.dtype | None = None,
+    stop_token_id: int | None = None,
+    config_changes: dict[str, Any] | None = None,
+    generation_changes: dict[str, Any] | None = None,
+    model: nn.Module | None = None,
+    seq_len: int = 128,
+    run_dir: str | Path | None = None,
+    step: int | None = None,
+) -> None:
+    """Write `base` to `folder` with `tensors` in place of its own. Its other tensors are copied bit for bit.
+
+    Every rank must call this, because reading `tensors` may gather them. `dtype` defaults to each tensor's type in
+    the base. `config_changes` and `generation_changes` set keys of config.json and generation_config.json.
+    `run_dir` and `step` say where the weights are from, for the model card.
+
+    Raises a UserError if transformers would not load exactly these tensors. If the recipe has its own model code,
+    pass that `model`, which maps input_ids [1, tokens] to logits. The export is then also refused unless transformers
+    gives the same logits on up to `seq_len` tokens. Parameters on the meta device are read from the export by name.
+    """
+    if mesh is not None and not mesh.is_main:
+        for _ in tensors:
+            pass
+        return
+    changes = config_changes or {}
+    tied = changes.get("tie_word_embeddings", getattr(base.config, "tie_word_embeddings", False))
+    with writing_export(folder) as target:
+        write_weights(_with_unchanged(base, tensors, dtype, tied), target)
+        copy_base_files(base, target)
+        edit_config(base, target, changes, dtype, tied)
+        edit_generation_config(base, target, stop_token_id, changes, generation_changes or {})
+        with checking_export():
+            if tokenizer is not None:
+                write_tokenizer(base, tokenizer, target)
+            export = Pretrained(target, base.trust_remote_code)
+            check_keys(export, base)
+            if model is not None:
+                check_logits(_runnable(model, export), reference_of(export), seq_len)
+        write_model_card(target, base, run_dir, step)
+
+
+def export_new_model(
+    config: Any, tensors: NamedTensors, folder: str | Path, mesh: Mesh | None = None, **options: Any
+) -> None:
+    """`export_model` for a model that has no base. `config` is a transformers config, and `tensors` are all of them."""
+    with tempfile.TemporaryDirectory() as scratch:
+        copy.deepcopy(config).save_pretrained(scratch)
+        export_model(Pretrained(scratch, weights=False), tensors, folder, mesh, **options)
+
+
+def reference_of(export: Pretrained) -> Runnable:
+    """The export as transformers computes it."""
+    return transformers_runnable(build_skeleton(export.config, export.trust_remote_code), reader_of(export))
+
+
+@contextmanager
+def writing_export(folder: str | Path) -> Iterator[Path]:
+    """Creates the folder. If the export fails, its files are removed, so that they cannot be mistaken for a model."""
+    target = Path(folder).expanduser()
+    target.mkdir(parents=True, exist_ok=True)
+    before = set(target.iterdir())
+    try:
+        yield target
+    except BaseException:
+        for path in set(target.iterdir()) - before:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        raise
+
+
+@contextmanager
+def checking_export() -> Iterator[None]:
+    """Turns the finding of a failed check into a message that says what it means for the user."""
+    try:
+        yield
+    except UserError as finding:
+        raise refusal(str(finding)) from finding
+
+
+def refusal(finding: str) -> UserError:
+    return UserError(
+        f"The export was refused, because it would not load as the model that was trained: {finding} This usually "
+        "means that the model's code was changed. The training is not lost: the run keeps its checkpoints, which "
+        "that code can load. Only a model that one of transformers' classes computes can be exported."
+    )
+
+
+def _runnable(model: nn.Module, export: Pretrained) -> Runnable:
+    own, stored = model.state_dict(), reader_of(export)
+    on_meta = any(parameter.is_meta for parameter in model.parameters())
+    return Runnable(model, stored if on_meta else own.get, lambda input_ids: model(input_ids[None])[0])
+
+
+def _with_unchanged(
+    base: Pretrained, tensors: NamedTensors, dtype: torch.dtype | None, tied: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """Every tensor of the export under its name on disk: first `tensors`, and then the rest of the base's."""
+    written: dict[str, tuple[str, Tensor]] = {}
+    usual = base.dtype
+    for name, tensor in tensors:
+        sample = tensor.detach().flatten()[:: max(1, tensor.numel() // 1024)].to("cpu", copy=True)
+        for stored in base.stored_as(name, tied) or [name]:
+            if stored in written:
+                other, others_sample = written[stored]
+                if not torch.equal(sample.float(), others_sample.float()):
+                    raise refusal(f"the config ties {name} to {other}, but their values differ.")
+                continue
+            written[stored] = name, sample
+            kind = base.dtype_of(stored) if stored in base.shapes else usual
+            kind = dtype or kind if tensor.is_floating_point() else tensor.dtype
+            # This makes a copy, because safetensors refuses two names for one storage.
+            yield stored, tensor.detach().to("cpu", kind, copy=True).contiguous()
+    for name in base.shapes:
+        if name not in written:
+            tensor = base.read(name)
+            yield name, tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor

@@ -1,0 +1,142 @@
+"""Exporting a fine-tuned `CausalLM`: as a whole model, as a LoRA adapter, or with its adapter merged in."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from libs.data import Branch, Forest
+from libs.models.causal_lm import CausalLM
+from libs.models.export.base_files import copy_base_files
+from libs.models.export.card import write_model_card
+from libs.models.export.configs import edit_generation_config
+from libs.models.export.keys import refuse_wrong_keys
+from libs.models.export.logits import Read, Runnable, check_logits, reader_of, transformers_runnable
+from libs.models.export.model import checking_export, export_model, reference_of, writing_export
+from libs.models.export.tokenizer import write_tokenizer
+from libs.models.lora import adapted_layers, weight_change, write_adapter
+from libs.models.pretrained import Pretrained
+from libs.models.probe import build_skeleton
+from libs.models.weight_files import NamedTensors
+from libs.models.weights import read_grown
+from libs.parallel import Mesh
+
+_CHECKED_TOKENS = 64
+
+
+def export_trained(
+    model: CausalLM,
+    base: Pretrained,
+    weights: NamedTensors,
+    folder: str | Path,
+    mesh: Mesh | None = None,
+    *,
+    tokenizer: Any = None,
+    dtype: torch.dtype | None = None,
+    stop_token_id: int | None = None,
+    new_tokens: range = range(0),
+    merge: bool = False,
+    run_dir: str | Path | None = None,
+    step: int | None = None,
+) -> None:
+    """Write `weights`, the unsharded values of `model`'s trained parameters, as a model or as a LoRA adapter.
+
+    Only the code of `model` is used, not its values, so it may be sharded or on the meta device. The export is
+    refused unless that code and transformers' own give the same logits. With `merge`, a LoRA adapter is added into
+    the base's weights. The other arguments are those of `export_model`.
+    """
+    if mesh is not None and not mesh.is_main:
+        for _ in weights:
+            pass
+        return
+    layers = adapted_layers(model)
+    adapter = {name: tensor.detach().cpu().float() for name, tensor in weights} if layers else {}
+    with writing_export(folder) as target:
+        if layers and not merge:
+            for name, table in _tables(model, base, new_tokens) if new_tokens else ():  # The base lacks these rows.
+                adapter.setdefault(f"{name}{'.base_layer' * (name in layers)}.weight", table)
+            is_local = Path(base.name).expanduser().exists()
+            write_adapter(model, str(base.folder.resolve()) if is_local else base.name, adapter, target)
+            copy_base_files(base, target, skip=["config.json"])
+            edit_generation_config(base, target, stop_token_id, {}, {})
+            with checking_export():
+                if tokenizer is not None:
+                    write_tokenizer(base, tokenizer, target)
+                _check_adapter(model, base, adapter, target)
+            write_model_card(target, base, run_dir, step)
+            return
+
+        changes: dict[str, Any] = {"vocab_size": model.config.vocab_size} if new_tokens else {}
+        if layers:
+            if {model.embedding_name, model.head_name} & layers.keys():
+                changes["tie_word_embeddings"] = False  # The embedding and the head each have their own adapter.
+            weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else ())
+        options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop_token_id, "config_changes": changes}
+        export_model(base, weights, target, run_dir=run_dir, step=step, **options)
+        export = Pretrained(target, base.trust_remote_code)
+        stored = reader_of(export)
+
+        def read(name: str) -> Tensor | None:  # The adapter is already in the stored weights, so it must add nothing.
+            return torch.zeros_like(adapter[name]) if ".lora_" in name else stored(name.replace(".base_layer", ""))
+
+        with checking_export():
+            _compare(model, read, reference_of(export))
+
+
+def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor], folder: Path) -> None:
+    """Compare with what peft builds from the written config and from the base's config.json."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    # `base.config` may have been changed in memory, which whoever loads the adapter would not know.
+    config = Pretrained(base.folder, base.trust_remote_code, weights=False, ignore_adapter=True).config
+    config.vocab_size = model.config.vocab_size
+    reference = build_skeleton(config, base.trust_remote_code)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # peft warns about adapters on tied weights.
+        inject_adapter_in_model(LoraConfig.from_pretrained(folder), reference, low_cpu_mem_usage=True)
+
+    shapes = {name: tensor.shape for name, tensor in reference.state_dict().items()}
+    found = {name: tensor.shape for name, tensor in adapter.items()}
+    refuse_wrong_keys(
+        f"{type(reference).__name__} with this LoRA config",
+        missing=[name for name in shapes if ".lora_" in name and name not in found],
+        unexpected=found.keys() - shapes.keys(),
+        mismatched={name: (shape, shapes[name]) for name, shape in found.items() if shapes.get(name, shape) != shape},
+    )
+    stored = reader_of(base)
+
+    def read(name: str) -> Tensor | None:
+        return adapter[name] if name in adapter else stored(name.replace(".base_layer", ""))
+
+    _compare(model, read, transformers_runnable(reference, read))
+
+
+def _compare(model: CausalLM, read: Read, reference: Runnable) -> None:
+    def logits(input_ids: Tensor) -> Tensor:
+        return model(Forest.of([Branch(input_ids.numpy(), np.ones(len(input_ids), dtype=bool))]), output="all_logits")
+
+    check_logits(Runnable(model, read, logits), reference, min(model.seq_len, _CHECKED_TOKENS))
+
+
+def _tables(model: CausalLM, base: Pretrained, new_tokens: range) -> Iterator[tuple[str, Tensor]]:
+    """The embedding and the head as they were when training began, by module name."""
+    for name in (model.embedding_name, model.head_name):
+        stored = base.stored_as(f"{name}.weight")[0]
+        yield name, read_grown(base, stored, range(model.config.vocab_size), new_tokens)
+
+
+def _merged(
+    base: Pretrained, layers: dict[str, Any], adapter: dict[str, Tensor], tables: NamedTensors
+) -> Iterator[tuple[str, Tensor]]:
+    """Each weight that merging changes: the adapted ones, `tables`, and any that trained beside the adapter."""
+    trained = {name.replace(".base_layer", ""): tensor for name, tensor in adapter.items() if ".lora_" not in name}
+    starts = {f"{name}.weight": table for name, table in tables} | trained
+    for name, layer in layers.items():
+        key = f"{name}.weight"
+        weight = starts.pop(key) if key in starts else base.read(base.stored_as(key)[0]).float()
+        yield key, weight + weight_change(name, layer, adapter)
+    yield from starts.items()

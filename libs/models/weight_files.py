@@ -1,0 +1,133 @@
+"""Reading and writing the files that hold a model's weights, without holding the whole model in memory."""
+
+import json
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from libs.errors import UserError
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
+"""In the order in which transformers looks for them. NAME.index.json lists the shards of a larger model."""
+
+_FILE_BYTES = 4 * 2**30
+_WEIGHT_ENDINGS = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".npz", ".ot", ".pb"),
+    *(".onnx", ".onnx_data", ".gguf", ".ggml", ".llamafile", ".tflite", ".mlmodel", ".nemo", ".index.json"),
+)
+
+
+class WeightFiles(Mapping[str, Tensor]):
+    """The tensors in some safetensors or PyTorch .bin files, each read only when it is asked for.
+
+    If several files hold a tensor of the same name, the first file's is used.
+    """
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._sources: dict[str, Path | Tensor] = {}
+        for path in files:
+            for name, shape, source in _list_bin(path) if path.suffix == ".bin" else _list_safetensors(path):
+                self.shapes.setdefault(name, shape)
+                self._sources.setdefault(name, source)
+
+    def read(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
+        source = self._sources[name]
+        if isinstance(source, Tensor):
+            return source[slices].clone(memory_format=torch.contiguous_format)
+        # The file is opened for each read, because pages that stay mapped count as this process's memory.
+        with safe_open(source, "pt") as file:
+            return file.get_slice(name)[slices] if slices else file.get_tensor(name)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sources
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+
+def is_weight_file(name: str) -> bool:
+    """Whether a file of this name holds weights in any framework's format, or is the index of such files."""
+    return name.lower().endswith(_WEIGHT_ENDINGS)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files from which transformers would load the model in `folder`. The list is empty if there are none."""
+    for name in MODEL_FILES:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            try:
+                shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+            except (ValueError, KeyError):
+                raise UserError(f"{index} is damaged. Download or copy it again.") from None
+            return [folder / shard for shard in sorted(set(shards))]
+    return []
+
+
+def write_weights(tensors: NamedTensors, folder: Path, stem: str = "model", index: bool = True) -> int:
+    """Write `tensors` to STEM.safetensors, and return their size in bytes.
+
+    Over 4 GiB, the files are STEM-00001-of-0000N.safetensors, listed in an index file if `index` is set.
+    Only one file's tensors are in memory at a time.
+    """
+    parts: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total_bytes = pending_bytes = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f".{stem}-part-{len(parts)}", metadata={"format": "pt"})
+        parts.append(list(pending))
+        pending.clear()
+
+    for name, tensor in tensors:
+        if pending and pending_bytes + tensor.nbytes > _FILE_BYTES:
+            flush()
+            pending_bytes = 0
+        pending[name] = tensor
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    flush()
+
+    # A file's name includes the number of files, which is known only now.
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(parts):
+        file = f"{stem}-{number + 1:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else f"{stem}.safetensors"
+        (folder / f".{stem}-part-{number}").replace(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if index and len(parts) > 1:
+        listing = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(listing, indent=2) + "\n", encoding="utf-8")
+    return total_bytes
+
+
+def _list_safetensors(path: Path) -> list[tuple[str, tuple[int, ...], Path | Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            return [(name, tuple(file.get_slice(name).get_shape()), path) for name in file.keys()]  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
+
+
+def _list_bin(path: Path) -> list[tuple[str, tuple[int, ...], Path | Tensor]]:
+    try:
+        # Files from before PyTorch 1.6 are not zip archives, and cannot be memory-mapped.
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return [(name, tuple(tensor.shape), tensor.detach()) for name, tensor in tensors.items()]
+    except Exception:  # A truncated archive, another kind of file and a pickle with code all fail differently.
+        raise UserError(
+            f"{path} is missing or damaged, or holds Python code, which Ladle never runs. Download or copy it again."
+        ) from None
