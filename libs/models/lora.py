@@ -40,7 +40,7 @@ class Lora:
     alpha: float
     dropout: float = 0.0
     targets: tuple[str, ...] = (ALL_LINEAR,)
-    """The modules to adapt, by the end of their names, such as q_proj. `all-linear` is every linear layer in a block."""
+    """The modules to adapt, such as q_proj. `all-linear` stands for every linear layer in the blocks."""
     rslora: bool = False
     """Scale the adapter by alpha / sqrt(rank), as rank-stabilized LoRA does, instead of by alpha / rank."""
 

@@ -177,8 +177,8 @@ def _llama_config(keys: dict[str, Any], seq_len: int) -> "LlamaConfig":
         )
     if config.head_dim % 2:
         raise UserError(
-            f"A width of {config.hidden_size} over {heads} heads gives a head size of {config.head_dim}, and RoPE "
-            "needs an even one. Change --num_attention_heads or --hidden_size."
+            f"A width of {config.hidden_size} over {heads} heads gives a head size of {config.head_dim}, and "
+            "RoPE needs an even size. Change --num_attention_heads or --hidden_size."
         )
     supported: dict[str, tuple[Any, list[Any]]] = {
         "hidden_act": (config.hidden_act, ["silu"]),

@@ -24,8 +24,8 @@ _SETTINGS = (
     *("lora_rank", "dtype", "seed"),
 )
 _LOADING = {
-    "model": "from transformers import AutoModelForCausalLM\n\nmodel = AutoModelForCausalLM.from_pretrained(PATH)",
-    "LoRA adapter": "from peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained(PATH)",
+    "model": ("transformers", "AutoModelForCausalLM"),
+    "LoRA adapter": ("peft", "AutoPeftModelForCausalLM"),
 }
 
 
@@ -48,7 +48,7 @@ def write_model_card(
 
     metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["ladle"]}
     if kind in _LOADING:
-        metadata["library_name"] = "transformers" if is_whole else "peft"
+        metadata["library_name"] = _LOADING[kind][0]
     if base.shapes:
         is_local = Path(base.name).expanduser().exists()
         name = base.folder.resolve().name if is_local else base.name
@@ -63,7 +63,9 @@ def write_model_card(
 
     sections = [f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---", f"# {title}", origin, "## Use"]
     if kind in _LOADING:
-        sections += ["`PATH` is this folder, or its name on the Hugging Face Hub.", f"```python\n{_LOADING[kind]}\n```"]
+        library, loader = _LOADING[kind]
+        sections += ["`PATH` is this folder, or its name on the Hugging Face Hub."]
+        sections += [f"```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained(PATH)\n```"]
     else:
         sections += ["The adapter holds the trained experts. To get a whole model that transformers loads, run:"]
         sections += ["```bash\nladle run esft_deepseek_moe merge --adapter_dir PATH --output_dir merged\n```"]

@@ -1,6 +1,7 @@
 """Uploading an export to the Hugging Face Hub."""
 
 import logging
+import os
 from pathlib import Path
 
 from libs.data import read_json
@@ -38,7 +39,7 @@ class HubRepository:
             ) from None
         if not get_token():
             raise UserError(f"{flag}: you are not logged in to Hugging Face. Run `hf auth login`, or set HF_TOKEN.")
-        self._api = HfApi()
+        self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"))
         try:
             user = self._api.whoami()
         except Exception as error:  # The HTTP library's errors share no base class with the Hub's.

@@ -159,7 +159,7 @@ class MoeLM(CausalLM):
                 router.routes = None
 
     def flops_per_token(self) -> float:
-        """`training_flops` for one token and the experts it visits. Attention is left out: examples differ in length."""
+        """`training_flops` for one token and the experts it visits. Attention, which depends on length, is left out."""
         layer_of = {parameter: index for index, block in enumerate(self.blocks) for parameter in block.parameters()}
         routed = {parameter for _, experts in self._experts.values() for parameter in experts.parameters()}
         lookup = self.get_submodule(self.embedding_name).weight

@@ -1,0 +1,47 @@
+"""A copy of a pretraining recipe whose model.py was changed: its export gives the same logits, or is refused."""
+
+import shutil
+
+import pytest
+
+from tests.launch import ROOT, run_script
+
+TEXT = "It was the best of times, it was the worst of times. " * 40
+COMMON = ("--tokenizer", "bytes", "--seq_len", 32, "--train_steps", 2, "--global_batch_size", 2, "--dtype", "float32")
+GPT = (*COMMON, "--vocab_size", 257, "--num_layers", 1, "--d_model", 16, "--num_heads", 2, "--sample_tokens", 3)
+LLAMA = (*COMMON, "--vocab_size", 257, "--num_hidden_layers", 2, "--hidden_size", 32, "--intermediate_size", 32)
+SWIGLU = "self.kernels.swiglu("
+OTHER_ACTIVATION = "(lambda gate, up: F.gelu(gate) * up)("
+
+
+def changed_copy(recipe, folder, *replacements):
+    copy = shutil.copytree(ROOT / "recipes" / recipe, folder / "copy")
+    code = (copy / "model.py").read_text()
+    for old, new in replacements:
+        assert code.count(old) == 1, old
+        code = code.replace(old, new)
+    (copy / "model.py").write_text(code)
+    (folder / "text.txt").write_text(TEXT)
+
+    def script(name, *flags, **options):
+        data = ["--train_path", folder / "text.txt", "--output_dir", folder / "run"] * (name == "train")
+        return run_script(copy / f"{name}.py", *data, *flags, **options)
+
+    return script
+
+
+def test_a_gpt_with_another_activation_is_not_exported(tmp_path):
+    script = changed_copy("pretrain_gpt", tmp_path, (SWIGLU, OTHER_ACTIVATION))
+    script("train", *GPT).ok()
+    refusal = script("export", "--checkpoint", tmp_path / "run", "--output_dir", tmp_path / "out").refusal()
+    assert "logits of transformers' Qwen3ForCausalLM differ" in refusal and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_llama_with_another_activation_is_not_exported_and_keeps_its_checkpoint(tmp_path, ranks):
+    script, run = changed_copy("picotron_tp", tmp_path, (SWIGLU, OTHER_ACTIVATION)), tmp_path / "run"
+    refusal = script("train", *LLAMA, "--pp_size", ranks, nproc=ranks).refusal()
+    assert "logits of transformers' LlamaForCausalLM differ" in refusal and "keeps its checkpoints" in refusal
+    assert not {"finished", "config.json", "model.safetensors"} & {file.name for file in run.iterdir()}
+    result = script("evaluate", "--checkpoint", run / "checkpoints" / "step-2", "--dev_path", tmp_path / "text.txt")
+    assert result.json()["tokens"] > 0
