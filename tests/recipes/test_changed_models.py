@@ -10,6 +10,7 @@ TEXT = "It was the best of times, it was the worst of times. " * 40
 COMMON = ("--tokenizer", "bytes", "--seq_len", 32, "--train_steps", 2, "--global_batch_size", 2, "--dtype", "float32")
 GPT = (*COMMON, "--vocab_size", 257, "--num_layers", 1, "--d_model", 16, "--num_heads", 2, "--sample_tokens", 3)
 LLAMA = (*COMMON, "--vocab_size", 257, "--num_hidden_layers", 2, "--hidden_size", 32, "--intermediate_size", 32)
+LLAMA += ("--num_attention_heads", 2, "--num_key_value_heads", 2)
 SWIGLU = "self.kernels.swiglu("
 OTHER_ACTIVATION = "(lambda gate, up: F.gelu(gate) * up)("
 
