@@ -14,7 +14,7 @@ from libs.models.lora import Adapter, Lora, add_lora
 from libs.models.moe.model import MoeLM
 from libs.models.moe.routing import balance_loss, score_experts
 from libs.models.pretrained import Pretrained
-from libs.models.vocabulary import add_special_tokens, require_trained_tokens
+from libs.models.vocabulary import add_special_tokens, require_same_tokenizer, require_trained_tokens
 from libs.models.weights import weight_reader
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "export_new_model",
     "export_trained",
     "generate",
+    "require_same_tokenizer",
     "require_trained_tokens",
     "score_experts",
     "weight_reader",

@@ -5,6 +5,7 @@ Nothing here builds a model or reads a whole file, so each rank reads only the s
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,7 @@ def stop_token_ids(folder: Path) -> list[int]:
     return as_ids(generation.get("eos_token_id")) if isinstance(generation, dict) else []
 
 
-def as_ids(value: int | list[int] | None) -> list[int]:
+def as_ids(value: int | Sequence[int] | None) -> list[int]:
     """An `eos_token_id` as a list. Configs give one id, several, or none."""
     return [] if value is None else [value] if isinstance(value, int) else list(value)
 

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from libs.data import Tokenizer, saved_tokenizer
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
 from libs.models.pretrained import Pretrained
@@ -24,6 +26,16 @@ def add_special_tokens(tokenizer: Any) -> range:
     markers = set(re.findall(r"<\|\w+\|>", str(tokenizer.chat_template))) - tokenizer.get_vocab().keys()
     tokenizer.add_tokens(sorted(markers), special_tokens=True)
     return range(known, len(tokenizer))
+
+
+def require_same_tokenizer(run_dir: Path, tokenizer: Tokenizer | None, trust_remote_code: bool = False) -> None:
+    """Refuse to start from the weights of the pretraining run in `run_dir` if that run used another tokenizer.
+
+    Two vocabularies of the same size fit the same embedding, so no shape would show that its rows mean other tokens.
+    """
+    earlier = saved_tokenizer(run_dir, trust_remote_code) if tokenizer else None
+    if earlier and tokenizer and earlier.signature != tokenizer.signature:
+        raise UserError(f"--init_from: {run_dir} was trained with another tokenizer. Give --tokenizer {run_dir}.")
 
 
 def require_trained_tokens(

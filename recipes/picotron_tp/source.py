@@ -14,9 +14,9 @@ from layout import Layout
 from libs.data import TokenData, Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import Pretrained, export_model, export_new_model
+from libs.models import Pretrained, export_model, export_new_model, require_same_tokenizer
 from libs.parallel import Mesh, fill, initialize
-from libs.training import Checkpoint
+from libs.training import Checkpoint, open_checkpoint
 from model import Llama
 
 if TYPE_CHECKING:
@@ -91,6 +91,11 @@ class Source:
                 *(data.tokenizer.name, data.tokenizer.vocab_size, data.vocab_size),
             )
         return data
+
+    def require_same_tokenizer(self) -> None:
+        """After `read_data`: refuse an --init_from run that was trained with another tokenizer."""
+        earlier = open_checkpoint(str(self.settings.init_from))
+        require_same_tokenizer(earlier.run_dir, self.tokenizer, self.settings.trust_remote_code)
 
     def load_weights(self, model: nn.Module) -> None:
         """Each rank reads, or randomly initializes, only the slices of the weights that it holds."""

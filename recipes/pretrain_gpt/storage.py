@@ -13,6 +13,7 @@ from torch import Tensor
 from libs.data import Tokenizer, load_tokenizer, read_json, saved_tokenizer
 from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
+from libs.models import require_same_tokenizer as require_runs_tokenizer
 from libs.parallel import Mesh, allocate
 from libs.training import open_checkpoint
 from model import GPT, GPTConfig
@@ -86,13 +87,9 @@ def open_model(location: str | Path) -> StoredModel:
 
 
 def require_same_tokenizer(init_from: str, tokenizer: Tokenizer | None, trust_remote_code: bool) -> None:
-    """Two vocabularies of one size fit the same embedding, and nothing else would show that its rows differ."""
-    if tokenizer is None or Path(init_from).is_file():
-        return
-    folder = open_checkpoint(init_from).run_dir
-    earlier = saved_tokenizer(folder, trust_remote_code)
-    if earlier and earlier.signature != tokenizer.signature:
-        raise UserError(f"--init_from {init_from} was trained with another tokenizer. Give --tokenizer {folder}.")
+    """Refuse an --init_from run that used another tokenizer. CS336's and LightGPT's files do not include theirs."""
+    if not Path(init_from).expanduser().is_file():
+        require_runs_tokenizer(open_checkpoint(init_from).run_dir, tokenizer, trust_remote_code)
 
 
 def _open_own(folder: Path) -> StoredModel:

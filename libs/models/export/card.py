@@ -88,6 +88,7 @@ def _training_facts(run_dir: Path, step: int | None) -> dict[str, Any]:
     settings = read_yaml(run_dir / RUN_FILE) if (run_dir / RUN_FILE).is_file() else None
     if not (isinstance(settings, dict) and isinstance(stamp := settings.get("ladle"), dict)):
         return {}
+    step = stamp.get("exported_step") if step is None else step  # Set if the best checkpoint was not the last.
     facts = {"recipe": stamp.get("recipe"), "the weights are from step": step}
     for name in filter(settings.get, _DATA):
         facts[name] = ", ".join(Path(part).name for part in str(settings[name]).split(","))

@@ -1,5 +1,6 @@
 """The changes that an export makes to its copies of the base's config.json and generation_config.json."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +31,16 @@ def edit_config(base: Pretrained, folder: Path, changes: dict[str, Any], dtype: 
 def edit_generation_config(
     base: Pretrained,
     folder: Path,
-    stop_token_id: int | None,
+    stop_token_id: int | Sequence[int] | None,
     config_changes: dict[str, Any],
     changes: dict[str, Any],
 ) -> None:
-    """Make generation stop at the token that training taught, as well as at the base's stop tokens."""
+    """Make generation stop at the tokens that training taught, as well as at the base's stop tokens."""
     file = folder / GENERATION_CONFIG
     changes = {key: config_changes[key] for key in _TOKEN_IDS if key in config_changes} | changes
     stops = as_ids(changes["eos_token_id"]) if "eos_token_id" in changes else base.stop_token_ids
-    if stop_token_id is not None and stop_token_id not in stops:
-        changes["eos_token_id"] = [stop_token_id, *stops]
+    if taught := [token for token in as_ids(stop_token_id) if token not in stops]:
+        changes["eos_token_id"] = [*taught, *stops]
     if not file.exists() and (changes or not base.shapes):
         from transformers import GenerationConfig
 

@@ -8,7 +8,7 @@ training changed something. The folder is checked before the export returns.
 import copy
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ def export_model(
     *,
     tokenizer: Any = None,
     dtype: torch.dtype | None = None,
-    stop_token_id: int | None = None,
+    stop_token_id: int | Sequence[int] | None = None,
     config_changes: dict[str, Any] | None = None,
     generation_changes: dict[str, Any] | None = None,
     model: nn.Module | None = None,
@@ -49,6 +49,7 @@ def export_model(
 
     Every rank must call this, because reading `tensors` may gather them. `dtype` defaults to each tensor's type in
     the base. `config_changes` and `generation_changes` set keys of config.json and generation_config.json.
+    `stop_token_id` is the token, or the tokens, that training taught the model to end a turn with.
     `run_dir` and `step` say where the weights are from, for the model card.
 
     Raises a UserError if transformers would not load exactly these tensors. If the recipe has its own model code,

@@ -1,7 +1,7 @@
 """Exporting a fine-tuned `CausalLM`: as a whole model, as a LoRA adapter, or with its adapter merged in."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def export_trained(
     *,
     tokenizer: Any = None,
     dtype: torch.dtype | None = None,
-    stop_token_id: int | None = None,
+    stop_token_id: int | Sequence[int] | None = None,
     new_tokens: range = range(0),
     merge: bool = False,
     run_dir: str | Path | None = None,

@@ -109,10 +109,10 @@ def test_settings_for_training_are_off_and_the_config_keeps_its_layout(tmp_path)
 def test_a_new_stop_token_keeps_the_generation_settings_of_a_base_that_has_no_file_for_them(base, tmp_path):
     (base / "generation_config.json").unlink()
     export_model(Pretrained(base), [], tmp_path / "same", stop_token_id=2)
-    export_model(Pretrained(base), [], tmp_path / "other", stop_token_id=1)
+    export_model(Pretrained(base), [], tmp_path / "other", stop_token_id=[1, 2, 7])
     assert differing(base, tmp_path / "same") == set()
     generation = load_reference(tmp_path / "other").generation_config
-    assert (generation.eos_token_id, generation.bos_token_id) == ([1, 2], 0)
+    assert (generation.eos_token_id, generation.bos_token_id) == ([1, 7, 2], 0)
 
 
 def test_a_model_with_no_base_is_also_written_in_the_keys_that_transformers_4_reads(tmp_path):
