@@ -1,11 +1,11 @@
-"""Show the data as training will see it: a few examples with the trained tokens marked, and their lengths.
+"""Show the data as training will see it, without loading any weights.
 
-It takes train.py's presets, and its flags for the tokenizer, the data and the batch, so that what you inspect is
-what you train on. It loads no weights.
+This prints a few examples with their trained tokens marked, the lengths of the examples, and a table of what was
+read, trained and left out. It takes train.py's presets, and train.py's flags for the tokenizer, the data and the
+batch, so what you inspect is what you train on.
 """
 
 import json
-import re
 from itertools import groupby
 from typing import Any
 
@@ -17,21 +17,21 @@ from rich.text import Text
 from config import Settings
 from data import load_data
 from libs.data import Batching, Branch
+from libs.errors import printable
 from libs.finetuning import ModelSource
 from libs.training import ChatFlags, main
 
 _BINS, _BAR_WIDTH = 12, 50
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SHAPE_THE_DATA = {
     *("base_model", "trust_remote_code", "lora_adapter", "smart_embedding", "data_path", "dev_path", "val_set_size"),
     *("relation_prompt", "max_per_relation", "random_concat_ratio", "seq_len", "seed", "shuffle", "examples"),
-    *("global_batch_size", "micro_batch_size", "gradient_accumulation_steps"),
+    *("global_batch_size", "micro_batch_size", "gradient_accumulation_steps", "data_version"),
 }
 
 
 class InspectSettings(Settings):
     examples: NonNegativeInt = 3
-    """How many examples to show. They are the first that training reads."""
+    """How many examples to show. They are the first ones that training would read."""
 
     def unused(self) -> dict[str, str]:
         idle = type(self).model_fields.keys() - _SHAPE_THE_DATA - ChatFlags.model_fields.keys()
@@ -49,14 +49,24 @@ def inspect_data(settings: InspectSettings) -> None:
     steps = range(1, min(len(batches), -(-settings.examples // size)) + 1)
     for index in [index for step in steps for index in batches.indices(step)][: settings.examples]:
         for number, branch in enumerate(data.train[index], 1):
-            part = f", branch {number} of {branch.parts}" if branch.parts > 1 else ""
+            part = f", sequence {number} of {branch.parts}" if branch.parts > 1 else ""
             title = f"example {index + 1}{part}: {len(branch.ids)} tokens, {branch.trained.sum()} ⟦trained⟧"
             console.rule(title, align="left")
             console.print(highlighted(branch, source.tokenizer))
 
-    lengths = data.train.lengths
-    console.rule("tokens in an example", align="left")
+    lengths, uncut = data.train.lengths, data.uncut_lengths
+    console.rule("tokens in a training example", align="left")
     console.print(histogram(lengths))
+    if len(too_long := uncut[uncut > settings.seq_len]):
+        fate = "dropped" if settings.overlong == "drop" else "cut or dropped"
+        console.rule(f"tokens in an example that was {fate} as too long", align="left")
+        console.print(histogram(too_long))
+    for_most, for_all = int(np.percentile(uncut, 95, method="inverted_cdf")), int(uncut.max())
+    console.print(
+        f"--seq_len {settings.seq_len} keeps {len(uncut) - len(too_long):,} of the {len(uncut):,} examples whole. "
+        f"--seq_len {for_most} would keep 95% of them, and --seq_len {for_all} all of them."
+    )
+    console.rule("records", align="left")
     console.print(data.summary())
     console.print(batches.describe_sharing())
     result = {
@@ -64,19 +74,22 @@ def inspect_data(settings: InspectSettings) -> None:
         "dev_examples": len(data.dev or ()),
         "mean_tokens": round(float(lengths.mean()), 1),
         "max_tokens": int(lengths.max()),
+        "overlong_examples": len(too_long),
+        "seq_len_for_95_percent": for_most,
+        "seq_len_for_all": for_all,
         "fingerprint": data.train.fingerprint,
     }
     print(json.dumps(result))
 
 
 def highlighted(branch: Branch, tokenizer: Any) -> Text:
-    """Trained runs get brackets as well as colour, which a pipe or a log would lose."""
+    """The text of `branch`. Trained tokens are in brackets as well as in colour, since a pipe would lose the colour."""
     text, ids, stop, shown = Text(), branch.ids.tolist(), 0, 0
     for trained, run in groupby(branch.trained):
         stop += len(list(run))
-        # Decoded from the start, since a piece on its own can lose its leading space.
+        # Decode from the start each time, because a piece that is decoded alone can lose its leading space.
         decoded = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
-        piece = _CONTROL.sub(lambda match: repr(match[0])[1:-1], decoded[shown:])
+        piece = printable(decoded[shown:])
         text.append(f"⟦{piece}⟧" if trained else piece, style="bold green" if trained else "dim")
         shown = len(decoded)
     return text

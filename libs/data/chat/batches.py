@@ -1,43 +1,51 @@
-"""A selection of tokenized examples, and the packed steps that are made from it."""
+"""A selection of tokenized examples, and the training steps that are packed from it."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from libs.data.batches import Batch, Batching
-from libs.data.chat.cache import TRAINED_BIT, TokenizedChats
+from libs.data.chat.cache import TokenizedChats
+from libs.data.chat.tokenizing import TRAINED_BIT
 from libs.data.forest import Branch, Forest
 from libs.data.order import Order, permute
 from libs.data.packing import pack
 
+logger = logging.getLogger(__name__)
+
 _SAMPLED_STEPS = 8
 SAMPLE_STREAM = -1
-"""The seed's stream for drawing examples: for a sample, and for those that are held out."""
+"""The random stream, for a given seed, that draws a sample or the validation examples."""
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Examples by index, read from the cache when they are asked for.
+    """Tokenized examples. `examples[index]` reads one from the cache, as a list of token sequences (`Branch`).
 
-    An example is usually one record. With `random_concat_ratio` it can be a chain of them.
+    An example is usually one record. With `random_concat_ratio` it can be a chain of several records.
     """
 
     stores: Sequence[TokenizedChats]
     records: np.ndarray
-    """[records, 2] Each one's store, and its index there."""
+    """[records, 2] For each record, the index of its store, and its index in that store."""
     starts: np.ndarray
-    """[examples + 1] Where each example's records start."""
+    """[examples + 1] Where each example's rows start in `records`."""
     lengths: np.ndarray
-    """[examples] Tokens in each one's longest branch."""
+    """[examples] The number of tokens in each example's longest branch."""
     seq_len: int
     share_prefixes: bool
     start_token_id: int | None
-    """What a record loses when it continues another."""
+    """The token that is removed from the start of a record when the record continues another in a chain."""
     mix: Sequence[tuple[int, float]] = ()
-    """The size and weight of each consecutive part. Empty when all examples are drawn alike."""
+    """The size and weight of each source in a weighted mix, in order. Empty if all examples are equally likely."""
+    candidates: np.ndarray | None = None
+    """For each record of the files, its example's index, or -1 if it was dropped. None if no record was."""
+    names: Mapping[int, str] = field(default_factory=dict)
+    """A name for each store's index, if the stores are also to be evaluated one by one."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -52,25 +60,42 @@ class Examples:
         return [Branch(tokens & ~TRAINED_BIT, tokens >= TRAINED_BIT, len(branches)) for tokens in branches]
 
     def prompt(self, index: int) -> tuple[list[int], list[int]]:
-        """The ids before an example's last trained turn, and that turn's own."""
+        """The ids before an example's last trained turn, and the trained ids of that turn."""
         ids, trained, _ = self[index][-1]
         start = int(np.flatnonzero(trained[1:] & ~trained[:-1])[-1]) + 1
         return ids[:start].tolist(), ids[start:][trained[start:]].tolist()
 
     def head(self, count: int) -> "Examples":
-        """The first `count` examples, with no weights."""
+        """The first `count` examples, without the weights of any mix."""
         starts, lengths = self.starts[: count + 1], self.lengths[:count]
-        return replace(self, records=self.records[: starts[-1]], starts=starts, lengths=lengths, mix=())
+        candidates = self.candidates if count >= len(self) else None
+        records = self.records[: starts[-1]]
+        return replace(self, records=records, starts=starts, lengths=lengths, mix=(), candidates=candidates)
 
     def sample(self, count: int, seed: int) -> "Examples":
-        """At most `count` examples, drawn by `seed`, with no weights. A larger sample starts with the smaller."""
-        chosen = permute(np.arange(min(count, len(self))), len(self), seed, SAMPLE_STREAM)
-        chains = [self.records[self.starts[index] : self.starts[index + 1]] for index in chosen]
-        starts = np.cumsum([0, *map(len, chains)])
-        return replace(self, records=np.concatenate(chains), starts=starts, lengths=self.lengths[chosen], mix=())
+        """At most `count` examples, drawn by `seed`, without the weights of any mix.
+
+        The draw is from all the records, and those that were dropped as too long are then left out. So models with
+        different tokenizers draw the same records. A larger sample starts with the examples of a smaller one.
+        """
+
+        def draw(size: int) -> np.ndarray:
+            return permute(np.arange(min(count, size)), size, seed, SAMPLE_STREAM)
+
+        if self.candidates is None:
+            return self._select(draw(len(self)))
+        drawn = self.candidates[draw(len(self.candidates))]
+        kept = drawn[drawn >= 0]
+        if len(kept) < len(drawn):
+            logger.warning(
+                "%s of the %s sampled records were dropped%s. To compare models that have different tokenizers, "
+                "choose a --seq_len that keeps them all.",
+                *(f"{len(drawn) - len(kept):,}", f"{len(drawn):,}", "" if len(kept) else ", so others are used"),
+            )
+        return self._select(kept if len(kept) else draw(len(self)))
 
     def mixed(self, other: "Examples", share: float) -> "Examples":
-        """A mix in which `other`, made with the same tokenizer and seq_len, has `share` of the draws."""
+        """A mix in which `share` of the examples come from `other`, which has the same tokenizer and seq_len."""
         if share in (0, 1):
             return other if share else self
         mix = [
@@ -85,6 +110,8 @@ class Examples:
             starts=np.concatenate([self.starts, other.starts[1:] + len(self.records)]),
             lengths=np.concatenate([self.lengths, other.lengths]),
             mix=mix,
+            candidates=None,
+            names={},
         )
 
     @property
@@ -97,13 +124,13 @@ class Examples:
 
     @property
     def mean_length(self) -> float:
-        """Of the examples that a step draws, so a mix's weights count."""
+        """The mean length of the examples that training draws, so a mix's weights are taken into account."""
         means = [part.mean() for part in np.split(self.lengths, np.cumsum(self.sizes)[:-1])]
         return float(np.average(means, weights=self.weights))
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the tokens themselves: the same examples in another file, or another form, are the same data."""
+        """A digest of the tokens. The same examples in another file or file format have the same fingerprint."""
         digests = [store.report["digest"] for store in self.stores]
         digest = hashlib.sha256(repr((digests, self.sizes, self.weights)).encode())
         for array in (self.records, self.starts, self.lengths):
@@ -113,10 +140,19 @@ class Examples:
     def batches(self, batching: Batching) -> "ChatBatches":
         return ChatBatches(self, batching)
 
+    def _select(self, indices: np.ndarray) -> "Examples":
+        counts = np.diff(self.starts)[indices]
+        starts = np.concatenate([[0], np.cumsum(counts)])
+        rows = np.repeat(self.starts[indices] - starts[:-1], counts) + np.arange(starts[-1])
+        records, lengths = self.records[rows], self.lengths[indices]
+        return replace(self, records=records, starts=starts, lengths=lengths, mix=(), candidates=None)
+
 
 class ChatBatches:
-    """Steps of `global_batch_size` examples. A micro-batch is {"forest": Forest}, of at most
-    `micro_batch_size * seq_len` tokens."""
+    """Training steps of `global_batch_size` examples each. `batches[step]` is this rank's share of a step.
+
+    A micro-batch is {"forest": Forest}: examples packed into one row of at most `micro_batch_size * seq_len` tokens.
+    """
 
     def __init__(self, examples: Examples, batching: Batching) -> None:
         self.examples, self.batching = examples, batching
@@ -130,6 +166,14 @@ class ChatBatches:
     @property
     def fingerprint(self) -> str:
         return self.examples.fingerprint
+
+    @cached_property
+    def parts(self) -> dict[str, "ChatBatches"]:
+        """The batches of each source, by name, if these are validation examples from several sources. Else empty."""
+        examples = self.examples
+        stores, unnamed = examples.records[examples.starts[:-1], 0], replace(examples, names={})
+        indices = {name: np.flatnonzero(stores == store) for store, name in examples.names.items()}
+        return {name: unnamed._select(part).batches(self.batching) for name, part in indices.items() if len(part)}
 
     def __len__(self) -> int:
         return self._order.steps_per_epoch(self.batching.global_batch_size)
@@ -149,7 +193,7 @@ class ChatBatches:
         )
 
     def indices(self, step: int) -> list[int]:
-        """The examples of a step, over all ranks."""
+        """The indices of a step's examples, on all ranks together."""
         parts, indices = self._order.step(step, self.batching.global_batch_size)
         return (self._offsets[parts] + indices).tolist()
 

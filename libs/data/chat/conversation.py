@@ -16,6 +16,10 @@ class RecordError(ValueError):
     """What is wrong with one record. The code that reads the file adds the file's name and the line."""
 
 
+class JsonText(str):
+    """A tool result that the file gave as an object or a list, written out as JSON."""
+
+
 class Untrained(NamedTuple):
     """A piece of a trained message that the file marks as not to be trained: `message[key][start:stop]`."""
 

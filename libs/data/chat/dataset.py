@@ -1,4 +1,8 @@
-"""Fine-tuning data, from files to packed steps: tokenize, drop or cut, split, cap, chain, mix."""
+"""Fine-tuning data, from files to training steps.
+
+`ChatData` tokenizes each source, drops or cuts the examples that are too long, holds some out for validation, and
+then applies the optional cap, chaining and mixing. `summary` says what became of every record.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,12 +13,15 @@ import numpy as np
 
 from libs.data.batches import Batching
 from libs.data.chat.batches import SAMPLE_STREAM, ChatBatches, Examples
-from libs.data.chat.cache import ALL_MASKED, ChatTokenizer, Converter, TokenizedChats
+from libs.data.chat.cache import tokenize
 from libs.data.chat.encoding import ChatEncoder
-from libs.data.chat.schemas import FIELDS, parse_record
+from libs.data.chat.loaded_source import LoadedSource
+from libs.data.chat.report import quoted
+from libs.data.chat.schemas import FIELDS
+from libs.data.chat.shortening import token_limit
 from libs.data.chat.template import ChatTemplate
-from libs.data.files.records import BadRecords
-from libs.data.files.sources import Source, parse_sources, weights_of
+from libs.data.chat.tokenizing import TRAINED_BIT, Converter, RecordTokenizer
+from libs.data.files.sources import Source, parse_sources, source_names, weights_of
 from libs.data.forest import Branch
 from libs.data.order import permute, random_bits
 from libs.errors import UserError
@@ -24,17 +31,19 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Each use of the seed has its own stream, apart from the epoch orders' too.
+# Each use of the seed has its own random stream, which also differs from the streams that shuffle the epochs.
 _CAP, _CHAINS = SAMPLE_STREAM - 1, SAMPLE_STREAM - 2
 
 
 @dataclass(frozen=True)
 class ChatOptions:
+    """Which data to load, and how. Most fields are also flags of the fine-tuning recipes, with the same name."""
+
     data_path: str | None = None
     """Files, folders or globs; "a.jsonl:0.7,b.jsonl:0.3" mixes by weight. None is the built-in task."""
     dev_path: str | None = None
     val_set_size: float = 0
-    """Without `dev_path`, the number of examples to hold out or, below 1, their share."""
+    """Without `dev_path`, the number of records to hold out for validation. A value below 1 is their share."""
     seq_len: int = 2048
     seed: int = 0
     chat_template: str | None = None
@@ -45,56 +54,89 @@ class ChatOptions:
     overlong: Literal["drop", "cut"] = "drop"
     skip_bad_records: bool = False
     max_per_label: int | None = None
-    """Caps the training examples that have one "label", which the converter gives them."""
+    """The most training examples that may have the same "label". The converter gives each record its label."""
     random_concat_ratio: float = 0.0
     """The chance that a training example continues the one before it, if both fit in `seq_len`."""
     share_prefixes: bool = True
+    ignore_keys: Sequence[str] = ()
+    """Keys, and types of content part, to treat as absent from every record."""
+    data_split: str = "train"
+    """The split to take if `data_path` is a folder that holds several. A script that evaluates gives "validation"."""
+    data_version: Literal[1, 2] = 2
+    """1 gives the split and the fingerprint of Ladle 0.1, for its runs: validation examples are drawn only from
+    those that fit `seq_len`, and huge records are tokenized whole."""
 
 
 class ChatData:
-    """The training and validation examples that `options` describe.
+    """The training and validation examples that `options` describe, as `train` and `dev`.
 
-    Every rank may build it at once: one tokenizes, and the others wait. The template is set on `tokenizer`.
+    Every rank may build it at once: one tokenizes, and the others wait. The chat template is set on `tokenizer`.
+    `convert`, if given, is called on each record first, and returns a record in one of the known schemas.
     """
 
     def __init__(
         self, options: ChatOptions, tokenizer: "PreTrainedTokenizerFast", convert: Converter | None = None
     ) -> None:
         self.options = options
-        sources = parse_sources(options.data_path) if options.data_path is not None else []
-        dev_sources = parse_sources(options.dev_path) if options.dev_path else []
+        sources = parse_sources(options.data_path, split=options.data_split) if options.data_path is not None else []
+        dev_sources = parse_sources(options.dev_path, split="validation") if options.dev_path else []
         if weights_of(dev_sources):
             raise UserError("--dev_path takes no weights, since evaluation counts each example once.")
         self.template = ChatTemplate(tokenizer, options.chat_template, options.chat_template_kwargs)
-        encoder = ChatEncoder(self.template, options.last_turn_only)
-        self._tokenizer = ChatTokenizer(encoder, _checked(options.columns), convert, options.skip_bad_records)
-        self._stores: list[TokenizedChats] = []
-        self._lengths: list[np.ndarray] = []
+        self._tokenizer = RecordTokenizer(
+            ChatEncoder(self.template, options.last_turn_only),
+            _checked(options.columns),
+            frozenset(key.strip().lower() for key in options.ignore_keys),
+            convert,
+            token_limit(options.seq_len) if options.data_version > 1 else None,
+        )
+        self._sources: list[LoadedSource] = []
         self._lines: list[str] = []
 
+        # Below, `records` is [records, 2]: the index of the source, and the index in its store (-1 if dropped).
         records = self._load(sources or [None])
-        train_stores = list(self._stores)
-        if dev_sources:
-            dev_records = self._load(dev_sources)
-        else:
-            records, dev_records = self._split(records)
+        train_sources = len(self._sources)
+        records, dev_records = (records, self._load(dev_sources)) if dev_sources else self._split(records)
         self._check_columns()
-        self.train = _weighted(self._chained(self._examples(train_stores, self._capped(records))), sources)
-        self.dev = self._examples(self._stores, dev_records) if len(dev_records) else None
-        self._has_conversations = any(store.report["conversations"] for store in train_stores)
+        self._count(dev_records, "used for validation" if dev_sources else "held out for validation")
+        records = self._capped(records)
+        self._count(records, "trained")
+        self._count_overlap(records, dev_records)
+        for source in self._sources:
+            source.table.add_findings(finding for finding in source.store.findings if finding.kind != "left out")
+
+        self.train = _weighted(self._chained(self._examples(records, train_sources)), sources)
+        self.dev = self._examples(dev_records, len(self._sources)) if len(dev_records) else None
+        if self.dev and len(dev_sources) > 1:
+            self.dev = replace(self.dev, names=dict(enumerate(source_names(dev_sources), train_sources)))
+        self._has_conversations = any(store.report["conversations"] for store in self.train.stores)
         if self._has_conversations and not self.template.stop_token:
-            logger.warning("The %s ends a turn with no special token, so none is taught.", self.template.name)
+            logger.warning(
+                "The %s does not end a turn with a special token, so the model learns no token to stop on.",
+                self.template.name,
+            )
 
     @property
     def stop_token_id(self) -> int | None:
-        """The token that ends what training teaches the model to write."""
+        """The token that training teaches the model to end its answers with."""
         return self.template.stop_token_id if self._has_conversations else self.template.tokenizer.eos_token_id
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """`stop_token_id`, and then the token that ends a tool call if the template has another one for that."""
+        ids = self.template.stop_token_ids if self._has_conversations else [self.template.tokenizer.eos_token_id]
+        return [id_ for id_ in ids if id_ is not None]
 
     @property
     def template_token_ids(self) -> list[int]:
         """The added tokens that the template writes into this data. A base model may never have learnt them."""
         used = {token for store in self.train.stores for token in store.report["added_ids"]}
         return [token for token in self.template.token_ids if token in used and self._has_conversations]
+
+    @property
+    def uncut_lengths(self) -> np.ndarray:
+        """The tokens in every example, training or validation, before any was dropped or cut for its length."""
+        return np.concatenate([source.store.details.length for source in self._sources])
 
     def batches(self, batching: Batching) -> tuple[ChatBatches, ChatBatches | None]:
         """The training steps, and the validation steps, which are never shuffled."""
@@ -104,118 +146,152 @@ class ChatData:
         return train, self.dev.batches(replace(batching, shuffle=False)) if self.dev else None
 
     def encode(self, record: dict[str, Any]) -> list[Branch]:
-        """One more record, tokenized as the files' were, at whatever length. A bad one raises RecordError."""
-        tokenizer = self._tokenizer
-        record = tokenizer.convert(record) if tokenizer.convert else record
-        return tokenizer.encoder.encode(parse_record(record, tokenizer.columns))
+        """Tokenizes one more record as those in the files were, but at any length. A bad one raises RecordError."""
+        return self._tokenizer.encode(record)
+
+    def require_vocabulary(self, size: int, advice: str = "") -> None:
+        """Raises a `UserError` if an example has a token id that a model with `size` embedding rows lacks.
+
+        `advice`, if given, ends the message, in place of the general advice.
+        """
+        for source in self._sources:
+            for index in np.flatnonzero(source.kept & (source.store.details.largest_id >= size)).tolist():
+                ids = np.concatenate(source.store.branches(index, self.options.seq_len)) & ~TRAINED_BIT
+                if not len(missing := ids[ids >= size].tolist()):
+                    continue  # The id lay beyond the cut.
+                token = self.template.tokenizer.convert_ids_to_tokens(missing[0])
+                if token is None:
+                    what, advice = f"the token id {missing[0]}", "Were its ids made with another model's tokenizer?"
+                else:
+                    what = f"the token {quoted(token)} (id {missing[0]})"
+                    advice = advice or "Resize the model's embedding to fit its tokenizer, or remove the token."
+                raise UserError(
+                    f"{source.where(index)}: {what} has no row in the model's embedding, which has {size:,} rows. "
+                    + advice
+                )
 
     def summary(self) -> str:
+        """A table for each source that says what was read, trained, left out and not used; then the totals."""
         lengths = self.train.lengths
         total = (
             f"Training on {len(lengths):,} examples of {lengths.mean():,.0f} tokens on average and "
             f"{lengths.max():,} at most; validating on {len(self.dev or ()):,}."
         )
-        return "\n".join([*self._lines, total])
+        return "\n".join([*(str(source.table) for source in self._sources), *self._lines, total])
 
     def _load(self, sources: Sequence[Source | None]) -> np.ndarray:
-        """[records, 2] The store and index of each record that has something to train on within seq_len."""
-        seq_len, records = self.options.seq_len, []
+        options, records = self.options, []
         for source in sources:
-            name = source.name if source else "The built-in task"
-            store = self._tokenizer.tokenize(source.files if source else None)
-            _report(name, store)
-            lengths = store.per_example(np.maximum, store.branch_lengths)
-            overlong = lengths > seq_len
-            kept = ~overlong
-            if self.options.overlong == "cut":
-                kept = store.per_example(np.minimum, store.first_trained) < seq_len
-            if not kept.any():
-                raise UserError(self._why_empty(name, store, lengths))
-            line = f"{name}: {kept.sum():,} examples"
-            line += f", weight {source.weight:g}." if source and source.weight else "."
-            if overlong.any():
-                logger.warning(
-                    f"{name}: {overlong.sum():,} example(s) are longer than --seq_len {seq_len} (the longest "
-                    f"has {lengths.max():,} tokens): {(~kept).sum():,} dropped, "
-                    f"{(overlong & kept).sum():,} cut."
-                )
-            self._lines.append(line)
-            indices = np.flatnonzero(kept)
-            records.append(np.stack([np.full_like(indices, len(self._stores)), indices], axis=1))
-            self._stores.append(store)
-            self._lengths.append(np.minimum(lengths, seq_len))
+            store = tokenize(self._tokenizer, source.files if source else None, options.skip_bad_records)
+            loaded = LoadedSource(source, store, options.seq_len, options.overlong)
+            indices = loaded.candidates()
+            records.append(np.stack([np.full_like(indices, len(self._sources)), indices], axis=1))
+            self._sources.append(loaded)
         return np.concatenate(records)
 
-    def _why_empty(self, name: str, store: TokenizedChats, lengths: np.ndarray) -> str:
-        seq_len = self.options.seq_len
-        if len(store) and self.options.overlong == "drop":
-            cause = f"all {len(store):,} examples are longer than --seq_len {seq_len}"
-            cause += f" (the shortest has {lengths.min():,} tokens). Raise it, or pass --overlong cut"
-        elif len(store):
-            cause = f"every answer starts past --seq_len {seq_len}. Raise it over {store.first_trained.min():,}"
-        elif store.report["bad_count"]:
-            cause = f"no record is usable, such as {store.report['bad_examples'][0].rstrip('.')}"
-        elif ALL_MASKED in store.report["notes"]:
-            cause = 'every assistant turn has "weight": 0 or "mask": 1'
-        else:
-            cause = "it has no records"
-        return f"{name}: there is nothing to train on: {cause}."
-
     def _check_columns(self) -> None:
-        seen = {column for store in self._stores for column in store.report["columns_seen"]}
+        seen = {column for source in self._sources for column in source.store.report["columns_seen"]}
         for column in self._tokenizer.columns.values():
             if column not in seen:
                 raise UserError(f'--columns: no record has the key "{column}". Check its spelling.')
 
     def _split(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        size = self.options.val_set_size
-        count = max(1, round(size * len(records))) if 0 < size < 1 else int(size)
-        if count >= len(records):
-            raise UserError(
-                f"--val_set_size {size:g} leaves none of the {len(records):,} examples to train on. "
-                "Lower it (0 holds out none), or pass --dev_path."
-            )
-        # Left in shuffled order, so that an evaluation that stops early still sees every source and label.
-        held_out = permute(np.arange(count), len(records), self.options.seed, SAMPLE_STREAM)
-        return np.delete(records, held_out, axis=0), records[held_out]
+        """Draws from all the records, dropped or not, so that every tokenizer holds out the same ones."""
+        size, fitting = self.options.val_set_size, _kept(records)
+        if not size:
+            return records, records[:0]
+        # If that draw leaves nothing on one side, the only choice is to draw from the records that fit.
+        for pool in (records, fitting) if self.options.data_version > 1 else (fitting,):
+            count = max(1, round(size * len(pool))) if size < 1 else int(size)
+            # Left in shuffled order, so that an evaluation that stops early still sees every source and label.
+            drawn = permute(np.arange(min(count, len(pool))), len(pool), self.options.seed, SAMPLE_STREAM)
+            train, dev = np.delete(pool, drawn, axis=0), pool[drawn]
+            if len(_kept(train)) and len(_kept(dev)):
+                if len(pool) < len(records):
+                    self._lines.append(
+                        "The validation examples were drawn from those that fit --seq_len, so a model with another "
+                        "tokenizer may hold out different ones."
+                    )
+                elif lost := len(dev) - len(_kept(dev)):
+                    self._lines.append(
+                        f"{lost:,} of the {len(dev):,} records drawn for validation are among those left out above. "
+                        "To compare models that have different tokenizers, choose a --seq_len that keeps them all."
+                    )
+                return train, dev
+        raise UserError(
+            f"--val_set_size {size:g} leaves none of the {len(fitting):,} examples to train on. "
+            "Lower it (0 holds out none), or pass --dev_path."
+        )
 
     def _capped(self, records: np.ndarray) -> np.ndarray:
         cap = self.options.max_per_label
         if cap is None:
             return records
-        labels = _gather([store.labels for store in self._stores], records)
+        records = _kept(records)
+        labels = _gather([source.store.labels for source in self._sources], records)
         order = np.lexsort((random_bits(np.arange(len(records)), self.options.seed, _CAP), labels, records[:, 0]))
         groups = records[order, 0] << 32 | labels[order]
         place_in_group = np.arange(len(order)) - np.searchsorted(groups, groups)
-        kept = np.sort(order[place_in_group < cap])
-        self._lines.append(f"The cap of {cap:,} for each label leaves out {len(records) - len(kept):,} examples.")
-        return records[kept]
+        self._count(records[order[place_in_group >= cap]], f"left out by the cap of {cap:,} for each label", True)
+        return records[np.sort(order[place_in_group < cap])]
 
-    def _examples(self, stores: list[TokenizedChats], records: np.ndarray) -> Examples:
-        starts, lengths = np.arange(len(records) + 1), _gather(self._lengths, records)
-        seq_len, share = self.options.seq_len, self.options.share_prefixes
-        return Examples(stores, records, starts, lengths, seq_len, share, self.template.start_token_id)
+    def _count(self, records: np.ndarray, text: str, with_place: bool = False) -> None:
+        records = _kept(records)
+        for at, source in enumerate(self._sources):
+            indices = records[records[:, 0] == at, 1]
+            if with_place:
+                source.count(indices, text)
+            else:
+                source.table.add(len(indices), text)
+
+    def _count_overlap(self, records: np.ndarray, dev_records: np.ndarray) -> None:
+        records, dev_records = _kept(records), _kept(dev_records)
+        if not len(dev_records):
+            return
+        digests = [source.store.details.digest for source in self._sources]
+        repeated = dev_records[np.isin(_gather(digests, dev_records), _gather(digests, records))]
+        self._count(repeated, "of the validation examples are also in the training data", True)
+        if len(repeated) and self.options.dev_path:
+            source, index = repeated[0]
+            logger.warning(
+                "%s of the %s examples in --dev_path are also in the training data, so the validation loss will look "
+                "better than it is. The first is at %s.",
+                *(f"{len(repeated):,}", f"{len(dev_records):,}", self._sources[source].where(index)),
+            )
+
+    def _examples(self, records: np.ndarray, source_count: int) -> Examples:
+        is_kept, records = records[:, 1] >= 0, _kept(records)
+        return Examples(
+            stores=[source.store for source in self._sources[:source_count]],
+            records=records,
+            starts=np.arange(len(records) + 1),
+            lengths=_gather([source.lengths for source in self._sources], records),
+            seq_len=self.options.seq_len,
+            share_prefixes=self.options.share_prefixes,
+            start_token_id=self.template.start_token_id,
+            candidates=None if is_kept.all() else np.where(is_kept, np.cumsum(is_kept) - 1, -1),
+        )
 
     def _chained(self, examples: Examples) -> Examples:
-        """Joins neighbours once, by seed, so that a chain is one example to everything after this."""
+        """Joins neighbouring examples once, by seed. From here on, a chain of them is one example."""
         ratio, seq_len = self.options.random_concat_ratio, self.options.seq_len
         if not ratio:
             return examples
         records, start_id = examples.records, self.template.start_token_id
-        unbranched = _gather([np.diff(store.branch_starts) == 1 for store in self._stores], records)
+        unbranched = _gather([np.diff(store.branch_starts) == 1 for store in examples.stores], records)
         chances = random_bits(np.arange(len(records)), self.options.seed, _CHAINS) / 2.0**64
         wanted = (chances[1:] < ratio) & unbranched[1:] & unbranched[:-1] & (records[1:, 0] == records[:-1, 0])
         continues = np.zeros(len(records), bool)
-        so_far = examples.lengths.copy()  # The length of each record's chain, through that record.
+        so_far = examples.lengths.copy()  # The length of each record's chain, up to and including that record.
         for index in (np.flatnonzero(wanted) + 1).tolist():
             store, record = records[index]
-            has_start = self._stores[store].branches(record, seq_len)[0][0] == start_id
+            has_start = examples.stores[store].branches(record, seq_len)[0][0] == start_id
             length = so_far[index - 1] + so_far[index] - has_start
             if length <= seq_len:
                 continues[index], so_far[index] = True, length
         starts = np.append(np.flatnonzero(~continues), len(records))
         self._lines.append(f"{continues.sum():,} examples continue the one before them.")
-        return replace(examples, starts=starts, lengths=so_far[starts[1:] - 1])
+        return replace(examples, starts=starts, lengths=so_far[starts[1:] - 1], candidates=None)
 
 
 def _weighted(examples: Examples, sources: list[Source]) -> Examples:
@@ -237,11 +313,8 @@ def _checked(columns: Mapping[str, str]) -> dict[str, str]:
     return columns
 
 
-def _report(name: str, store: TokenizedChats) -> None:
-    """From the cache too: a run that reuses it hears the same as the run that made it."""
-    BadRecords(True, store.report["bad_count"], store.report["bad_examples"]).log()
-    for note, (count, first) in store.report["notes"].items():
-        logger.warning("%s: %s example(s) %s. The first is at %s.", name, f"{count:,}", note, first)
+def _kept(records: np.ndarray) -> np.ndarray:
+    return records[records[:, 1] >= 0]
 
 
 def _gather(values_of_stores: Sequence[np.ndarray], records: np.ndarray) -> np.ndarray:

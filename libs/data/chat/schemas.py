@@ -1,18 +1,31 @@
-"""The ways that people write a fine-tuning record, all read into one form: transformers' messages."""
+"""Recognising which schema a fine-tuning record is written in, and parsing it into one form.
 
-import json
+For example, these two records give the same `Conversation`:
+
+    {"instruction": "Add 1 and 1.", "output": "2"}
+    {"conversations": [{"from": "human", "value": "Add 1 and 1."}, {"from": "gpt", "value": "2"}]}
+"""
+
 from collections.abc import Mapping
 from typing import Any
 
 from libs.data.chat.conversation import Conversation, Message, RecordError, Untrained
-from libs.data.files.text_files import encoding_fault, nests_too_deeply
+from libs.data.chat.parsing.keys import Account
+from libs.data.chat.parsing.messages import MessageParser, Turn, is_conversation, is_messages
+from libs.data.chat.parsing.token_ids import TRAINED_MASKS, parse_token_ids
+from libs.data.chat.parsing.tools import ARROW_NULLS, CallParser, parse_tools, shows_arrow_nulls, without_arrow_nulls
+from libs.data.chat.parsing.values import as_list, as_switch, as_text, brief, json_list, plain_keys
+from libs.data.forest import Branch
 
 __all__ = ["FIELDS", "Conversation", "Message", "RecordError", "Untrained", "parse_record", "plain_keys"]
 
 MAX_MESSAGES = 4096
-"""Each turn is rendered with all that came before it, so the work grows with the square of this."""
+"""Some templates have to render each turn with all the turns before it, which takes time in the square of this."""
 
-# The keys that each schema needs. The first that a record has is taken.
+ALL_MASKED = "have every assistant turn masked, and were left out"
+NO_LABELS = "have no token id that is marked as trained, and were left out"
+
+# The keys that each schema needs. A record that fits several is read by the first.
 _SCHEMAS = (
     ("messages",),
     ("conversations",),
@@ -25,214 +38,249 @@ _SCHEMAS = (
     ("question", "response"),
     ("text",),
 )
-FIELDS = sorted({key for schema in _SCHEMAS for key in schema} | {"system", "history", "tools", "input", "context"})
-"""What a user's own column can be mapped to."""
+_TEXT, _TOKEN_IDS, _XLAM = ("text",), ("input_ids",), ("query", "answers")
+_RECORD_FIELDS = {key for schema in _SCHEMAS for key in schema} | {
+    *("system", "history", "tools", "input", "context", "input_ids", "labels")
+}
+FIELDS = sorted(_RECORD_FIELDS | {"reasoning", "tool_calls", "arguments", "train", "mask", "role", "content"})
+"""The names that `--columns FIELD=KEY` can map a user's own key to."""
 
 _OPENING_KEYS = {schema[0] for schema in _SCHEMAS} - {"text"}
-_ROLES = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
-}
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_SWITCHES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_GEMINI_SYSTEM = ("systeminstruction", "system_instruction")
 
 
-def plain_keys(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Keys in lower case without stray spaces. A null is a missing key, as tables cannot tell them apart."""
-    plain: dict[str, Any] = {}
-    for key, value in record.items():
-        if value is not None and plain.setdefault(key.strip().lower(), value) != value:
-            raise RecordError(f'the key "{key.strip().lower()}" is there twice, in different letter case')
-    return plain
+def parse_record(
+    record: Mapping[str, Any], columns: Mapping[str, str], account: Account | None = None
+) -> Conversation | Branch | str:
+    """Returns a conversation, a sequence that is already tokenized, or plain text.
+
+    `columns` maps fields to the user's own keys, in lower case. `account`, if given, is told which keys were not
+    used, and has its `left_out` set if the record must not be trained.
+    """
+    account = account or Account(columns)
+    keys = account.open(record)
+    mapped = {field: keys[key] for field, key in columns.items() if field in _RECORD_FIELDS and key in keys}
+    rest = {key: value for key, value in keys.items() if key not in {columns[field] for field in mapped}}
+    account.unused("record", {key: rest[key] for key in rest if key in mapped})
+    fields = rest | mapped
+    switch = account.take_mapped_switch(fields)
+    schema = _find_schema(record, fields, mapped, account)
+    account.refuse_media(fields)
+
+    example: Conversation | Branch | str
+    if schema == _TEXT:
+        example = _plain_text(fields, account, on_request="text" in mapped)
+    elif schema == _TOKEN_IDS:
+        example = parse_token_ids(fields)
+        account.left_out = "" if example.trained.any() else NO_LABELS
+        account.unused("record", fields)
+    else:
+        if switch is None:
+            _honour_label(fields, account)
+        example = _conversation(fields, schema, mapped, account)
+    if switch is False:
+        account.left_out = "are switched off by the key that --columns names, and were left out"
+    return example
 
 
-def parse_record(record: Mapping[str, Any], columns: Mapping[str, str]) -> Conversation | str:
-    """A conversation, or plain text. `columns` maps fields to the user's own keys, in lower case."""
-    plain = plain_keys(record)
-    mapped = {field: plain[column] for field, column in columns.items() if column in plain}
-    fields = {key: value for key, value in plain.items() if key not in columns.values()} | mapped
+def _find_schema(
+    record: Mapping[str, Any], fields: dict[str, Any], mapped: Mapping[str, Any], account: Account
+) -> tuple[str, ...]:
     found = [schema for schema in _SCHEMAS if all(key in fields for key in schema)]
-    # A broken question and answer must not pass for plain text because the record has a "text" too.
-    half_written = found == [("text",)] and any(key.strip().lower() in _OPENING_KEYS for key in record)
-    if not found or (half_written and "text" not in mapped):
-        keys = ", ".join(f"{key} (null)" if value is None else key for key, value in record.items())
+    best = max(found, key=lambda keys: len(mapped.keys() & keys), default=None)
+    if best and mapped.keys() & best:
+        return best
+    if "input_ids" in fields:
+        # Beside a text, ids alone may be left over from another tokenizer, and "labels" may be classes.
+        ids = json_list(fields["input_ids"]) or []
+        has_labels = any(len(json_list(fields.get(key)) or []) == len(ids) > 0 for key in ("labels", *TRAINED_MASKS))
+        if has_labels or not best or "input_ids" in mapped:
+            return _TOKEN_IDS
+    if best and best != _TEXT:
+        return best
+
+    lists = [key for key, value in fields.items() if is_conversation(json_list(value), account)]
+    if len(lists) == 1 and "rejected" not in lists[0]:
+        return (lists[0],)
+    if "query" in fields and "tools" in fields and _are_calls(json_list(fields.get("answers"))):
+        return _XLAM
+    # A question whose answer is missing must not pass for plain text because the record has a "text" too.
+    if best and not any(key.strip().lower() in _OPENING_KEYS - {*account.ignored} for key in record):
+        return best
+    if lists:
         raise RecordError(
-            f"its keys ({keys[:200]}) fit no schema. Use messages, conversations, instruction and output, "
-            "prompt and completion, question and answer, or text; or name your own keys with "
-            "--columns prompt=KEY,completion=KEY"
+            f"it has lists of messages under {' and '.join(map(brief, lists))}, and Ladle cannot tell which to train "
+            "on. Name it with --columns messages=KEY"
         )
-    schema = max(found, key=lambda keys: len(mapped.keys() & keys))
-    if schema == ("text",):
-        return _plain_text(fields, on_request="text" in mapped)
-
-    turns = [_message(raw) for raw in _raw_messages(fields, schema)]
-    system = _text(fields.get("system", ""), "system")
-    if system.strip() and not (turns and turns[0][0]["role"] == "system"):
-        turns.insert(0, ({"role": "system", "content": system}, False))
-    messages = [message for message, _ in turns]
-    if not any(message["role"] == "assistant" for message in messages):
-        raise RecordError("it has no assistant message, so there is nothing to train on")
-    trained = [index for index, (_, in_loss) in enumerate(turns) if in_loss]
-    return Conversation(messages, trained, _tools(fields.get("tools", fields.get("functions"))))
+    present = plain_keys(record)
+    names = ", ".join(key if key.strip().lower() in present else f"{key} (null)" for key in record)
+    raise RecordError(
+        f"its keys ({names[:200]}) fit no schema. Use messages, conversations, instruction and output, "
+        "prompt and completion, question and answer, text, or input_ids; or name your own keys with "
+        "--columns prompt=KEY,completion=KEY"
+    )
 
 
-def _plain_text(fields: dict[str, Any], on_request: bool) -> str:
+def _are_calls(value: list[Any] | None) -> bool:
+    return value is not None and all(isinstance(item, dict) and "name" in item for item in value)
+
+
+def _honour_label(fields: dict[str, Any], account: Account) -> None:
+    """KTO data marks a bad answer with false. A label of 0 is as often a class, so it only gets a warning."""
+    for key in ("label", "kto_tag"):
+        value = fields.get(key)
+        if isinstance(value, bool | str) and (word := str(value).strip().lower()) in ("true", "false"):
+            del fields[key]
+            if word == "false":
+                account.left_out = (
+                    f'are labelled as bad answers ("{key}": false), and were left out; '
+                    f"--ignore_keys {key} trains on them"
+                )
+
+
+def _plain_text(fields: dict[str, Any], account: Account, on_request: bool) -> str:
     if not on_request and fields.keys() >= {"relation", "h", "t"}:
         raise RecordError(
-            "it is an OpenNRE relation record. The sft_llama_fsdp recipe reads files that have only those"
+            "it is an OpenNRE relation record. The sft_llama_fsdp recipe reads those, from files that hold "
+            "no other kind of record"
         )
-    text = _text(fields["text"], "text")
+    text = MessageParser(account, CallParser(account, [], False)).text(fields.pop("text"), "text")
     if not text.strip():
         raise RecordError('"text" is empty')
+    _account_for(fields, [text], {"answer": f"prompt={account.columns.get('text', 'text')},completion"}, account)
     return text
 
 
-def _raw_messages(fields: dict[str, Any], schema: tuple[str, ...]) -> list[Any]:
-    if len(schema) == 1:
-        messages = _list(fields[schema[0]], schema[0])
-    else:
-        asks, answers = schema
-        messages = []
-        for pair in _list(fields.get("history", []), "history"):
-            if not (isinstance(pair, list) and len(pair) == 2):
-                raise RecordError('"history" must be a list of [question, answer] pairs')
-            messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-        messages += _prompt(fields, asks)
-        if _is_messages(fields[answers]):
-            messages += fields[answers]
+def _conversation(
+    fields: dict[str, Any], schema: tuple[str, ...], mapped: Mapping[str, Any], account: Account
+) -> Conversation:
+    is_pair = len(schema) == 2
+    opening = fields.pop(schema[0])
+    opening = opening if is_pair else as_list(opening, schema[0])
+    # A list of messages has its answer inside, unless the user names another key, such as "chosen".
+    answer = fields.pop(schema[1]) if is_pair else fields.pop("completion") if "completion" in mapped else None
+    if account.from_table:  # Elsewhere, a string that spells a list of messages may really be the text.
+        opening, answer = _cell(opening, account), _cell(answer, account)
+
+    given_tools = account.take(fields, "", "tools", "functions")
+    from_arrow = shows_arrow_nulls(opening if isinstance(opening, list) else [], given_tools)
+    if from_arrow and (cleaned := without_arrow_nulls(given_tools)) != given_tools:
+        given_tools = cleaned
+        account.note(ARROW_NULLS)
+    tools = parse_tools(given_tools, flat_parameters=schema == _XLAM)
+    parser = MessageParser(account, CallParser(account, tools, from_arrow))
+
+    turns = _parsed(_history(fields), parser) if is_pair or "history" in mapped else []
+    turns += _prompt(opening, schema[0], fields, parser, account) if is_pair else _parsed(opening, parser)
+    if schema == _XLAM:
+        turns += parser.parse({"role": "assistant", "content": "", "tool_calls": answer})
+    elif answer is not None:
+        turns += _parsed(_answer(answer, schema[-1] if is_pair else "completion", account), parser)
+    if len(turns) > MAX_MESSAGES:
+        raise RecordError(f"it has {len(turns):,} messages, over the limit of {MAX_MESSAGES:,}")
+    answers = [turn for turn in turns if turn.message["role"] == "assistant"]
+    if not answers:
+        raise RecordError(
+            "it has no assistant message, so there is nothing to train on. If another key holds the answer, "
+            "pass --columns completion=KEY"
+        )
+    if account.columns:
+        parser.add_reasoning(answers[-1], account.take(fields, "reasoning"))
+        parser.add_calls(answers[-1], account.take(fields, "tool_calls"))
+    _add_system(turns, fields, parser, on_request="system" in mapped)
+
+    messages = [turn.message for turn in turns]
+    if fields:
+        missing = {name: name for name in ("system", "reasoning", "tool_calls", "tools", "history")}
+        missing["answer"] = schema[1] if is_pair else "completion"
+        missing["context"] = ("input" if "context" in mapped else "context") if is_pair else "system"
+        texts = [message.get(key) or "" for message in messages for key in ("content", "reasoning_content")]
+        _account_for(fields, texts, missing, account)
+    trained = [index for index, turn in enumerate(turns) if turn.has_trained_piece]
+    if not trained:
+        account.left_out = account.left_out or ALL_MASKED
+    untrained = {index: turns[index].untrained for index in trained if turns[index].untrained}
+    return Conversation(messages, trained, tools + parser.tools or None, untrained)
+
+
+def _cell(value: Any, account: Account) -> Any:
+    items = json_list(value)
+    return items if is_messages(items, account) else value
+
+
+def _parsed(messages: list[Any], parser: MessageParser) -> list[Turn]:
+    return [turn for raw in messages for turn in parser.parse(raw)]
+
+
+def _history(fields: dict[str, Any]) -> list[Any]:
+    messages = []
+    for item in as_list(fields.pop("history", None), "history"):
+        if isinstance(item, list) and len(item) == 2:
+            messages += [{"role": "user", "content": item[0]}, {"role": "assistant", "content": item[1]}]
+        elif isinstance(item, dict):
+            messages.append(item)
         else:
-            messages.append({"role": "assistant", "content": _text(fields[answers], answers)})
-    if len(messages) > MAX_MESSAGES:
-        raise RecordError(f"it has {len(messages):,} messages, over the limit of {MAX_MESSAGES:,}")
+            raise RecordError('"history" must be a list of [question, answer] pairs, or of messages')
     return messages
 
 
-def _prompt(fields: dict[str, Any], key: str) -> list[Any]:
-    if _is_messages(fields[key]):  # Assistant turns inside a prompt are context.
-        return [plain_keys(message) | {"weight": 0} for message in fields[key]]
-    keys = (key, "input", "context")
-    parts = [text for name in keys if (text := _text(fields.get(name, ""), name)).strip()]
-    if not parts:
+def _prompt(value: Any, key: str, fields: dict[str, Any], parser: MessageParser, account: Account) -> list[Turn]:
+    if is_messages(value, account):  # Assistant turns inside a prompt are context, and are not trained.
+        return [Turn(turn.message) for turn in _parsed(value, parser)]
+    texts = [parser.text(value, key)]
+    for name in ("input", "context"):
+        more = fields.pop(name, "")
+        is_lines = isinstance(more, list) and all(isinstance(line, str) for line in more)
+        texts.append("\n".join(more) if is_lines else parser.text(more, name))
+    if not any(text.strip() for text in texts):
         raise RecordError(f'"{key}" is empty')
-    return [{"role": "user", "content": "\n\n".join(parts)}]
+    return [Turn({"role": "user", "content": "\n\n".join(text for text in texts if text.strip())})]
 
 
-def _is_messages(value: Any) -> bool:
-    return (
+def _answer(value: Any, key: str, account: Account) -> list[Any]:
+    """The answer as a list of messages."""
+    if is_messages(value, account):
+        return value
+    if is_messages([value], account):
+        return [value]
+    if not isinstance(value, list) and as_text(value) is None:
+        raise RecordError(f'"{key}" must be text or a list of text parts, not {brief(value)}')
+    # Pieces of one answer say what type they are. A list without types is how QA data sets give alternatives.
+    if (
         isinstance(value, list)
-        and bool(value)
-        and all(isinstance(item, dict) and plain_keys(item).keys() & {"role", "from"} for item in value)
-    )
+        and sum(not (isinstance(item, dict) and "type" in plain_keys(item)) for item in value) > 1
+    ):
+        raise RecordError(
+            f'"{key}" is a list of {len(value)} alternative answers, {brief(value)}. Keep one of them, or write '
+            "one record for each"
+        )
+    return [{"role": "assistant", "content": value}]
 
 
-def _message(raw: Any) -> tuple[Message, bool]:
-    """The message, and whether it is in the loss. Keys such as `reasoning_content` go on to the template."""
-    if not isinstance(raw, dict):
-        raise RecordError(f'a message must be an object with "role" and "content", not {_brief(raw)}')
-    message = plain_keys(raw)
-    written = message.pop("role", None) or message.pop("from", None)
-    if written is None:
-        raise RecordError(f'a message has no "role": {_brief(raw)}')
-    name = str(written).strip().lower()
-    if name not in _ROLES:
-        raise RecordError(f"role {_brief(written)} is not one of system, user, assistant, tool")
-    role = _ROLES[name]
-    content = message.pop("content") if "content" in message else message.pop("value", None)
-    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if name == "function_call":
-        content, calls = "", content
-    if content is None and not calls and not {key.strip().lower() for key in raw} & {"content", "value"}:
-        raise RecordError(f'a message has no "content": {_brief(raw)}')
-    in_loss = _switch(message, "weight", default=True) & (not _switch(message, "mask", default=False))
-    if role == "tool" and content is not None and not isinstance(content, str) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
-    message |= {"role": role, "content": _text("" if content is None else content, "content")}
-    if calls := _tool_calls(calls):
-        if role != "assistant":
-            raise RecordError(f"a {role} message has tool calls, which only the assistant makes")
-        message["tool_calls"] = calls
-    return message, in_loss and role == "assistant"
+def _add_system(turns: list[Turn], fields: dict[str, Any], parser: MessageParser, on_request: bool) -> None:
+    key = next((key for key in ("system", *_GEMINI_SYSTEM) if key in fields), None)
+    if key is None:
+        return
+    value, first = fields[key], turns[0].message
+    if isinstance(value, dict):
+        system = parser.parse({"role": "system"} | plain_keys(value))[-1].message["content"]
+    elif key == "system" or on_request:
+        system = parser.text(value, key)
+    else:
+        return
+    if system.strip() and first["role"] != "system":
+        turns.insert(0, Turn({"role": "system", "content": system}))
+    elif system.strip() and system.strip() not in first["content"]:
+        if not on_request:
+            return  # The conversation has its own system message, so this one is reported as unused.
+        first["content"] = f"{system}\n\n{first['content']}"
+    del fields[key]
 
 
-def _switch(message: Message, key: str, default: bool) -> bool:
-    if key not in message:
-        return default
-    value = message.pop(key)
-    if (switch := _SWITCHES.get(str(value).strip().lower())) is None:
-        raise RecordError(f'a message\'s "{key}" must be 0 or 1, not {_brief(value)}')
-    return switch
-
-
-def _tool_calls(value: Any) -> list[dict[str, Any]]:
-    """Calls in OpenAI's form, with the arguments as an object whichever way they came."""
-    value = _decoded(value, "a tool call") or []
-    calls = []
-    for raw in value if isinstance(value, list) else [value]:
-        call = plain_keys(raw) if isinstance(raw, dict) else {}
-        function = plain_keys(call["function"]) if isinstance(call.get("function"), dict) else call
-        name = function.get("name")
-        if not (name and isinstance(name, str)):
-            raise RecordError(f'a tool call has no "name": {_brief(raw)}')
-        arguments = function.get("arguments", function.get("parameters"))
-        arguments = _decoded(arguments, f"the arguments of {name}")
-        if arguments is not None and not isinstance(arguments, dict):
-            raise RecordError(f"the arguments of {name} must be a JSON object, not {_brief(arguments)}")
-        identity = {"id": call["id"]} if "id" in call else {}
-        calls.append(identity | {"type": "function", "function": {"name": name, "arguments": arguments or {}}})
-    return calls
-
-
-def _tools(value: Any) -> list[dict[str, Any]] | None:
-    value = _decoded(value, '"tools"') or []
-    tools = value if isinstance(value, list) else [value]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise RecordError(f'"tools" must be a list of JSON schemas, not {_brief(value)}')
-    # Templates expect a function's schema inside this wrapper, which ShareGPT files leave out.
-    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools] or None
-
-
-def _text(value: Any, key: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    if not _is_parts(value):
-        raise RecordError(f'"{key}" must be text or a list of text parts, not {_brief(value)}')
-    parts = [plain_keys(part) for part in value]
-    for part in parts:
-        if str(part.get("type", "text")).lower() not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise RecordError(f'"{key}" has a part that is not text: {_brief(part)}')
-    return "".join(part["text"] for part in parts)
-
-
-def _is_parts(value: Any) -> bool:
-    return isinstance(value, list) and all(
-        isinstance(part, dict) and plain_keys(part).keys() & {"type", "text"} for part in value
-    )
-
-
-def _list(value: Any, key: str) -> list[Any]:
-    value = _decoded(value, f'"{key}"')
-    if value is not None and not isinstance(value, list):
-        raise RecordError(f'"{key}" must be a list, not {_brief(value)}')
-    return value or []
-
-
-def _decoded(value: Any, what: str) -> Any:
-    """CSV cells, and several schemas, hold JSON as a string."""
-    if not isinstance(value, str):
-        return value
-    try:
-        value = json.loads(value, strict=False) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise RecordError(f"{what} must be JSON, not {_brief(value)}") from None
-    if nests_too_deeply(value) or encoding_fault(json.dumps(value, ensure_ascii=False)):
-        raise RecordError(f"{what} is nested too deeply, or has half of a \\uD800-\\uDFFF pair")
-    return value
-
-
-def _brief(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= 60 else f"{text[:60]}..."
+def _account_for(fields: dict[str, Any], texts: list[str], missing: Mapping[str, str], account: Account) -> None:
+    """Reports the keys that are left. One that only repeats some of the example's `texts` needs no advice."""
+    account.unused("record", fields, missing)
+    for key, value in fields.items():
+        if account.unused_keys["record", key] and isinstance(value, str) and as_switch(value) is None:
+            is_repeat = any(value.strip() in text for text in texts)
+            account.unused_keys["record", key] = "" if is_repeat else account.unused_keys["record", key]

@@ -1,34 +1,42 @@
 """The data flags that the fine-tuning recipes and their scripts share."""
 
 import json
+from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from libs.data.chat.dataset import ChatOptions
+from libs.errors import UserError
 from libs.training.flags.parsing import Flags
 from libs.training.flags.settings import TrainSettings
+from libs.training.run.file import RUN_FILE, read_run_file
 
 
 class ChatFlags(Flags):
-    """How records become tokens: for any script that reads chat data."""
+    """The flags that decide how records become tokens, for any script that reads chat data."""
 
     chat_template: str | None = None
-    """A Jinja file, a model's name or folder, chatml (it renders tools) or esft (User: and Assistant:).
-    By default the model's own, or esft if it has none."""
+    """The chat template: a Jinja file, a model's name or folder, chatml (which supports tools and reasoning) or esft
+    (plain "User:" and "Assistant:" turns). The default is the model's own template, or esft if it has none."""
     chat_template_kwargs: dict[str, Any] | str = {}
-    """Variables for the template, as enable_thinking=false,... or as a JSON object."""
+    """Variables to pass to the chat template, as name=value pairs (enable_thinking=false) or as a JSON object."""
     last_turn_only: bool = False
-    """Train only each conversation's last assistant turn."""
+    """Train only on the last assistant turn of each conversation."""
     columns: dict[str, str] | str = {}
-    """Your own keys for a schema's fields, such as prompt=query,completion=reply."""
+    """Tells Ladle which of your keys holds what, as FIELD=YOUR_KEY pairs: prompt=query,completion=reply. Other fields
+    include messages, system, reasoning, tools, and train (a key that is 0 or false on what must not be trained)."""
+    ignore_keys: tuple[str, ...] = ()
+    """Keys to treat as absent from every record and message, such as label,images. A type of content part, such as
+    image_url or reasoning, can be named too."""
     overlong: Literal["drop", "cut"] = "drop"
-    """What becomes of an example that is longer than --seq_len. Either way it is counted."""
+    """Whether an example that is longer than --seq_len is dropped or cut to that length. The log counts both."""
     skip_bad_records: bool = False
-    """Skip and count the records that cannot be used, instead of refusing the file."""
+    """Skip and count the records that cannot be used. By default the first such record is an error."""
     share_prefixes: bool = True
-    """Compute once what the examples in a row start with. false is plain packing, with the same result."""
+    """If packed examples start with the same tokens, compute those once. false is slower, with the same result."""
 
     @field_validator("chat_template_kwargs", "columns", mode="before")
     @classmethod
@@ -44,7 +52,7 @@ class ChatFlags(Flags):
         return {name.strip(): convert(text.strip()) for name, _, text in pairs}
 
     def chat_options(self, data_path: str | None, **overrides: Any) -> ChatOptions:
-        """The options for `data_path`. Every flag that is named like one, such as `seq_len`, is passed on."""
+        """The `ChatOptions` for `data_path`. Every flag that has the name of an option, such as `seq_len`, sets it."""
         names = {field.name for field in fields(ChatOptions)} & type(self).model_fields.keys()
         values: dict[str, Any] = {name: getattr(self, name) for name in names}
         values.update(overrides, data_path=data_path)
@@ -52,14 +60,34 @@ class ChatFlags(Flags):
 
 
 class ChatTrainSettings(ChatFlags, TrainSettings):
-    """What a fine-tuning recipe's settings start from."""
+    """The base class for a fine-tuning recipe's settings."""
 
     val_set_size: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
-    """Without --dev_path, how many examples to hold out, before any mixing; below 1, their share. 0 is none."""
+    """How many records to hold out for validation if there is no --dev_path. A value below 1 is a share, and 0 holds
+    out none. They are drawn before any mixing, and those that are longer than --seq_len are dropped afterwards."""
     random_concat_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The chance that a training example continues the one before it. Such a chain counts as one example."""
+    """The chance that a training example is appended to the one before it. Such a chain counts as one example."""
+    data_version: Literal[1, 2] = 2
+    """1 holds out the validation examples that Ladle 0.1 did, which depend on the tokenizer. There is no need to set
+    this: a run that continues, or starts from another with --init_from, keeps the earlier run's value."""
 
     free_on_resume = TrainSettings.free_on_resume | {"share_prefixes", "skip_bad_records"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_data_version(cls, values: Any) -> Any:
+        """Otherwise a run of Ladle 0.1 would go on with another split, and validate on examples that it trained on."""
+        if not isinstance(values, dict) or "data_version" in values:
+            return values
+        output_dir, init_from = (values.get(name) for name in ("output_dir", "init_from"))
+        folders = [Path(output_dir)] if isinstance(output_dir, str) else []
+        if isinstance(init_from, str):  # A run's folder, or RUN/checkpoints/step-N.
+            folders += [Path(init_from), Path(init_from, "..", "..")]
+        for folder in folders:
+            with suppress(UserError, OSError, RuntimeError):  # `Run` explains what is wrong with such a folder.
+                if (folder.expanduser() / RUN_FILE).is_file():
+                    return values | {"data_version": read_run_file(folder.expanduser())[0].get("data_version", 1)}
+        return values
 
     def unused(self) -> dict[str, str]:
         both = self.dev_path and self.val_set_size
@@ -67,7 +95,7 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
 
 
 def _typed(text: str) -> Any:
-    """A template would take the string "false" as true."""
+    """Parses booleans and numbers, because a template would treat the string "false" as true."""
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except ValueError:

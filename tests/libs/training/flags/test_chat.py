@@ -4,6 +4,7 @@ from libs.data.chat.dataset import ChatOptions
 from libs.errors import UserError
 from libs.training import parse_flags
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
+from libs.training.run.file import write_run_file
 
 
 def test_flags_reach_the_options():
@@ -43,3 +44,23 @@ def test_template_kwargs_keep_their_types_in_yaml(tmp_path):
 def test_bad_flag_is_refused(line, cause):
     with pytest.raises(UserError, match=cause):
         parse_flags(ChatTrainSettings, line.split())
+
+
+def test_ignored_keys_are_a_list():
+    assert parse_flags(ChatFlags, ["--ignore_keys", "label, images"]).chat_options(None).ignore_keys == (
+        "label",
+        "images",
+    )
+
+
+def test_a_run_keeps_the_data_version_that_it_began_with(tmp_path):
+    def version(*flags):
+        return parse_flags(ChatTrainSettings, [str(flag) for flag in flags]).chat_options(None).data_version
+
+    old, new = tmp_path / "old", tmp_path / "new"
+    for folder, settings in ((old, {"seed": 0}), (new, {"data_version": 2})):
+        (folder / "checkpoints/step-1").mkdir(parents=True)
+        write_run_file(folder, settings, {})
+    assert version("--output_dir", old) == version("--init_from", old) == 1
+    assert version("--output_dir", tmp_path / "next", "--init_from", old / "checkpoints/step-1") == 1
+    assert version() == version("--output_dir", new, "--init_from", old) == version("--output_dir", tmp_path) == 2

@@ -1,0 +1,163 @@
+"""Keeping account of a record's keys, so that none is ignored in silence.
+
+The parser removes each key that it uses from a copy of the record, message, content part or tool call. It hands
+what is left to `Account.unused`, which notes each key and, if the key looks important, how to map it.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal
+
+from libs.data.chat.conversation import RecordError
+from libs.data.chat.parsing.values import as_switch, brief, plain_keys
+
+Level = Literal["record", "message", "content part", "tool call"]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+# The switches of other trainers, each with the value that means "train this".
+_SWITCHES = {
+    **dict.fromkeys(["weight", "loss", "train", "training", "trainable"], True),
+    **dict.fromkeys(["loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], True),
+    **dict.fromkeys(["mask", "masked"], False),
+}
+_MEDIA_KEYS = frozenset(["image", "images", "audio", "audios", "video", "videos", "pixel_values"])
+
+# The patterns below only choose the advice for an unused key. They never change what is trained.
+_SOUNDS_LIKE = {
+    "weight": re.compile(r"train|loss|weight|learn"),
+    "mask": re.compile(r"mask|skip|ignore|exclude|reject|discard|invalid|incorrect|wrong|bad|fail|frozen"),
+    "verdict": re.compile(r"label|reward|correct|good|keep|valid|accept|approv|desir|success|pass|resolved|enable"),
+    "media": re.compile(r"image|img|photo|picture|screenshot|audio|video"),
+    "system": re.compile(r"system|^sys(_|$)|preamble|persona$"),
+    "reasoning": re.compile(r"reasoning|think|thoughts?$|rationale|(^|_)cot($|_)|scratchpad|analysis|explanation"),
+    "tool_calls": re.compile(r"calls?$|tool_?uses?$"),
+    "tools": re.compile(r"tools$|functions$|(tool|function)_?(list|def|schema|spec|decl)"),
+    "history": re.compile(r"history$"),
+    "context": re.compile(r"(input|context|passage|document|choice|option|instruction|question|prompt|query)s?$"),
+    "answer": re.compile(r"(chosen|output|response|completion|answer|solution|target|reply|refusal)$"),
+}
+
+
+@dataclass
+class Account:
+    """What the user asked for about keys, and what the parser found in one record beside the example itself."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """From one of Ladle's field names to the user's own key, in lower case."""
+    ignored: Collection[str] = ()
+    """Keys, and types of content part, to treat as absent. In lower case."""
+    from_table: bool = False
+    """Whether the record is a row of a CSV file or a sheet, where every value is a string."""
+    unused_keys: dict[tuple[Level, str], str] = field(default_factory=dict)
+    """Each key that was not used, with advice for the user, or "" if the key looks harmless."""
+    template_keys: dict[tuple[str, str], str] = field(default_factory=dict)
+    """The (role, key) of message keys that only a chat template could use, with the advice if it does not."""
+    columns_seen: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    """Sentences that complete "N example(s) ...", about a record that is trained."""
+    left_out: str = ""
+    """Such a sentence that says why the record is not trained, if it is not."""
+
+    def open(self, raw: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
+        """A copy of `raw` for the parser to remove keys from, without the ignored keys that are not in `keep`."""
+        keys = plain_keys(raw)
+        if self.columns:
+            self.columns_seen.update(keys.keys() & self.columns.values())
+        if self.ignored:
+            return {key: value for key, value in keys.items() if key in keep or not self.ignores(key)}
+        return keys
+
+    def ignores(self, key: str) -> bool:
+        return key in self.ignored or (key in REASONING_KEYS and "reasoning" in self.ignored)
+
+    def take(self, keys: dict[str, Any], name: str, *spellings: str) -> Any:
+        """Removes and returns the key that the user mapped to `name`, or else the first of `spellings`."""
+        for key in (self.columns.get(name), *spellings):
+            if key in keys:
+                return keys.pop(key)
+        return None
+
+    def take_mapped_switch(self, keys: dict[str, Any]) -> bool | None:
+        """Removes the keys of `--columns train=KEY` and `mask=KEY`. Returns whether to train, or None without them."""
+        trained = None
+        for name, means_train in (("train", True), ("mask", False)):
+            if (key := self.columns.get(name)) in keys:
+                trained = (_strict_switch(key, keys.pop(key)) == means_train) and trained is not False
+        return trained
+
+    def take_switches(self, keys: dict[str, Any]) -> bool:
+        """Removes the switches of an assistant's message, part or call, and returns whether to train it."""
+        trained = self.take_mapped_switch(keys) is not False
+        for key in _SWITCHES.keys() & keys.keys():
+            # "loss": 0.35 is a measurement rather than a switch, so it stays and is reported as unused.
+            if key in ("weight", "mask") or as_switch(keys[key]) is not None:
+                trained &= _strict_switch(key, keys.pop(key)) == _SWITCHES[key]
+        return trained
+
+    def take_context_switches(self, keys: dict[str, Any]) -> None:
+        """The same for another role, which is never trained. A switch that asks for training is noted."""
+        count = len(keys)
+        if self.take_switches(keys) and len(keys) < count:
+            self.note("mark a message that is not the assistant's as trained, but only the assistant's are")
+
+    def refuse_media(self, keys: Mapping[str, Any]) -> None:
+        for key in sorted(_MEDIA_KEYS & keys.keys()):
+            if isinstance(keys[key], str | bytes | list | dict) and keys[key] and keys[key] != "[]":
+                raise RecordError(
+                    f'it has "{key}", and Ladle trains on text only. To train on the text without it, '
+                    f"pass --ignore_keys {key}"
+                )
+
+    def note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+    def unused(self, level: Level, keys: Mapping[str, Any], fields: Mapping[str, str] | None = None) -> None:
+        """Notes `keys` as unused. `fields` is as in `advice`."""
+        for key, value in keys.items():
+            if not self.unused_keys.get((level, key)):
+                self.unused_keys[level, key] = advice(level, key, value, fields or {})
+
+
+def advice(level: Level, key: str, value: Any, fields: Mapping[str, str]) -> str:
+    """What to tell the user about an unused key, or "" if it looks harmless.
+
+    `fields` lists the kinds of content that could be missing here, each with the `--columns` field that would
+    supply it. In an Alpaca record, for example, a key that sounds like an "answer" can be mapped to "output".
+    """
+    kinds = _kinds(key)
+    if isinstance(value, int | float) or as_switch(value) is not None:
+        is_binary = as_switch(value) is not None
+        if is_binary and "mask" in kinds and "weight" not in kinds:
+            return f"It looks like a switch. To leave out what has 1 or true there, pass --columns mask={key}"
+        is_flag = level != "record" and isinstance(value, bool)
+        if "weight" in kinds or is_flag or (is_binary and "verdict" in kinds):
+            return (
+                f"It looks like a switch. To train only what has 1 or true there, and not what has 0 or false, "
+                f"pass --columns train={key}"
+            )
+    if not value or isinstance(value, int | float) or value == "[]":
+        return ""
+    if "media" in kinds:
+        return "It may name an image, audio or video, and only the text is trained"
+    is_text = isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
+    for kind in kinds:
+        if kind in fields and (is_text or kind not in ("reasoning", "context")):
+            return f"It looks like a part of the conversation. To use it, pass --columns {fields[kind]}={key}"
+    if "arguments" in fields and isinstance(value, dict | str) and str(value).lstrip().startswith("{"):
+        return f"It looks like the call's arguments. To use it, pass --columns arguments={key}"
+    return ""
+
+
+@lru_cache(maxsize=1024)
+def _kinds(key: str) -> tuple[str, ...]:
+    return tuple(kind for kind, pattern in _SOUNDS_LIKE.items() if pattern.search(key))
+
+
+def _strict_switch(key: str, value: Any) -> bool:
+    if (switch := as_switch(value)) is None:
+        raise RecordError(f'"{key}" must be 0 or 1, not {brief(value)}')
+    return switch

@@ -1,0 +1,196 @@
+"""From records to token arrays: the work that each worker process does while the cache is written."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from libs.data.chat.conversation import Conversation, RecordError
+from libs.data.chat.encoding import ChatEncoder
+from libs.data.chat.parsing.keys import Account
+from libs.data.chat.report import Finding, Place, Tally
+from libs.data.chat.schemas import parse_record
+from libs.data.chat.shortening import Shortener, count_chars, is_huge
+from libs.data.files.records import Record
+from libs.data.forest import Branch
+from libs.errors import UserError
+
+Converter = Callable[[dict[str, Any]], dict[str, Any]]
+"""Turns a record into one of a known schema, or raises RecordError. Its pickle is part of the cache's key."""
+
+TRAINED_BIT = np.uint32(1 << 31)
+DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8"}
+
+_UNREAD_END = "end with messages that no trained answer follows, so the model never reads those"
+_ESTIMATED = "are so long that only their start was tokenized, so their lengths are estimates"
+
+
+class Item(NamedTuple):
+    """A record on its way to a worker."""
+
+    record: Record
+    place: Place
+    from_table: bool
+    chars: int
+
+    @classmethod
+    def of(cls, record: Record, file: int, from_table: bool) -> "Item":
+        return cls(record, Place(file, record.line), from_table, len(repr(record.data)))
+
+
+class Details(NamedTuple):
+    """What the cache keeps about an example for reports and checks, beside its tokens."""
+
+    file: Any
+    line: Any
+    position: Any
+    """Its index among the source's candidates: the records that would be trained if every tokenizer took them."""
+    length: Any
+    """Tokens in its longest branch. An estimate if the record was shortened."""
+    largest_id: Any
+    digest: Any
+    """Equal for examples that have the same tokens."""
+
+
+@dataclass
+class EncodedChunk:
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    faults: list[tuple[str, str]] = field(default_factory=list)
+    findings: Tally = field(default_factory=Tally)
+    columns_seen: set[str] = field(default_factory=set)
+    added_ids: set[int] = field(default_factory=set)
+    conversations: int = 0
+    candidates: int = 0
+
+
+@dataclass(frozen=True)
+class RecordTokenizer:
+    """Everything that decides a record's tokens."""
+
+    encoder: ChatEncoder
+    columns: Mapping[str, str]
+    ignored: Collection[str]
+    convert: Converter | None
+    token_limit: int | None
+    """A huge record is tokenized only a little further than this. With None, every record is tokenized whole."""
+
+    def encode(self, record: dict[str, Any]) -> list[Branch]:
+        """All of one record's tokens. The list is empty if the record is marked as not to be trained."""
+        account = Account(self.columns, self.ignored)
+        example, _ = self._parse(record, account)
+        if account.left_out:
+            return []
+        return [example] if isinstance(example, Branch) else self.encoder.encode(example)
+
+    def encode_chunk(self, items: list[Item]) -> EncodedChunk:
+        chunk = EncodedChunk()
+        tokens, branches, examples, details = [np.zeros(0, np.uint32)], [], [], []
+        template_reads: dict[tuple[str, str], bool] = {}
+        for record, place, from_table, chars in items:
+            account, remarks = Account(self.columns, self.ignored, from_table), []
+            try:
+                example, label = self._parse(record.data, account)
+                chunk.columns_seen |= account.columns_seen
+                if account.left_out:
+                    chunk.findings.add(Finding("left out", account.left_out, "", 1, place))
+                    continue
+                chunk.candidates += 1
+                if isinstance(example, Conversation) and example.trained[-1] < len(example.messages) - 1:
+                    remarks.append(_UNREAD_END)
+                example, encoded, scale = self._encode(example, chars, account.notes)
+            except RecordError as error:
+                chunk.faults.append((record.where, str(error)))
+                continue
+            except UserError as error:
+                raise UserError(f"{record.where}: {error}") from None
+
+            if isinstance(example, Conversation):
+                self._find_unread_keys(example, account, template_reads)
+            for note in dict.fromkeys(account.notes):
+                chunk.findings.add(Finding("warning", note, "", 1, place))
+            for remark in remarks + [_ESTIMATED] * (scale > 1):
+                chunk.findings.add(Finding("remark", remark, "", 1, place))
+            for (level, key), advice in account.unused_keys.items():
+                chunk.findings.add(Finding("unused key", key, level, 1, place, advice))
+
+            digest = hashlib.blake2b(digest_size=7)
+            for ids, trained, _ in encoded:
+                tokens.append(ids.astype(np.uint32) | trained * TRAINED_BIT)
+                branches.append((len(ids), int(trained.argmax())))
+                digest.update(tokens[-1].tobytes())
+            examples.append((len(encoded), zlib.crc32(label.encode())))
+            length = round(scale * max(len(branch.ids) for branch in encoded))
+            largest_id = max(branch.ids.max() for branch in encoded)
+            details.append(Details(*place, chunk.candidates - 1, length, largest_id, int.from_bytes(digest.digest())))
+            chunk.conversations += self._is_conversation(example)
+
+        arrays: list[Any] = [
+            np.concatenate(tokens),
+            branches,
+            examples,
+            np.reshape(details, (-1, len(Details._fields))),
+        ]
+        chunk.arrays = {name: np.asarray(array, DTYPES[name]) for name, array in zip(DTYPES, arrays, strict=True)}
+        chunk.added_ids = set(np.unique(arrays[0] & ~TRAINED_BIT).tolist()) & self.encoder.template.added_ids
+        return chunk
+
+    def _parse(self, record: dict[str, Any], account: Account) -> tuple[Conversation | Branch | str, str]:
+        """The example, and the label that the converter gave it for `max_per_label`."""
+        if not self.convert:
+            return parse_record(record, self.columns, account), ""
+        label_before = record.get("label")
+        data = self.convert(record)
+        label = data.get("label", "")
+        if label != label_before:  # The converter's own label is a class, never a verdict on the answer.
+            data = {key: value for key, value in data.items() if key != "label"}
+        return parse_record(data, self.columns, account), str(label)
+
+    def _encode(
+        self, example: Conversation | Branch | str, chars: int, notes: list[str]
+    ) -> tuple[Conversation | Branch | str, list[Branch], float]:
+        """The example as it was encoded, its branches, and how many times longer the whole record is than that."""
+        if isinstance(example, Branch):
+            return example, [example], 1
+        if self.token_limit and is_huge(chars, self.token_limit):
+            short = Shortener(self.encoder.template.tokenizer, self.token_limit).shorten(example)
+            short_notes: list[str] = []
+            encoded = self._render(short, short_notes)
+            # If the template left the long text out, the record may fit after all, and nothing may be missing.
+            if max(len(branch.ids) for branch in encoded) > self.token_limit:
+                notes += short_notes
+                return short, encoded, count_chars(example) / count_chars(short)
+        return example, self._render(example, notes), 1
+
+    def _render(self, example: Conversation | str, notes: list[str]) -> list[Branch]:
+        encoded = self.encoder.encode(example, notes)
+        notes += self.encoder.oddities(example)
+        return encoded
+
+    def _is_conversation(self, example: Conversation | Branch | str) -> bool:
+        if isinstance(example, Branch):  # Ids that teach the template's stop token were made with that template.
+            return self.encoder.template.stop_token_id in example.ids[example.trained]
+        return isinstance(example, Conversation)
+
+    def _find_unread_keys(self, example: Conversation, account: Account, reads: dict[tuple[str, str], bool]) -> None:
+        """A message's extra keys go to the template. It reads a key if the text changes when the key is removed."""
+        for (role, key), advice in account.template_keys.items():
+            if (role, key) not in reads:
+                without = [
+                    {name: value for name, value in message.items() if (message["role"], name) != (role, key)}
+                    for message in example.messages
+                ]
+                with_text, without_text = (
+                    self._try(messages, example.tools) for messages in (example.messages, without)
+                )
+                reads[role, key] = with_text != without_text
+            if not reads[role, key]:
+                account.unused_keys["message", key] = account.unused_keys.get(("message", key)) or advice
+
+    def _try(self, messages: list[dict[str, Any]], tools: Any) -> str | None:
+        try:
+            return self.encoder.template.render(messages, tools)
+        except RecordError:
+            return None
