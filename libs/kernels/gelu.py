@@ -1,7 +1,8 @@
-"""GPT-2's tanh GELU and the linear layer after it, for a CPU. Backward recomputes the activation.
+"""GPT-2's tanh GELU and the linear layer after it, tuned for a CPU. Backward recomputes the activation.
 
-torch's tanh is slow there, so this uses 0.5 * (1 + tanh(u / 2)) = sigmoid(u), a few rows at a time to stay in the
-cache. On a GPU the compiler fuses the plain formula, so there is no Triton kernel.
+torch's tanh is slow on a CPU, so this uses the identity 0.5 * (1 + tanh(u / 2)) = sigmoid(u). It works on a few rows at
+a time, so that they stay in the CPU's cache. There is no Triton kernel: on a GPU, torch.compile fuses the plain
+formula.
 """
 
 import math
@@ -23,7 +24,7 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def pytorch(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    # In 16 bits, each of the small steps below would round.
+    # Only for fp32. In 16 bits, each of _GeluLinear's many small operations would add a rounding error.
     in_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if torch.compiler.is_compiling() or not (x.is_cpu and in_fp32):
         return reference(x, weight, bias)

@@ -11,7 +11,7 @@ from triton.runtime.jit import JITFunction
 
 
 def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """kernel[grid](*args, **options). The first argument is a tensor. An empty grid does nothing."""
+    """Runs `kernel[grid](*args, **options)` on the device of the first argument. An empty grid does nothing."""
     if 0 in grid:
         return
     if not args[0].is_cuda:
@@ -24,18 +24,21 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: An
 
 
 def as_rows(x: Tensor) -> Tensor:
-    """[..., width] as [rows, width] with adjacent columns. Rows may lie any distance apart."""
+    """[..., width] -> [rows, width], contiguous within each row. The stride between rows may be anything."""
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def power_of_two(n: int) -> int:
-    """The smallest that is at least n. triton.next_power_of_2 costs microseconds on every launch."""
+    """The smallest power of two that is at least n. triton.next_power_of_2 would cost microseconds per launch."""
     return 1 << max(n - 1, 0).bit_length()
 
 
 def tile_for(table: Mapping[int, tuple[int, ...]], columns: int) -> tuple[int, ...]:
-    """The launch settings listed for the nearest width. The first is rows, scaled to keep the tile's size."""
+    """The launch settings that `table` lists for the width nearest to `columns`.
+
+    The first setting is the tile's number of rows. It is scaled so that the tile keeps its number of elements.
+    """
     if columns in table:
         return table[columns]
     nearest = min(table, key=lambda listed: max(listed / columns, columns / listed))
@@ -44,7 +47,7 @@ def tile_for(table: Mapping[int, tuple[int, ...]], columns: int) -> tuple[int, .
 
 
 def multiprocessors(x: Tensor) -> int:
-    """How many programs can run side by side. Off a GPU it is small, so that persistent loops still loop."""
+    """The GPU's number of multiprocessors. On a CPU it is 2, so that tests still exercise a kernel's tile loop."""
     return _multiprocessors(x.get_device()) if x.is_cuda else 2
 
 
@@ -54,10 +57,11 @@ def _multiprocessors(index: int) -> int:
 
 
 def _interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...], options: Any) -> None:
-    """TRITON_INTERPRET=1 must be set before anything imports Triton, and then holds for the whole process.
+    """Runs one launch in Triton's interpreter.
 
-    This does the same for one launch: while it lasts, calls to other jit functions, such as tl.sum, are
-    interpreted too.
+    The usual switch, TRITON_INTERPRET=1, must be set before Triton is imported and applies to the whole process. So
+    this patches Triton for the length of the launch instead. Other jit functions that the kernel calls, such as tl.sum,
+    are interpreted too.
     """
     from unittest.mock import patch
 
@@ -75,7 +79,7 @@ def _interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...]
     with ExitStack() as stack:
         stack.enter_context(patch.object(JITFunction, "__call__", call))
         stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", redirect_tensor))
-        # A launch redirects the builtins of triton.language, but tl.sum and its kin use its module `core`.
+        # The interpreter patches triton.language, but tl.sum and similar functions call triton.language.core.
         stack.callback(interpreter._patch_lang(interpreter.tl.standard.cdiv.fn).restore)
         stack.enter_context(np.errstate(all="ignore"))  # masked lanes may overflow, as they do on a GPU
         interpreter.InterpretedFunction(kernel.fn)[grid](*args, **options)

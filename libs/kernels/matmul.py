@@ -1,8 +1,8 @@
-"""Which library multiplies fp32 matrices on a CPU.
+"""Chooses the library that multiplies fp32 matrices on a CPU.
 
 torch uses MKL, which on an AMD CPU with AVX-512 can run at half the rate of oneDNN. The only way to send fp32 matmuls
-to oneDNN is the setting that permits it to round them to bf16. It does so only on matrix units, such as AMX, so the
-setting is used on a CPU that has none, after a check that the products keep all of fp32's digits.
+to oneDNN is the setting that allows it to round them to bf16. oneDNN really rounds only on CPUs with matrix units, such
+as AMX. So Ladle uses the setting on CPUs without them, after checking that products keep full fp32 precision.
 """
 
 from collections.abc import Iterator
@@ -15,26 +15,27 @@ from torch import Tensor, nn
 
 # A call to oneDNN costs about 8 µs, and flash attention makes thousands. A small model loses more than it gains.
 _MIN_PARAMETERS = 5_000_000
-# fp32 is off by about 3e-7 in the check, tf32 by 3e-4 and bf16 by 2e-3.
+# In the check, the relative error is about 3e-7 in fp32, 3e-4 in tf32 and 2e-3 in bf16.
 _TOLERANCE = 1e-5
 
 _settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def fastest_matmuls(device: torch.device, model: nn.Module | None = None) -> AbstractContextManager[None]:
-    """A context for a model's passes, or for large matmuls. It leaves alone a precision that the script has set.
+    """A context manager that uses the faster library, for `model`'s passes or, without a model, for large matmuls.
 
-    The choice never depends on a timing, so a resumed run makes the same one.
+    It does nothing if the script has set the matmul precision itself. The choice never depends on a timing, so a
+    resumed run makes the same choice.
     """
     if device.type != "cpu" or _settings.fp32_precision != "none" or not _onednn_is_faster():
         return nullcontext()
-    # ZeRO-3 empties the parameters, and notes their sizes.
+    # ZeRO-3 empties each parameter, and keeps its size in ds_numel.
     large = model is None or sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters()) >= _MIN_PARAMETERS
     return _onednn() if large and _onednn_keeps_fp32() else nullcontext()
 
 
 def uses_onednn(x: Tensor) -> bool:
-    """Whether oneDNN has been chosen for this tensor's device. It then multiplies both fp32 and bf16."""
+    """Whether matmuls on `x` now go to oneDNN. If so, that holds for both fp32 and bf16."""
     return x.is_cpu and _settings.fp32_precision == "bf16"
 
 
@@ -49,7 +50,7 @@ def _onednn() -> Iterator[None]:
 
 @cache
 def _onednn_is_faster() -> bool:
-    cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.11 cannot say.
+    cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.11 lacks this function.
     return "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False) and not cpu.get("amx_tile", False)
 
 

@@ -1,4 +1,4 @@
-"""What every operation provides, and the check that its Triton kernel must pass before it is used."""
+"""`Op`, which describes a fused operation, and the self-check that its Triton kernel must pass before it is used."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,27 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# random(*shape, dtype=) gives seeded normal values on the device under test, as a leaf that takes a gradient.
+# random(*shape, dtype=) returns seeded normal values on the device under test, with requires_grad set.
 Random = Callable[..., Tensor]
 
-# Error allowed, relative to the reference's norm: a few roundings of the narrowest type in the call.
+# The error allowed, relative to the reference's norm. It is a few rounding errors of the call's least precise dtype.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)
 class Op:
-    """Three implementations with one signature, and arguments to compare them on."""
+    """One operation: three implementations with the same signature, and example arguments to compare them on."""
 
     name: str
     reference: Callable[..., Any]
-    """The formula written out. The self-check calls it with the differentiable arguments in fp64."""
+    """The plain formula. The self-check calls it with the differentiable arguments converted to fp64."""
     pytorch: Callable[..., Any]
+    """The tuned PyTorch version, for a CPU and for when Triton is not used."""
     triton: Callable[..., Any]
-    """Imports its Triton module when called, since most runs on a CPU never need Triton."""
+    """The Triton version. It imports Triton only when it is called, because most runs on a CPU never need it."""
     example: Callable[..., tuple[Any, ...]]
-    """example(random, *shape_class) gives small arguments that build the same kernels as a real call."""
+    """`example(random, *shape_class)` returns small arguments for the self-check. The shape class is the dtypes and
+    sizes that a kernel is compiled for, so the check runs the same compiled kernel as the real call."""
     inductor_is_faster: bool = False
-    """Under torch.compile, `auto` leaves this operation to the compiler."""
+    """If true, `--kernels auto` uses the plain formula under torch.compile, which fuses it with its neighbours."""
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -36,10 +38,11 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def custom_op(name: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers a function as `ladle::name`, which torch.compile calls without looking inside.
+    """Registers a function as the operator `ladle::name`, which torch.compile calls without tracing it.
 
-    Eager code calls the function itself: going through the dispatcher costs more than a small kernel
-    takes to run, and its first use imports torch._dynamo, which takes seconds.
+    `fake` takes the same arguments and returns empty tensors of the right shapes. Eager code calls the function
+    directly: torch's dispatcher takes longer than a small kernel, and its first use imports torch._dynamo, which takes
+    seconds.
     """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,7 +64,7 @@ def self_check(
     shape_class: Sequence[Any],
     device: torch.device,
 ) -> None:
-    """Raises unless the candidate's outputs and gradients agree with the reference's."""
+    """Raises `ArithmeticError` unless the candidate's outputs and gradients agree with the reference's."""
 
     def compare() -> None:
         if device.type == "cuda":
@@ -75,15 +78,15 @@ def self_check(
         exact = [arg.detach().double().requires_grad_() if _takes_gradient(arg) else arg for arg in args]
         tolerance = max(_TOLERANCE[arg.dtype] for arg in args if _takes_gradient(arg))
         if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            tolerance = max(tolerance, _TOLERANCE[torch.float16])  # tf32 has float16's ten bits
+            tolerance = max(tolerance, _TOLERANCE[torch.float16])  # tf32 is as precise as float16
         results, expected = _results(candidate, args), _results(reference, exact)
         for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
             error = float((result.double() - wanted).norm() / wanted.norm().clamp(min=1e-30))
             if not error <= tolerance:
                 raise ArithmeticError(f"result {index} is off by {error:.1e}; the limit is {tolerance:.0e}")
 
-    # First use comes in the middle of a forward pass. A new thread is outside all that the caller has
-    # switched on there: no_grad, autocast, a checkpoint's saved-tensor hooks, torch.compile's tracing.
+    # The check runs at a kernel's first use, in the middle of a forward pass. A new thread is not affected by the
+    # caller's thread-local modes: no_grad, autocast, activation checkpointing's hooks and torch.compile's tracing.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(compare).result()
 

@@ -1,7 +1,8 @@
-"""Forest attention for short examples on a CPU: plain fp32 matmuls, with the probabilities kept for backward.
+"""Forest attention for short examples on a CPU, from plain fp32 matmuls. The probabilities are saved for backward.
 
-torch's CPU flash kernel skips masked keys only 512 at a time, so on a few hundred tokens it computes the whole square,
-and then the scores again in backward. Here each block of queries stops at its own last key.
+torch's CPU flash attention skips masked keys only in groups of 512. So on a few hundred tokens it computes the whole
+square of scores, and computes it again in backward. Here each tile (see tiles.py) is cut into blocks of queries, and a
+block computes scores only up to its own last key.
 """
 
 from typing import Any, NamedTuple
@@ -20,11 +21,11 @@ _BLOCK_QUERIES = 128
 class _Block(NamedTuple):
     queries: slice
     keys: slice
-    """Among the gathered keys. A tile's blocks all start at its first."""
+    """A slice of the gathered keys. Every block of a tile starts at that tile's first key."""
     widest: bool
-    """It has every key of its tile."""
+    """True for a tile's last block, which uses all of the tile's keys."""
     mask: Tensor
-    """[queries, 1, keys] 0 or -inf, for the last keys only: every query sees those before them."""
+    """[queries, 1, keys], 0 or -inf. It covers only the last keys, because every query sees the earlier ones."""
 
 
 class Blocks:

@@ -1,7 +1,8 @@
-"""Forest attention on FlexAttention.
+"""Forest attention with FlexAttention. forest.py explains the terms.
 
-Which blocks are empty, partial or full follows from each block's least and greatest `subtree_end`, so the
-block mask takes (tokens / 128)² steps on the host. One compilation serves every row length.
+FlexAttention needs to know which 128 × 128 blocks of the mask are empty, partly visible or fully visible. That follows
+from the smallest and largest `subtree_end` in each block of keys, so the CPU can work it out in (tokens / 128)² steps.
+One compilation serves every row length.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,12 +17,12 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from libs.kernels.attention.tiles import send
 
 _BLOCK = 128
-# Each mix of window, gradient mode and frozen projections compiles once, which can pass torch's limit of 8.
+# Each combination of window, gradient mode and frozen projections compiles once. That can exceed torch's limit of 8.
 _RECOMPILE_LIMIT = 64
 
 
 class FlexPlan:
-    """A row's block lists, on the device."""
+    """The lists of one row's partly and fully visible blocks, on the device."""
 
     def __init__(
         self,
@@ -43,11 +44,11 @@ class FlexPlan:
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.dim())))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
-        # Dense inputs make every stride a constant, which the kernel needs for vector loads.
+        # Contiguous inputs make every stride a constant, which the kernel needs for vector loads.
         tensors = (q.contiguous(), k.contiguous(), v.contiguous(), self.position_ids, self.subtree_end)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        # Numbers that change between calls would become symbols; only the row's length should.
+        # torch would make every number that changes between calls dynamic. Only the row's length should be.
         with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, automatic_dynamic_shapes=False):
             return _compiled()(*tensors, self.lists, self.window, scale)
 
@@ -62,7 +63,7 @@ def attend(
     window: int | None,
     scale: float,
 ) -> Tensor:
-    """The function that is compiled. It builds the BlockMask itself, so that its lengths are symbolic too."""
+    """The function that is compiled. It builds the BlockMask itself, so that the mask's lengths are dynamic too."""
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         is_ancestor = (key <= query) & (query < subtree_end[key])
@@ -91,12 +92,12 @@ def attend(
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
-    # fullgraph: uncompiled FlexAttention holds every score, so falling back to it must be an error.
+    # Uncompiled FlexAttention keeps every score in memory. fullgraph makes falling back to it an error.
     return torch.compile(attend, fullgraph=True)
 
 
 def _classify_blocks(segments: np.ndarray, positions: np.ndarray, window: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """[query blocks, key blocks] twice: where some pairs may be visible, and where all are."""
+    """Two masks of [query blocks, key blocks]: the blocks that may be partly visible, and the fully visible ones."""
     subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
     starts = np.arange(0, len(positions), _BLOCK)
     first_query = starts[:, None]

@@ -1,15 +1,25 @@
-"""Attention over a packed forest: query q sees key k when `k <= q < subtree_end[k]`.
+"""Attention over a forest: a packed row in which examples that start with the same tokens share those tokens.
 
-No path builds that mask for a whole row.
+For example, the sequences `a b c` and `a b d` form a tree, which is stored in depth-first order:
+
+    token        a  b  c  d
+    index        0  1  2  3
+    position     0  1  2  2
+    subtree_end  4  4  3  4      the index after the token's last descendant
+
+A token attends to itself and to its ancestors, so query q sees key k when `k <= q < subtree_end[k]`. Here `d` sees
+`a` and `b`, but not `c`. A *segment* is a run of tokens with no branch in it: `a b`, `c` and `d`.
+
+There are four implementations, called paths. None of them builds the mask of a whole row.
 
 | row | path |
 |---|---|
-| CUDA, half precision, nothing branches | variable-length flash attention |
-| CUDA otherwise | FlexAttention, with a block mask worked out on the host (flex.py) |
-| CPU, fp32 or oneDNN, short examples | matmuls, one block of queries at a time (blocks.py) |
-| other CPU rows, MPS, short rows, dropout | SDPA, one tile of queries at a time (tiles.py) |
+| on CUDA in 16 bits, with no shared tokens | variable-length flash attention |
+| other rows on CUDA | FlexAttention, with a block mask computed on the CPU (flex.py) |
+| on a CPU in fp32 or with oneDNN, with short examples | matmuls, one block of queries at a time (blocks.py) |
+| other rows on a CPU; MPS; short rows; dropout | scaled_dot_product_attention (SDPA), in tiles (tiles.py) |
 
-Every plan comes from `segments`, which is on the host, so no layer waits for the GPU.
+Each path plans its work from the segments, which are a NumPy array, so no layer has to wait for the GPU.
 """
 
 import inspect
@@ -30,18 +40,18 @@ from libs.kernels.selection import Kernels
 
 _Path = Literal["tiles", "blocks", "varlen", "flex"]
 
-# Up to two of FlexAttention's blocks are a tile or two for SDPA, and would each cost it another compilation.
+# SDPA handles a row this short in one or two calls, while FlexAttention would need extra compilations for it.
 _SHORT_ROW = 256
-# Blocks keep a number for each query, head and key seen. Past this mean depth they gain too little for that memory.
+# The blocks path saves every attention probability. Past this mean position, its speed is not worth that memory.
 _SHALLOW_ROW = 320
 
 
 class ForestAttention:
-    """One row's attention, planned on first use and shared by every layer.
+    """One row's attention. The plan is made at the first call, and every layer reuses it.
 
-    segments: [segments, 3] start, stop and subtree end of each unbranched run. position_ids, subtree_end:
-    [tokens], on the model's device. With `kernels`, a fused path is used only if its choice allows that and the
-    path has passed its self-check.
+    `segments` is [segments, 3]: each segment's start, stop and subtree end. `position_ids` and `subtree_end` are
+    [tokens], on the model's device. If `kernels` is given, the two CUDA paths are used only if `--kernels` allows them
+    and they pass the self-check.
     """
 
     def __init__(
@@ -75,7 +85,7 @@ class ForestAttention:
     ) -> Tensor:
         """q: [tokens, heads, d], k: [tokens, kv_heads, d], v: [tokens, kv_heads, d_v] -> [tokens, heads, d_v]
 
-        With a `window`, a query sees that many positions, its own included.
+        With a sliding `window`, a query sees only that many positions, including its own.
         """
         # The plan differs from row to row, so a compiled block that traced it would compile for each row.
         attend = torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend
@@ -96,7 +106,7 @@ class ForestAttention:
 
     def _choose(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> _Path:
         if not self._fused:
-            # Blocks compute in fp32 at least. Only oneDNN is known to do that faster than SDPA does 16 bits.
+            # The blocks path computes in fp32. For 16-bit inputs, that is known to beat SDPA only with oneDNN.
             faster = q.dtype in (torch.float32, torch.float64) or uses_onednn(q)
             return "blocks" if q.is_cpu and faster and self._shallow else "tiles"
         path: _Path
@@ -151,7 +161,7 @@ class ForestAttention:
 def _varlen_attention() -> Callable[..., Any]:
     from torch.nn.attention.varlen import varlen_attn
 
-    # torch 2.11 takes grouped heads without being asked.
+    # torch 2.11 has no enable_gqa argument, and always accepts grouped heads.
     asks = "enable_gqa" in inspect.signature(varlen_attn).parameters
     return partial(varlen_attn, enable_gqa=True) if asks else varlen_attn
 
@@ -163,7 +173,7 @@ def _flash_takes(q: Tensor, v: Tensor) -> bool:
 
 
 def _with_equal_heads(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
-    """Flash kernels take one head size. Zeros added to the smaller change no score and no output."""
+    """Flash attention needs one head size for q, k and v. Pads the smaller with zeros, which changes no result."""
     extra = q.shape[-1] - v.shape[-1]
     if extra > 0:
         return attend(q, k, F.pad(v, (0, extra)), **kwargs)[..., :-extra]
@@ -173,7 +183,7 @@ def _with_equal_heads(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Te
 
 
 def _check(path: _Path, segments: list[tuple[int, int, int]]) -> Op:
-    """Compares `path` with SDPA in fp64, forward and backward, on a row with empty, partial and full blocks."""
+    """An `Op` whose self-check compares `path` with SDPA in fp64, on a row with empty, partial and full blocks."""
     row = np.array(segments)
 
     def run(path: _Path, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:

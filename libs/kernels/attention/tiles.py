@@ -1,7 +1,8 @@
-"""Forest attention from plain SDPA calls, one for each tile of consecutive queries.
+"""Forest attention from plain SDPA calls, one for each *tile*: a run of consecutive queries.
 
-In depth-first order, all that a run of queries sees outside itself is the ancestors of its first token. So a
-tile's keys are those ancestors plus its own tokens, and short neighbouring branches can share one call.
+forest.py explains the terms. Tokens are in depth-first order, so the only earlier tokens that a tile's queries can see
+are the ancestors of its first token. A tile's keys are therefore those ancestors and its own tokens, and short
+neighbouring branches can share one call.
 """
 
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _MAX_MASKED_QUERIES = 512
-# What a tile costs besides its query-key pairs, counted in such pairs: to gather one key, and to make a call.
+# The cost of gathering one key, and of one SDPA call, measured in query-key pairs of attention.
 _KEY_COST = 32
 _CALL_COST = 2048
 
@@ -22,13 +23,13 @@ class _Tile(NamedTuple):
     start: int
     stop: int
     causal: bool
-    """Its keys form one chain, so the kernel's own causal rule replaces a mask."""
+    """True if the tile's keys form one unbranched sequence, so that `is_causal` can replace a mask."""
 
 
 def positions_of(segments: np.ndarray) -> np.ndarray:
-    """[tokens] Each token's depth."""
+    """[tokens]: each token's position in its own sequence, which is its depth in the tree."""
     first_positions = []
-    open_segments = [(int(segments[-1, 1]), 0)]  # The subtree end of each ancestor, and the depth below it.
+    open_segments = [(int(segments[-1, 1]), 0)]  # For each ancestor: its subtree end and its child's position.
     for start, stop, end in segments.tolist():
         while open_segments[-1][0] <= start:
             open_segments.pop()
@@ -39,7 +40,7 @@ def positions_of(segments: np.ndarray) -> np.ndarray:
 
 
 class Tiles:
-    """A row cut into tiles, with each one's keys and mask."""
+    """A row cut into tiles, with the keys and the mask of each tile."""
 
     def __init__(self, segments: np.ndarray, positions: np.ndarray, window: int | None, device: torch.device) -> None:
         subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
@@ -59,7 +60,7 @@ class Tiles:
         return len(self._tiles)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, dropout: float) -> Tensor:
-        # One gather and one split: a slice for each tile would fill a whole row of zeros in each backward.
+        # Gather once and split. If each tile took a slice, backward would allocate a row of zeros for each.
         if self._keys is not None:
             k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
         if q.device.type != "cpu":  # Only the CPU's flash kernel takes both a mask and grouped heads.
@@ -68,7 +69,7 @@ class Tiles:
         keys, values = k.split(self._key_counts), v.split(self._key_counts)
         outputs = []
         for query, key, value, mask in zip(queries, keys, values, self._masks_in(q.dtype), strict=True):
-            # The causal rule lines the first query up with the first key, so ancestors get idle queries.
+            # is_causal aligns the first query with the first key, so add a dummy query for each ancestor.
             idle = len(key) - len(query) if mask is None else 0
             if idle:
                 query = F.pad(query, (0, 0, 0, 0, idle, 0))
@@ -88,7 +89,7 @@ class Tiles:
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _masks_in(self, dtype: torch.dtype) -> list[Tensor | None]:
-        # Given booleans, SDPA would convert them in every layer, and keep each copy for backward.
+        # SDPA would convert a boolean mask to floats in every layer, and save each copy for backward.
         if dtype not in self._masks:
             self._masks[dtype] = [
                 None if x is None else torch.zeros_like(x, dtype=dtype).masked_fill_(~x, -torch.inf)
@@ -98,7 +99,7 @@ class Tiles:
 
 
 def cut(segments: np.ndarray, positions: np.ndarray, window: int | None) -> Iterator[_Tile]:
-    """Joins neighbouring segments while that costs less than another call, and splits long masked ones."""
+    """Cuts a row into tiles. Neighbouring segments share a tile if that is cheaper, and long masked runs are split."""
 
     def cost(start: int, stop: int) -> int:
         ancestors = int(positions[start]) if window is None else min(int(positions[start]), window)
@@ -121,7 +122,7 @@ def cut(segments: np.ndarray, positions: np.ndarray, window: int | None) -> Iter
 
 
 def keys_of(start: int, stop: int, positions: np.ndarray, subtree_end: np.ndarray, window: int | None) -> np.ndarray:
-    """The tokens that some query of a tile sees: ancestors, then all of its own."""
+    """The indices of the keys that any query from `start` to `stop` sees: the ancestors, then the tile itself."""
     needed = subtree_end[:stop] > start
     if window is not None:
         needed &= positions[:stop] > positions[start:stop].min() - window
@@ -131,13 +132,13 @@ def keys_of(start: int, stop: int, positions: np.ndarray, subtree_end: np.ndarra
 def visible_to(
     queries: np.ndarray, keys: np.ndarray, positions: np.ndarray, subtree_end: np.ndarray, window: int | None
 ) -> np.ndarray:
-    """[queries, keys]"""
+    """[queries, keys]: whether each query may attend to each key."""
     queries = queries[:, None]
     visible = (keys <= queries) & (queries < subtree_end[keys])
     return visible if window is None else visible & (positions[queries] - window < positions[keys])
 
 
 def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copies a plan to the device without waiting for the work that is queued there."""
+    """Copies an array to the device without waiting for the work that is queued there."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,24 +1,24 @@
-"""The expert MLP as grouped matrix products.
+"""The expert MLP in Triton, as grouped matmuls.
 
-A row is one (token, chosen expert) pair, and rows are sorted by expert. Each program finds its expert
-from the offsets on the device, and the grid is sized for the worst case, so the host never waits for
-a count. Tokens are gathered as tiles are loaded. Results go to their pair's own row and are summed
-afterwards, with no atomics, so the same input gives the same bits.
+A row is one pair of a token and an expert that it chose, and rows are sorted by expert. Each program finds its expert
+from the offsets on the GPU, and the grid is sized for the worst case, so the CPU never waits for a count. Tokens are
+gathered while a tile is loaded. Each row's result is stored separately, and a token's rows are summed afterwards. That
+needs no atomics, so results repeat bit for bit.
 """
 
-# Triton reads a kernel's annotations as its own types, so kernels have none but tl.constexpr.
+# Triton reads a kernel's annotations as its own types, so kernels are annotated only with tl.constexpr.
 # mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
 
-# These differ from layer to layer, which must not mean a build for each.
+# These arguments differ between layers. Triton must not compile the kernel again for each value.
 _COUNTS = ["first_expert", "frozen", "experts"]
 
 
 @triton.jit
 def _find_rows(offsets_ptr, tile, first_expert, experts, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr):
-    """The expert of a row tile, the tile's first row, and the expert's end. A spare tile gets no rows."""
+    """A tile's expert, its first row, and the end of that expert's rows. A tile that is not needed gets no rows."""
     ids = tl.arange(0, BLOCK_E)
     live = (ids >= first_expert) & (ids < experts)
     starts = tl.load(offsets_ptr + ids, mask=live, other=0)
@@ -67,7 +67,7 @@ def _product(a_rows, b_columns, K: tl.constexpr, B_STRIDE: tl.constexpr, BLOCK_K
 
 @triton.jit
 def _halves(tile):
-    """The left and right columns. A whole tile's temporaries would not fit the registers."""
+    """Splits a tile into its left and right columns. A whole tile's temporaries would not fit in the registers."""
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
@@ -99,7 +99,7 @@ def up_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_E: tl.constexpr,
     WIDEN: tl.constexpr,
 ):  # fmt: skip
-    """Gather, the gate and up projections, SwiGLU and the routing weight."""
+    """Gathers the tokens, computes the gate and up projections and SwiGLU, and applies the routing weight."""
     HALF: tl.constexpr = BLOCK_N // 2
     across: tl.constexpr = (INNER + HALF - 1) // HALF
     tile, first_column = tl.program_id(0) // across, tl.program_id(0) % across * HALF
@@ -108,7 +108,7 @@ def up_kernel(
         return
     rows = start + tl.arange(0, BLOCK_M)
     pairs = tl.load(order_ptr + tl.minimum(rows, end - 1)).to(tl.int32)
-    # Gate and up columns alternate, so one wide product leaves each pair in one thread's registers.
+    # Interleave the gate and up columns, so that one matmul leaves each gate and its up in the same thread.
     both = tl.arange(0, BLOCK_N)
     weight_rows = both % 2 * INNER + (first_column + both // 2) % INNER
     weight = _matrix(frozen_ptr, trained_ptr, expert, frozen, 2 * INNER * WIDTH)
@@ -141,7 +141,10 @@ def scatter_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_E: tl.constexpr,
     WIDEN: tl.constexpr,
 ):  # fmt: skip
-    """Sorted rows times their expert's matrix, stored in token order: the output, or the input's gradient."""
+    """Multiplies sorted rows by their expert's matrix, and stores the results in token order.
+
+    Forward uses it for the output, and backward for the input's gradient.
+    """
     across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     tile, first_column = tl.program_id(0) // across, tl.program_id(0) % across * BLOCK_N
     expert, start, end = _find_rows(offsets_ptr, tile, first_expert, experts, BLOCK_M, BLOCK_E)
@@ -192,13 +195,13 @@ def _swiglu_backward(
         up = tl.load(gate_up_ptr + gates + INNER, mask=inside, other=0.0).to(tl.float32)
         sigmoid = tl.sigmoid(gate)
         silu = gate * sigmoid
-        # <grad of output, expert's output> equals this sum over the inner width: no output is kept.
+        # The routing weight's gradient is grad_out · the expert's output. This equal sum needs no saved output.
         dots = tl.sum(grad * silu * up, 1)
         grad *= routing
         grad_gate = grad * up * (sigmoid + silu * (1 - sigmoid))
         tl.store(grad_gate_up_ptr + gates, grad_gate.to(dtype), mask=inside)
         tl.store(grad_gate_up_ptr + gates + INNER, (grad * silu).to(dtype), mask=inside)
-        if trains:  # Only a weight gradient reads it.
+        if trains:  # The activation is needed only for a trained expert's weight gradient.
             tl.store(activation_ptr + ms * INNER + ns, (silu * up * routing).to(dtype), mask=inside)
     return dots
 
@@ -211,7 +214,7 @@ def down_backward_kernel(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_E: tl.constexpr,
     WIDEN: tl.constexpr,
 ):  # fmt: skip
-    """Gather the output's gradient, and take it back through the down projection and SwiGLU."""
+    """Gathers the output's gradient, and backpropagates it through the down projection and SwiGLU."""
     across: tl.constexpr = (INNER + BLOCK_N - 1) // BLOCK_N
     tile, column_tile = tl.program_id(0) // across, tl.program_id(0) % across
     expert, start, end = _find_rows(offsets_ptr, tile, first_expert, experts, BLOCK_M, BLOCK_E)
@@ -245,7 +248,7 @@ def weight_gradient_kernel(
     M: tl.constexpr, N: tl.constexpr, TOP_K: tl.constexpr, GATHER_LEFT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, WIDEN: tl.constexpr,
 ):  # fmt: skip
-    """left.T @ right over one trained expert's rows. One side is in token order, the other sorted."""
+    """left.T @ right over one trained expert's rows. One operand is in token order, the other sorted by expert."""
     across: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     ms = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)
     ns = tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N)

@@ -10,7 +10,7 @@ from libs.kernels.launch import launch, power_of_two
 
 
 class Tile(NamedTuple):
-    """One program's share of a matrix product, and how it is scheduled."""
+    """The size of the matmul tile that one Triton program computes, and its launch options."""
 
     BLOCK_M: int
     BLOCK_N: int
@@ -28,8 +28,8 @@ class Tiles(NamedTuple):
     weight_gradient: Tile
 
 
-# The fastest of a sweep at DeepSeek-V2-Lite's sizes. The register cap lets two programs share a
-# multiprocessor, so that one's long epilogue hides behind the other's product.
+# The fastest settings in a sweep at DeepSeek-V2-Lite's sizes. Limiting down_backward's registers lets two programs
+# share a multiprocessor, so that one program's elementwise work overlaps with the other's matmul.
 HOPPER_TILES = Tiles(
     up=Tile(128, 256, 64, 8, 4),
     down=Tile(128, 256, 64, 8, 4),
@@ -40,7 +40,7 @@ HOPPER_TILES = Tiles(
 # These fit the 99 KiB of shared memory that the smallest cards since Ampere give a program.
 PORTABLE_TILES = Tiles(*[Tile(128, 128, 64, 8, 3)] * 5)._replace(down_backward=Tile(128, 64, 64, 8, 3))
 FLOAT32_TILES = Tiles(*[Tile(64, 64, 32, 8, 2)] * 5)
-# One build serves up to so many, so the self-check, which has two experts, checks the build that a model runs.
+# One compiled kernel serves up to this many experts. So the self-check, with two, tests the kernel that a model uses.
 _MOST_EXPERTS = 256
 
 
@@ -52,7 +52,7 @@ def tiles_for(hidden: Tensor) -> Tiles:
 
 
 class Groups(NamedTuple):
-    """Rows sorted by expert, and the launches that walk over them."""
+    """The rows sorted by expert, with methods that launch a kernel over them."""
 
     order: Tensor
     offsets: Tensor
@@ -62,7 +62,7 @@ class Groups(NamedTuple):
 
     def run(self, kernel: Any, tile: Tile, columns: int, *tensors: Tensor, **constants: int | bool) -> None:
         experts = len(self.offsets) - 1
-        # Each expert wastes less than one tile, whatever the routing.
+        # Size the grid for the worst routing, in which every expert ends with a partly filled tile.
         row_tiles = len(self.order) // tile.BLOCK_M + experts - self.first_expert
         launch(
             kernel, (row_tiles * -(-columns // tile.BLOCK_N),),
@@ -101,7 +101,7 @@ class Groups(NamedTuple):
 def forward(
     hidden: Tensor, routing: Tensor, gate_ups: list[Tensor], downs: list[Tensor], groups: Groups, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the sorted gate and up projections if `keep`. Weights come as [frozen, trained]."""
+    """The output and, if `keep` is set, the sorted gate and up projections. Each weight list is [frozen, trained]."""
     tiles, (_, width, inner), top_k = tiles_for(hidden), downs[0].shape, routing.shape[1]
     gate_up = hidden.new_empty(routing.numel() if keep else 0, 2 * inner)
     activation = hidden.new_empty(routing.numel(), inner)
@@ -122,7 +122,7 @@ def backward(
     groups: Groups,
     inputs: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of hidden and routing (empty unless `inputs`), then of the trained experts, stacked."""
+    """The gradients of hidden and routing (empty unless `inputs` is set), then the trained experts' gradients."""
     tiles, (_, width, inner), top_k = tiles_for(hidden), downs[0].shape, routing.shape[1]
     grad_gate_up = torch.empty_like(gate_up)
     activation = hidden.new_empty(routing.numel(), inner)

@@ -1,11 +1,12 @@
-"""A mixture's SwiGLU experts, of which only some train: the reference and the PyTorch path.
+"""The SwiGLU experts of an MoE layer, of which only some are trained: the reference and the PyTorch path.
 
     hidden [tokens, width]    expert_ids, routing [tokens, top_k]
     gate_up [frozen, 2 * inner, width]    down [frozen, width, inner]
     *trained: gate [inner, width], up [inner, width] and down [width, inner], one expert after another
 
-Frozen experts come stacked and get no weight gradient. Trained ones come as separate matrices, so that
-each can be a parameter of its own, in fp32. Ids count the frozen experts first, then the trained ones.
+Frozen experts are passed as stacked tensors, and get no weight gradient. Trained experts are passed as separate
+matrices, so that each can be its own fp32 parameter. Expert ids number the frozen experts first, then the trained
+ones. Below, a "row" is one pair of a token and an expert that it chose.
 """
 
 from collections.abc import Iterator
@@ -19,14 +20,15 @@ from torch import Tensor
 from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
 
-# Unrounded, a pass has more shapes than oneDNN keeps kernels for, and compiling them takes a fifth of the time.
+# oneDNN compiles a kernel for each matmul shape. Unless each expert's number of rows is rounded up, a pass has more
+# shapes than oneDNN's cache holds, and compiling takes a fifth of the time.
 _ONEDNN_ROW_MULTIPLE = 16
 
 
 def reference(
     hidden: Tensor, expert_ids: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor, *trained: Tensor
 ) -> Tensor:
-    """Every expert on every token, weighted by zero where it was not chosen."""
+    """Runs every expert on every token, with a weight of zero where the token did not choose the expert."""
     experts = [(*both.chunk(2), last) for both, last in zip(gate_up, down, strict=True)]
     experts += zip(trained[0::3], trained[1::3], trained[2::3], strict=True)
     out = torch.zeros_like(hidden)
@@ -148,7 +150,10 @@ def _forward(
     keep: bool,
     use_triton: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The output, then what backward needs: projections, the sort, and Triton's stacks of `trained`."""
+    """Returns the output, then what backward needs: the projections, the sort order and offsets, and stacks.
+
+    The stacks are copies of `trained` for the Triton path. The projections are empty unless `keep` is set.
+    """
     hidden, routing = hidden.contiguous(), routing.contiguous()
     order, offsets = _sort_by_expert(expert_ids, len(down) + len(trained) // 3)
     trained_gate_up, trained_down = _empty_stacks(down, len(trained) // 3 if use_triton else 0)
@@ -182,7 +187,7 @@ def _backward(
     inputs: bool,
     use_triton: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of hidden and routing (empty unless `inputs`), then of the trained experts, stacked."""
+    """The gradients of hidden and routing (empty unless `inputs` is set), then the trained experts' gradients."""
     grad, hidden, routing = grad.contiguous(), hidden.contiguous(), routing.contiguous()
     if not use_triton:
         return _torch_backward(grad, hidden, routing, gate_up, down, trained, projected, order, offsets, inputs)
@@ -195,8 +200,8 @@ def _backward(
 
 
 def _sort_by_expert(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Indices of the flat (token, choice) pairs in expert order, and where each expert starts."""
-    # A radix sort makes a pass for each byte of the key. bincount would wait for the device.
+    """The rows' indices sorted by expert, and the offset at which each expert's rows start."""
+    # A radix sort makes one pass per byte of the key, so use a small dtype. Avoid bincount, which waits for the GPU.
     key_type = torch.uint8 if experts < 255 else torch.int32
     keys, order = expert_ids.flatten().to(key_type).sort(stable=True)
     return order, torch.searchsorted(
@@ -212,9 +217,10 @@ def _empty_stacks(down: Tensor, experts: int, dtype: torch.dtype | None = None) 
 def _experts_with_rows(
     gate_up: Tensor, down: Tensor, trained: list[Tensor], offsets: Tensor, first: int = 0
 ) -> Iterator[tuple[int, slice, slice, list[Tensor], Tensor]]:
-    """Each expert's id, its own rows, the rows to compute, its gate_up (whole, or as its two halves) and down.
+    """For each expert with rows: its id, its own rows, the rows to compute, its gate_up (whole or halved) and down.
 
-    The rows to compute may run on into the next experts'. Those results must not be used.
+    With oneDNN, the rows to compute are rounded up, and so may include rows of the next experts. The results for those
+    extra rows must not be used.
     """
     multiple = _ONEDNN_ROW_MULTIPLE if uses_onednn(down) else 1
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
@@ -239,14 +245,14 @@ def _torch_forward(
     offsets: Tensor,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
-    """One expert at a time, so that its rows stay in the cache from the gather to the scatter."""
+    """Computes one expert at a time, so that its rows stay in the CPU's cache from the gather to the scatter."""
     inner = down.shape[2]
     tokens, weights = order // routing.shape[1], routing.flatten()[order, None]
     projected = hidden.new_empty(len(order) if keep else 0, 2 * inner)
     out = torch.zeros_like(hidden, dtype=accumulation_dtype(hidden.dtype))
     for _, own, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets):
         x = hidden.index_select(0, tokens[rows])
-        both = projected[rows] if keep else x.new_empty(len(x), 2 * inner)  # The next experts rewrite their part.
+        both = projected[rows] if keep else x.new_empty(len(x), 2 * inner)  # Later experts overwrite the extra rows.
         for matrix, part in zip(firsts, both.chunk(len(firsts), 1), strict=True):
             torch.mm(x, matrix.T, out=part)
         activation = F.silu(both[:, :inner]).mul_(both[:, inner:]).mul_(weights[rows])
@@ -277,13 +283,13 @@ def _torch_backward(
 
     for expert, own, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets, 0 if inputs else frozen):
         grad_out, count = grad.index_select(0, tokens[rows]), own.stop - own.start
-        grad_out[count:] = 0  # So other experts' rows add nothing to this one's gradient.
+        grad_out[count:] = 0  # The extra rows belong to other experts, and must add nothing to this gradient.
         gate, up = projected[rows].chunk(2, 1)
         silu = F.silu(gate)
         activation = silu * up
         grad_activation = torch.mm(grad_out, last, out=torch.empty_like(activation))
         if inputs:
-            # <grad of output, expert's output> equals this sum over the inner width: no output is kept.
+            # The routing weight's gradient is grad_out · the expert's output. This equal sum needs no saved output.
             dots = (grad_activation * activation).sum(1, dtype=wide)
             grad_routing.view(-1)[order[own]] = dots[:count].to(routing.dtype)
         grad_activation.mul_(weights[rows])

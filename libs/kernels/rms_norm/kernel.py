@@ -1,6 +1,6 @@
-"""RMSNorm in Triton: one pass over the activations each way, with the residual add in the same pass."""
+"""RMSNorm in Triton: forward and backward each read the activations once, and include the residual add."""
 
-# Triton reads a kernel's annotations as its own types, so kernels have none but tl.constexpr.
+# Triton reads a kernel's annotations as its own types, so kernels are annotated only with tl.constexpr.
 # mypy: allow-untyped-defs
 
 from typing import Any
@@ -13,10 +13,10 @@ from torch import Tensor
 from libs.kernels.launch import as_rows, launch, multiprocessors, power_of_two, tile_for
 from libs.kernels.op import custom_op
 
-# By a tile's columns: its rows, and warps. Then, for backward, pipeline stages and programs per multiprocessor.
+# A tile's columns -> (its rows, warps). Backward's table adds (pipeline stages, programs per multiprocessor).
 _FORWARD_TILES = {128: (16, 4), 1024: (2, 4), 2048: (1, 4), 4096: (1, 8), 8192: (1, 16)}
 _BACKWARD_TILES = {128: (16, 8, 4, 2), 1024: (2, 4, 3, 4), 2048: (1, 4, 4, 2), 4096: (2, 16, 3, 1), 8192: (1, 16, 3, 1)}
-_SHARED_MEMORY = 96 * 1024  # the least that a GPU since Ampere gives a program
+_SHARED_MEMORY = 96 * 1024  # Every GPU since Ampere gives a program at least this much.
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -31,7 +31,7 @@ def _forward_kernel(
     weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + row * residual_stride + column, mask, 0.0).to(tl.float32)
-        # Normalize the sum as it is stored, since that is what backward will see.
+        # Normalize the sum after rounding it to the stored dtype, because backward will read that value.
         total = x.to(total_ptr.dtype.element_ty)
         tl.store(total_ptr + row * WIDTH + column, total, mask)
         x = total.to(tl.float32)
@@ -45,7 +45,7 @@ def _backward_kernel(
     dy_ptr, dtotal_ptr, x_ptr, weight_ptr, rstd_ptr, dx_ptr, partial_ptr, dy_stride, dtotal_stride, x_stride, rows,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes many tiles, and keeps its part of the weight's gradient in registers."""
+    """Each program loops over many tiles, and sums its part of the weight's gradient in registers."""
     column = tl.arange(0, COLUMNS)[None, :]
     weight = tl.load(weight_ptr + column, column < WIDTH, 0.0).to(tl.float32)
     dweight = tl.zeros((ROWS, COLUMNS), tl.float32)

@@ -22,13 +22,13 @@ def pytorch(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> A
     if x.is_cpu:
         y = _CpuRMSNorm.apply(total, weight, eps)
     else:
-        # torch fuses this on a GPU, provided that both arguments have one type.
+        # torch fuses this on a GPU, provided that the input and the weight have the same dtype.
         y = torch.rms_norm(total, weight.shape, weight.to(x.dtype), eps).to(x.dtype)
     return y if residual is None else (y, total)
 
 
 class _CpuRMSNorm(torch.autograd.Function):
-    """On a CPU torch fuses LayerNorm but not RMSNorm, so backward borrows LayerNorm's kernel."""
+    """On a CPU torch fuses LayerNorm but not RMSNorm, so backward uses LayerNorm's kernel and corrects it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -46,7 +46,7 @@ class _CpuRMSNorm(torch.autograd.Function):
         dx, dweight, _ = torch.ops.aten.native_layer_norm_backward.default(
             dy, x.to(rstd.dtype), weight.shape, mean, rstd.contiguous(), weight, None, wanted
         )
-        # With a mean of zero the two differ in one term: LayerNorm also subtracts rstd * mean(dy * weight).
+        # Given a mean of zero, LayerNorm's dx is RMSNorm's minus rstd * mean(dy * weight). Add that term back.
         row_sums = torch.mv(dy.view(-1, x.shape[-1]), weight).view(rstd.shape)
         return dx.add_(row_sums.mul_(rstd), alpha=1 / x.shape[-1]), dweight, None
 

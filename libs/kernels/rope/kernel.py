@@ -1,6 +1,6 @@
 """RoPE in Triton: q and k in one launch, with each token's angles computed once for all its heads."""
 
-# Triton reads a kernel's annotations as its own types, so kernels have none but tl.constexpr.
+# Triton reads a kernel's annotations as its own types, so kernels are annotated only with tl.constexpr.
 # mypy: allow-untyped-defs
 
 from typing import Any
@@ -13,15 +13,15 @@ from torch import Tensor
 from libs.kernels.launch import launch, power_of_two, tile_for
 from libs.kernels.op import custom_op
 
-# By the pairs in a head: the most heads in a tile, and warps.
+# head_dim / 2 -> (the most heads in a tile, warps)
 _TILES = {32: (32, 1), 64: (16, 4)}
 
 
 @triton.jit
 def _cos_sin(angle):
-    """One reduction serves both. tl.cos and tl.sin each do their own, with a slow path for huge angles."""
+    """Cosine and sine from one range reduction. tl.cos and tl.sin each do one, with a slow path for huge angles."""
     turns = angle.to(tl.float64) * tl.full((), 0.15915494309189535, tl.float64)
-    # Half of the angle, taken modulo a turn: within a right angle of zero, six Taylor terms give fp32.
+    # Reduce the angle modulo 2π and halve it. That is within ±π/2, where six Taylor terms reach fp32 precision.
     x = (turns - tl.floor(turns + 0.5)).to(tl.float32) * 3.141592653589793
     s = x * x
     sin = x + x * s * (-1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s * (1 / 362880 + s * (-1 / 39916800)))))
@@ -76,7 +76,7 @@ def _kernel(
 
 
 def _batched(x: Tensor, inner: int) -> Tensor:
-    """Gives x exactly two dimensions before its last `inner`. Views such as a transposed q stay views."""
+    """Reshapes x to have two dimensions before its last `inner` ones. A view such as a transposed q is not copied."""
     while x.dim() < inner + 2:
         x = x.unsqueeze(0)
     return x if x.dim() == inner + 2 else x.flatten(0, -inner - 2)
@@ -92,7 +92,7 @@ def _rope(
     batches, length, heads, head_dim = q.shape
     pairs = power_of_two(head_dim // 2)
     rows, warps = tile_for(_TILES, pairs)
-    # With under 8 heads in a tile, threads would be left with narrow loads.
+    # With fewer than 8 heads in a tile, each thread would load too few bytes at a time to be efficient.
     q_rows, k_rows = (min(rows, max(8, power_of_two(count))) for count in (heads, k.shape[2]))
     launch(
         _kernel, (batches * length,), q, k, q_out, k_out, position_ids, inv_freq.float().contiguous(),

@@ -1,6 +1,6 @@
 """Rotary position embedding of q and k: the reference and the PyTorch path.
 
-Angles are fp32 whatever the activations are: bfloat16 cannot tell position 8,191 from 8,192.
+Angles are computed in fp32 whatever the activations' dtype, because bfloat16 cannot tell position 8,191 from 8,192.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ def reference(
 
 
 def _cos_sin(position_ids: Tensor, inv_freq: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each [..., 1, head_dim / 2]."""
+    """The cosines and sines of the angles, each [..., 1, head_dim / 2]."""
     angles = (position_ids[..., None, None] * inv_freq.float()).to(accumulation_dtype(dtype))
     cos, sin = angles.cos(), angles.sin()
     return (cos, sin) if scale == 1 else (cos * scale, sin * scale)
@@ -41,7 +41,7 @@ def pytorch(
 
 
 class _Rope(torch.autograd.Function):
-    """Backward is the opposite rotation, so neither q nor k is kept."""
+    """Backward is the opposite rotation, so neither q nor k needs to be saved."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Any:
@@ -59,7 +59,7 @@ class _Rope(torch.autograd.Function):
 
 
 def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    # Arithmetic on whole heads vectorizes. On their halves, which can be as short as 8, it does not.
+    # Work on whole heads. Half a head can be as short as 8 values, which is too short for the CPU to vectorize.
     wide = x.to(cos.dtype)
     return wide.roll(x.shape[-1] // 2, -1).mul_(sin).addcmul_(wide, cos).to(x.dtype)
 

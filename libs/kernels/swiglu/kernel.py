@@ -1,6 +1,6 @@
-"""SwiGLU in Triton. gate and up may be the two halves of one projection: their rows need not be adjacent."""
+"""SwiGLU in Triton. gate and up may be views of the two halves of one projection; they are read without a copy."""
 
-# Triton reads a kernel's annotations as its own types, so kernels have none but tl.constexpr.
+# Triton reads a kernel's annotations as its own types, so kernels are annotated only with tl.constexpr.
 # mypy: allow-untyped-defs
 
 from typing import Any

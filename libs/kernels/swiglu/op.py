@@ -18,7 +18,7 @@ def pytorch(gate: Tensor, up: Tensor) -> Tensor:
 
 
 class _SwiGLU(torch.autograd.Function):
-    """Keeps two tensors for backward where autograd keeps three, and allocates nothing but its results."""
+    """Saves two tensors for backward where autograd would save three, and allocates no temporary tensors."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
