@@ -86,6 +86,11 @@ class Settings(TrainSettings):
 
     alternatives = (*TrainSettings.alternatives, (("model_name",), ("architecture",)))
     originals = {"tutorial": TutorialFlags}
+    largest = TrainSettings.largest | {
+        **{"num_hidden_layers": 2**12, "hidden_size": 2**17, "intermediate_size": 2**20, "vocab_size": 2**24},
+        **{"num_attention_heads": 2**13, "num_key_value_heads": 2**13, "cpu_threads": 2**12},
+        **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "pp_chunks"), 2**20),
+    }
     free_on_resume = TrainSettings.free_on_resume | {
         *("tp_size", "pp_size", "cp_size", "dp_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),
         *("train_path", "tokenizer", "text_column", "skip_bad_records", "trust_remote_code"),
@@ -101,6 +106,12 @@ class Settings(TrainSettings):
     def _check_model(self) -> Self:
         if self.pretrained and not self.model_name:
             raise ValueError("--pretrained needs --model_name, to say whose weights")
+        for name, limit in self.largest.items():
+            size = (self.architecture or {}).get(name)
+            if isinstance(size, int | float) and size > limit:
+                raise ValueError(
+                    f"--architecture: {name} {size:,} is too large. The most that Ladle accepts is {limit:,}"
+                )
         return self
 
     def unused(self) -> dict[str, str]:

@@ -96,6 +96,10 @@ class Settings(TrainSettings):
         (("d_ff",), ("d_ff_ratio",)),
         (("train_path",), ("fineweb_subset",)),
     )
+    largest = TrainSettings.largest | {
+        **{"depth": 2**11, "num_layers": 2**12, "d_model": 2**17, "num_heads": 2**13, "num_kv_heads": 2**13},
+        **{"d_ff": 2**20, "d_ff_ratio": 2**10, "vocab_size": 2**24, "sample_tokens": 2**24, "fineweb_workers": 2**12},
+    }
     resolved_later = frozenset({"vocab_size"})
     free_on_resume = TrainSettings.free_on_resume | {
         *("train_path", "fineweb_dir", "fineweb_workers", "trust_remote_code", "ddp_sharding_level", "sample_tokens")
