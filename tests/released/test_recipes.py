@@ -23,16 +23,16 @@ pytestmark = pytest.mark.slow
 STEPS, STOP = 6, 3  # 14 training chats in batches of 4, so the second epoch starts after the stop.
 COMMON = f"--train_steps {STEPS} --global_batch_size 4 --eval_interval 2 --learning_rate 3e-3 --dtype float32"
 TEXT = "--train_path {text} --seq_len 24 --val_fraction 0.05"
-SFT = "--base_model {llama} --data_path {chats} --seq_len 128 --val_set_size 4 --preview_tokens 2"
+SFT = "--base_model {llama} --data_path {chats} --seq_len 128 --val_set_size 4"
 LLAMA = "--hidden_size 48 --intermediate_size 64 --num_hidden_layers 2"
 
 # name: (recipe, ranks, flags)
 RUNS = {
     "pretrain": ("pretrain_gpt", 1, f"{TEXT} --num_layers 1 --d_model 32 --dropout 0.1 --sample_tokens 4"),
     "picotron": ("picotron_tp", 2, f"{TEXT} {LLAMA} --tp_size 2"),
-    "sft_fsdp": ("sft_llama_fsdp", 2, SFT),
-    "sft_lora": ("sft_llama_fsdp", 1, f"{SFT} --lora_rank 2"),
-    "sft_zero": ("sft_llama_fsdp", 2, f"{SFT} --deepspeed_config zero2"),
+    "sft_fsdp": ("sft_llama_fsdp", 2, f"{SFT} --preview_tokens 2"),
+    "sft_lora": ("sft_llama_fsdp", 1, f"{SFT} --lora_rank 2 --preview_tokens 2"),
+    "sft_zero": ("sft_llama_fsdp", 2, f"{SFT} --deepspeed_config zero2 --preview_tokens 0"),
     "esft": ("esft_deepseek_moe", 1, "--base_model_path {moe} --train_dataset {chats} --general_dataset {general} "
              "--seq_len 128 --val_set_size 4 --top_p 0.4"),
 }  # fmt: skip
