@@ -1,6 +1,6 @@
-"""What a training loop reads: step k's batch, as a pure function of k.
+"""What a training loop reads. The batch of step k depends only on k, the seed and the data.
 
-No loader holds state. That is why a run resumes from a step number alone, on any number of ranks.
+There is no data loader with a position to save, so a run resumes from a step number alone, on any number of ranks.
 """
 
 from collections import deque
@@ -61,7 +61,7 @@ class Batches(Protocol):
         """Steps in one epoch. The last may be short."""
 
     def __getitem__(self, step: int) -> Batch:
-        """The batch of `step`, counted from 1 and on through later epochs."""
+        """The batch of `step`. Steps count from 1, and keep counting through later epochs."""
 
 
 def prefetch(batches: Batches, steps: Iterable[int], device: torch.device) -> Iterator[Batch]:

@@ -1,8 +1,8 @@
 """Which items a step reads, computed from the seed and the step alone.
 
-Nothing here is stored per item. A shuffle is a keyed permutation that is evaluated where it is needed, and a
-mix is a formula for how many of the first n draws each source has had. Neither uses a library's random
-generator, whose stream could change between versions under a run that is being resumed.
+Nothing is stored per item, so a data set of any size costs no memory. Shuffling uses a seeded permutation that can be
+evaluated at any index. Mixing by weight uses a formula for how many of the first n draws come from each source.
+Neither uses NumPy's or torch's random generator, because a new version could change its output under a resumed run.
 """
 
 import hashlib

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from libs.data.forest import Forest
 from libs.errors import UserError
-from libs.kernels import Kernels
+from libs.kernels import Kernels, training_flops
 from libs.models.layers import ATTENTION_NAME, Block, Head, KeyValueCache, Row, SwiGLU
 from libs.models.probe import build_skeleton, probe, run_body, swap_modules
 
@@ -59,7 +59,8 @@ class CausalLM(nn.Module):
         for name, child in original.named_children():
             self.add_module(name, child)
         last = self.blocks[-1]
-        # A router's statistics are over all tokens, so only a dense MLP may skip the untrained ones.
+        # The last block's MLP is needed only where a token is predicted. An MoE must still see every token, because
+        # its router's statistics are over all of them.
         self._drops_unkept = isinstance(last, Block) and isinstance(last.mlp, SwiGLU)
         if isinstance(last, Block):
             last.drops_unkept = self._drops_unkept
@@ -69,7 +70,7 @@ class CausalLM(nn.Module):
         return list(self.get_submodule(self._layers_name).children())
 
     def modules_of_class(self, classes: Collection[str]) -> list[nn.Module]:
-        """The blocks, or their parts, that transformers built from `classes`: children before their parents."""
+        """The blocks, or parts of blocks, whose class in transformers is one of `classes`. Children come first."""
         if unknown := set(classes).difference(self._classes.values()):
             known = ", ".join(dict.fromkeys(self._classes.values()))
             raise UserError(f"This model's blocks have no {min(unknown)} for FSDP to wrap. They have {known}.")
@@ -123,15 +124,17 @@ class CausalLM(nn.Module):
                 parameter.data = parameter.data.to(self.dtype)
 
     def flops_per_token(self) -> float:
-        """The matmuls of forward and backward, if every token is trained, without attention's scores."""
+        """`training_flops` for one trained token. Attention is left out, because examples differ in length."""
         embedding = self.get_submodule(self.embedding_name).parameters()
         lookups = set(embedding) - set(self.get_submodule(self.head_name).parameters())
         matrices = [p for p in self.parameters() if p.ndim > 1 and p not in lookups]
-        # ZeRO-3 empties a parameter, and keeps its size beside it.
-        return float(sum((6 if p.requires_grad else 4) * getattr(p, "ds_numel", p.numel()) for p in matrices))
+        # ZeRO-3 empties a parameter, and keeps its size in ds_numel.
+        sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in matrices]
+        trained = sum(size for size, trains in sizes if trains)
+        return float(training_flops(trained, sum(size for size, _ in sizes) - trained))
 
     def describe(self) -> str:
-        """For the log: which modules were swapped."""
+        """One line for the log: the model's type, and which of its modules Ladle replaced with faster ones."""
         counts = Counter(stand_in.__name__ for stand_in in self._stand_ins.values())
         swapped = ", ".join(f"{count} {name}" for name, count in counts.items())
         return f"{self.config.model_type}, {len(self.blocks)} layers; swapped in: {swapped or 'nothing'}"

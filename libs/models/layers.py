@@ -1,7 +1,7 @@
-"""The modules that stand in for transformers' own.
+"""Faster replacements ("stand-ins") for transformers' own modules.
 
-Each takes over the children of the module that it replaces, so parameter names do not change. None checks
-what it is given: `probe.py` runs it beside the original, and uses it only where the two agree.
+A stand-in takes over the children of the module that it replaces, so parameter names do not change. It does not check
+that it fits that module. `probe.py` does, by running both on the same input and comparing the results.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ ATTENTION_NAME = "ladle"
 
 
 class KeyValueCache:
-    """Attention for one sequence that grows: each layer's keys and values so far."""
+    """Each layer's keys and values so far, for generating one sequence token by token."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -46,7 +46,7 @@ class KeyValueCache:
 
 
 class Row:
-    """What the layers need to know about one forward pass. transformers hands it down as `row=`."""
+    """What the layers need to know about the packed row. transformers passes it down to them as `row=`."""
 
     def __init__(self, body: nn.Module, forest: Forest, kernels: Kernels, cache: KeyValueCache | None = None) -> None:
         rotary = getattr(body, "rotary_emb", None)
@@ -81,7 +81,7 @@ def transformers_attention(
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """How an attention module with its own forward reaches the forest. Inputs: [1, heads, tokens, d]."""
+    """What transformers calls from an attention module that has no stand-in. Inputs: [1, heads, tokens, d]."""
     for name, feature in (("softcap", "capped attention scores"), ("s_aux", "attention sinks")):
         if others.get(name) is not None:
             raise NotImplementedError(f"it uses {feature}")
@@ -158,7 +158,7 @@ class Block(nn.Module):
         self.input_layernorm = original.input_layernorm
         self.post_attention_layernorm = original.post_attention_layernorm
         self.drops_unkept = False
-        """Set on the last block: after its attention, no token needs any other."""
+        """Set on the last block, whose MLP then runs only on the positions in `row.kept`."""
 
     def forward(self, hidden_states: Tensor, *, row: Row, **kwargs: Any) -> Tensor:
         attended, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), row=row, **kwargs)

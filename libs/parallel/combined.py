@@ -1,7 +1,8 @@
 """A training step under any mix of data, pipeline, context and tensor parallelism.
 
-The passes belong to the pipeline, or to DDP or FSDP2. What is left is one rule: wherever several ranks hold the
-same weights and computed different parts of their gradient, the parts are summed.
+The pipeline schedule, DDP or FSDP2 runs the forward and backward passes. This file adds the gradient sums that they
+leave out, by one rule: where several ranks hold the same weight and each computed a part of its gradient, the parts
+are added up.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,15 +20,15 @@ from libs.parallel.model import LossFunction, Objective, ParallelModel
 from libs.parallel.pipeline import Pipeline, PipelineEngine, Stage
 from libs.parallel.shards import allocate, local
 
-# Smaller gradients travel together, because a collective's latency would outweigh them.
+# Gradients up to this size are all-reduced in one buffer, because each collective has a fixed latency.
 _SMALL_ELEMENTS = 2**16
 
 
 class Combined(ParallelModel):
-    """This rank's `stages`, each already cut by tensor parallelism, as one model. Gives them memory.
+    """This rank's pipeline `stages`, already split by tensor parallelism, as one model. It allocates their parameters.
 
-    `blocks_of(stage_module)` are the units that FSDP2 gathers. `width` is that of the activations between stages.
-    `tied` names the parameter, if any, that the first stage and the last both hold.
+    `blocks_of(stage_module)` lists the modules that FSDP2 gathers one at a time. `width` is the hidden size of the
+    activations that pass between stages. `tied` names the parameter, if any, that the first and last stages both hold.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class Combined(ParallelModel):
         width: int,
         tied: str | None,
     ) -> None:
-        # DDP takes neither DTensors nor a backward pass for an earlier forward. There, replicas are summed below.
+        # DDP supports neither DTensors nor a pipeline's order of passes. In those layouts this class sums the
+        # replicas' gradients itself.
         has_engine = fsdp or mesh.tp.size == mesh.pp.size == 1
-        # A stage would gather its weights anew for each of many micro-batches, so it keeps them for the step.
+        # A pipeline runs many micro-batches, so its weights stay gathered for the whole step.
         sharding: Sharding = "replicate" if not fsdp else "shard_grad_op" if mesh.pp.size > 1 else "full_shard"
 
         def distribute(stage_module: nn.Module, root: nn.Module) -> ParallelModel:
@@ -62,7 +64,8 @@ class Combined(ParallelModel):
         self.gradient_divisor = self._passes.gradient_divisor
         self._tied = tied if mesh.pp.size > 1 else None
 
-        # In this order, every copy of a weight gets its gradient from the same last sum, and so the same bits.
+        # With the sums in this order, all copies of a weight take part in the same last sum, and so stay bit for
+        # bit equal.
         parameters: dict[str, Any] = dict(self.module.named_parameters())
         self._sums: list[tuple[list[nn.Parameter], dist.ProcessGroup]] = []
         if mesh.dp_cp.group and not has_engine:

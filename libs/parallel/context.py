@@ -1,8 +1,8 @@
 """Context parallelism: each rank holds a part of every sequence.
 
 Only attention looks across positions, so only attention changes. Queries stay where they are, while keys and
-values travel round a ring of ranks. Each visit gives attention over one block of keys, and the blocks'
-log-sum-exps say how to weigh them, so the result is exact (Liu et al., 2023, arXiv 2310.01889).
+values are passed around a ring of ranks. At each step a rank attends to one block of keys, and the blocks'
+log-sum-exps say how to weight the partial results, so the total is exact (Liu et al., 2023, arXiv 2310.01889).
 
 With contiguous parts, a causal mask would give the last rank twice the average work. So a sequence is cut into
 two chunks per rank, and dealt out and back. With four ranks:
@@ -10,7 +10,7 @@ two chunks per rank, and dealt out and back. With four ranks:
     chunk   0 1 2 3 4 5 6 7
     rank    0 1 2 3 3 2 1 0
 
-Now every visit costs every rank the same half of a block: see `_visible`.
+Then every rank computes the same amount, half of a block, at every step of the ring: see `_visible`.
 """
 
 from collections.abc import Callable, Iterator
@@ -122,7 +122,7 @@ def _ring_attention_backward(
             our_grad, our_q, our_out, our_lse, kv[0, :, :, keys], kv[1, :, :, keys], causal, scale
         )
         dq[:, :, queries] += block_dq
-        # A block's gradient follows it round the ring, one visit behind, so that its trip is hidden too.
+        # A block's gradient follows the block around the ring, one step behind, so sending it overlaps with compute.
         dkv = arrival() if arrival else torch.zeros_like(kv, dtype=torch.float32)
         dkv[0, :, :, keys] += block_dk
         dkv[1, :, :, keys] += block_dv

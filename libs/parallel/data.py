@@ -36,10 +36,10 @@ def data_parallel(
     *,
     offload: bool = False,
 ) -> ParallelModel:
-    """Spread `model` over the data-parallel ranks. Parameters on the meta device get memory but no values.
+    """Spread `model` over the data-parallel ranks. Parameters on the meta device are allocated, without values.
 
-    `blocks` are the units that FSDP2 gathers, in `dtype`. `offload` keeps the shards and the optimizer's
-    step on the CPU.
+    FSDP2 gathers the weights of each of `blocks` in turn, in `dtype`. With `offload`, the shards stay in CPU memory
+    and the optimizer steps there.
     """
     if offload or (mesh.dp_cp.size > 1 and sharding != "replicate"):
         return _Sharded(model, blocks, mesh, sharding, dtype, offload)
@@ -136,7 +136,7 @@ class _Sharded(ParallelModel):
         super().__init__(module, mesh)
         self.gradient_divisor = mesh.dp_cp.size
         self._stays_gathered = sharding not in ("full_shard", "hybrid_shard")
-        self._units = [*blocks, module]  # The root takes what is left, so tied weights land in one unit.
+        self._units = [*blocks, module]  # The root unit gets all other weights, tied ones included.
         options: dict[str, Any] = {
             "mesh": _fsdp_mesh(mesh, sharding),
             # Inputs keep their types: per-target weights and RoPE's angles must not be rounded.
@@ -173,7 +173,7 @@ class _Sharded(ParallelModel):
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
-        # Gradients are reduce-scattered after every pass, or they would not be sharded at all.
+        # Gradients are reduce-scattered after every pass. Otherwise each rank would accumulate whole gradients.
         self.module.set_is_last_backward(last)
         if self._stays_gathered:
             self.module.set_reshard_after_backward(last)
@@ -183,12 +183,12 @@ class _Sharded(ParallelModel):
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
     ) -> None:
         super().forward_only(micro_batches, loss_fn, objective)
-        for unit in self._units:  # No backward follows to do it.
+        for unit in self._units:  # FSDP2 keeps weights gathered for a backward pass that will not come.
             unit.reshard()  # type: ignore[operator]
 
 
 def _placement_beside_tp(parameter: nn.Parameter, tp: int, ranks: int) -> Any:
-    """Which dimension FSDP2 cuts of a tensor-parallel weight; None for its rows.
+    """The dimension along which FSDP2 shards a tensor-parallel weight. None is its default, the rows.
 
     When both cut the rows and tensor parallelism's parts are unequal, FSDP2 and DTensor can disagree on which
     rank holds which row, and gathering or saving the weight goes wrong. So its columns are cut instead.

@@ -1,8 +1,8 @@
 """Expert parallelism: each rank of a group holds some of the experts, and tokens travel to theirs.
 
-Every rank has its own examples, and all weights but the experts. An expert's gradient already covers its whole
-group's tokens, so it is summed only over the ranks that hold the same expert. Nothing is dropped or padded: the
-all-to-alls are as uneven as the routing.
+Every rank has its own examples, and a full copy of every weight that is not an expert. An expert sees the tokens of
+all the ranks in its group, so its gradient only needs to be summed over the ranks that hold the same expert. No token
+is dropped and nothing is padded: each all-to-all sends exactly as many rows as the router chose.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +20,7 @@ from libs.parallel.model import LossFunction, Objective, ParallelModel
 class ExpertParallel(ParallelModel):
     """A model whose `expert_names` parameters are spread over `mesh.ep`, and whose others are replicated.
 
-    Any rank may have nothing to train. With `ep` 1, this is plain data parallelism.
+    A rank need not have any expert that trains. With `--ep_size 1`, this is plain data parallelism.
     """
 
     def __init__(self, module: nn.Module, mesh: Mesh, expert_names: Collection[str]) -> None:
@@ -31,7 +31,8 @@ class ExpertParallel(ParallelModel):
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
     ) -> None:
         super().forward_backward(micro_batches, loss_fn, objective)
-        # One group after the other: ranks hold different experts, so they could not agree on a mixed order.
+        # First the shared weights, then the experts. Ranks hold different experts, so if the two kinds were
+        # interleaved, the ranks would issue their collectives in different orders.
         for experts, axis in ((False, self.mesh.dp), (True, self.mesh.ep_replicas)):
             if axis.group is not None:
                 named = self.module.named_parameters()
@@ -63,13 +64,13 @@ def run_on_owners(
     dist.all_to_all_single(arriving, leaving, group=axis.group)
     sent, received = torch.stack([leaving, arriving]).view(2, axis.size, per_rank).sum(2).tolist()
 
-    # Repeating and then permuting has a gradient without atomic adds, which picking rows twice has not.
+    # Indexing a row top_k times would need atomic adds in backward, which are not deterministic. This does not.
     rows = hidden.repeat_interleave(top_k, dim=0).index_select(0, order)
     rows = _AllToAll.apply(rows, sent, received, axis.group)
     local_ids = torch.arange(len(arriving), device=ids.device) % per_rank
     rows = experts(rows, local_ids.repeat_interleave(arriving, output_size=sum(received)))
     if trains and torch.is_grad_enabled() and not rows.requires_grad:
-        rows.requires_grad_()  # This rank trains nothing so far, but another waits for its tokens' gradients.
+        rows.requires_grad_()  # Nothing on this rank needs it, but other ranks wait for this backward all-to-all.
     rows = _AllToAll.apply(rows, received, sent, axis.group)
     rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1)
     return (rows * routing.to(rows.dtype)[:, :, None]).sum(1, dtype=rows.dtype)

@@ -1,8 +1,8 @@
 """Which ranks there are, and which of them talk to each other.
 
-Ranks form a (dp, pp, cp, tp) grid with tp fastest, so the chattiest axis stays inside a node. Expert
-parallelism is no fifth dimension: it cuts dp into groups of consecutive ranks. One process is a grid of one,
-and starts no process group.
+The ranks form a grid with four axes: data, pipeline, context and tensor parallelism (dp, pp, cp, tp). Neighbouring
+ranks differ in tp, so the axis that communicates most stays inside a node. Expert parallelism is not a fifth axis: it
+divides dp into groups of consecutive ranks. A single process is a grid of size one, and starts no process group.
 """
 
 import ctypes
@@ -87,7 +87,7 @@ class Mesh:
 
     @classmethod
     def from_env(cls, device: str = "auto", *, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1) -> "Mesh":
-        """Join the ranks that torchrun started: over NCCL on CUDA, over gloo on a CPU."""
+        """Connect to the other ranks that torchrun started, over NCCL on GPUs and over gloo on CPUs."""
         chosen = choose_device(device)
         if launched_world_size() > 1 and not dist.is_initialized():
             store, rank, world_size = next(dist.rendezvous("env://"))
@@ -105,7 +105,7 @@ class Mesh:
         return self._root[names]
 
     def hybrid_device_mesh(self, ranks_per_copy: int | None = None) -> DeviceMesh:
-        """All ranks as (copies of the model, ranks that share one). By default a node shares a copy."""
+        """All ranks as a [replicas, shards] mesh for hybrid sharding. By default each node holds one replica."""
         self._require_group()
         ranks_per_copy = ranks_per_copy or int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size))
         grid = torch.arange(self.world_size).view(-1, ranks_per_copy)

@@ -59,7 +59,7 @@ class ParallelModel:
             objective(loss_fn(self.module, micro_batch))
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        """Surrounds one micro-batch's passes. Communication that can wait does so until the `last`."""
+        """A context for one micro-batch's forward and backward. Gradient syncs that can wait happen in the `last`."""
         return nullcontext()
 
     def copies(self, name: str, parameter: Tensor) -> int:
@@ -71,16 +71,16 @@ class ParallelModel:
         return copies
 
     def checkpoint_views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        """How a parameter, or optimizer state of its shape, appears in a checkpoint: views, by key."""
+        """How a checkpoint stores a parameter, or optimizer state of its shape: a view of `tensor` for each key."""
         return {name: tensor}
 
 
 def optimize_blocks(
     blocks: Iterable[nn.Module], *, activation_checkpointing: bool = False, compile: bool = False
 ) -> None:
-    """Recompute and compile each block, in place, so that no parameter changes its name.
+    """Apply activation checkpointing and torch.compile to each block, in place, so that no parameter is renamed.
 
-    Equal blocks share one compiled graph, and FSDP2's communication stays outside it.
+    Blocks of the same shape share one compiled graph, and FSDP2's communication stays outside it.
     """
     for block in blocks:
         forward = block.forward

@@ -43,7 +43,7 @@ class Stage:
 
 
 def split_layers(layers: int, stages: int, embedding_cost: float = 0.0, head_cost: float = 0.0) -> list[Stage]:
-    """The split whose dearest stage, which sets the pace of all, is cheapest. Costs are counted in layers."""
+    """Divide `layers` among `stages` so that the slowest stage is as fast as possible. Costs are in layers."""
     counts, costs = [0] * stages, [0.0] * stages
     costs[0] += embedding_cost
     costs[-1] += head_cost
@@ -126,8 +126,8 @@ class Pipeline(ParallelModel):
         for runner in self._runners:
             waiting = deque([*micro_batches, *[None] * (length - len(micro_batches))])
             runner.step = _Step(waiting, loss_fn, objective, self._on_pass, shape, self.mesh.device)
-        # The schedule wants an input and a target to cut up. Our micro-batches are cut already, and every stage
-        # takes them in order, so it gets placeholders.
+        # torch's schedule expects a whole batch to split into micro-batches. Ours are split already, and each stage
+        # takes them from its own queue, so the schedule gets placeholders.
         placeholders = torch.zeros(length, device=self.mesh.device)
         inputs = [placeholders] if self._runners[0].stage.first else []
         run = self._schedule.step if training else self._schedule.eval
@@ -136,7 +136,7 @@ class Pipeline(ParallelModel):
     def _new_schedule(self, length: int, shape: tuple[int, ...]) -> Any:
         from torch.distributed import pipelining
 
-        # Told what crosses each boundary, torch need not find out by running the model once more.
+        # Given the shapes that pass between stages, torch does not run the model an extra time to find them.
         placeholder = torch.empty(1, device="meta")
         hidden = torch.empty(shape, dtype=self._dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
@@ -182,7 +182,7 @@ class _StageRunner(nn.Module):
     def forward(self, received: Tensor) -> Tensor:
         step, hidden = self.step, None if self.stage.first else received
         micro_batch = step.waiting.popleft()
-        if micro_batch is None:  # It only fills the schedule up: compute and add nothing.
+        if micro_batch is None:  # A filler, because the schedule needs more micro-batches than the step has.
             if hidden is None:
                 hidden = torch.zeros(step.hidden_shape, dtype=self.dtype, device=step.device, requires_grad=True)
             return (hidden * 0).float().sum() if self.stage.last else hidden * 0

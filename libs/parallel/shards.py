@@ -1,7 +1,7 @@
 """Parameters of which a rank may hold only a slice.
 
-A model is built on the meta device, sharded, and only then given memory and values, so no rank ever holds
-more than its share.
+A model's parameters start on the meta device, where they have shapes but no memory. They are sharded there, and only
+then allocated and filled, so no rank ever holds more than its own share.
 """
 
 import hashlib
@@ -69,7 +69,7 @@ def meta_parameters() -> Iterator[None]:
 
 
 def allocate(model: nn.Module, device: torch.device) -> None:
-    """Give memory, but no values, to the parameters on the meta device, and move the rest to `device`.
+    """Allocate the parameters that are on the meta device, without values, and move everything else to `device`.
 
     Unlike `to_empty`, this keeps tied parameters tied and buffers' values as they are.
     """

@@ -81,7 +81,7 @@ def key_value_linear(linear: nn.Linear, tp: DeviceMesh, heads: int, kv_heads: in
 
 
 class _ReplicatedHeads(nn.Module):
-    """Key-value heads that cannot be dealt out evenly: every rank holds all, and computes those that it needs."""
+    """For key-value heads that do not divide among the ranks. Each rank holds them all, and computes its own."""
 
     def __init__(self, linear: nn.Linear, tp: DeviceMesh, heads: int, kv_heads: int) -> None:
         super().__init__()
@@ -149,9 +149,9 @@ class VocabHead(nn.Module):
 
 
 def replicate_the_rest(model: nn.Module, tp: DeviceMesh) -> None:
-    """Mark the parameters that are still whole as replicated: a fused optimizer wants all on one mesh.
+    """Make the unsharded parameters replicated DTensors, because a fused optimizer needs all to be on one mesh.
 
-    Each rank applies them to other positions or heads, so it computes only a part of their gradient. `Combined`
+    Each rank applies them to different positions or heads, so it computes only a part of their gradient. `Combined`
     adds the parts up, once a step.
     """
     for module in model.modules():

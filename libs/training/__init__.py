@@ -9,6 +9,7 @@ from libs.training.flags.compute import ComputeFlags
 from libs.training.flags.parsing import Flags, OriginalFlags, parse_flags
 from libs.training.flags.script import main
 from libs.training.flags.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
+from libs.training.held_out import held_out_batches, require_training_data
 from libs.training.loss import Loss, Term, model_loss, per_example, per_token
 from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
 from libs.training.run.file import read_run_file
@@ -43,6 +44,7 @@ __all__ = [
     "choose_dtype",
     "count_parameters",
     "group_log_probs",
+    "held_out_batches",
     "list_checkpoints",
     "main",
     "mean_loss",
@@ -54,6 +56,7 @@ __all__ = [
     "per_token",
     "perplexity",
     "read_run_file",
+    "require_training_data",
     "verify_model",
     "with_progress",
     "zero_config",

@@ -12,7 +12,7 @@ from libs.parallel import local, local_slices, whole
 from libs.parallel.shards import is_dtensor
 from libs.training.flags.settings import TrainSettings
 
-# The quintic that torch's Muon uses: five rounds take every singular value to between about 0.7 and 1.2.
+# The Newton-Schulz coefficients of torch's Muon. Five rounds take every singular value to between about 0.7 and 1.2.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_ROUNDS = 5
 # Matrices of one shape are orthogonalised together, up to this many elements at a time.
@@ -53,7 +53,7 @@ def build_optimizer(
         options = {"beta2_decay": settings.adafactor_beta2_decay, "foreach": not settings.adafactor_low_memory}
         return WholeMatrices(torch.optim.Adafactor(groups(trained.values()), rate, **options))  # type: ignore[arg-type]
 
-    # A table of tokens is no linear map between hidden states, so orthogonalising its update means nothing.
+    # Muon is for matrices that map hidden states to hidden states. Embeddings and the head are left to AdamW.
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     hidden = {
         name: parameter
@@ -68,8 +68,8 @@ def build_optimizer(
 class Muon(Optimizer):
     """Nesterov momentum, orthogonalised, then scaled to the size of an AdamW update so that one rate serves both.
 
-    This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, except that it is right on shards, takes
-    equal shapes in one batch, and orthogonalises in `dtype`: torch's always rounds to bf16, which magnifies
+    This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, except that it is correct on shards, batches
+    matrices of equal shape, and orthogonalises in `dtype`: torch's always rounds to bf16, which magnifies
     the differences between layouts and which many CPUs only emulate.
     """
 
@@ -124,7 +124,7 @@ def _orthogonalize(matrices: Tensor) -> Tensor:
 
 
 class _Joint(Optimizer):
-    """Optimizers over different parameters, as one: it shares their groups and holds their state."""
+    """Several optimizers over different parameters, presented as one, with all their groups and their state."""
 
     def __init__(self, *parts: Optimizer) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
@@ -139,10 +139,10 @@ class _Joint(Optimizer):
 
 
 class WholeMatrices(_Joint):
-    """Makes an optimizer that needs whole matrices right on shards.
+    """Wraps an optimizer that needs whole matrices, such as Adafactor, so that it gives the same update on shards.
 
-    Each sharded parameter in turn is gathered, with its gradient and its state, stepped on every rank, and cut
-    up again. So only one is ever whole.
+    Each sharded parameter in turn is gathered with its gradient and its optimizer state, updated on every rank, and
+    sharded again. So only one parameter is whole at a time.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:

@@ -1,7 +1,9 @@
 """Llama in plain PyTorch, with transformers' parameter names.
 
-Nothing here knows about ranks; parallelize.py swaps modules afterwards. Three habits make that possible: heads
-are counted from a tensor's width, positions are passed in, and a `Llama` can be a run of layers instead of all.
+Nothing here knows about ranks: parallelize.py replaces some of the modules afterwards. Three choices make that
+possible. The number of heads is worked out from a tensor's width, so tensor parallelism can give a rank fewer heads.
+Positions are an argument, so context parallelism can give a rank part of a sequence. And a `Llama` can hold only some
+of the layers, so that it can be one stage of a pipeline.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -46,7 +48,7 @@ class Rotary(nn.Module):
         super().__init__()
         self.kernels, self.scale = kernels, 1.0
         rope = config.rope_parameters
-        with torch.device("cpu"):  # No checkpoint holds the frequencies, so they are real even in a meta model.
+        with torch.device("cpu"):  # No checkpoint holds the frequencies, so they must never be on the meta device.
             if rope["rope_type"] == "default":
                 inv_freq = 1.0 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2) / config.head_dim)
             else:
@@ -144,8 +146,8 @@ class Llama(nn.Module):
         self.compute_dtype, self.first, self.last = compute_dtype, first, last
         self.tied = last and config.tie_word_embeddings
         self.model: Any = nn.Module()
-        # A last stage keeps its copy of a tied weight under the first stage's name, so that seeding, loading
-        # and saving by name treat the two as one.
+        # With tied embeddings, the last stage needs its own copy of the embedding. It gets the same name as the first
+        # stage's, so that initialising, loading and saving treat the two copies as one weight.
         if first or self.tied:
             self.model.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         layers = range(config.num_hidden_layers) if layers is None else layers

@@ -1,8 +1,8 @@
-"""The plan: how model.py's Llama is spread over the ranks.
+"""How model.py's Llama is spread over the ranks.
 
 The order matters. The pipeline decides which layers a rank builds at all. Tensor and context parallelism swap
-modules inside them. Recomputation and the compiler wrap what results, and data parallelism goes round everything.
-All of it happens on the meta device, so a rank never allocates more than its share.
+modules inside those layers. Activation checkpointing and torch.compile then wrap each block, and data parallelism wraps
+the whole. The parameters are on the meta device throughout, so a rank never allocates more than its own share.
 """
 
 from typing import TYPE_CHECKING
@@ -30,7 +30,7 @@ def parallelize(
     activation_checkpointing: bool = False,
     compile: bool = False,
 ) -> Combined:
-    """This rank's part of the model, with memory but no values yet."""
+    """This rank's part of the model. Its parameters are allocated, but have no values yet."""
     with meta_parameters():
         stages = {
             stage: Llama(config, kernels, dtype, stage.layers, stage.first, stage.last)

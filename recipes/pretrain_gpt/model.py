@@ -1,8 +1,8 @@
 """A decoder-only transformer in four variants: GPT-2, Qwen3 ("modern"), CS336's and LightGPT's.
 
-Two things differ from the usual telling. A block hands on its output and the residual stream apart, so that
-the next norm can add them in the same pass. And given targets the model returns its loss, so that the logits,
-its largest tensor, never exist whole.
+Two things differ from nanoGPT. A block returns its output and the residual stream separately, so that the next norm
+can add them and normalise the sum in one pass over memory. And when the model is given targets it returns the loss,
+computed by a fused kernel, so that the logits (the largest tensor in training) never exist all at once.
 """
 
 from dataclasses import dataclass, fields
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from libs.kernels import Kernels
+from libs.kernels import Kernels, training_flops
 from libs.parallel import meta_parameters
 
 
@@ -20,9 +20,9 @@ class Variant(NamedTuple):
     positions: str  # "learned", "rope" or "none"
     activation: str  # "gelu", "gelu_tanh", "silu" or "swiglu"
     norm_eps: float
-    biases: bool = False  # With them the norm is LayerNorm, and without them RMSNorm.
+    biases: bool = False  # A model with biases uses LayerNorm. One without uses RMSNorm.
     qk_norm: bool = False
-    drops_tokens: bool = False  # Outside attention, dropout takes whole tokens after the feed-forward only.
+    drops_tokens: bool = False  # LightGPT's dropout: it zeroes whole tokens, and only after the feed-forward.
 
 
 VARIANTS = {
@@ -162,7 +162,7 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """Its parameters start on the meta device, so that they can be sharded before they take any memory."""
+    """The parameters start on the meta device, so that they can be sharded before they take any memory."""
 
     inv_freq: Tensor
 
@@ -213,16 +213,16 @@ class GPT(nn.Module):
         return F.linear(hidden[:, -1:] if caches else hidden, head)
 
     def init_std(self, name: str) -> float:
-        """The spread of a matrix's initial weights."""
+        """The standard deviation of the initial weights of the matrix called `name`."""
         std = 0.02 if self.config.architecture != "modern" else 0.5 * self.config.d_model**-0.5
         # Each block adds to the residual stream twice. This keeps its variance from growing with depth.
         return std * (2 * self.config.num_layers) ** -0.5 if name.endswith("out.weight") else std
 
-    def flops_per_token(self) -> int:
-        """Forward and backward, with attention counted as nanoGPT and PaLM count it."""
+    def flops_per_token(self) -> float:
+        """The work of training on one token, for the `mfu` metric."""
         config = self.config
         matrices = sum(p.numel() for p in self.blocks.parameters() if p.ndim == 2) + config.vocab_size * config.d_model
-        return 6 * matrices + 12 * config.num_layers * config.d_model * config.seq_len
+        return training_flops(matrices, attention_width=config.num_layers * config.d_model, seq_len=config.seq_len)
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

@@ -4,7 +4,7 @@
 |---|---|
 | 1 | fp32 master weights and Adam's moments |
 | 2 | also gradients |
-| 3 | also the weights that compute, frozen ones included |
+| 3 | also the weights that forward and backward use, frozen ones included |
 """
 
 import copy
@@ -61,7 +61,7 @@ class ZeroEngine(Engine):
         self._stage = config["zero_optimization"]["stage"]
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._adamw = build_optimizer(model, settings)  # While parameters still have their shapes.
+        self._adamw = build_optimizer(model, settings)  # Now, because ZeRO will flatten the parameters.
         config = _with_bucket_sizes(config, self._shapes)
         with redirect_stdout(sys.stderr):
             deepspeed = _start_deepspeed(config, mesh)
@@ -70,7 +70,7 @@ class ZeroEngine(Engine):
         self._zero = self._engine.optimizer
         self._zero.loss_scaler.raise_error_at_min_scale = False  # `update` reports it, with the step.
         self._masters, self._pieces = self._find_pieces()
-        # DeepSpeed copies its masters from the weights that compute, which have lost the low bits.
+        # DeepSpeed copies its fp32 master weights from the 16-bit ones, which have been rounded. Read them again.
         for name in rounded & self._pieces.keys():
             piece = self._pieces[name]
             piece.of(self._masters[piece.flat]).copy_(self._whole(read, name).flatten()[piece.start :][: piece.size])
@@ -207,7 +207,7 @@ class ZeroEngine(Engine):
         return read(name, tuple(slice(0, size) for size in self._shapes[name])).expand(self._shapes[name])
 
     def _load_weights(self, deepspeed: Any, read: Read, config: dict[str, Any]) -> set[str]:
-        """Rank 0 reads, and DeepSpeed sends the rest. Returns the trained weights that the compute type rounds."""
+        """Rank 0 reads the weights and DeepSpeed sends them on. Returns the trained ones that the cast rounded."""
         rounded: set[str] = set()
         first: Any = None
         for name, parameter in self.module.named_parameters():
@@ -228,7 +228,7 @@ class ZeroEngine(Engine):
         return self.mesh.broadcast(rounded)
 
     def _find_pieces(self) -> tuple[list[Tensor], dict[str, Piece]]:
-        """This rank's flat master tensors, and what lies where in them. Their moments are laid out alike."""
+        """This rank's flat fp32 master tensors, and where each parameter is in them (and so in Adam's moments)."""
         zero, rank, pieces = self._zero, self.mesh.rank, {}
         if self._stage == 3:  # Each parameter is cut into equal parts, the last of them padded.
             for name, parameter in self._trained.items():
@@ -247,7 +247,7 @@ class ZeroEngine(Engine):
 
     @contextmanager
     def _changing_masters(self) -> Iterator[None]:
-        """Afterwards, the weights that compute follow the masters."""
+        """After the block has changed the fp32 master weights, copy them to the weights that the model runs on."""
         yield
         if self._stage < 3:
             self._zero.update_lp_params()
