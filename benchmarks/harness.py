@@ -1,4 +1,4 @@
-"""Side-by-side timing. The sides of a comparison take turns, so that a machine's drift hits them alike.
+"""Side-by-side timing. The sides of a comparison take turns, so that changes in the machine's speed affect all alike.
 
 A module in this folder offers its benchmarks in two tables, CPU_PARTS and GPU_PARTS, which map a part's name
 to a function of a `Bench`. The function calls `bench.compare` once for each comparison.
@@ -22,7 +22,8 @@ import torch
 
 from libs.kernels.matmul import fastest_matmuls
 
-# A side sets itself up, then trains for as long as it is let, calling report(loss) after every step.
+# A side is one contestant of a comparison: Ladle or a peer. It sets itself up and then trains in a loop, calling
+# report(loss) after every step. That call pauses the side until its next turn, and ends it after the last one.
 Report = Callable[[Any], None]
 Side = Callable[[Report], None]
 
@@ -68,7 +69,7 @@ class Bench:
                 processes[-1].start()
                 theirs.close()
             for step in range(warmup + steps):
-                # Set-up and compilation are not timed. On a GPU, where minutes are dear, they overlap.
+                # Set-up and compilation are not timed. To save GPU time, the sides do them at the same time.
                 together = step == 0 and warmup > 0 and self.device.type == "cuda"
                 for turn in [list(sides)] if together else [[side] for side in sides]:
                     for side in turn:

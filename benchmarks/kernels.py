@@ -26,7 +26,7 @@ EPS = 1e-5
 def measure(
     sides: dict[str, Function], inputs: Sequence[Tensor], rounds: int, device: torch.device
 ) -> dict[str, Measurement]:
-    """Times function(*inputs) and its backward. The norms of its results stand in for losses."""
+    """Times function(*inputs) and its backward. The results' norms are compared, in place of losses."""
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     pristine = [torch.randn_like(out) for out in _as_tuple(next(iter(sides.values()))(*leaves))]
     # A loss's own gradient is 1.
@@ -73,7 +73,7 @@ def _time(step: Function, function: Function, device: torch.device) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     flush = torch.empty(2**28, device=device).uniform_()
     for _ in range(10):
-        flush.sum()  # reading leaves the cache clean: nobody pays for writing back another's lines
+        flush.sum()  # Flush the cache by reading. Writing would leave dirty lines for the next side to pay for.
     start.record()
     step(function)
     end.record()

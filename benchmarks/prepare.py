@@ -1,4 +1,4 @@
-"""Preparing data: text against tiktoken's own batch encoding, and text and chats at ten times the size."""
+"""Data preparation: tokenizing text against tiktoken's own batch encoding, and time and memory on large inputs."""
 
 import contextlib
 import itertools
@@ -40,7 +40,7 @@ def at_scale(bench: Bench) -> None:
 
 
 def chats_at_scale(bench: Bench) -> None:
-    """inspect_data.py, with an empty cache and then again. The chats are the built-in task's, numbered to differ."""
+    """Times inspect_data.py with an empty cache, and again with a full one, on numbered copies of built-in chats."""
     from libs.data import builtin_task, load_tokenizer
 
     for count in (100, 1000) if bench.toy else (10**5, 10**6):
@@ -63,17 +63,18 @@ def sparse_file(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         with Path(folder, "tokens.bin").open("wb") as file:
             file.truncate(10**6 if bench.toy else 10**11)
-        flags = ["--config=shakespeare", f"--train_path={file.name}", "--val_fraction=0", f"--output_dir={folder}"]
+        flags = ["--config=shakespeare", f"--train_path={file.name}", "--val_fraction=0", f"--output_dir={folder}/run"]
         flags += [f"--train_steps={20 if bench.toy else 500}", "--lr_scheduler=constant", "--device=cpu"]
         _watch([sys.executable, str(_TRAIN), *flags])
-        peaks = [json.loads(line)["peak_memory_gib"] for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        rows = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
+        peaks = [row["peak_memory_gib"] for row in rows if "loss" in row]
     bench.save(
         {"name": "a sparse 100 GB token file", "steps": len(peaks), "gib_at_20": peaks[19], "gib_at_end": peaks[-1]}
     )
 
 
 def _watch(command: list[str]) -> dict[str, float]:
-    """Its time, and the most memory that it and its workers held together, each shared page counted once."""
+    """Runs a command. Returns its time, and the peak memory of it and its workers, counting shared pages once."""
     import psutil
 
     started, before, peak = time.perf_counter(), os.times(), 0
@@ -127,7 +128,7 @@ def _tiktoken(path: Path, name: str, report: Report) -> None:
     documents = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
     while True:
         encoded = encoding.encode_ordinary_batch(documents, num_threads=usable_cores())
-        report(sum(map(len, encoded)) + len(documents))  # Ladle ends each document with one more.
+        report(sum(map(len, encoded)) + len(documents))  # Ladle adds an end-of-text token to each document.
 
 
 CPU_PARTS = {

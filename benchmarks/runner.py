@@ -1,4 +1,8 @@
-"""The command behind `make bench` and `make gpu-check`: finds the parts, runs each apart, stamps the results."""
+"""The command behind `make bench` and `make gpu-check`.
+
+It finds the benchmarks ("parts"), runs each in its own process, and writes their results with the hardware and
+versions.
+"""
 
 import argparse
 import contextlib
@@ -74,7 +78,7 @@ def _find_parts(table: str) -> dict[str, Callable[[Bench], Any]]:
 
 
 def _run_part(command: str, name: str, toy: bool, limit_s: float) -> dict[str, Any]:
-    """In a process of its own, since a CUDA fault poisons the one that it happens in."""
+    """Runs one part in its own process, because after a CUDA error a process cannot use the GPU again."""
     started = time.monotonic()
     with tempfile.NamedTemporaryFile("r") as results:
         arguments = [sys.executable, "-m", f"benchmarks.{command}", name, "--append_to", results.name]
