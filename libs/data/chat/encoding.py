@@ -57,15 +57,20 @@ class ChatEncoder:
         spells = "spell a special token in their text, which the model reads as that token"
         if isinstance(example, str):
             return [spells] if self._special.search(example) else []
-        messages = example.messages
-        found = {
-            spells: self._special.search(json.dumps([messages, example.tools], ensure_ascii=False, default=str)),
-            "have an empty question or answer": any(
-                message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message)
-                for message in messages
-            ),
-        }
-        return [note for note, applies in found.items() if applies]
+        values = [value for message in example.messages for value in message.values()]
+        texts = [value for value in values if isinstance(value, str)]
+        if example.tools or len(texts) < len(values):
+            nested = [example.tools, *(value for value in values if not isinstance(value, str))]
+            texts.append(json.dumps(nested, ensure_ascii=False, default=str))
+        found = [spells] if self._special.search("\0".join(texts)) else []
+        for message in example.messages:
+            if (
+                not message["content"].strip()
+                and message["role"] in ("user", "assistant")
+                and "tool_calls" not in message
+            ):
+                return [*found, "have an empty question or answer"]
+        return found
 
     def _check_tools(self, example: Conversation) -> None:
         """Refuses a template that has no tool calls or results. Skipping such records would not be a remedy."""
@@ -79,8 +84,11 @@ class ChatEncoder:
                 )
 
     def _encode_layout(self, layout: Layout, parts: int) -> Branch:
-        encoding: Any = self._backend.encode(layout.text, add_special_tokens=False)
-        ids = np.array(encoding.ids, dtype=np.int64)
+        # Nothing after the last stop token is needed, and no token can reach across an added token.
+        end = layout.turns[-1].stop
+        text = layout.text[:end] if layout.text.endswith(self.template.turn_endings, 0, end) else layout.text
+        encoding: Any = self._backend.encode(text, add_special_tokens=False)
+        ids = np.fromiter(encoding.ids, np.int64)
         trained = np.zeros(len(ids), dtype=bool)
         length = 0
         for turn in layout.turns:
@@ -96,8 +104,8 @@ class ChatEncoder:
                 for token in range(*_overlapping_tokens(encoding, start, stop)):
                     # A trained word stays trained if its token only takes a space from the untrained part.
                     left, right = encoding.token_to_chars(token)
-                    inside = layout.text[max(left, start) : min(right, stop)]
-                    trained[token] &= inside.isspace() and not layout.text[left:right].isspace()
+                    inside = text[max(left, start) : min(right, stop)]
+                    trained[token] &= inside.isspace() and not text[left:right].isspace()
         if not trained.any():
             raise RecordError("its answer has no token that can be trained")
         return Branch(ids[:length], trained[:length], parts)
@@ -117,4 +125,6 @@ def _overlapping_tokens(encoding: Any, start: int, stop: int) -> tuple[int, int]
     """The range of the tokens that hold any of the characters from `start` to `stop`."""
     tokens = range(len(encoding))
     first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
+    if tokens and encoding.token_to_chars(tokens[-1])[0] < stop:
+        return first, len(tokens)
     return first, bisect_left(tokens, stop, key=lambda token: encoding.token_to_chars(token)[0])

@@ -12,7 +12,7 @@ A template can lose a piece in two ways, and each has its own check:
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from libs.data.chat.conversation import Conversation, Message, RecordError
 from libs.data.chat.rendering import probes
@@ -42,22 +42,12 @@ _INLINE = (
 )
 
 
-class _Shape(NamedTuple):
-    """A message without its words."""
-
-    role: str
-    has_text: bool
-    reasoning: str
-    """Where the reasoning is: "key", "inline", or "" if there is none."""
-    calls: int
-
-
-class _Piece(NamedTuple):
-    kind: str
-    """A key of `_NAMES`."""
-    number: int
-    """Which of the message's tool calls the piece belongs to. It is 0 for other pieces."""
-    text: str
+# These two are made for every message of every record, and plain tuples are the quickest to make.
+_Shape = tuple[str, bool, str, int]
+"""A message without its words: its role, whether it has text, where its reasoning is ("key", "inline" or ""), and
+its number of tool calls."""
+_Piece = tuple[str, int, str]
+"""A key of `_NAMES`, the number of the tool call that the piece belongs to (otherwise 0), and the piece's text."""
 
 
 class CoverageCheck:
@@ -71,7 +61,7 @@ class CoverageCheck:
         if not layouts:
             return
         described = [_describe(message) for message in example.messages[: layouts[-1].turns[-1].message + 1]]
-        if not self._knows_reasoning and any(shape.reasoning == "key" for shape, _ in described):
+        if not self._knows_reasoning and "key" in [reasoning for (_, _, reasoning, _), _ in described]:
             notes.append(_INLINE)
         for layout in layouts:
             self._check_layout(example, described[: layout.turns[-1].message + 1], layout, notes)
@@ -80,7 +70,7 @@ class CoverageCheck:
         self, example: Conversation, described: list[tuple[_Shape, list[_Piece]]], layout: Layout, notes: list[str]
     ) -> None:
         tools = example.tools or []
-        markers = self._markers(tuple(shape for shape, _ in described), len(tools))
+        markers = self._markers(tuple([shape for shape, _ in described]), len(tools))
         whole = _Text(layout.text)
         turns = {turn.message: turn for turn in layout.turns}
         trained = set(example.trained)
@@ -97,7 +87,7 @@ class CoverageCheck:
                     raise RecordError(f"the {self._template.name} drops its call of {words}")
                 if kind == "reasoning" and index in trained:
                     continue  # The turn's own text has the reasoning. A server drops it from later prompts too.
-                where = " in an earlier turn" if not turn and described[index][0].role == "assistant" else ""
+                where = " in an earlier turn" if not turn and example.messages[index]["role"] == "assistant" else ""
                 notes.append(
                     f"have {_NAMES[kind]}{where}, which the template {'alters' if has_place else 'leaves out'}"
                 )
@@ -156,21 +146,22 @@ def _letters(text: str) -> str:
 
 def _describe(message: Message) -> tuple[_Shape, list[_Piece]]:
     role, texts, calls = message["role"], [message["content"]], message.get("tool_calls", ())
-    pieces, form = [], ""
+    pieces: list[_Piece] = []
+    form = ""
     if role == "assistant":
         if message.get("reasoning_content", "").strip():
-            pieces, form = [_Piece("reasoning", 0, message["reasoning_content"])], "key"
+            pieces, form = [("reasoning", 0, message["reasoning_content"])], "key"
         elif CLOSE_TAG in message["content"]:
             before, reasoning, after = split_inline(message["content"])
             texts = [before, after]
             if reasoning.strip():
-                pieces, form = [_Piece("reasoning", 0, reasoning)], "inline"
-    said = [_Piece("beside" if calls else role, 0, text) for text in texts if text.strip()]
+                pieces, form = [("reasoning", 0, reasoning)], "inline"
+    said = [("beside" if calls else role, 0, text) for text in texts if text.strip()]
     pieces += said
     for number, call in enumerate(calls):
-        pieces.append(_Piece("call", number, call["function"]["name"]))
-        pieces += [_Piece("arguments", number, text) for text in _strings(call["function"]["arguments"])]
-    return _Shape(role, bool(said), form, len(calls)), pieces
+        pieces.append(("call", number, call["function"]["name"]))
+        pieces += [("arguments", number, text) for text in _strings(call["function"]["arguments"])]
+    return (role, bool(said), form, len(calls)), pieces
 
 
 def _strings(value: Any) -> Iterator[str]:
