@@ -17,8 +17,8 @@ from typing import Any
 from libs.data.chat.conversation import Conversation, Message, RecordError
 from libs.data.chat.rendering import probes
 from libs.data.chat.rendering.reasoning import CLOSE_TAG, inline_block, split_inline
+from libs.data.chat.rendering.renderer import Renderer
 from libs.data.chat.rendering.turns import Layout, render_turn
-from libs.data.chat.template import ChatTemplate
 from libs.errors import UserError
 
 _MAX_KEPT_SHAPES, _MAX_KEPT_MESSAGES = 4096, 128
@@ -51,10 +51,10 @@ _Piece = tuple[str, int, str]
 
 
 class CoverageCheck:
-    def __init__(self, template: ChatTemplate) -> None:
-        self._template = template
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
         self._markers_of_shape: dict[tuple[tuple[_Shape, ...], int], frozenset[tuple[int, str, int]] | None] = {}
-        self._knows_reasoning = bool(template.reasoning.key) or "think>" in str(template.tokenizer.chat_template)
+        self._knows_reasoning = bool(renderer.reasoning.key) or "think>" in str(renderer.tokenizer.chat_template)
 
     def check(self, example: Conversation, layouts: Sequence[Layout], notes: list[str]) -> None:
         """Adds a note for each kind of piece that is missing. Missing reasoning or calls that are trained raise."""
@@ -79,12 +79,12 @@ class CoverageCheck:
             text = _Text(layout.text[turn.start : turn.stop]) if turn else whole
             for kind, number, words in pieces:
                 has_place = markers is None or (index, kind, number) in markers
-                if has_place and text.contains(self._template.unwrap_result(words) if kind == "tool" else words):
+                if has_place and text.contains(self._renderer.unwrap_result(words) if kind == "tool" else words):
                     continue
                 if turn and kind == "reasoning":
                     raise self._lost_reasoning(index, has_place)
                 if turn and kind == "call":
-                    raise RecordError(f"the {self._template.name} drops its call of {words}")
+                    raise RecordError(f"the {self._renderer.name} drops its call of {words}")
                 if kind == "reasoning" and index in trained:
                     continue  # The turn's own text has the reasoning. A server drops it from later prompts too.
                 where = " in an earlier turn" if not turn and example.messages[index]["role"] == "assistant" else ""
@@ -98,7 +98,7 @@ class CoverageCheck:
                 notes.append("define a tool, of which the template leaves out a parameter or a description")
 
     def _lost_reasoning(self, index: int, has_place: bool) -> Exception:
-        name = self._template.name
+        name = self._renderer.name
         if has_place:
             return RecordError(f"the {name} drops part of the reasoning in message {index + 1}")
         return UserError(
@@ -111,7 +111,7 @@ class CoverageCheck:
         if (shapes, tools) in self._markers_of_shape:
             return self._markers_of_shape[shapes, tools]
         try:
-            text, _, stop = render_turn(self._template, _marked(shapes, tools), len(shapes) - 1, [])
+            text, _, stop = render_turn(self._renderer, _marked(shapes, tools), len(shapes) - 1, [])
             markers = frozenset((int(at), kind, int(number)) for at, kind, number in _MARKER.findall(text, 0, stop))
         except RecordError:  # The template needs something that only the real messages have.
             markers = None

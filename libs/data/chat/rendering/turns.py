@@ -17,7 +17,7 @@ import numpy as np
 from libs.data.chat.conversation import Conversation, Message, RecordError, Untrained
 from libs.data.chat.rendering import probes
 from libs.data.chat.rendering.reasoning import CLOSE_TAG, split_inline
-from libs.data.chat.template import ChatTemplate
+from libs.data.chat.rendering.renderer import Renderer
 from libs.data.forest import common_prefix
 from libs.errors import UserError
 
@@ -56,28 +56,28 @@ class Layout:
     turns: list[Turn]
 
 
-def lay_out(template: ChatTemplate, example: Conversation, notes: list[str]) -> list[Layout]:
+def lay_out(renderer: Renderer, example: Conversation, notes: list[str]) -> list[Layout]:
     """The texts that train every turn in `example.trained`. What the user should be told is added to `notes`."""
     # Sharing a text changes no loss, but it changes the data's fingerprint, which a resumed run checks. So turns
     # that end with a token other than the stop token (<|call|>, say) share only where separate texts cost too much.
-    endings = template.turn_endings if len(example.trained) > _MANY_TURNS else template.shared_endings
+    endings = renderer.turn_endings if len(example.trained) > _MANY_TURNS else renderer.shared_endings
     if len(example.trained) > 2 * _WINDOW_TURNS:
         window_notes: list[str] = []
-        if layout := _lay_out_in_windows(template, example, endings, window_notes):
+        if layout := _lay_out_in_windows(renderer, example, endings, window_notes):
             notes += window_notes
             return [layout]
-    return _lay_out_each_turn(template, example, endings, notes)
+    return _lay_out_each_turn(renderer, example, endings, notes)
 
 
 def _lay_out_each_turn(
-    template: ChatTemplate, example: Conversation, endings: tuple[str, ...], notes: list[str]
+    renderer: Renderer, example: Conversation, endings: tuple[str, ...], notes: list[str]
 ) -> list[Layout]:
     """Renders every turn with all the messages before it, which takes time quadratic in the number of turns."""
     layouts: list[Layout] = []
     for index in reversed(example.trained):
-        text, start, stop = render_turn(template, example, index, notes)
+        text, start, stop = render_turn(renderer, example, index, notes)
         untrained = [
-            _locate(template, example, index, part, text[start:stop]) for part in example.untrained.get(index, ())
+            _locate(renderer, example, index, part, text[start:stop]) for part in example.untrained.get(index, ())
         ]
         turn = Turn(index, start, stop, tuple(untrained))
         # BPE never merges across an added token, so a prefix of the text that ends with one is a prefix of the ids.
@@ -89,7 +89,7 @@ def _lay_out_each_turn(
 
 
 def _lay_out_in_windows(
-    template: ChatTemplate, example: Conversation, endings: tuple[str, ...], notes: list[str]
+    renderer: Renderer, example: Conversation, endings: tuple[str, ...], notes: list[str]
 ) -> Layout | None:
     """Finds the turns of a long conversation in linear time, or returns None if the template rewrites earlier turns.
 
@@ -97,13 +97,13 @@ def _lay_out_in_windows(
     window before. The windows, joined at those turns, must spell exactly the whole conversation's text.
     """
     trained = example.trained
-    text, _, end = render_turn(template, example, trained[-1], notes)
+    text, _, end = render_turn(renderer, example, trained[-1], notes)
     turns: list[Turn] = []
     for first in range(0, len(trained) - 1, _WINDOW_TURNS):
         indices = trained[first : first + _WINDOW_TURNS + 1]
         window = _window(example, indices) if turns else replace(example, trained=indices)
         try:
-            layout, *others = _lay_out_each_turn(template, window, endings, notes)
+            layout, *others = _lay_out_each_turn(renderer, window, endings, notes)
         except RecordError:  # The template may reject a window and still accept the whole conversation.
             return None
         joint_in_window, joint = (layout.turns[0].stop, turns[-1].stop) if turns else (0, 0)
@@ -130,51 +130,51 @@ def _window(example: Conversation, indices: Sequence[int]) -> Conversation:
     )
 
 
-def render_turn(template: ChatTemplate, example: Conversation, index: int, notes: list[str]) -> tuple[str, int, int]:
+def render_turn(renderer: Renderer, example: Conversation, index: int, notes: list[str]) -> tuple[str, int, int]:
     """The prompt that a server would build for message `index`, followed by that message.
 
     Also returns the character positions at which the model's part of that text starts and stops.
     """
     before, message = example.messages[:index], example.messages[index]
-    text = template.render([*before, message], example.tools)
-    text += template.missing_stop(example.messages[index : index + 2])
-    stop = len(text.removesuffix(template.after_stop))
+    text = renderer.render([*before, message], example.tools)
+    text += renderer.missing_stop(example.messages[index : index + 2])
+    stop = len(text.removesuffix(renderer.after_stop))
     if before:
-        text, start, stop = _join_to_prompt(template, example, index, text, stop, notes)
+        text, start, stop = _join_to_prompt(renderer, example, index, text, stop, notes)
     else:  # transformers builds no prompt from an empty conversation.
-        start = _first_difference(text, _with_placeholder_answer(template, example, index))
+        start = _first_difference(text, _with_placeholder_answer(renderer, example, index))
     if start >= stop:
-        raise RecordError(f"the {template.name} writes nothing for message {index + 1}")
-    if template.stop_token and not text.endswith(template.turn_endings, 0, stop):
+        raise RecordError(f"the {renderer.name} writes nothing for message {index + 1}")
+    if renderer.stop_token and not text.endswith(renderer.turn_endings, 0, stop):
         notes.append(_NO_STOP)
     return text, start, stop
 
 
 def _join_to_prompt(
-    template: ChatTemplate, example: Conversation, index: int, text: str, stop: int, notes: list[str]
+    renderer: Renderer, example: Conversation, index: int, text: str, stop: int, notes: list[str]
 ) -> tuple[str, int, int]:
     """Makes `text`, the conversation up to and including message `index`, begin with that message's prompt."""
-    reasoning, message = template.reasoning, example.messages[index]
-    prompt = template.render(example.messages[:index], example.tools, prompt=True)
+    reasoning, message = renderer.reasoning, example.messages[index]
+    prompt = renderer.render(example.messages[:index], example.tools, prompt=True)
     content = reasoning.place(message)["content"]
     has_inline = CLOSE_TAG in content
     has_reasoning = bool((message.get("reasoning_content") or split_inline(message["content"])[1]).strip())
     reasoning_is_off = (has_reasoning or has_inline) and reasoning.is_closed_by(prompt)
     if text.startswith(prompt):
         if has_reasoning and reasoning_is_off:
-            raise _no_place_for_reasoning(template)
+            raise _no_place_for_reasoning(renderer)
         if not has_inline or reasoning_is_off or text.find(CLOSE_TAG, len(prompt)) >= 0:
             return text, len(prompt), stop
 
     # The finished turn does not continue its prompt. Another answer shows where in the text the turn begins.
-    other = _with_placeholder_answer(template, example, index)
+    other = _with_placeholder_answer(renderer, example, index)
     start, answer_start = _first_difference(text, other), other.rfind(_PLACEHOLDER)
-    header = template.header
+    header = renderer.header
     if start < answer_start - header.length:
-        raise RecordError(f"the {template.name} rewrites earlier messages so that message {index + 1} cannot be found")
+        raise RecordError(f"the {renderer.name} rewrites earlier messages so that message {index + 1} cannot be found")
     if has_reasoning and reasoning_is_off:
         if text.find(reasoning.closer.strip(), start) < 0:
-            raise _no_place_for_reasoning(template)
+            raise _no_place_for_reasoning(renderer)
         notes.append(_REASONING_OFF)
         return text, start, stop
 
@@ -196,25 +196,23 @@ def _join_to_prompt(
     return prompt + written, len(prompt), len(prompt) + len(written)
 
 
-def _no_place_for_reasoning(template: ChatTemplate) -> UserError:
+def _no_place_for_reasoning(renderer: Renderer) -> UserError:
     return UserError(
-        f"this record has reasoning, but the {template.name} turns reasoning off, so it could not be trained. Turn "
+        f"this record has reasoning, but the {renderer.name} turns reasoning off, so it could not be trained. Turn "
         "it on with --chat_template_kwargs (often enable_thinking=true or thinking=true), pass another "
         "--chat_template, or train without the reasoning by passing --ignore_keys reasoning."
     )
 
 
-def _with_placeholder_answer(template: ChatTemplate, example: Conversation, index: int) -> str:
-    return template.render([*example.messages[:index], {"role": "assistant", "content": _PLACEHOLDER}], example.tools)
+def _with_placeholder_answer(renderer: Renderer, example: Conversation, index: int) -> str:
+    return renderer.render([*example.messages[:index], {"role": "assistant", "content": _PLACEHOLDER}], example.tools)
 
 
 def _first_difference(first: str, second: str) -> int:
     return common_prefix(*(np.frombuffer(text.encode("utf-32-le"), "<u4") for text in (first, second)))
 
 
-def _locate(
-    template: ChatTemplate, example: Conversation, index: int, part: Untrained, written: str
-) -> tuple[int, int]:
+def _locate(renderer: Renderer, example: Conversation, index: int, part: Untrained, written: str) -> tuple[int, int]:
     """Where an untrained part of message `index` lies in `written`, the text that the model writes for that message.
 
     Searching for the part could find the same words elsewhere. So the turn is rendered again with the part replaced
@@ -226,7 +224,7 @@ def _locate(
     def written_with(changed: object) -> str:
         new: Message = {key: item for key, item in (message | {part.key: changed}).items() if item or key == "content"}
         messages = [*example.messages[:index], new, *example.messages[index + 1 : index + 2]]
-        text, start, stop = render_turn(template, replace(example, messages=messages), index, [])
+        text, start, stop = render_turn(renderer, replace(example, messages=messages), index, [])
         return text[start:stop]
 
     if part.key == "tool_calls":
@@ -234,12 +232,12 @@ def _locate(
         if part.stop < len(value):
             return start, probes.shared_start(written, written_with(value[: part.stop]))
         rest = written[start:]
-        ending = max((len(token) for token in template.turn_endings if rest.endswith(token)), default=0)
+        ending = max((len(token) for token in renderer.turn_endings if rest.endswith(token)), default=0)
         return start, len(written) - max(ending, probes.shared_end(rest, written_with([])))
 
     before, found, after = written_with(value[: part.start] + _PLACEHOLDER + value[part.stop :]).partition(_PLACEHOLDER)
     if not (found and written.startswith(before) and written.endswith(after)):
         raise RecordError(
-            f"the {template.name} rewrites message {index + 1}, so its part that is marked as untrained cannot be found"
+            f"the {renderer.name} rewrites message {index + 1}, so its part that is marked as untrained cannot be found"
         )
     return len(before), len(written) - len(after)

@@ -59,7 +59,7 @@ def test_reasoning_under_a_prompt_that_turns_it_off_is_reported_or_refused():
     texts, (note,) = encode(AS_KEY, template_with(THINKS, "<think></think>"))
     assert texts == ["^user:a$^assistant:<think>⟦Hm.</think>A$⟧"] and "turns reasoning off" in note
     cannot_reason = template_with("{{ '</think>' if m.role == 'assistant' }}" + STRIPS, "</think>")
-    with pytest.raises(UserError, match="turns reasoning off.*--chat_template_kwargs"):
+    with pytest.raises(UserError, match=r"turns reasoning off.*--chat_template_kwargs"):
         encode(AS_KEY, cannot_reason)
 
 

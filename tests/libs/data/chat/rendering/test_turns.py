@@ -41,7 +41,9 @@ def long_agent_run(turns):
 
 
 def test_turn_is_trained_on_the_serving_prompt_when_the_system_text_moves():
-    texts, notes = encode([say("system", "French."), *chat("Snow?", "Blanche.", "Grass?", "Verte.")], SYSTEM_ON_LAST_TURN)
+    texts, notes = encode(
+        [say("system", "French."), *chat("Snow?", "Blanche.", "Grass?", "Verte.")], SYSTEM_ON_LAST_TURN
+    )
     assert texts == ["[Q]French.\n\nSnow?[A]⟦Blanche.$⟧", "[Q]Snow?[A]Blanche.$[Q]French.\n\nGrass?[A]⟦Verte.$⟧"]
     assert not notes
 
@@ -78,16 +80,16 @@ def test_turn_that_ends_without_a_stop_token_is_reported():
 @pytest.mark.parametrize(
     ("parts", "expected"),
     [
-        ([("content", 0, 4)], "⟦<think>\nHm.\n</think>\n\n⟧yes,⟦ yes, the end\nCALL1\nCALL2$⟧"),
-        ([("content", 5, 10)], "⟦<think>\nHm.\n</think>\n\nyes,⟧ yes,⟦ the end\nCALL1\nCALL2$⟧"),
-        ([("reasoning_content", 0, 3)], "⟦<think>\n⟧Hm.⟦\n</think>\n\nyes, yes, the end\nCALL1\nCALL2$⟧"),
-        ([("tool_calls", 0, 1)], "⟦<think>\nHm.\n</think>\n\nyes, yes, the end⟧\nCALL1⟦\nCALL2$⟧"),
-        ([("tool_calls", 1, 2)], "⟦<think>\nHm.\n</think>\n\nyes, yes, the end\nCALL1⟧\nCALL2⟦$⟧"),
+        ([("content", 0, 4)], "⟦<think>\nHm.\n</think>\n\n⟧and,⟦ and, the end\nCALL1\nCALL2$⟧"),
+        ([("content", 5, 10)], "⟦<think>\nHm.\n</think>\n\nand,⟧ and,⟦ the end\nCALL1\nCALL2$⟧"),
+        ([("reasoning_content", 0, 3)], "⟦<think>\n⟧Hm.⟦\n</think>\n\nand, and, the end\nCALL1\nCALL2$⟧"),
+        ([("tool_calls", 0, 1)], "⟦<think>\nHm.\n</think>\n\nand, and, the end⟧\nCALL1⟦\nCALL2$⟧"),
+        ([("tool_calls", 1, 2)], "⟦<think>\nHm.\n</think>\n\nand, and, the end\nCALL1⟧\nCALL2⟦$⟧"),
     ],
 )
 @pytest.mark.parametrize("earlier_turns", [0, 10])
 def test_untrained_part_of_a_turn_stays_out_of_the_loss(parts, expected, earlier_turns):
-    turn = say("assistant", "yes, yes, the end", reasoning_content="Hm.", tool_calls=[tide("Brest"), tide("Cork")])
+    turn = say("assistant", "and, and, the end", reasoning_content="Hm.", tool_calls=[tide("Brest"), tide("Cork")])
     messages = [*long_chat(earlier_turns), say("user", "Go."), turn]
     untrained = {len(messages) - 1: [Untrained(*part) for part in parts]}
     (text,), _ = encode(messages, source="chatml", untrained=untrained)
