@@ -79,26 +79,16 @@ class ChatTemplate:
 
         It is None for SmolLM2, whose `bos_token` opens every turn.
         """
-        repeats = (
-            self._renderer.ids_of(self._renderer.try_render([USER, ANSWER, USER, ANSWER])).count(
-                self.tokenizer.bos_token_id
-            )
-            > 1
-        )
-        return None if repeats else self.tokenizer.bos_token_id
+        ids = self._renderer.ids_of(self._renderer.try_render([USER, ANSWER, USER, ANSWER]))
+        return None if ids.count(self.tokenizer.bos_token_id) > 1 else self.tokenizer.bos_token_id
 
     @cached_property
     def token_ids(self) -> list[int]:
         """The tokenizer's added tokens that the template writes, such as <|im_start|>."""
+        render = self._renderer.try_render
         reasoned = self._renderer.reasoning.place(ANSWER | {"reasoning_content": REASONING})
-        texts = [
-            self._renderer.try_render(messages)
-            for messages in ([USER, ANSWER], [SYSTEM, USER, ANSWER], [USER, reasoned])
-        ]
-        texts += [
-            self._renderer.try_render([USER], prompt=True),
-            self._renderer.try_render([USER, CALLER, RESULT, ANSWER], TOOLS),
-        ]
+        texts = [render(messages) for messages in ([USER, ANSWER], [SYSTEM, USER, ANSWER], [USER, reasoned])]
+        texts += [render([USER], prompt=True), render([USER, CALLER, RESULT, ANSWER], TOOLS)]
         return sorted(self.added_ids.intersection(self._renderer.ids_of("".join(texts))))
 
     @property

@@ -54,9 +54,8 @@ class ReasoningFormat:
                 if not found:
                     continue
                 inline = render_turn(ANSWER | {"content": inline_block(REASONING) + ANSWER["content"]})
-                move_inline = REASONING not in inline or inline.partition(REASONING)[0].count(CLOSE_TAG) > before.count(
-                    CLOSE_TAG
-                )
+                follows_empty_block = inline.partition(REASONING)[0].count(CLOSE_TAG) > before.count(CLOSE_TAG)
+                move_inline = REASONING not in inline or follows_empty_block
                 opener, closer = re.search(rf"{TAG}\w*\s*$", before), re.match(rf"\s*{TAG}\s*", after)
                 if opener and closer:
                     return ReasoningFormat(key, opener[0], closer[0], move_inline)
@@ -68,9 +67,9 @@ class ReasoningFormat:
         content = message.get("content")
         if reasoning := message.get("reasoning_content"):
             message = {key: value for key, value in message.items() if key != "reasoning_content"}
-            return message | (
-                {self.key: reasoning} if self.key else {"content": inline_block(reasoning) + (content or "")}
-            )
+            if self.key:
+                return message | {self.key: reasoning}
+            return message | {"content": inline_block(reasoning) + (content or "")}
         if self.key and self.move_inline and isinstance(content, str) and CLOSE_TAG in content:
             before, reasoning, after = split_inline(content)
             if not before.strip():

@@ -125,7 +125,7 @@ class Renderer:
             if unknown := re.search(r"<[^<>\s]+>", tail):
                 raise UserError(
                     f"The {self.name} ends a turn with {unknown[0]}, which is not one of this model's "
-                    f"tokens, so the model would not learn to stop. Use --chat_template esft, or a "
+                    "tokens, so the model would not learn to stop. Use --chat_template esft, or a "
                     "template that ends turns with eos_token."
                 )
             return self._find_next_role_stop(tail, between_turns), ""

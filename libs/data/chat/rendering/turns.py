@@ -25,6 +25,7 @@ _PLACEHOLDER = "\ue000"  # A private-use character, which no real answer starts 
 _WINDOW_TURNS = 4
 """How many trained turns of a long conversation are laid out at a time."""
 _MANY_TURNS = 100
+"""With more trained turns than this, turns share a text whichever stop token they end with."""
 
 _REASONING_OFF = (
     "have reasoning, but the template's generation prompt turns reasoning off. The reasoning is trained, so turn it "
@@ -179,14 +180,14 @@ def _join_to_prompt(
         return text, start, stop
 
     is_open = reasoning.is_opened_by(prompt)
-    if has_inline and not reasoning_is_off and text.find(CLOSE_TAG, start) < 0:
-        # DeepSeek-R1's templates remove inline reasoning even from the last turn, so it is put back.
-        written = "".join(content.rpartition(CLOSE_TAG)[:2]) + text[start:stop]
+    written = text[start:stop]
+    if has_inline and not reasoning_is_off and not reasoning.key:
+        if CLOSE_TAG not in written:  # DeepSeek-R1's templates remove reasoning even from the last turn.
+            written = "".join(content.rpartition(CLOSE_TAG)[:2]) + written
     elif (is_open or not header.prompt_only) and other.endswith(header.turn_only, 0, answer_start):
+        # The model also writes what the turn has in front of its answer, such as the </think> of an empty block.
         written = text[min(start, answer_start - len(header.turn_only)) : stop]
-    else:
-        written = text[start:stop]
-    if is_open:
+    if is_open:  # The model does not open the reasoning block again, but the block has to be closed.
         if written.lstrip().startswith(reasoning.opener.strip()):
             written = written.lstrip().removeprefix(reasoning.opener.strip())
             written = written.removeprefix(prompt[len(prompt.rstrip()) :])

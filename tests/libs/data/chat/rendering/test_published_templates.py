@@ -90,7 +90,7 @@ def pieces(message):
     return [(kind, text.strip()) for kind, text in found if text.strip()]
 
 
-def renderings(tokenizer, messages, tools, prompt):
+def renderings(template, messages, tools, prompt):
     """What transformers renders, for each way in which a client may pass arguments and reasoning."""
 
     def passed(message, quoted, inline):
@@ -110,7 +110,8 @@ def renderings(tokenizer, messages, tools, prompt):
     for quoted, inline in product((False, True), repeat=2):
         try:
             chat = [passed(message, quoted, inline) for message in messages]
-            yield tokenizer.apply_chat_template(chat, tools=tools, add_generation_prompt=prompt, tokenize=False)
+            options = {"add_generation_prompt": prompt, "tokenize": False, **template.kwargs}
+            yield template.tokenizer.apply_chat_template(chat, tools=tools, **options)
         except Exception:
             continue
 
@@ -144,22 +145,22 @@ def faults(tokenizer, template, conversation, branches):
         if context.rstrip().endswith("<think>") and (written.count("<think>"), written.count("</think>")) != (0, 1):
             yield "broken reasoning block"
         # The first trained token may have merged with the prompt's last newline.
-        prompts = renderings(tokenizer, messages[:index], tools, prompt=True)
+        prompts = renderings(template, messages[:index], tools, prompt=True)
         if not any(prompt in (context, context + written[:1]) for prompt in prompts):
             yield "prompt"
         # Apart from reasoning, which some templates remove, the trained text is the template's own.
         answer = re.sub(r"^.*</think>", "", written, flags=re.DOTALL)
         followed = [*messages[: index + 1], NOON if "tool_calls" in messages[index] else AGAIN]
         chats = (messages[: index + 1], followed)
-        if not any(answer in text for chat in chats for text in renderings(tokenizer, chat, tools, prompt=False)):
+        if not any(answer in text for chat in chats for text in renderings(template, chat, tools, prompt=False)):
             yield "invented text"
 
 
-def outcomes(name):
+def outcomes(name, **kwargs):
     """For each conversation, "right", "reported" or "refused". Anything else fails the test."""
     tokenizer = tokenizer_for(name)
     try:
-        template = ChatTemplate(tokenizer)
+        template = ChatTemplate(tokenizer, kwargs=kwargs)
     except UserError:
         return dict.fromkeys(CONVERSATIONS, "refused")
     encoder, found = ChatEncoder(template), {}
@@ -206,4 +207,15 @@ def test_well_known_templates_train_what_they_can_render_and_hide_nothing(name, 
 def test_no_published_template_is_wrong_in_silence():
     counts = Counter(outcome for name in TEMPLATES for outcome in outcomes(name).values())
     print(f"{len(TEMPLATES)} templates: {dict(counts)}")
+    assert counts["right"] > counts["reported"] + counts["refused"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("value", [True, False])
+def test_no_published_template_is_wrong_in_silence_with_reasoning_switched_on_or_off(value):
+    counts = Counter()
+    for name, path in TEMPLATES.items():
+        if switch := re.search(r"\b(enable_thinking|thinking) is defined|\b(enable_thinking)\b", path.read_text()):
+            counts.update(outcomes(name, **{switch[1] or switch[2]: value}).values())
+    print(dict(counts))
     assert counts["right"] > counts["reported"] + counts["refused"]

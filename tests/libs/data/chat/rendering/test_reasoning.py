@@ -46,6 +46,12 @@ def test_inline_reasoning_does_not_follow_an_empty_block_that_the_template_adds(
     assert encode(INLINE, template_with(THINKS)) == (["^user:a$^assistant:⟦<think>Hm.</think>A$⟧"], [])
 
 
+def test_reasoning_replaces_the_closing_tag_that_a_finished_turn_starts_with():
+    for body in (STRIPS, "{{ m.content }}"):
+        template = template_with("{{ '</think>' if m.role == 'assistant' }}" + body, "<think>")
+        assert encode(AS_KEY, template) == (["^user:a$^assistant:<think>⟦\nHm.\n</think>\n\nA$⟧"], [])
+
+
 def test_answer_without_reasoning_closes_the_block_that_the_prompt_opens():
     template = template_with(STRIPS, "<think>\n")
     texts, (note,) = encode(chat("a", "A"), template)
