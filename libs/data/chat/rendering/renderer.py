@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from libs.data.chat.conversation import Message, RecordError
+from libs.data.chat.conversation import JsonText, Message, RecordError
 from libs.data.chat.rendering.probes import ANSWER, CALLER, REASONING, RESULT, TAG, TOOLS, USER, shared_start
 from libs.data.chat.rendering.reasoning import ReasoningFormat
 from libs.errors import UserError
@@ -107,6 +107,16 @@ class Renderer:
         tags = re.search(rf"({TAG})\s*{RESULT['content']}\s*({TAG})", text)
         return (tags[1], tags[2]) if tags else ("", "")
 
+    @cached_property
+    def _writes_results_as_json(self) -> bool:
+        """Whether the template applies `tojson` to a tool result, and so would quote JSON text a second time."""
+        rows = [{"text": RESULT["content"]}]
+        as_text, as_object = (
+            self.try_render([USER, CALLER, RESULT | {"content": content}, ANSWER], TOOLS)
+            for content in (json.dumps(rows), rows)
+        )
+        return json.dumps(rows) not in as_text and json.dumps(rows) in as_object
+
     def _text_after_answer(self) -> str:
         """What the template writes after the last answer. A template that cannot render an answer is refused."""
         try:
@@ -170,6 +180,8 @@ class Renderer:
     def _adapt(self, message: Message) -> Message:
         if message["role"] == "assistant":
             return self._in_call_form(self.reasoning.place(message))
+        if isinstance(message.get("content"), JsonText) and self._writes_results_as_json:
+            return message | {"content": json.loads(message["content"])}
         if message["role"] == "tool" and isinstance(message.get("content"), str):
             return message | {"content": self.unwrap_result(message["content"])}
         return message
