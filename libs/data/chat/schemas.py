@@ -262,9 +262,9 @@ def _add_system(turns: list[Turn], fields: dict[str, Any], parser: MessageParser
     if key is None:
         return
     value, first = fields[key], turns[0].message
-    if isinstance(value, dict):
+    if isinstance(value, dict) and "parts" in plain_keys(value):
         system = parser.parse({"role": "system"} | plain_keys(value))[-1].message["content"]
-    elif key == "system" or on_request:
+    elif key == "system":
         system = parser.text(value, key)
     else:
         return

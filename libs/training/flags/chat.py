@@ -71,7 +71,8 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     """1 holds out the validation examples that Ladle 0.1 did, which depend on the tokenizer. There is no need to set
     this: a run that continues, or starts from another with --init_from, keeps the earlier run's value."""
 
-    free_on_resume = TrainSettings.free_on_resume | {"share_prefixes", "skip_bad_records"}
+    # If one of these changes the training examples, the data's fingerprint shows it, and the run is refused.
+    free_on_resume = TrainSettings.free_on_resume | {"share_prefixes", "skip_bad_records", "ignore_keys"}
 
     @model_validator(mode="before")
     @classmethod

@@ -151,7 +151,8 @@ class MessageParser:
                 turn.untrained += _outside_trained_ranges(as_list(details, "train_detail"), turn.message["content"])
         else:
             account.take_context_switches(keys)
-        if "reasoning_content" in keys and "reasoning_content" in turn.message:
+        if keys.get("reasoning_content") not in (None, "") or "reasoning_content" in keys.keys() & turn.message.keys():
+            # It is not text, or not the assistant's, or not the reasoning that was taken. The template must not see it.
             account.unused("message", {"reasoning_content": keys.pop("reasoning_content")})
         fields = _MISSING_FROM_MESSAGE if role == "assistant" else {"tools": "tools"}
         if not turn.message["content"]:
