@@ -199,6 +199,8 @@ def _conversation(
     trained = [index for index, turn in enumerate(turns) if turn.has_trained_piece]
     if not trained:
         account.left_out = account.left_out or ALL_MASKED
+    elif trained[-1] < len(turns) - 1:
+        account.remarks.append("end with messages that no trained answer follows, so the model never reads those")
     untrained = {index: turns[index].untrained for index in trained if turns[index].untrained}
     return Conversation(messages, trained, tools + parser.tools or None, untrained)
 

@@ -24,7 +24,6 @@ Converter = Callable[[dict[str, Any]], dict[str, Any]]
 TRAINED_BIT = np.uint32(1 << 31)
 DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8"}
 
-_UNREAD_END = "end with messages that no trained answer follows, so the model never reads those"
 _ESTIMATED = "are so long that only their start was tokenized, so their lengths are estimates"
 
 
@@ -90,7 +89,7 @@ class RecordTokenizer:
         tokens, branches, examples, details = [np.zeros(0, np.uint32)], [], [], []
         template_reads: dict[tuple[str, str], bool] = {}
         for record, place, from_table, chars in items:
-            account, remarks = Account(self.columns, self.ignored, from_table), []
+            account = Account(self.columns, self.ignored, from_table)
             try:
                 example, label = self._parse(record.data, account)
                 chunk.columns_seen |= account.columns_seen
@@ -98,8 +97,6 @@ class RecordTokenizer:
                     chunk.findings.add(Finding("left out", account.left_out, "", 1, place))
                     continue
                 chunk.candidates += 1
-                if isinstance(example, Conversation) and example.trained[-1] < len(example.messages) - 1:
-                    remarks.append(_UNREAD_END)
                 example, encoded, scale = self._encode(example, chars, account.notes)
             except RecordError as error:
                 chunk.faults.append((record.where, str(error)))
@@ -111,7 +108,7 @@ class RecordTokenizer:
                 self._find_unread_keys(example, account, template_reads)
             for note in dict.fromkeys(account.notes):
                 chunk.findings.add(Finding("warning", note, "", 1, place))
-            for remark in remarks + [_ESTIMATED] * (scale > 1):
+            for remark in dict.fromkeys(account.remarks + [_ESTIMATED] * (scale > 1)):
                 chunk.findings.add(Finding("remark", remark, "", 1, place))
             for (level, key), advice in account.unused_keys.items():
                 chunk.findings.add(Finding("unused key", key, level, 1, place, advice))

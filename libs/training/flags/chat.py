@@ -72,7 +72,9 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     this: a run that continues, or starts from another with --init_from, keeps the earlier run's value."""
 
     # If one of these changes the training examples, the data's fingerprint shows it, and the run is refused.
-    free_on_resume = TrainSettings.free_on_resume | {"share_prefixes", "skip_bad_records", "ignore_keys"}
+    free_on_resume = TrainSettings.free_on_resume | {
+        *("share_prefixes", "skip_bad_records", "ignore_keys", "data_version")
+    }
 
     @model_validator(mode="before")
     @classmethod

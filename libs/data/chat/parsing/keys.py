@@ -58,8 +58,10 @@ class Account:
     columns_seen: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     """Sentences that complete "N example(s) ...", about a record that is trained."""
+    remarks: list[str] = field(default_factory=list)
+    """Such sentences that belong in the table, but are no cause for a warning."""
     left_out: str = ""
-    """Such a sentence that says why the record is not trained, if it is not."""
+    """If the record must not be trained, such a sentence that says why."""
 
     def open(self, raw: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
         """A copy of `raw` for the parser to remove keys from, without the ignored keys that are not in `keep`."""

@@ -106,6 +106,8 @@ class MessageParser:
         turn.trained = role == "assistant"
         if keys:
             self._take_other_keys(turn, keys)
+        if role == "assistant" and (turn.untrained or not turn.trained):
+            account.remarks.append("have assistant turns, or parts of turns, that the file switches off")
         if not results:
             return [turn]
         if role == "assistant":

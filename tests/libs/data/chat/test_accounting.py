@@ -95,7 +95,9 @@ def test_switched_off_turns_and_parts_are_context():
     turns = [chat("Six times seven?", "Forty-one.", **{key: False})["messages"] for key in ("loss", "train")]
     parts = [{"type": "text", "text": "Forty-one. ", "train": False}, {"type": "text", "text": "No, forty-two."}]
     records = [{"messages": first + chat("Try again.", "Forty-two.")["messages"]} for first in turns]
-    train = load(write([*records, chat("Six times seven?", parts)])).train
+    data = load(write([*records, chat("Six times seven?", parts)]))
+    train = data.train
+    assert (3, 1, "have assistant turns, or parts of turns, that the file switches off") in rows(data)
     assert list(map(trained_text, train)) == ["Forty-two.<|im_end|>"] * 2 + ["No, forty-two.<|im_end|>"]
     assert all("Forty-one." in text for text in texts(train))
 

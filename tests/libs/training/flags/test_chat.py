@@ -4,7 +4,8 @@ from libs.data.chat.dataset import ChatOptions
 from libs.errors import UserError
 from libs.training import parse_flags
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
-from libs.training.run.file import write_run_file
+from libs.training.run.file import read_run_file, write_run_file
+from libs.training.run.folder import refuse_changed_maths
 
 
 def test_flags_reach_the_options():
@@ -63,4 +64,6 @@ def test_a_run_keeps_the_data_version_that_it_began_with(tmp_path):
         write_run_file(folder, settings, {})
     assert version("--output_dir", old) == version("--init_from", old) == 1
     assert version("--output_dir", tmp_path / "next", "--init_from", old / "checkpoints/step-1") == 1
+    resumed = parse_flags(ChatTrainSettings, ["--output_dir", str(old)])
+    refuse_changed_maths(resumed, read_run_file(old)[0] | {"output_dir": str(old)}, old)
     assert version() == version("--output_dir", new, "--init_from", old) == version("--output_dir", tmp_path) == 2
