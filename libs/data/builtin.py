@@ -1,6 +1,6 @@
-"""Data that every machine has: Python's own standard library, read at run time.
+"""The default training data, made at run time from Python's standard library, so that no download is needed.
 
-It is the same on every run with one version of Python, and differs a little between versions.
+The data is the same on every run with one version of Python, and differs a little between versions.
 """
 
 import ast
@@ -17,7 +17,7 @@ _PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "logging", 
 
 
 def builtin_text() -> str:
-    """About 2 MB for pretraining: the language reference's topics and modules' source, shuffled together."""
+    """About 2 MB of text for pretraining: topics of Python's language reference, and the source of its modules."""
     from pydoc_data.topics import topics
 
     documents = sorted(set(topics.values()))
@@ -27,14 +27,17 @@ def builtin_text() -> str:
             break
         documents.append(source)
         chars += len(source)
-    # Shuffled, so that a held-out tail is like the rest.
+    # Shuffled, so that the end of the text, which --val_fraction holds out, resembles the rest.
     _, order = Order([len(documents)]).take(0, len(documents))
     return "\n\n".join(documents[index] for index in order)
 
 
 def builtin_task(count: int = 1000) -> list[dict[str, str]]:
-    """Up to `count` prompt/completion records: a short function without its docstring, and that docstring's
-    first line. No two have the same function or the same answer."""
+    """Up to `count` prompt/completion records for fine-tuning.
+
+    The prompt shows a short function without its docstring, and the completion is the docstring's first line. No two
+    records have the same function or the same completion.
+    """
     records: dict[str, dict[str, str]] = {}
     seen = set()
     for source in _sources():
@@ -51,7 +54,7 @@ def builtin_task(count: int = 1000) -> list[dict[str, str]]:
 def _sources() -> Iterator[str]:
     root = Path(sysconfig.get_path("stdlib"))
     paths = [path for folder in (".", *_PACKAGES) for path in sorted((root / folder).glob("[a-z]*.py"))]
-    paths = [path for path in paths if path.name != "sitecustomize.py"]  # The machine's own, not Python's.
+    paths = [path for path in paths if path.name != "sitecustomize.py"]  # That file differs between machines.
     _, order = Order([len(paths)]).take(0, len(paths))
     return (paths[index].read_text("utf-8", errors="replace") for index in order)
 

@@ -1,6 +1,9 @@
-"""Tokenize text, JSON Lines, CSV, Parquet or a Hub data set, on all cores and in flat memory.
+"""Tokenize text files, records (JSON Lines, CSV, Parquet and others) or a Hub data set ahead of training.
 
-It writes train.bin, dev.bin and the tokenizer into a folder, which train.py then takes as --train_path.
+    python prepare.py --train_path corpus/ --output_dir tokens
+    python train.py --train_path tokens
+
+The output folder gets train.bin, dev.bin and the tokenizer. All cores are used, and memory does not grow with the data.
 """
 
 import json
@@ -18,32 +21,32 @@ _SHORT_NAMES = {"fineweb": "HuggingFaceFW/fineweb", "fineweb-edu": "HuggingFaceF
 
 class PrepareFlags(Flags):
     output_dir: str
-    """The folder to write. Token files that are there already are never overwritten."""
+    """The folder to write to. Token files or a tokenizer that are already there are never overwritten."""
     train_path: str | None = None
-    """Files, folders or globs, separated by commas; by default the built-in text."""
+    """The text to tokenize: files, folders or globs, separated by commas. By default, the built-in text."""
     dataset: str | None = None
-    """A data set on the Hugging Face Hub, to stream instead: OWNER/NAME, fineweb or fineweb-edu."""
+    """A data set to stream from the Hugging Face Hub in place of --train_path: OWNER/NAME, fineweb or fineweb-edu."""
     dataset_subset: str | None = None
-    """Its subset, such as sample-10BT."""
+    """The subset (configuration) of --dataset, such as sample-10BT."""
     dataset_split: str = "train"
-    """Its split."""
+    """The split of --dataset to read."""
     text_column: str = "text"
-    """Where a record holds its text."""
+    """The key or column that holds each record's text."""
     skip_bad_records: bool = False
-    """Count and skip a record without text, rather than refuse the file."""
+    """Skip and count records that have no text, instead of stopping with an error."""
     tokenizer: str = "r50k_base"
     """bytes, r50k_base, p50k_base, cl100k_base, o200k_base, a .tiktoken file, a transformers name or folder, or
-    bpe (trained on the text, to --vocab_size)."""
+    bpe, which trains a new tokenizer of --vocab_size tokens on the text."""
     vocab_size: PositiveInt | None = None
     """The size of the vocabulary that --tokenizer bpe learns."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.01
-    """The share of the tokens, from the end, that goes to dev.bin; with 0 there is none."""
+    """The fraction of the tokens, taken from the end, that goes to dev.bin. With 0, no dev.bin is written."""
     max_tokens: PositiveInt | None = None
-    """Stop reading after this many tokens, those of dev.bin included."""
+    """Stop after this many tokens, counting both train.bin and dev.bin."""
     workers: PositiveInt | None = None
-    """Processes that tokenize; by default one for each core."""
+    """The number of processes that tokenize. By default, one for each core."""
     trust_remote_code: bool = False
-    """Let a transformers tokenizer run its own code."""
+    """Allow a transformers tokenizer to run the Python code that comes with it."""
 
     alternatives = ((("train_path",), ("dataset",)),)
 

@@ -1,4 +1,7 @@
-"""Work that is done once and kept. An entry is named by all that it depends on, and is whole or absent."""
+"""A cache on disk for slow work, such as tokenizing.
+
+An entry is a folder, named by a hash of everything that its content depends on. It appears only once it is complete.
+"""
 
 import hashlib
 import json
@@ -24,8 +27,8 @@ def cache_dir() -> Path:
 def cache_entry(kind: str, key: object, build: Callable[[Path], object]) -> Path:
     """The folder that `build(folder)` filled for `key`, which is any JSON value.
 
-    Every rank may call this at once: one builds, and the others wait for it. Put the entry's format version
-    in the key, so that other versions of the code make their own.
+    Every rank may call this at the same time: one builds the entry, and the others wait for it. Put a format version in
+    the key, so that a different version of your code builds an entry of its own.
     """
     name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
     entry = cache_dir() / kind / name
@@ -55,7 +58,7 @@ def cache_entry(kind: str, key: object, build: Callable[[Path], object]) -> Path
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Holds the lock at `path`, waiting for its turn. The system frees it if the process dies."""
+    """Waits for the file lock at `path`, and holds it. The operating system releases it if the process dies."""
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +75,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Without this, a power cut after a rename can leave the new name on an empty file."""
+    """Calls fsync. Without that, a power cut just after a rename can leave an empty file under the new name."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

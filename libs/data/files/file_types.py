@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from libs.errors import UserError
 
-_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 HEAD_BYTES = 4096
 """How much of a file's start is examined to decide its type."""
 
@@ -57,7 +57,7 @@ def data_suffix(path: Path) -> str:
 
 def without_compression(name: str) -> str:
     """The file name without a final .gz, .zst, .bz2 or .xz."""
-    return name.rpartition(".")[0] if name.lower().endswith(_COMPRESSED_SUFFIXES) else name
+    return name.rpartition(".")[0] if name.lower().endswith(COMPRESSED_SUFFIXES) else name
 
 
 def import_reader(module: str, what: str, path: str | Path) -> Any:

@@ -1,4 +1,4 @@
-"""Converts a list that pandas wrote into a CSV or Excel cell to JSON.
+"""Reads a list of messages from a CSV or Excel cell, written as JSON or as pandas writes it.
 
 pandas writes a list with Python's `repr`: [{'role': 'user', 'content': None}]. If the table came from Parquet or from
 the `datasets` library, the list is a NumPy array. Its items then have no commas between them, and inner lists look
@@ -10,6 +10,8 @@ import json
 import re
 import warnings
 from typing import Any
+
+from libs.data.files.text_files import encoding_fault, nests_too_deeply
 
 _LIST_COLUMNS = {"messages", "conversations", "conversation", "history", "tools", "functions", "tool_calls"}
 _ROLES = {"system", "developer", "user", "human", "assistant", "gpt", "model"}
@@ -27,30 +29,28 @@ _TOKEN = re.compile(
 )
 
 
-def list_as_json(cell: str, column: str) -> str:
-    """`cell` as JSON if it is a Python list of messages, or a Python list in a column such as "tools".
+def parse_list_cell(cell: str, column: str) -> Any:
+    """The value of a table's cell.
 
-    Any other cell is returned as it is, since an answer may well be Python code.
+    A list in a column such as "messages" or "tools" is given as a JSON string, which the chat schemas parse. In any
+    other column, a list of messages is given as a list. Every other cell stays as it is, since an answer may well be
+    JSON or Python code.
     """
     text, holds_lists = cell.strip(), column.lower() in _LIST_COLUMNS
-    if not (text.startswith(("[", "{") if holds_lists else "[{'") and text.endswith(("]", "}"))):
-        return cell
-    if holds_lists and _is_json(text):
+    if not (text.startswith(("[", "{") if holds_lists else "[") and text.endswith(("]", "}"))):
         return cell
     try:
-        converted = _to_json(text)
-        value = json.loads(converted)
+        try:
+            as_json, value = cell, json.loads(text, strict=False)
+        except ValueError:
+            as_json = _to_json(text)
+            value = json.loads(as_json)
     except (ValueError, SyntaxError, IndexError, RecursionError):
         return cell
-    return converted if holds_lists or _is_conversation(value) else cell
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    if holds_lists:
+        return as_json
+    usable = _is_conversation(value) and not nests_too_deeply(value)
+    return value if usable and not encoding_fault(json.dumps(value, ensure_ascii=False)) else cell
 
 
 def _is_conversation(items: list[Any]) -> bool:

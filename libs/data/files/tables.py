@@ -10,10 +10,10 @@ import logging
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from libs.data.files.file_types import data_suffix
-from libs.data.files.python_lists import list_as_json
+from libs.data.files.python_lists import parse_list_cell
 from libs.data.files.text_files import MAX_RECORD_CHARS, encoding_fault, open_text, require_text
 from libs.errors import UserError, printable
 
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _Row = tuple[int, list[str]]
 """The line on which a row starts, and the row's cells."""
-_Records = Iterator[tuple[int, dict[str, str] | str]]
+_Records = Iterator[tuple[int, dict[str, Any] | str]]
 """Pairs of a line number and either the row's cells by column name or a message that says why the row is bad."""
 
 _SEPARATORS = ",;\t|"
@@ -48,8 +48,8 @@ def table_records(
 ) -> _Records:
     """Finds the header among `rows`, and gives each row below it as a record.
 
-    `expected` has column names that the user gave, in lower case. Unless `as_text` is set, a cell in which pandas wrote
-    a list of messages becomes JSON. `one_column` is None if the first rows should show whether there are more columns.
+    `expected` has column names that the user gave, in lower case. Unless `as_text` is set, cells that hold lists of
+    messages are parsed. `one_column` says whether the table has a single column; by default the first rows decide.
     """
     if one_column is None:
         first = list(itertools.islice(rows, 16))
@@ -84,7 +84,7 @@ def table_records(
                         "%s:%d: column %d has no name in the header, so it is not read.", path, line, index + 1
                     )
             named = ((name, cell) for name, cell in zip(names, cells, strict=False) if name)
-            yield line, {name: cell if as_text else list_as_json(cell, name) for name, cell in named}
+            yield line, {name: cell if as_text else parse_list_cell(cell, name) for name, cell in named}
 
 
 def _is_header(cells: list[str], below: list[str], expected: Collection[str]) -> bool:

@@ -1,4 +1,4 @@
-"""A map over all cores that keeps the order and reads only a little ahead, so that memory stays flat."""
+"""A parallel `map` that keeps the order and reads only a few items ahead, so that memory use stays constant."""
 
 import itertools
 import multiprocessing
@@ -19,7 +19,7 @@ _in_worker = threading.local()
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, which under Slurm are fewer than the machine's."""
+    """The number of cores that this process may use. Under Slurm, that can be fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -32,8 +32,8 @@ def map_in_order(
 ) -> Iterator[Result]:
     """`map(function, items)` on threads or, for work that holds the GIL, on processes.
 
-    Give it items worth tens of milliseconds each. Processes are forked, so `function` may be a closure; items
-    and results are pickled. A single item starts no worker.
+    Each item should take tens of milliseconds, to outweigh the overhead. Processes are forked, so `function` may be a
+    closure, but items and results must be picklable. If there is only one item, no worker is started.
     """
     workers = workers or usable_cores()
     items = iter(items)
@@ -76,7 +76,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 
 def _exit_with_parent() -> None:
-    """A worker that outlived a killed parent would hold the parent's file locks for ever."""
+    """Ends this worker when its parent dies. Otherwise it would hold the parent's file locks forever."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()

@@ -1,4 +1,4 @@
-"""Steps of fixed-length windows over token streams."""
+"""Cuts token streams into fixed-length windows, and groups the windows into each step's micro-batches."""
 
 import hashlib
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from libs.data.batches import Batch, Batching, MicroBatch
+from libs.data.batches import Batch, Batches, Batching, MicroBatch
 from libs.data.order import Indices, Order, random_bits
 from libs.data.tokens.files import TokenStream
 from libs.errors import UserError
@@ -16,12 +16,18 @@ _IGNORED = -100
 
 
 class TokenBatches:
-    """Micro-batches of {"input_ids": [rows, seq_len], "targets": [rows, seq_len]}; padding rows have -100.
+    """Micro-batches of {"input_ids": [rows, seq_len], "targets": [rows, seq_len]}. Padding rows have targets of -100.
 
-    A stream of N * seq_len + 1 tokens is N consecutive windows, so an epoch predicts each token once.
-    `random_windows` starts each window anywhere instead, with replacement, unless the batching is unshuffled.
-    `same_shape` pads every micro-batch to `micro_batch_size` rows, as a pipeline's fixed buffers need.
+    Each row is a window: `seq_len` consecutive tokens and the token after them. A stream of N * seq_len + 1 tokens
+    gives N windows, so an epoch predicts each token once.
+
+    With `random_windows`, each window instead starts at a random position, drawn with replacement. That has no effect
+    if `batching.shuffle` is false. `same_shape` pads every micro-batch to `micro_batch_size` rows, which pipeline
+    parallelism needs for its fixed-size buffers.
     """
+
+    parts: dict[str, Batches]
+    """For validation data from several sources, each source's own batches by name. Otherwise empty."""
 
     def __init__(
         self,
@@ -39,6 +45,7 @@ class TokenBatches:
                     f"{batching.seq_len} plus the token to predict. Give more data or a shorter --seq_len."
                 )
         self.streams, self.batching, self.same_shape = streams, batching, same_shape
+        self.parts = {}
         self.random_windows = random_windows and batching.shuffle
         sizes = [(len(stream) - 1) // batching.seq_len for stream in streams]
         self._order = Order(sizes, weights, seed=batching.seed, shuffle=batching.shuffle)
@@ -64,7 +71,7 @@ class TokenBatches:
         return Batch(micro_batches, tokens=tokens, examples=len(starts), input_tokens=tokens)
 
     def _windows(self, step: int) -> tuple[Indices, Indices]:
-        """The whole step's windows: each one's stream, and where in it the window starts."""
+        """For each window of the step, over all ranks: the index of its stream, and its start in that stream."""
         size, seq_len = self.batching.global_batch_size, self.batching.seq_len
         if not self.random_windows:
             sources, indices = self._order.step(step, size)

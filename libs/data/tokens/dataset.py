@@ -1,4 +1,4 @@
-"""From whatever --train_path names to batches. Text is tokenized on first use and kept in the cache."""
+"""Turns --train_path and --dev_path into batches. Text is tokenized on first use and kept in the cache."""
 
 import logging
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from libs.data.batches import Batching
-from libs.data.files.sources import Source, parse_sources, weights_of
+from libs.data.files.sources import Source, parse_sources, source_names, weights_of
 from libs.data.tokens.batches import TokenBatches
 from libs.data.tokens.documents import BuiltinCorpus, Corpus, FileCorpus
 from libs.data.tokens.files import TokenFile, TokenStream, is_token_file
+from libs.data.tokens.overlap import cached_overlap, find_overlap
 from libs.data.tokens.tokenizer import ByteTokenizer, Tokenizer, saved_tokenizer
 from libs.data.tokens.vocabularies import ENCODINGS, load_tokenizer, train_bpe
 from libs.data.tokens.writer import DEV_FILE, TRAIN_FILE, cached_tokens
@@ -20,13 +21,20 @@ logger = logging.getLogger(__name__)
 Paths = str | Path | Sequence[str]
 _Content = Corpus | list[TokenFile]
 
+# Token files are compared with the validation data only up to this size, so that a start never reads a huge file.
+_COMPARED_TOKENS = 2**26
+
 
 class TokenData:
     """Pretraining data: token files, text, records with a text column, a weighted mix, or the built-in text.
 
-    Without `tokenizer`, it is the one that Ladle's token files were written with, else bytes for text, else
-    none: other token files need only `vocab_size`. Without `dev_path`, the dev set is the dev.bin of a folder
-    from prepare.py, else the last `val_fraction` of each source. Every rank may construct this at once.
+    If `tokenizer` is not given, Ladle's token files bring the tokenizer that they were written with, and text gets
+    `text_tokenizer`. Other token files need no tokenizer, only `vocab_size`.
+
+    If `dev_path` is not given, the validation data is the dev.bin of a folder from prepare.py, or else the last
+    `val_fraction` of each source. A script that only evaluates passes `train_path=None` and `evaluation_only=True`.
+
+    Every rank may construct this at the same time: one of them tokenizes, and the others wait for it.
     """
 
     def __init__(
@@ -40,11 +48,14 @@ class TokenData:
         text_column: str = "text",
         skip_bad_records: bool = False,
         trust_remote_code: bool = False,
+        text_tokenizer: str = "bytes",
+        evaluation_only: bool = False,
     ) -> None:
         train_sources = [] if train_path is None else parse_sources(train_path)
         dev_sources = [] if dev_path is None else parse_sources(dev_path, split="validation")
         if weights_of(dev_sources):
             raise UserError(f"--dev_path {dev_path}: takes no weights, as evaluation reads every window once.")
+        self._dev_names = source_names(dev_sources)  # Empty unless the user named the validation data.
         dev_sources = [_prepared(one, DEV_FILE) or _prepared(one, TRAIN_FILE) or one for one in dev_sources]
         prepared_dev = [_prepared(source, DEV_FILE) for source in train_sources]
         if not dev_sources and (all(prepared_dev) or not val_fraction):
@@ -58,29 +69,41 @@ class TokenData:
                 return [TokenFile.open(path) for path in source.files]
             return FileCorpus(source.name, source.files, text_column, skip_bad_records)
 
-        train: list[_Content] = [content(source) for source in train_sources] or [BuiltinCorpus()]
         dev = [content(source) for source in dev_sources]
-        self.tokenizer = _choose_tokenizer(tokenizer, train, dev, vocab_size, trust_remote_code)
+        train = [content(source) for source in train_sources] or (dev if evaluation_only else [BuiltinCorpus()])
+        self.tokenizer = _choose_tokenizer(tokenizer, text_tokenizer, train, dev, vocab_size, trust_remote_code)
         self.vocab_size = _choose_vocab_size(vocab_size, self.tokenizer, train + dev)
         self._train, self._dev = list(map(self._stream, train)), list(map(self._stream, dev))
+        self._is_text = [isinstance(one, Corpus) for one in train]
         self._weights = weights_of(train_sources)
         self._val_fraction = 0.0 if dev else val_fraction
 
     def batches(
         self, batching: Batching, *, random_windows: bool = False, same_shape: bool = False
     ) -> tuple[TokenBatches, TokenBatches | None]:
-        """The training batches and, if there is a dev set, its consecutive windows. See TokenBatches."""
+        """The training batches, and the validation batches if there is validation data. See `TokenBatches`.
+
+        Validation windows are consecutive and never shuffled. If `dev_path` names several sources, the validation
+        batches' `parts` has each source's own batches, under a short name.
+        """
         train, dev = self._train, self._dev
         if self._val_fraction:
             splits = [self._hold_out(stream, batching.seq_len + 1) for stream in train]
             train, dev = [head for head, _ in splits], [tail for _, tail in splits]
-        return (
-            TokenBatches(train, batching, self._weights, random_windows=random_windows, same_shape=same_shape),
-            TokenBatches(dev, replace(batching, shuffle=False), same_shape=same_shape) if dev else None,
-        )
+        training = TokenBatches(train, batching, self._weights, random_windows=random_windows, same_shape=same_shape)
+        if not dev:
+            return training, None
+        in_order = replace(batching, shuffle=False)
+        validation = TokenBatches(dev, in_order, same_shape=same_shape)
+        if len(self._dev_names) > 1:
+            for name, stream in zip(self._dev_names, dev, strict=True):
+                validation.parts[name] = TokenBatches([stream], in_order, same_shape=same_shape)
+        return training, validation
 
     def summary(self) -> str:
-        """One line for the log."""
+        """One line about the data, for the log. It also logs a warning if validation documents are trained on."""
+        if self._dev_names:
+            self._report_overlap()
         parts = [f"{len(stream):,} tokens in {stream.name}" for stream in self._train]
         if self._weights:
             shares = [weight / sum(self._weights) for weight in self._weights]
@@ -94,6 +117,30 @@ class TokenData:
             parts.append(f"{skipped:,} bad record(s) skipped")
         tokenizer = f"tokenizer {self.tokenizer.name}" if self.tokenizer else "no tokenizer"
         return f"{', '.join(parts)}; {tokenizer}, vocabulary {self.vocab_size:,}"
+
+    def _report_overlap(self) -> None:
+        train, unread = [], []
+        budget = _COMPARED_TOKENS - sum(map(len, self._dev))
+        for stream, is_text in zip(self._train, self._is_text, strict=True):
+            if self.tokenizer and (is_text or len(stream) <= budget):
+                budget -= 0 if is_text else len(stream)
+                train.append(stream)
+            else:
+                unread.append(stream.name)
+        if unread:
+            why = "is too large" if self.tokenizer else "has no --tokenizer to say where documents end"
+            logger.info("Not checking whether validation documents are also in %s, which %s.", unread[0], why)
+        if not (train and self.tokenizer):
+            return
+        # Text is in the cache already. Token files may be used where the cache cannot be written.
+        find = cached_overlap if any(self._is_text) else find_overlap
+        for stream, overlap in zip(self._dev, find(train, self._dev, self.tokenizer.eot_id), strict=True):
+            if overlap.shared:
+                logger.warning(
+                    f"--dev_path {stream.name}: {overlap.shared:,} of its {overlap.documents:,} document(s) are also "
+                    "in the training data, so the validation loss will look better than it is. The first is document "
+                    f"{overlap.first:,}. Remove them from one side."
+                )
 
     def _stream(self, content: _Content) -> TokenStream:
         if isinstance(content, list):
@@ -113,7 +160,7 @@ class TokenData:
 
 
 def _prepared(source: Source, name: str) -> Source | None:
-    """One split of a folder that prepare.py wrote."""
+    """The file `name` (train.bin or dev.bin) as a source, if `source` is a folder in which prepare.py wrote it."""
     path = Path(source.name).expanduser() / name
     if path.is_file() and "source" in TokenFile.open(path).header:
         return replace(source, name=str(path), files=(path,))
@@ -126,6 +173,7 @@ def _written_by_ladle(contents: list[_Content]) -> list[TokenFile]:
 
 def _choose_tokenizer(
     choice: str | Tokenizer | None,
+    text_tokenizer: str,
     train: list[_Content],
     dev: list[_Content],
     vocab_size: int | None,
@@ -146,13 +194,13 @@ def _choose_tokenizer(
             raise UserError(f"{tokenized[0].path}: is tokenized already, so a new BPE's ids would not match it.")
         tokenizer = train_bpe([content for content in train if isinstance(content, Corpus)], vocab_size)
     else:
-        tokenizer = None if foreign else ByteTokenizer()
-        if tokenizer and (vocab_size or 0) > 2 * tokenizer.vocab_size:
+        tokenizer = None if foreign else load_tokenizer(text_tokenizer, trust_remote_code=trust_remote_code)
+        if isinstance(tokenizer, ByteTokenizer) and (vocab_size or 0) > 2 * tokenizer.vocab_size:
             logger.warning("The text is read as bytes, which use 257 of the %d ids. See --tokenizer.", vocab_size)
     if text and not tokenizer:
         raise UserError(
             f"{text[0].name}: is text, and must get the same ids as {(own + foreign)[0].path}. "
-            "Give the --tokenizer which that file was made with."
+            "Give the --tokenizer that was used to make that file."
         )
     for file in own:
         signature = tokenizer.signature if tokenizer else own[0].header["tokenizer_signature"]

@@ -1,15 +1,17 @@
-"""Pretraining text, from files, the Hub or the standard library, as a stream of pieces of bounded size."""
+"""Reads pretraining text from files, the Hub or the standard library, as a stream of pieces of bounded size."""
 
 import hashlib
 import logging
 import re
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from libs.data.builtin import builtin_text
-from libs.data.files.records import BadRecords, file_form, file_records
+from libs.data.files.file_types import COMPRESSED_SUFFIXES, data_suffix
+from libs.data.files.records import READERS_VERSION, BadRecords, file_form, file_records
 from libs.data.files.sources import parse_sources, stamp_files, weights_of
 from libs.data.files.text_files import open_text, require_text
 from libs.data.tokens.files import is_token_file
@@ -20,12 +22,12 @@ logger = logging.getLogger(__name__)
 
 PIECE_CHARS = 2**17
 
-# Where every common tokenizer starts a new word: before a lone space, else after a lone line break.
+# Long text is cut where every common tokenizer starts a new word: before a single space or after a single line break.
 _WORD_STARTS = (re.compile(r"(?<=\S)(?= \w)"), re.compile(r"(?<=\S\n)(?=\w)"))
 
 
 class Piece(NamedTuple):
-    """A document, or part of a long one, cut where that does not change its tokens."""
+    """A document, or a part of a long document. The cuts are placed so that they do not change the tokens."""
 
     text: str
     ends_document: bool
@@ -37,7 +39,7 @@ class Corpus(ABC):
     def __init__(self, name: str, text_column: str = "text", skip_bad_records: bool = False) -> None:
         self.name, self.text_column = name, text_column
         self.bad = BadRecords(skip_bad_records)
-        """Those of the latest reading."""
+        """The bad records that the latest call of `pieces` has met."""
 
     def pieces(self) -> Iterator[Piece]:
         self.bad = BadRecords(self.bad.skip)
@@ -48,7 +50,7 @@ class Corpus(ABC):
         return [self.text_column, self.bad.skip, self._identity()]
 
     def chars(self) -> int | None:
-        """About how long it is, where that is known without reading it."""
+        """The approximate number of characters, or None if that is unknown without reading the text."""
         return None
 
     @abstractmethod
@@ -66,12 +68,14 @@ class Corpus(ABC):
             self.bad.reject(where, f'has no "{column}" (it has {keys}); --text_column names the one to read')
         elif isinstance(record[column], str):
             yield from _cut([record[column]])
+        elif record[column] is None or record[column] != record[column]:  # pandas writes a missing value as NaN.
+            self.bad.reject(where, f'"{column}" has no value')
         else:
-            self.bad.reject(where, f'"{column}" must be a string, not {str(record[column])[:40]}')
+            self.bad.reject(where, f'"{column}" must be a string, not {reprlib.repr(record[column])[:40]}')
 
 
 class FileCorpus(Corpus):
-    """Each record is a document. So is each plain text file, or each part of one between <|endoftext|> marks."""
+    """Documents from files. A document is a record, a plain text file, or a part of one between <|endoftext|> marks."""
 
     def __init__(
         self, name: str, files: Sequence[Path], text_column: str = "text", skip_bad_records: bool = False
@@ -84,11 +88,14 @@ class FileCorpus(Corpus):
             )
 
     def chars(self) -> int | None:
-        packed = any(path.suffix.lower() in (".gz", ".parquet") for path in self.files)
+        packed = any(path.suffix.lower() in (*COMPRESSED_SUFFIXES, ".parquet", ".xlsx") for path in self.files)
         return None if packed else sum(path.stat().st_size for path in self.files)
 
     def _identity(self) -> object:
-        return stamp_files(self.files)
+        # Version 1 read JSON, Parquet and plain text as today, so their token files stay valid.
+        stamps = stamp_files(self.files)
+        as_in_version_1 = READERS_VERSION == 2 and not any(data_suffix(path) in (".csv", ".tsv") for path in self.files)
+        return stamps if as_in_version_1 else [READERS_VERSION, stamps]
 
     def _pieces(self) -> Iterator[Piece]:
         for path in self.files:
@@ -114,7 +121,7 @@ class BuiltinCorpus(Corpus):
 
 
 class HubCorpus(Corpus):
-    """A data set on the Hugging Face Hub, streamed: only what is read is downloaded, and none of it is kept."""
+    """A data set on the Hugging Face Hub, streamed. Only the part that is read is downloaded, and it is not kept."""
 
     def __init__(
         self,
@@ -146,7 +153,7 @@ class HubCorpus(Corpus):
             if self.text_column in (rows.column_names or ()):
                 rows = rows.select_columns([self.text_column])
             yield from rows
-        except Exception as error:  # datasets, fsspec, pyarrow and the HTTP client each have their own.
+        except Exception as error:  # datasets, fsspec, pyarrow and the HTTP client raise different types.
             cause = str(error).strip().partition("\n")[0]
             raise UserError(
                 f"{self.name}: cannot be read from the Hub ({type(error).__name__}: {cause}). Check the name, "
@@ -157,12 +164,14 @@ class HubCorpus(Corpus):
 def corpora_of(
     path: str | Path | Sequence[str] | None, text_column: str = "text", skip_bad_records: bool = False
 ) -> list[Corpus]:
-    """One corpus for each source in `path`; for None, the built-in text."""
+    """One corpus for each source in `path`, or the built-in text if `path` is None."""
     if path is None:
         return [BuiltinCorpus()]
     sources = parse_sources(path)
     if weights_of(sources):
-        raise UserError(f"{path}: weights apply in training. Prepare each source apart, and mix them in train.py.")
+        raise UserError(
+            f"{path}: weights apply only in training. Prepare each source separately, and mix them in train.py."
+        )
     return [FileCorpus(source.name, source.files, text_column, skip_bad_records) for source in sources]
 
 
@@ -175,7 +184,7 @@ def _blocks(path: Path) -> Iterator[str]:
 
 
 def _cut(blocks: Iterable[str], mark: str | None = None) -> Iterator[Piece]:
-    """The text of `blocks` as one document or, if `mark` occurs in it, as those that it separates."""
+    """The text of `blocks` as pieces. It is one document, unless `mark` occurs in it: each mark ends a document."""
     held, begun = "", False
     for block in blocks:
         *finished, held = (held + block).split(mark) if mark else [held + block]

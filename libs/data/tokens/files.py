@@ -1,7 +1,7 @@
-"""Token files: Ladle's own, headerless uint16, llm.c's shards and .npy, all read through a memory map.
+"""Reads token files through a memory map: Ladle's own format, headerless uint16, llm.c's shards and .npy.
 
-A file is mapped for one batch and then let go. The pages that a long-lived map had touched would count as
-this process's memory, which on a large file grows until a job scheduler kills it.
+A file is mapped for one batch and then unmapped. With a long-lived map, every page that had been read would count as
+this process's memory, which on a large file grows until a job scheduler kills the job.
 """
 
 import copy
@@ -9,19 +9,23 @@ import hashlib
 import json
 import mmap
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from libs.data.files.cache import cache_dir
 from libs.data.files.file_types import CONTROL_CHARACTERS, is_compressed
 from libs.data.files.records import FORM_OF_SUFFIX, file_form
 from libs.data.files.text_files import open_text
-from libs.errors import UserError, check_format_version
+from libs.data.tokens import checksums
+from libs.errors import UserError, check_format_version, printable
 
 FORMAT_VERSION = 1
 HEADER_BYTES = 1024
@@ -29,12 +33,13 @@ HEADER_BYTES = 1024
 _MAGIC = b"LADLETOK"
 _NPY_MAGIC = b"\x93NUMPY"
 _LLMC = {(20240520).to_bytes(4, "little"): (1, "<u2"), (20240801).to_bytes(4, "little"): (7, "<u4")}
-"""llm.c's magic numbers, for GPT-2's and Llama 3's tokens, with each one's version and type."""
+"""llm.c's magic numbers for GPT-2's and Llama 3's tokens, each with its format version and dtype."""
+_VERIFIED_AT_START_BYTES = 2**26
 _SAMPLES, _SAMPLE_TOKENS = 256, 4096
 
 
 def is_token_file(path: Path) -> bool:
-    """Whether it holds ids rather than text: by its header, else by its name, else by not looking like text."""
+    """Whether the file holds token ids. Its header decides, then its suffix, and then whether its content is binary."""
     try:
         with open(path, "rb") as file:
             start = file.read(16)
@@ -49,15 +54,23 @@ def is_token_file(path: Path) -> bool:
         return form == "binary"
     with open_text(path) as text:
         head = text.read(4096)
-    # Small ids, with their zero high bytes, pass for UTF-16. Real UTF-16 starts with a byte-order mark.
+    # Small ids have zero high bytes, and so look like UTF-16. Real UTF-16 text starts with a byte-order mark.
     unmarked_wide = b"\0" in start[:8] and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
     return unmarked_wide or len(CONTROL_CHARACTERS.findall(head)) > len(head) // 100
 
 
 def pack_header(**fields: Any) -> bytes:
-    """Ladle's header: the magic, then JSON that `head -c 1024` shows, padded with spaces."""
-    text = _MAGIC + json.dumps({"version": FORMAT_VERSION, **fields}).encode()
-    assert len(text) < HEADER_BYTES
+    """Ladle's header: the magic bytes, then JSON padded with spaces, so that `head -c 1024` shows it.
+
+    A header that has the ids' "checksum" also gets a "header_crc32" of its other fields.
+    """
+    fields = {"version": FORMAT_VERSION, **fields}
+    fields.pop("header_crc32", None)
+    if "checksum" in fields:
+        fields["header_crc32"] = zlib.crc32(json.dumps(fields).encode())
+    text = _MAGIC + json.dumps(fields).encode()
+    if len(text) >= HEADER_BYTES:
+        raise ValueError("the header is too long")
     return text.ljust(HEADER_BYTES - 1) + b"\n"
 
 
@@ -67,6 +80,8 @@ def unpack_header(data: bytes) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class TokenFile:
+    """A token file's layout. The file itself is opened again for each read."""
+
     path: Path
     dtype: np.dtype[Any]
     offset: int
@@ -84,12 +99,12 @@ class TokenFile:
         except OSError as error:
             raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
         except (ValueError, KeyError, TypeError, SyntaxError) as error:
-            raise UserError(f"{path}: its header is damaged ({error}). Copy or prepare it again.") from None
+            raise UserError(f"{path}: its header is damaged ({printable(str(error))}). {_remedy(path)}") from None
         if file.size != size:
             held = max(size - file.offset, 0) // file.dtype.itemsize
             raise UserError(
                 f"{path}: its header says {file.tokens:,} tokens, but it holds {held:,}. "
-                "It was cut short or not finished: copy or prepare it again."
+                f"It was cut short or not finished. {_remedy(path)}"
             )
         if not file.tokens:
             raise UserError(f"{path}: has no tokens.")
@@ -101,10 +116,14 @@ class TokenFile:
         if head.startswith(_MAGIC):
             header = unpack_header(head)
             check_format_version(header["version"], FORMAT_VERSION, path)
+            if header.keys() & {"checksum", "header_crc32"} and pack_header(**header) != head:
+                raise ValueError("it does not match its checksum")
             if "tokens" not in header:
                 raise UserError(f"{path}: was left by a preparation that did not finish. Prepare it again.")
             dtype = {"uint16": "<u2", "uint32": "<u4"}[header["dtype"]]
             return cls(path, np.dtype(dtype), HEADER_BYTES, int(header["tokens"]), header)
+        if head.startswith(b'{"version": ', len(_MAGIC)):  # Or the header would be read as headerless ids.
+            raise ValueError(f"it does not start with {_MAGIC.decode()}")
         if head.startswith(_NPY_MAGIC):
             array = np.load(path, mmap_mode="r", allow_pickle=False)
             if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
@@ -129,21 +148,47 @@ class TokenFile:
     def size(self) -> int:
         return self.offset + self.tokens * self.dtype.itemsize
 
+    def verify(self) -> None:
+        """Reads the whole file, and raises a UserError if its ids do not match the header's checksum, if it has one."""
+        if "checksum" not in self.header:
+            return
+        try:
+            found = checksums.digest_of_ids(self.path, self.offset)
+        except OSError as error:
+            raise UserError(f"{self.path}: cannot be read: {error.strerror}.") from None
+        if found != self.header["checksum"]:
+            raise UserError(f"{self.path}: is damaged: its ids do not match their checksum. {_remedy(self.path)}")
+
+    @cached_property
+    def has_block_checksums(self) -> bool:
+        """Whether `read` can check the blocks that it reads."""
+        return "checksum" in self.header and checksums.has_table(self.path, self.header["checksum"])
+
+    def verify_block_checksums(self) -> None:
+        """Raises a UserError if the table of block checksums is itself damaged."""
+        if self.has_block_checksums and checksums.digest_of_table(self.path) != self.header["checksum"]:
+            raise UserError(
+                f"{checksums.table_path(self.path)}: is damaged. Copy it again, or delete it to read "
+                f"{self.path.name} without checking each block."
+            )
+
     def read(self, spans: Sequence[tuple[int, int]], vocab_size: int | None = None) -> list[NDArray[np.int64]]:
-        """The ids from each start to before its stop. Any id that is not below `vocab_size` is refused."""
+        """The ids in each (start, stop) span. Damaged blocks and ids that are not below `vocab_size` are refused."""
         try:
             with open(self.path, "rb") as file:
                 if os.fstat(file.fileno()).st_size != self.size:
                     raise UserError(f"{self.path}: changed while it was being read. Put the file back as it was.")
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                    mapping.madvise(mmap.MADV_RANDOM)  # Or each window costs the disk a long read-ahead.
+                    mapping.madvise(mmap.MADV_RANDOM)  # Otherwise the disk reads far ahead for each window.
                     tokens = np.frombuffer(mapping, self.dtype, self.tokens, self.offset)
                     parts = [tokens[start:stop].astype(np.int64) for start, stop in spans]
                     del tokens  # A map cannot close while an array points into it.
+                    if self.has_block_checksums:
+                        self._check_blocks(mapping, spans)
         except OSError as error:
             raise UserError(f"{self.path}: cannot be read: {error.strerror}.") from None
         for (start, _), ids in zip(spans, parts, strict=True):
-            # Seen as unsigned, a negative id is too large as well.
+            # Viewed as unsigned, a negative id is too large as well.
             if vocab_size is not None and (wrong := ids.view(np.uint64) >= vocab_size).any():
                 at = int(wrong.argmax())
                 raise UserError(
@@ -152,8 +197,21 @@ class TokenFile:
                 )
         return parts
 
+    def _check_blocks(self, mapping: mmap.mmap, spans: Sequence[tuple[int, int]]) -> None:
+        block_tokens = checksums.BLOCK_BYTES // self.dtype.itemsize
+        with open(checksums.table_path(self.path), "rb", buffering=0) as table:
+            for start, stop in spans:
+                first, end = start // block_tokens, -(-min(stop, self.tokens) // block_tokens)
+                data = mapping[self.offset + first * checksums.BLOCK_BYTES : self.offset + end * checksums.BLOCK_BYTES]
+                if checksums.block_checksums(data) != checksums.stored_checksums(table, first, end - first):
+                    self.verify_block_checksums()
+                    raise UserError(
+                        f"{self.path}: is damaged: the ids between tokens {first * block_tokens:,} and "
+                        f"{min(end * block_tokens, self.tokens):,} do not match their checksum. {_remedy(self.path)}"
+                    )
+
     def sample(self, count: int, vocab_size: int | None) -> NDArray[np.int64]:
-        """`count` evenly spread stretches, from the first token to the last; all of a small file."""
+        """The ids of `count` spans, spread evenly from the first token to the last. A small file is read whole."""
         if self.tokens <= count * _SAMPLE_TOKENS:
             spans = [(0, self.tokens)]
         else:
@@ -170,12 +228,18 @@ class TokenFile:
 
 
 class TokenStream:
-    """Shards end to end, or a stretch of them. How tokens are cut into shards does not change a window."""
+    """The tokens of several files (shards) as one sequence, or a part of that sequence. A window may cross files.
+
+    Creating a stream verifies its files in full if they are small. Otherwise, blocks are verified as they are read.
+    """
 
     def __init__(self, name: str, files: Sequence[TokenFile], vocab_size: int) -> None:
         self.name, self.files, self.vocab_size = name, files, vocab_size
         self._ends = np.cumsum([file.tokens for file in files])
         self.start, self.stop = 0, int(self._ends[-1])
+        if sum(file.size for file in files) <= _VERIFIED_AT_START_BYTES:
+            for file in files:
+                file.verify()
         digest = hashlib.sha256()
         for file in files:
             digest.update(f"{file.tokens} {file.header.get('digest')}".encode())
@@ -187,7 +251,7 @@ class TokenStream:
 
     @property
     def fingerprint(self) -> str:
-        """Of the tokens, so it is the same wherever the files lie."""
+        """Depends on the tokens alone, so moving or renaming the files does not change it."""
         return f"{self._digest}:{self.start}:{self.stop}"
 
     def split(self, at: int) -> tuple["TokenStream", "TokenStream"]:
@@ -197,7 +261,7 @@ class TokenStream:
         return head, tail
 
     def read(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
-        """[len(starts), length] ids, each checked against the vocabulary."""
+        """The windows that begin at `starts`, as ids of shape [len(starts), length]."""
         spans, places = defaultdict(list), defaultdict(list)
         for row, start in enumerate(starts):
             done = 0
@@ -215,3 +279,9 @@ class TokenStream:
             for place, ids in zip(places[shard], parts, strict=True):
                 windows[place] = ids
         return windows
+
+
+def _remedy(path: Path) -> str:
+    if path.is_relative_to(cache_dir() / "tokens"):
+        return f"It is in the cache: delete the folder {path.parent}, and it will be made again."
+    return "Copy or prepare it again."

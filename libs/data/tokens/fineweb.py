@@ -1,4 +1,4 @@
-"""FineWeb under the file names that LightGPT gives it, so that files it has made need not be made again."""
+"""Prepares FineWeb under LightGPT's file names, so that token files made by LightGPT can be reused."""
 
 import logging
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ _TAIL_TOKENS = 256
 def prepare_lightgpt(
     dataset_path: str | Path, subset: str | None, encoding: str, test_documents: int, workers: int | None = None
 ) -> tuple[str, str]:
-    """The paths of the train and test token files, which are streamed from the Hub unless both are there.
+    """The paths of the train and test token files. If they do not exist, FineWeb is streamed from the Hub to make them.
 
-    The test file has the data set's first `test_documents` documents. Every rank may call this at once.
+    The test file has the data set's first `test_documents` documents. Every rank may call this at the same time.
     """
     if encoding not in ENCODINGS:
         raise UserError(f"--token_encoding {encoding}: is not one of {', '.join(ENCODINGS)}.")
@@ -60,7 +60,7 @@ def _first_documents(pieces: Iterator[Piece], count: int) -> Iterator[Piece]:
 
 
 def _require_finished(file: TokenFile) -> None:
-    """LightGPT sizes its file first and fills it in order, so one that was interrupted ends in zeros."""
+    """LightGPT creates its file at full size and then fills it, so an interrupted file ends in zeros."""
     (tail,) = file.read([(max(file.tokens - _TAIL_TOKENS, 0), file.tokens)])
     if not tail.any():
         raise UserError(f"{file.path}: ends in zeros, so it was only half written. Delete it to prepare it again.")

@@ -1,8 +1,9 @@
-"""Bytes, tiktoken's encodings, a BPE trained here and transformers' tokenizers, behind one interface."""
+"""One interface for pretraining's tokenizers: bytes, tiktoken's encodings, a trained BPE, and transformers'."""
 
 import base64
 import hashlib
 import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
@@ -12,20 +13,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from libs.data.files.text_files import read_json, read_text
-from libs.errors import UserError, check_format_version
+from libs.data.files.text_files import read_text
+from libs.data.tokens.saved import MANIFEST, SAVED_FOLDER, find_manifest, left_by_this_run, read_manifest, write_saved
+from libs.errors import UserError
 
 END_OF_TEXT = "<|endoftext|>"
-SAVED_FOLDER = "tokenizer"
 
-_FORMAT_VERSION = 1
-_MANIFEST = "ladle_tokenizer.json"
 _RANKS = "ranks.tiktoken"
 _PROBE = "The 12345 quick brown foxes weren't there.\n\n    def été(x):  return x ** 2  # 你好, мир 🙂"
 
 
 class Tokenizer(ABC):
-    """Text to ids and back. Text that spells a special token is encoded as the ordinary text that it is."""
+    """Converts text to ids and back. A special token's name in the text, such as <|endoftext|>, is ordinary text."""
 
     name: str
     vocab_size: int
@@ -33,7 +32,7 @@ class Tokenizer(ABC):
     eot_id: int
     """The end-of-text token, which follows each document."""
     unassigned_ids: tuple[int, ...] = ()
-    """Ids below `vocab_size` that stand for nothing, and so must never be sampled."""
+    """Ids below `vocab_size` that have no token. They must never be sampled."""
 
     @abstractmethod
     def encode_array(self, text: str) -> NDArray[np.integer]: ...
@@ -43,7 +42,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """Ids that stand for nothing are left out."""
+        """The text of `ids`. Ids that have no token are left out."""
 
     @abstractmethod
     def to_transformers(self) -> Any:
@@ -51,28 +50,31 @@ class Tokenizer(ABC):
 
     @cached_property
     def signature(self) -> str:
-        """Equal for tokenizers that give the same ids, such as r50k_base and transformers' gpt2."""
+        """A digest that is equal for tokenizers that give the same ids, such as r50k_base and transformers' gpt2."""
         return _digest([self.vocab_size, self.eot_id, self.encode(_PROBE)])
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with any entry of the vocabulary: for a cache's key."""
+        """A digest of the whole vocabulary, for cache keys. Unlike `signature`, it changes if any token does."""
         return _digest([self.signature, self._definition()])
 
     def save(self, folder: str | Path) -> None:
-        """Writes `folder/tokenizer/`, from which `saved_tokenizer` loads it with no network."""
-        target = Path(folder, SAVED_FOLDER)
-        target.mkdir(parents=True, exist_ok=True)
-        manifest = {"version": _FORMAT_VERSION, "name": self.name, **self._save(target)}
-        (target / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+        """Writes `folder/tokenizer/`, from which `saved_tokenizer` loads this tokenizer with no network.
+
+        If the same tokenizer is already saved there, nothing is written. Anything else that is there raises a
+        UserError, except for a tokenizer that the run in `folder` saved itself before it had a checkpoint.
+        """
+        folder = Path(folder)
+        if left_by_this_run(folder) or not is_saved_in(self, folder):
+            write_saved(folder, lambda draft: {"name": self.name, "fingerprint": self.fingerprint, **self._save(draft)})
 
     @abstractmethod
     def _definition(self) -> object:
-        """All that decides the ids, as a JSON value."""
+        """Everything that determines the ids, as a JSON value."""
 
     @abstractmethod
     def _save(self, folder: Path) -> dict[str, Any]:
-        """Writes the vocabulary, and returns what the manifest must say to load it."""
+        """Writes the vocabulary's files, and returns the manifest fields that are needed to load them."""
 
 
 class ByteTokenizer(Tokenizer):
@@ -98,7 +100,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class TiktokenTokenizer(Tokenizer):
-    """A byte-level BPE given as ranks: each token's bytes, with an id that is also its merge priority."""
+    """A byte-level BPE in tiktoken's form. `ranks` maps each token's bytes to its id, which is also its merge order."""
 
     def __init__(self, name: str, ranks: dict[bytes, int], pattern: str, special: dict[str, int]) -> None:
         import tiktoken
@@ -130,7 +132,7 @@ class TiktokenTokenizer(Tokenizer):
 
 
 class TransformersTokenizer(Tokenizer):
-    """Any transformers tokenizer. It adds no start token: documents are told apart by the end token alone."""
+    """Wraps any transformers tokenizer. No start token is added: only the end token separates documents."""
 
     def __init__(self, tokenizer: Any, name: str | None = None) -> None:
         self.name, self._tokenizer = name or tokenizer.name_or_path, tokenizer
@@ -150,7 +152,7 @@ class TransformersTokenizer(Tokenizer):
 
         try:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
-        except Exception as error:  # The Hub client, the JSON parser and the Rust core each have their own.
+        except Exception as error:  # The Hub client, the JSON parser and the Rust core raise different types.
             cause = str(error).strip().partition("\n")[0]
             raise UserError(
                 f"--tokenizer {source}: transformers cannot load it ({cause}). Check the name and the network, "
@@ -181,14 +183,12 @@ class TransformersTokenizer(Tokenizer):
 
 
 def saved_tokenizer(folder: str | Path, trust_remote_code: bool = False) -> Tokenizer | None:
-    """What `Tokenizer.save(folder)` wrote; None if nothing was saved there."""
-    paths = [Path(folder, SAVED_FOLDER, _MANIFEST), Path(folder, _MANIFEST)]
-    path = next((path for path in paths if path.is_file()), None)
+    """Loads what `Tokenizer.save(folder)` wrote, after verifying its checksums. None if nothing was saved there."""
+    path = find_manifest(folder)
     if path is None:
         return None
-    manifest = read_json(path)
+    manifest = read_manifest(path)
     try:
-        check_format_version(manifest["version"], _FORMAT_VERSION, path)
         if manifest["kind"] == "bytes":
             return ByteTokenizer()
         if manifest["kind"] == "transformers":
@@ -199,8 +199,33 @@ def saved_tokenizer(folder: str | Path, trust_remote_code: bool = False) -> Toke
         raise UserError(f"{path}: is damaged ({error!r}). Copy it again, or pass --tokenizer.") from None
 
 
+def is_saved_in(tokenizer: Tokenizer, folder: Path) -> bool:
+    """True if `folder/tokenizer/` holds `tokenizer`, and False if it is absent or empty. Otherwise a UserError."""
+    target = folder / SAVED_FOLDER
+    if not os.path.lexists(target) or (target.is_dir() and not target.is_symlink() and not any(target.iterdir())):
+        return False
+    what = "files that Ladle did not write"
+    if (target / MANIFEST).is_file():
+        manifest = read_manifest(target / MANIFEST)
+        if manifest.get("fingerprint") == tokenizer.fingerprint:
+            return True
+        saved = saved_tokenizer(folder)
+        if saved and (saved.fingerprint == tokenizer.fingerprint or _same_vocabulary(saved, tokenizer)):
+            return True
+        what = f"another tokenizer ({manifest['name']}) than this one ({tokenizer.name})"
+    raise UserError(
+        f"{target}: already holds {what}, and saving the tokenizer would overwrite that. "
+        "Move it away, or choose another --output_dir."
+    )
+
+
+def _same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
+    """Whether two tokenizers of different kinds, such as r50k_base and transformers' gpt2, are interchangeable."""
+    return one.signature == other.signature and one.to_transformers().get_vocab() == other.to_transformers().get_vocab()
+
+
 def read_ranks(path: Path) -> dict[bytes, int]:
-    """A .tiktoken file: on each line, a token's bytes in base64 and its id."""
+    """Reads a .tiktoken file. Each line has a token's bytes in base64, and its id."""
     ranks = {}
     for line, text in enumerate(read_text(path).split("\n"), start=1):
         if text.strip():
@@ -210,7 +235,7 @@ def read_ranks(path: Path) -> dict[bytes, int]:
             except ValueError:
                 raise UserError(f"{path}:{line}: expected a token in base64 and its id, not {text[:40]!r}.") from None
     if len(set(ranks.values())) < len(ranks) or any(bytes([i]) not in ranks for i in range(256)):
-        raise UserError(f"{path}: is no whole vocabulary: it repeats an id or lacks one of the 256 bytes.")
+        raise UserError(f"{path}: is not a whole vocabulary: it repeats an id or lacks one of the 256 bytes.")
     return ranks
 
 
@@ -220,32 +245,32 @@ def format_ranks(ranks: dict[bytes, int]) -> str:
 
 
 def byte_characters() -> list[str]:
-    """The character that stands for each byte in a byte-level tokenizer.json: itself, if it can be seen."""
+    """The character that represents each byte in a byte-level tokenizer.json. A visible character represents itself."""
     stand_ins = map(chr, range(256, 512))
     return [char if char.isprintable() and char != " " else next(stand_ins) for char in map(chr, range(256))]
 
 
 def _as_transformers(ranks: dict[bytes, int], pattern: str | None, special: dict[str, int]) -> Any:
+    """Converts tiktoken's ranks to a transformers tokenizer.
+
+    transformers' `TikTokenConverter` derives the vocabulary and the merges. Its finished tokenizer is not used, because
+    it numbers the special tokens straight after the vocabulary, and cl100k_base and o200k_base leave a gap there.
+    """
     import tokenizers
     from tokenizers import decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    characters = byte_characters()
-    spelt = {token: "".join(characters[byte] for byte in token) for token in ranks}
-    vocabulary = {spelt[token]: rank for token, rank in ranks.items()} | special
+    converter = TikTokenConverter()
+    converter.load_tiktoken_bpe = lambda _: ranks  # It expects a file, and the ranks are already in memory.
+    vocabulary, merges = converter.extract_vocab_merges_from_model("")
+    vocabulary |= special
     gaps = set(range(max(vocabulary.values()))) - set(vocabulary.values())
     vocabulary |= {f"<|unassigned {i}|>": i for i in gaps}  # Without these, later ids would shift down.
-    # tiktoken joins any two neighbours that together are a token, so every way to cut a token is a merge.
-    merges = [
-        (spelt[token[:cut]], spelt[token[cut:]])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pattern is not None))
     steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     if pattern:
-        # To this library's regex engine, {1,3}+ repeats the group, and $ matches at every line's end.
+        # tiktoken's patterns need two changes: here {1,3}+ would repeat the group, and $ match at every line's end.
         pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
         steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()

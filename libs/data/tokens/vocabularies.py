@@ -1,4 +1,4 @@
-"""From what --tokenizer says to a Tokenizer: a name, a file, a folder, or a BPE to train."""
+"""Turns the value of --tokenizer into a Tokenizer. It may be a name, a file, a folder, or "bpe" to train one."""
 
 import difflib
 import hashlib
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 ENCODINGS = ("r50k_base", "p50k_base", "cl100k_base", "o200k_base")
 
 _BPE_TRAINING_CHARS = 200_000_000
-# Runs of letters with the character before them, numbers two digits at a time, runs of signs, white space.
+# Splits text into contractions, words with the character before them, up to two digits, punctuation, and white space.
 _BPE_PATTERN = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]|\s+(?!\S)|\s"
@@ -39,13 +39,15 @@ _BPE_PATTERN = (
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
     """The tokenizer that `name` stands for.
 
-    That is "bytes", one of tiktoken's encodings, a .tiktoken file, a folder that Ladle saved a tokenizer in,
-    or a transformers tokenizer on the Hub or in a folder. "bpe" needs text, and so is `train_bpe`'s.
+    `name` is "bytes", one of tiktoken's encodings, a .tiktoken file, a folder in which Ladle saved a tokenizer, or a
+    transformers tokenizer on the Hub or in a folder. For "bpe", call `train_bpe`, which takes the text to learn from.
     """
     if name == "bytes":
         return ByteTokenizer()
     if name == "bpe":
-        raise UserError("--tokenizer bpe trains a new one. For one that is trained, name the folder of its run.")
+        raise UserError(
+            "--tokenizer bpe trains a new tokenizer. To reuse one that a run trained, name that run's folder."
+        )
     if name in ENCODINGS:
         entry = _cached_ranks(["encoding", name], lambda: _download(name))
         return TiktokenTokenizer(name, entry, *_encoding(name)[:2])
@@ -65,7 +67,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:
 
 
 def train_bpe(corpora: Sequence[Corpus], vocab_size: int | None) -> Tokenizer:
-    """A byte-level BPE, trained once on the start of each corpus. Little text may yield fewer ids."""
+    """Trains a byte-level BPE on the start of each corpus, and caches it. A short text may give fewer ids."""
     if vocab_size is None or vocab_size <= ByteTokenizer.vocab_size:
         raise UserError("--tokenizer bpe needs a --vocab_size over 257 (the bytes and the end of text), say 8192.")
 
@@ -121,7 +123,7 @@ class _Encoding(NamedTuple):
 
 
 def _encoding(name: str) -> _Encoding:
-    """What tiktoken knows about an encoding. It offers no way to ask that does not also download the ranks."""
+    """An encoding's definition from tiktoken. The download is mocked out, since tiktoken has no way to skip it."""
     from unittest import mock
 
     from tiktoken_ext import openai_public
@@ -159,7 +161,7 @@ def _gpt2_ranks(local_files_only: bool) -> dict[bytes, int] | None:
 
     try:
         path = hf_hub_download("openai-community/gpt2", "tokenizer.json", local_files_only=local_files_only)
-    except Exception:  # Whatever the Hub client's HTTP library raises: the caller reports the failure.
+    except Exception:  # The Hub client's HTTP library raises many types. The caller reports the failure.
         return None
     vocabulary = json.loads(Path(path).read_bytes())["model"]["vocab"]
     ranks = _ranks_of({token: rank for token, rank in vocabulary.items() if token != END_OF_TEXT})
@@ -175,6 +177,6 @@ def _from_ranks_file(path: Path) -> Tokenizer:
             return TiktokenTokenizer(name, ranks, encoding.pattern, encoding.special)
         if path.stem == name:
             raise UserError(f"{path}: is not {name}'s whole vocabulary. Copy it again, or rename it.")
-    logger.warning("%s is none of tiktoken's encodings, so text is split into words as cl100k_base does.", path)
+    logger.warning("%s is not one of tiktoken's encodings, so text is split into words by cl100k_base's rule.", path)
     special = {END_OF_TEXT: max(ranks.values()) + 1}
     return TiktokenTokenizer(path.name, ranks, _encoding("cl100k_base").pattern, special)

@@ -1,4 +1,4 @@
-"""Text to token files, on all cores and in flat memory."""
+"""Tokenizes text into token files, on all cores and with memory that does not grow with the text."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from libs.data.files.cache import cache_entry, flush_to_disk, locked
 from libs.data.files.workers import map_in_order
+from libs.data.tokens.checksums import TableWriter, finish_table, table_path
 from libs.data.tokens.documents import PIECE_CHARS, Corpus, Piece
 from libs.data.tokens.files import FORMAT_VERSION, HEADER_BYTES, TokenFile, pack_header, unpack_header
-from libs.data.tokens.tokenizer import SAVED_FOLDER, ByteTokenizer, Tokenizer
+from libs.data.tokens.tokenizer import ByteTokenizer, Tokenizer, is_saved_in
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -53,20 +54,22 @@ def prepare_folder(
 ) -> tuple[TokenFile, TokenFile | None]:
     """Writes train.bin, the last `val_fraction` of the tokens as dev.bin, and the tokenizer into `folder`.
 
-    train.bin appears last. If it is there from the same request, nothing is done; from another, it is kept.
+    Nothing is ever overwritten. If the files are already there from the same data and settings, this does nothing, and
+    otherwise it raises a UserError. train.bin is moved into place last, so its presence means that the folder is whole.
     """
     request = [[corpus.key() for corpus in corpora], tokenizer.fingerprint, val_fraction, max_tokens]
     source = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:16]
     train, dev = folder / TRAIN_FILE, folder / DEV_FILE
     with staging_folder(folder) as staging:
         for path in (train, dev):
-            if path.exists() and TokenFile.open(path).header.get("source") != source:
+            if os.path.lexists(path) and _source_of(path) != source:
                 raise UserError(
                     f"{path}: is there already, from other data or settings. Delete it, or choose another --output_dir."
                 )
         if train.exists() and (dev.exists() or not val_fraction):
             logger.info("%s is prepared already.", folder)
         else:
+            is_saved_in(tokenizer, folder)  # Refuses a tokenizer/ that is in the way now, before the long work.
             pieces = (piece for corpus in corpora for piece in corpus.pieces())
             sizes = [corpus.chars() or 0 for corpus in corpora]
             blocks = tokenize(pieces, tokenizer, workers, sum(sizes) if all(sizes) else None, max_tokens)
@@ -79,15 +82,13 @@ def prepare_folder(
             if val_fraction:
                 _move_tail(staging / TRAIN_FILE, staging / DEV_FILE, val_fraction, tokenizer)
             tokenizer.save(folder)
-            for path in (folder / SAVED_FOLDER).iterdir():
-                flush_to_disk(path)
             publish(staging, [DEV_FILE, TRAIN_FILE] if val_fraction else [TRAIN_FILE])
     return TokenFile.open(train), TokenFile.open(dev) if val_fraction else None
 
 
 @contextmanager
 def staging_folder(folder: Path) -> Iterator[Path]:
-    """A hidden, empty folder inside `folder`, for one process at a time. It is removed afterwards."""
+    """An empty, hidden folder inside `folder` for unfinished files. One process holds it at a time, then removes it."""
     staging = folder / ".ladle.partial"
     try:
         with locked(folder / ".ladle.lock"):
@@ -102,7 +103,8 @@ def staging_folder(folder: Path) -> Iterator[Path]:
 
 
 def publish(staging: Path, names: Sequence[str]) -> None:
-    """Moves finished files out of a staging folder, in order."""
+    """Moves finished token files out of a staging folder in the given order, each after its block checksums."""
+    names = [path.name for name in names for path in (table_path(staging / name), staging / name) if path.exists()]
     for name in names:
         flush_to_disk(staging / name)
     for name in names:
@@ -117,7 +119,7 @@ def tokenize(
     chars: int | None = None,
     max_tokens: int | None = None,
 ) -> Iterator[NDArray[np.integer]]:
-    """The ids in blocks, with the end-of-text token after each document. `chars` only serves the progress."""
+    """Arrays of ids, with the end-of-text token after each document. `chars` is used only to estimate progress."""
     dtype = _dtype(tokenizer)
     end = np.array([tokenizer.eot_id], dtype)
 
@@ -131,7 +133,7 @@ def tokenize(
         workers = 1  # Sending text to a worker would cost more than encoding it.
     tokens = chars_done = 0
     began = reported = time.monotonic()
-    # Processes, though the encoders release the GIL: threads would queue for it behind the reader's parsing.
+    # The encoders release the GIL, but threads would still wait for it while the reader parses. So use processes.
     for ids, length in map_in_order(encode, _groups(pieces), workers=workers, processes=True):
         if max_tokens is not None and tokens + len(ids) >= max_tokens:
             yield ids[: max_tokens - tokens]
@@ -148,16 +150,19 @@ def tokenize(
 def write_tokens(
     path: Path, blocks: Iterable[NDArray[np.integer]], tokenizer: Tokenizer, *, header: bool = True
 ) -> None:
-    """Writes ids as uint16 or, for a vocabulary that needs it, uint32. The header is completed last."""
+    """Writes ids as uint16, or as uint32 if the vocabulary needs it. The header is completed last."""
     dtype, tokens, digest = _dtype(tokenizer), 0, hashlib.sha256()
     if not header and dtype.itemsize > 2:
         raise ValueError(f"{tokenizer.name}'s ids do not fit in a headerless uint16 file.")
-    with open(path, "wb") as file:
+    with open(path, "wb") as file, ExitStack() as stack:
+        table = TableWriter(stack.enter_context(open(table_path(path), "wb"))) if header else None
         file.write(pack_header() if header else b"")
         for block in blocks:
             data = block.astype(dtype, copy=False).tobytes()
             file.write(data)
-            digest.update(data)
+            if table:
+                table.add(data)
+                digest.update(data)
             tokens += len(block)
     if header:
         _amend_header(
@@ -169,7 +174,16 @@ def write_tokens(
             eot_id=tokenizer.eot_id,
             tokenizer=tokenizer.name.encode("ascii", "replace").decode()[-200:],
             tokenizer_signature=tokenizer.signature,
+            checksum=finish_table(path, HEADER_BYTES),
         )
+
+
+def _source_of(path: Path) -> str | None:
+    """The digest of the data and settings that `prepare_folder` made this file from; None for any other file."""
+    try:
+        return TokenFile.open(path).header.get("source")
+    except UserError:
+        return None
 
 
 def _dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
@@ -201,7 +215,7 @@ def _require_tokens(path: Path, name: str) -> None:
 
 
 def _move_tail(source: Path, target: Path, fraction: float, tokenizer: Tokenizer) -> None:
-    """A stream's length is known only at its end, so the held-out share is cut off afterwards."""
+    """Moves the last `fraction` of `source` to `target`. The split point is unknown until all text is tokenized."""
     whole = TokenFile.open(source)
     kept = int(whole.tokens * (1 - fraction))
     if not 0 < kept < whole.tokens:
@@ -210,4 +224,4 @@ def _move_tail(source: Path, target: Path, fraction: float, tokenizer: Tokenizer
     write_tokens(target, (whole.read([(start, start + _COPY_TOKENS)])[0] for start in starts), tokenizer)
     _amend_header(target, source=whole.header["source"])
     os.truncate(source, HEADER_BYTES + kept * whole.dtype.itemsize)
-    _amend_header(source, tokens=kept)
+    _amend_header(source, tokens=kept, checksum=finish_table(source, HEADER_BYTES))

@@ -72,9 +72,15 @@ def test_a_list_of_messages_as_pandas_writes_it_is_that_list(tmp_path, through_a
     rows = [{"messages": MESSAGES, "prompt": MESSAGES, "answer": "[{'name': 'Bob', 'role': 'CEO'}]"}]
     frame = pyarrow.Table.from_pylist(rows).to_pandas() if through_arrow else pandas.DataFrame(rows)
     (row,) = read(tmp_path, "a.csv", frame.to_csv())
-    assert json.loads(row["messages"]) == json.loads(row["prompt"]) == MESSAGES
+    assert json.loads(row["messages"]) == row["prompt"] == MESSAGES
     assert row["answer"] == rows[0]["answer"]
     assert [piece.text for piece in corpora_of(tmp_path / "a.csv", "prompt")[0].pieces()] == [str(frame.prompt[0])]
+
+
+def test_a_list_of_messages_as_json_is_that_list_and_other_json_is_text(tmp_path):
+    text, answer = io.StringIO(), '[{"name": "Bob", "role": "CEO"}]'
+    csv.writer(text).writerows([("prompt", "completion"), (json.dumps(MESSAGES, indent=1), answer)])
+    assert read(tmp_path, "a.csv", text.getvalue()) == [{"prompt": MESSAGES, "completion": answer}]
 
 
 def test_code_in_a_cell_stays_text(tmp_path):
