@@ -1,6 +1,7 @@
-"""Print a checkpoint's loss, perplexity and token count over the consecutive rows of a file, as one line of JSON.
+"""Print a checkpoint's loss, perplexity and token count as one line of JSON: on a file, or on its run's held-out data.
 
-Each rank holds the whole model, whatever layout wrote the checkpoint.
+The tokens are cut into consecutive rows of --seq_len, and every row is scored once. Each rank loads the whole model,
+whichever parallel layout wrote the checkpoint.
 """
 
 import json
@@ -9,54 +10,62 @@ import torch
 from pydantic import PositiveInt
 
 from libs.data import Batching, TokenData
-from libs.kernels import Kernels
 from libs.parallel import Mesh, allocate, fill
-from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main, mean_loss, open_checkpoint, perplexity
+from libs.training import (
+    ComputeFlags,
+    ComputeType,
+    held_out_batches,
+    main,
+    mean_loss,
+    open_checkpoint,
+    perplexity,
+)
 from model import Llama
 from source import Source
 
 
-class EvaluateFlags(Flags):
+class EvaluateFlags(ComputeFlags):
     checkpoint: str
-    """A run's folder, for its newest checkpoint, or one of its checkpoints/step-N."""
-    dev_path: str
-    """Text, records or token files."""
+    """One of a run's checkpoints/step-N, or the run's folder for its newest checkpoint."""
+    dev_path: str | None = None
+    """The data: text, JSON records or token files. The default is the run's validation data."""
     seq_len: PositiveInt | None = None
-    """Tokens in a row; by default the run's."""
+    """The number of tokens in a row. The default is the run's value."""
     micro_batch_size: PositiveInt | None = None
-    """Rows in a forward pass; by default the run's."""
+    """The number of rows in one forward pass. The default is the run's value."""
     text_column: str | None = None
-    """The field of a record that holds its text; by default the run's."""
+    """The key that holds the text in a JSON record. The default is the run's value."""
     skip_bad_records: bool = False
-    """Count unreadable records and go on, instead of refusing the file."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps."""
+    """Skip and count the records that cannot be read, instead of refusing the file."""
     dtype: ComputeType = "float32"
-    """The compute type."""
-    kernels: KernelChoice = "auto"
-    """Triton kernels or PyTorch."""
     model_name: str | None = None
-    """Where the run's --model_name is, if it has moved."""
+    """The model that the run's --model_name named, if it is no longer where it was during training."""
     trust_remote_code: bool = False
-    """Let a tokenizer that comes with Python code run it."""
+    """Allow a transformers tokenizer to run the Python code that comes with it."""
+
+    def unused(self) -> dict[str, str]:
+        names = () if self.dev_path else ("text_column", "skip_bad_records")
+        return dict.fromkeys(names, "without --dev_path, the run's data is read as it was in training")
 
 
 def evaluate(flags: EvaluateFlags) -> None:
     mesh, checkpoint = Mesh.from_env(flags.device), open_checkpoint(flags.checkpoint)
-    source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude={"checkpoint", "device"}))
-    settings, dtype, weights = source.settings, choose_dtype(flags.dtype, mesh.device), checkpoint.weights()
-    options = settings.model_dump(include={"text_column", "skip_bad_records"})
-    data = TokenData(
-        flags.dev_path, flags.dev_path, tokenizer=source.tokenizer, vocab_size=source.config.vocab_size, **options
-    )
+    kept = {"checkpoint", "device"} if flags.dev_path else {"checkpoint", "device", "skip_bad_records"}
+    source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude=kept))  # Flags replace the run's settings.
+    settings, dtype, weights = source.settings, flags.dtype_on(mesh.device), checkpoint.weights()
+
+    # With a --dev_path, given now or to the run, the training data is not needed.
+    paths = settings.dev_path or settings.train_path, settings.dev_path
+    options = settings.model_dump(include={"text_column", "skip_bad_records", "val_fraction"})
+    with mesh.main_first():
+        data = TokenData(*paths, tokenizer=source.tokenizer, vocab_size=source.config.vocab_size, **options)
     rows = settings.micro_batch_size
-    _, batches = data.batches(
-        Batching(rows * mesh.dp.size, rows, settings.seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size)
-    )
+    batching = Batching(rows * mesh.dp.size, rows, settings.seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size)
+    batches = data.batches(batching)[1] if settings.dev_path else held_out_batches(checkpoint.run_dir, data, batching)
     assert batches is not None
 
     with torch.device("meta"):
-        model = Llama(source.config, Kernels(flags.kernels, mesh.device), dtype)
+        model = Llama(source.config, flags.kernels_on(mesh.device), dtype)
     allocate(model, mesh.device)
     fill(model, lambda name, slices: weights[name])
     loss, tokens = mean_loss(model.eval(), batches, mesh, dtype)

@@ -1,48 +1,42 @@
 """Continue a prompt with a trained model: a run's folder, one of its checkpoints, or a CS336 or LightGPT file."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
-from torch import Tensor
 
 from libs.data import Tokenizer
-from libs.errors import UserError
-from libs.kernels import Kernels
+from libs.errors import UserError, printable
+from libs.generation import sample_token
 from libs.parallel import choose_device
-from libs.training import ComputeType, Flags, KernelChoice, choose_dtype, main
+from libs.training import ComputeFlags, main
 from model import GPT, KVCache
 from storage import open_model
 
 
-class SampleFlags(Flags):
+class SampleFlags(ComputeFlags):
     checkpoint: str
     """A run's folder, one of its checkpoints/step-N, or a CS336 or LightGPT checkpoint."""
     prompt: str | None = None
-    """The text to continue; by default a new line."""
+    """The text to continue. The default is a single newline."""
     prompt_ids: list[NonNegativeInt] | None = None
-    """The prompt as token ids, for a model with no tokenizer. Ids are then printed too."""
+    """The prompt as token ids, such as 1,2,3, for a model that has no tokenizer. The output is then token ids too."""
     tokenizer: str | None = None
-    """By default the model's own."""
+    """The tokenizer to use. The default is the one that the model was trained with."""
     max_new_tokens: PositiveInt = 256
-    """The sample ends sooner at the end-of-text token."""
+    """The most tokens to generate. Generation also stops at the end-of-text token."""
     temperature: NonNegativeFloat = 0.8
-    """0 always takes the likeliest token."""
+    """The sampling temperature. With 0, the most likely token is always chosen."""
     top_k: NonNegativeInt = 0
-    """Draw from this many of the likeliest tokens; 0 is all."""
+    """Sample only from this many of the most likely tokens. 0 means no limit."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Draw from the fewest tokens whose probabilities add up to this."""
+    """Sample only from the most likely tokens whose probabilities add up to this value."""
     seed: NonNegativeInt = 0
-    """The same seed gives the same sample."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps."""
-    dtype: ComputeType = "auto"
-    """The compute type."""
-    kernels: KernelChoice = "auto"
-    """Triton kernels or PyTorch."""
+    """The random seed. The same seed gives the same sample."""
     trust_remote_code: bool = False
-    """Let a transformers tokenizer run its own code."""
+    """Allow a transformers tokenizer to run the Python code that comes with it."""
 
     alternatives = ((("prompt",), ("prompt_ids",)),)
 
@@ -50,7 +44,7 @@ class SampleFlags(Flags):
 def sample(flags: SampleFlags) -> None:
     device = choose_device(flags.device)
     stored = open_model(flags.checkpoint)
-    model = stored.build(Kernels(flags.kernels, device), choose_dtype(flags.dtype, device))
+    model = stored.build(flags.kernels_on(device), flags.dtype_on(device))
     tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
     options = flags.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p", "seed"})
     if flags.prompt_ids:
@@ -60,13 +54,14 @@ def sample(flags: SampleFlags) -> None:
             )
         print(*flags.prompt_ids, *generate(model, flags.prompt_ids, tokenizer, **options))
     elif tokenizer:
-        print(sample_text(model, tokenizer, "\n" if flags.prompt is None else flags.prompt, **options))
+        text = sample_text(model, tokenizer, "\n" if flags.prompt is None else flags.prompt, **options)
+        print(printable(text) if sys.stdout.isatty() else text)  # A file gets exactly what the model wrote.
     else:
         raise UserError(f"{flags.checkpoint} has no tokenizer. Give --tokenizer, or the prompt as --prompt_ids 1,2,3.")
 
 
 def sample_text(model: GPT, tokenizer: Tokenizer, prompt: str, **options: Any) -> str:
-    """The prompt and what the model makes of it. An empty prompt starts a new document."""
+    """The prompt followed by the model's continuation. An empty prompt starts a new document."""
     prompt_ids = tokenizer.encode(prompt)
     return tokenizer.decode([*prompt_ids, *generate(model, prompt_ids or [tokenizer.eot_id], tokenizer, **options)])
 
@@ -83,35 +78,24 @@ def generate(
     top_p: float = 1.0,
     seed: int = 0,
 ) -> Iterator[int]:
-    """New ids, one at a time, up to the end-of-text token."""
+    """Yield new token ids until the end-of-text token, which is not yielded."""
     config, device = model.config, model.kernels.device
     generator = torch.Generator().manual_seed(seed)
     ids = list(prompt_ids)
     caches: list[KVCache] = []
     for _ in range(max_new_tokens):
-        # The cache serves until the context is full. From then on the window slides, which changes every key.
+        # Once the context is full, the window slides. That changes every key and value, so the cache is rebuilt.
         cached = bool(caches) and len(ids) <= config.seq_len
         caches = caches if cached else [[] for _ in model.blocks]
         window = torch.tensor([ids[-1:] if cached else ids[-config.seq_len :]], device=device)
         with torch.autocast(device.type, model.dtype, enabled=model.dtype != torch.float32):
             logits = model(window, caches=caches)[0, -1].float().cpu()
-        if tokenizer:  # A padded vocabulary, and some encodings, have ids that stand for nothing.
+        if tokenizer:  # A padded vocabulary, and some encodings, have ids that belong to no token.
             logits[tokenizer.vocab_size :] = logits[list(tokenizer.unassigned_ids)] = -torch.inf
-        ids.append(draw(logits, temperature, top_k, top_p, generator))
+        ids.append(sample_token(logits, temperature, top_k or config.vocab_size, top_p, generator))
         if tokenizer and ids[-1] == tokenizer.eot_id:
             return
         yield ids[-1]
-
-
-def draw(logits: Tensor, temperature: float, top_k: int, top_p: float, generator: torch.Generator) -> int:
-    """logits: [vocab]."""
-    if temperature == 0:
-        return int(logits.argmax())
-    scaled, ids = ((logits - logits.max()) / temperature).topk(min(top_k or len(logits), len(logits)))
-    probabilities = scaled.softmax(0)
-    if top_p < 1:
-        probabilities[probabilities.cumsum(0) - probabilities >= top_p] = 0
-    return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
 if __name__ == "__main__":
