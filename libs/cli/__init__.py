@@ -1,4 +1,4 @@
-"""The `ladle` command: list, run, new, doctor and report."""
+"""The `ladle` command: list, run, chat, export, new, doctor and report."""
 
 from libs.cli.commands import main
 

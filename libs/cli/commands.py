@@ -1,4 +1,8 @@
-"""The command line of `ladle`. Nothing here imports torch, so `ladle run` adds next to nothing to a script's start."""
+"""The `ladle` command's arguments and subcommands.
+
+This file does not import torch, which takes seconds. Each subcommand imports what it needs, so `ladle run` starts a
+script almost at once.
+"""
 
 import argparse
 import os
@@ -13,20 +17,22 @@ from typing import NoReturn
 
 from libs.cli.launch import launch
 from libs.cli.recipes import copy_recipe, find_recipe, named_recipes
-from libs.errors import UserError
+from libs.errors import UserError, error_report, printable
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Do what the words after `ladle` say. A fault that the user can fix exits with 2."""
+    """Run the subcommand in `argv`. For a problem that the user can fix, print one message and exit with status 2."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["run"]:
             _run(words[1:])
+        if words[:1] in (["chat"], ["export"]):
+            return _chat_or_export(words[0], words[1:])
         options = vars(_parser().parse_args(words or ["--help"]))
         options.pop("command")(**options)
     except UserError as error:
         _fail(f"error: {error}", 2)
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+    except BrokenPipeError:  # The output was piped into a program such as `head`, which has exited.
         os._exit(128 + signal.SIGPIPE)
     except OSError as error:
         _fail(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}", 2)
@@ -35,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
+    print(error_report(message), file=sys.stderr)
     raise SystemExit(status)
 
 
@@ -46,6 +52,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="ladle", description="Language-model training recipes, short enough to copy.")
+    parser.epilog = "Errors are shortened to one message. To see the traceback too, set LADLE_TRACEBACK=1."
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, about: str) -> argparse.ArgumentParser:
@@ -57,28 +64,34 @@ def _parser() -> argparse.ArgumentParser:
     run.usage = "ladle run RECIPE [SCRIPT] [--nproc N] [--flag value ...]"
     run.epilog = "All other flags go to the script. `ladle run RECIPE [SCRIPT] --help` lists them."
     run.add_argument("RECIPE", help="a name from `ladle list`, or a folder with a train.py")
-    run.add_argument("SCRIPT", help="such as evaluate or export (default: train)")
-    run.add_argument("--nproc", metavar="N", help="ranks on this machine; more than 1 starts torchrun (default: 1)")
+    run.add_argument("SCRIPT", help="a script of the recipe, such as evaluate (default: train)")
+    run.add_argument("--nproc", metavar="N", help="how many processes to run, usually one per GPU (default: 1)")
 
-    new = add("new", "Copy a recipe, to change it.")
+    # Listed here for `ladle --help` only. These two parse their own flags, as a recipe's scripts do.
+    add("chat", "Talk to a fine-tuned model, an adapter or any transformers model.")
+    add("export", "Write a run as a transformers model or a peft adapter, and optionally upload it to the Hub.")
+
+    new = add("new", "Copy a recipe into a folder of your own, so that you can change it.")
     new.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
-    new.add_argument("--template", metavar="NAME", default="pretrain_gpt", help="a recipe (default: %(default)s)")
+    new.add_argument("--template", metavar="NAME", default="pretrain_gpt", help="the recipe (default: %(default)s)")
     new.set_defaults(command=_new)
 
-    doctor = add("doctor", "Say what this machine will do, and check each kernel on it.")
+    doctor = add("doctor", "Check this machine and its kernels, or check stored files for damage.")
+    about_paths = "a run's folder, a checkpoint, or a token file or folder, to compare with its checksums"
+    doctor.add_argument("paths", metavar="RUN_OR_TOKEN_FILE", type=Path, nargs="*", help=about_paths)
     doctor.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: %(default)s)")
     doctor.set_defaults(command=_doctor)
 
     report = add("report", "Plot runs side by side, as an HTML page and a PNG.")
     report.add_argument("folders", metavar="RUN_DIR", type=Path, nargs="+", help="a run, or a folder of runs")
-    about_output = "the page; the PNG goes beside it (default: %(default)s)"
+    about_output = "the HTML file to write; the PNG is written beside it (default: %(default)s)"
     report.add_argument("--output", metavar="FILE", type=Path, default=Path("report.html"), help=about_output)
     report.set_defaults(command=_report)
     return parser
 
 
 def _run(words: list[str]) -> NoReturn:
-    """Read by hand, since all but the recipe, the script and --nproc must reach the script as they were typed."""
+    """`ladle run`. It does not use argparse, because all flags except --nproc must reach the script unchanged."""
     nproc, rest, remaining = "1", [], iter(words)
     for word in remaining:
         name, equals, value = word.partition("=")
@@ -97,6 +110,16 @@ def _run(words: list[str]) -> NoReturn:
     launch(recipe.script(script), rest, int(nproc))
 
 
+def _chat_or_export(command: str, flags: list[str]) -> None:
+    from libs.finetuning import ExportFlags, TalkFlags, run_chat, run_export
+    from libs.training import main as run_script
+
+    if command == "chat":
+        run_script(run_chat, TalkFlags, flags, name="ladle chat")
+    else:
+        run_script(run_export, ExportFlags, flags, name="ladle export")
+
+
 def _list() -> None:
     width = min(shutil.get_terminal_size().columns, 110)
     for name, recipe in named_recipes().items():
@@ -104,7 +127,7 @@ def _list() -> None:
         presets, scripts = ", ".join(recipe.presets) or "none", ", ".join(recipe.scripts)
         for label, text in {"  ": recipe.summary, "  presets: ": presets, "  scripts: ": scripts}.items():
             for line in textwrap.wrap(text, width, initial_indent=label, subsequent_indent=" " * len(label)):
-                print(line)
+                print(printable(line))
         print()
     print("ladle run RECIPE [SCRIPT] [--config PRESET] [--help]")
 
@@ -115,10 +138,18 @@ def _new(folder: Path, template: str) -> None:
     print(f"Copied {recipe.folder.name} to {folder}. To train it: ladle run {shlex.quote(str(folder))}")
 
 
-def _doctor(device: str) -> None:
-    from libs.cli.doctor import examine
+def _doctor(paths: list[Path], device: str) -> None:
+    if paths and device != "auto":
+        raise UserError("--device would have no effect: checking stored files uses no device.")
+    if paths:
+        from libs.cli.verify import verify_paths
 
-    if not examine(device):
+        passed = verify_paths([path.expanduser() for path in paths])
+    else:
+        from libs.cli.doctor import examine
+
+        passed = examine(device)
+    if not passed:
         raise SystemExit(1)
 
 

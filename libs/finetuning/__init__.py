@@ -1,8 +1,25 @@
 """What every fine-tuning recipe needs: flags for the model, LoRA and sharding; loading; the engine; exporting."""
 
 from libs.finetuning.engine import build_engine
+from libs.finetuning.evaluation import preview, reload_split
+from libs.finetuning.export import ExportFlags, run_export
 from libs.finetuning.frozen import load_frozen
+from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource
+from libs.finetuning.talk import TalkFlags, run_chat
 
-__all__ = ["FinetuneSettings", "ModelSource", "build_engine", "load_frozen"]
+__all__ = [
+    "ExportFlags",
+    "FinetuneSettings",
+    "ModelSource",
+    "TalkFlags",
+    "build_engine",
+    "load_frozen",
+    "max_positions",
+    "preview",
+    "reload_split",
+    "run_chat",
+    "run_export",
+    "warn_if_too_long",
+]

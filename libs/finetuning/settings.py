@@ -40,8 +40,8 @@ class FinetuneSettings(ChatTrainSettings):
     """The modules that get an adapter, such as q_proj,v_proj,lm_head. all-linear means every linear layer in the
     transformer blocks."""
     lora_adapter: str | None = None
-    """The folder of an existing LoRA adapter to train further. The adapter sets the rank, alpha, dropout and
-    targets."""
+    """An existing LoRA adapter to train further: its folder or its Hub name. The adapter sets the rank, alpha,
+    dropout and targets."""
 
     fsdp: str | None = "full_shard"
     """How FSDP2 shards the model over the ranks: full_shard, shard_grad_op, hybrid_shard or no_shard. With none, DDP
@@ -62,6 +62,7 @@ class FinetuneSettings(ChatTrainSettings):
         (("fsdp", "fsdp_wrap"), ("deepspeed_config",)),
         (("lora_rank", *_LORA_OPTIONS), ("lora_adapter",)),
     )
+    largest = ChatTrainSettings.largest | {"lora_rank": 2**16}
     free_on_resume = ChatTrainSettings.free_on_resume | {
         *("data_path", "trust_remote_code", "base_fingerprint"),
         *("fsdp", "fsdp_wrap", "deepspeed_config", "eval_micro_batch_size"),

@@ -1,7 +1,8 @@
 """Where a model's weights and tokenizer come from: a base model, plus a LoRA adapter or a checkpoint."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from libs.data import ChatData, ChatTemplate, read_template
 from libs.errors import UserError
+from libs.finetuning.other_runs import has_experts, refuse_other_recipe
+from libs.finetuning.positions import warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
 from libs.kernels import Kernels
 from libs.models import (
     Adapter,
     CausalLM,
+    MoeLM,
     Pretrained,
     add_lora,
     add_special_tokens,
@@ -24,7 +28,8 @@ from libs.models import (
     weight_reader,
 )
 from libs.parallel import Mesh, allocate, fill
-from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, zero_config
+from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model, zero_config
+from libs.training.checkpoints.buffers import persistent_buffers, read_buffers
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +52,15 @@ class ModelSource:
         """The folder that `open` found the trained model in, if it is a local one."""
         self.run_settings: dict[str, Any] = checkpoint.settings if checkpoint else {}
         """Every setting that the opened run stored, including its recipe's own. Empty if there was no run."""
-        self.adapter = Adapter(Path(settings.lora_adapter).expanduser()) if settings.lora_adapter else None
+        self.adapter = _open_adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
-        self.base = Pretrained(settings.base_model, settings.trust_remote_code, weights)
+        if weights:
+            verify_model(settings.base_model)
+        # A folder can hold both an adapter and the model that the adapter belongs on.
+        one_folder = self.adapter and self.adapter.folder.resolve() == Path(settings.base_model).expanduser().resolve()
+        self.base = Pretrained(
+            settings.base_model, settings.trust_remote_code, weights, ignore_adapter=bool(one_folder)
+        )
         if weights and (self.lora or settings.base_fingerprint):
             fingerprint = self.base.fingerprint()
             if settings.base_fingerprint not in (None, fingerprint):
@@ -105,11 +116,13 @@ class ModelSource:
 
         An unfinished run is opened at its newest checkpoint. Give `base_model` if the base model has moved.
         """
+        refuse_other_recipe(path)
         folder = Path(path).expanduser()
         # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
         given: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        is_model = (folder / "config.json").exists() or not folder.exists()
-        if not is_model and not Adapter.is_in(folder):
+        adapter = Adapter.find(path)  # First, because to transformers an adapter beside a config.json is an adapter.
+        is_model = adapter is None and ((folder / "config.json").exists() or not folder.exists())
+        if not (adapter or is_model):
             checkpoint = open_checkpoint(folder)
             if "lora_rank" not in checkpoint.settings:
                 raise UserError(f"{path} is a run of another recipe. Use that recipe's scripts.")
@@ -118,17 +131,25 @@ class ModelSource:
 
         if is_model and base_model:
             raise UserError(f"--base_model would have no effect: {path} is a whole model.")
-        given["base_model"] = path if is_model else base_model or Adapter(folder).base_name
+        given["base_model"] = (base_model or adapter.base_name) if adapter else path
         # The folder already holds the result of the flags below, so the files that they named are not needed.
-        given |= {"lora_adapter": None if is_model else str(folder), "lora_rank": 0}
+        given |= {"lora_adapter": str(adapter.folder) if adapter else None, "lora_rank": 0}
         given |= {"chat_template": None, "smart_embedding": False} | ({"base_fingerprint": None} if is_model else {})
         stored = read_run_file(folder)[0] if (folder / "run.yaml").exists() else {}
         source = cls(_settings_of(stored, given, path))
         source.run_dir, source.run_settings = folder if folder.exists() else None, stored
         return source
 
+    @property
+    def stop_token_ids(self) -> set[int]:
+        """The ids that end an answer: all that the model lists, the chat template's, and the tokenizer's end token."""
+        ids = {*self.base.stop_token_ids, *self.template.stop_token_ids, self.tokenizer.eos_token_id}
+        ids.update(self.adapter.stop_token_ids if self.adapter else ())
+        return {token for token in ids if token is not None}
+
     def build(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> tuple[CausalLM, WeightReader]:
         """The model on the meta device (shapes without memory), and a function that reads any slice of its weights."""
+        warn_if_too_long(self.base, seq_len)
         trust = self.settings.trust_remote_code
         model = CausalLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
         if self.lora:
@@ -137,12 +158,28 @@ class ModelSource:
         if self.checkpoint:
             trained = self.checkpoint.weights()
             names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+            # A changed recipe may have frozen some weights, which then come from the base model that it used.
+            if not self.lora and self.checkpoint.settings.get("base_model") == self.settings.base_model:
+                names &= trained.keys()
             if differing := names.symmetric_difference(trained):
-                raise UserError(f"{self.checkpoint.path} was not trained from {self.base.name}: see {min(differing)}.")
-        return model, weight_reader(model, self.base, self.settings.seed, new_tokens=self.new_tokens, trained=trained)
+                raise UserError(
+                    f"{self.checkpoint.path} was not trained from {self.base.name}: only one of them has the weight "
+                    f"{min(differing)}. Check --base_model. If the recipe changed the model, use that recipe's code."
+                )
+        read = weight_reader(model, self.base, self.settings.seed, new_tokens=self.new_tokens, trained=trained)
+        buffers = persistent_buffers(model)
+        for name, value in read_buffers(self.checkpoint.path).items() if self.checkpoint else ():
+            if name in buffers:
+                buffers[name].copy_(value)
+        return model, read
 
     def load(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
         """The whole model on `kernels.device`, frozen and in evaluation mode."""
+        if has_experts(self.base.config) and not (self.lora or self.checkpoint):
+            warn_if_too_long(self.base, seq_len)
+            mixture = MoeLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len)
+            mixture.load(self.base, kernels.device)
+            return mixture.eval()
         model, read = self.build(kernels, dtype, seq_len)
         model.requires_grad_(False).cast_frozen()
         allocate(model, kernels.device)
@@ -152,10 +189,12 @@ class ModelSource:
     def check_tokens(self, model: CausalLM, data: ChatData) -> None:
         """Raise a `UserError` if `data` uses tokens that `model` cannot learn.
 
-        For example, LoRA leaves the embedding frozen, so it cannot teach a base model the chat template's markers.
+        A token may have no row in the embedding. Or LoRA may leave frozen the rows of chat template markers that a base
+        model has never seen.
         """
         token_ids, stop = data.template_token_ids, data.stop_token_id
         require_trained_tokens(model, self.base, self.tokenizer, token_ids, stop, self.new_tokens)
+        data.require_vocabulary(model.config.vocab_size, "Pass --smart_embedding to give it a row.")
 
     def export(
         self,
@@ -164,17 +203,36 @@ class ModelSource:
         folder: Path,
         mesh: Mesh | None = None,
         *,
-        stop_token_id: int | None,
+        stop_token_ids: Sequence[int],
         dtype: str | None = None,
         merge: bool = False,
     ) -> None:
         """Write the trained `weights` to `folder`, as a transformers model or a peft adapter. Every rank must call it.
 
-        `stop_token_id` is the token that training taught the model to end with. `merge` folds an adapter into the base.
+        `stop_token_ids` are the tokens that training taught the model to end with, as `ChatData.stop_token_ids` gives
+        them. `merge` folds an adapter into the base model.
         """
-        options = {"tokenizer": self.tokenizer, "stop_token_id": stop_token_id, "new_tokens": self.new_tokens}
+        options = {"tokenizer": self.tokenizer, "stop_token_id": stop_token_ids, "new_tokens": self.new_tokens}
         export_dtype = getattr(torch, dtype) if dtype else None
+        if self.run_settings:  # For the model card. During training, the export finds the run by itself.
+            options |= {"run_dir": self.run_dir, "step": self.checkpoint.step if self.checkpoint else None}
+        if not self.lora:
+            weights = chain(weights, self._changed_buffers(model))
         export_trained(model, self.base, weights, folder, mesh, dtype=export_dtype, merge=merge, **options)
+
+    def _changed_buffers(self, model: CausalLM) -> Iterator[tuple[str, Tensor]]:
+        """The buffers that the base model stores and that training has changed, such as running statistics."""
+        for name, buffer in persistent_buffers(model).items():
+            stored = self.base.stored_as(name)
+            if stored and not torch.equal(buffer.cpu(), self.base.read(stored[0]).to(buffer.dtype)):
+                yield name, buffer
+
+
+def _open_adapter(name: str) -> Adapter:
+    verify_model(name)
+    if adapter := Adapter.find(name):
+        return adapter
+    raise UserError(f"--lora_adapter {name} is not a LoRA adapter: it has no adapter_config.json.")
 
 
 def _check_deepspeed_file(file: str, settings: FinetuneSettings, mesh: Mesh) -> None:
@@ -194,6 +252,8 @@ def _settings_of(stored: dict[str, Any], given: dict[str, Any], path: str) -> Fi
     """
     only_for_training = TrainSettings.model_fields.keys() - {"seq_len", "seed", "dev_path"}
     wanted = FinetuneSettings.model_fields.keys() - only_for_training - {"fsdp", "fsdp_wrap", "deepspeed_config"}
+    if stored:  # Ladle 0.1 did not store data_version, and chose the held-out examples in another way.
+        stored = {"data_version": 1} | stored
     try:
         return FinetuneSettings(**{name: stored[name] for name in wanted & stored.keys()} | given)
     except pydantic.ValidationError as error:

@@ -1,6 +1,6 @@
-"""Generating text: the decoding loop, choosing the next token, and knowing when to stop."""
+"""Generating text: the decoding loop, and choosing the next token."""
 
-from libs.generation.decoding import generate, stop_token_ids
+from libs.generation.decoding import generate
 from libs.generation.sampling import sample_token
 
-__all__ = ["generate", "sample_token", "stop_token_ids"]
+__all__ = ["generate", "sample_token"]

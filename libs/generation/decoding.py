@@ -1,15 +1,12 @@
 """Generating one sequence from a transformers model, also while it is being trained and is sharded over ranks."""
 
 from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from libs.data import Branch, Forest, read_json
-from libs.errors import UserError
+from libs.data import Branch, Forest
 from libs.generation.sampling import sample_token
 from libs.models.causal_lm import CausalLM
 from libs.models.layers import KeyValueCache
@@ -43,22 +40,6 @@ def generate(
             return
         yield token
         ids = [token]
-
-
-def stop_token_ids(folder: Path, tokenizer: Any) -> set[int]:
-    """The ids that end an answer of the model in `folder`: all that it lists, and the tokenizer's end token.
-
-    As in transformers, the list is `eos_token_id` in generation_config.json, or else in config.json.
-    """
-    ids = [tokenizer.eos_token_id]
-    for file in (folder / "generation_config.json", folder / "config.json"):
-        config = read_json(file) if file.is_file() else {}
-        if not isinstance(config, dict):
-            raise UserError(f"{file} should hold one JSON object. Fetch or copy it again.")
-        if (listed := config.get("eos_token_id")) is not None:
-            ids += listed if isinstance(listed, list) else [listed]
-            break
-    return {token for token in ids if token is not None}
 
 
 @torch.no_grad()

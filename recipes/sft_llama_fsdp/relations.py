@@ -1,8 +1,13 @@
-"""Relation extraction: OpenNRE records as prompts and answers, and micro-F1 over the predictions.
+"""Relation extraction: turning OpenNRE records into prompts and answers, and scoring predictions with micro-F1.
 
-A record is {"text", "relation", "h": {"name", "pos"}, "t": {...}} with character spans, or has "token", a list
-of words, with word spans. The prompts are the files in prompts/. Whatever comes before a prompt's sentence is
-the same in every example, and so is computed once per row: listing the relations there costs almost nothing.
+A record names two entities in a sentence, the head "h" and the tail "t", and the relation between them:
+
+    {"text": "Ann lives in Oslo", "h": {"pos": [0, 3]}, "t": {"pos": [13, 17]}, "relation": "lives_in"}
+
+"pos" counts characters. A record may have "token", a list of words, in place of "text", and then "pos" counts words.
+
+The prompts are the files in prompts/. The text before the sentence is the same in every example, and packed examples
+share such a prefix. So listing all the relations there costs almost no compute.
 """
 
 import json
@@ -44,21 +49,21 @@ _RECORDS_SNIFFED = 10
 
 @dataclass(frozen=True)
 class RelationTask:
-    """The converter that ChatData takes. Records of other kinds pass through, so they can be mixed in."""
+    """Turns a relation record into a prompt and an answer, as `ChatData`'s `convert`. Other records stay unchanged."""
 
     prompt: str
     labels: tuple[str, ...]
 
     @classmethod
-    def of(cls, data_path: str | None, prompt: str = "listed") -> "RelationTask | None":
-        """The task with the relations that `data_path` uses; None if it has no relation file."""
-        files = [file for source in parse_sources(data_path) for file in source.files] if data_path else []
-        files = [file for file in files if _holds_relations(file)]
+    def of(cls, data_path: str | None, prompt: str = "listed", split: str = "train") -> "RelationTask | None":
+        """The task whose labels are the relations in `data_path`, or None if no file there has relation records."""
+        sources = parse_sources(data_path, split=split, log=False) if data_path else []
+        files = [file for source in sources for file in source.files if _holds_relations(file)]
         return cls(_read_prompt(prompt), _labels_in(files)) if files else None
 
     @classmethod
     def load(cls, folder: str | Path) -> "RelationTask | None":
-        """The task that `save` left in a run's folder, so that evaluation asks as training did."""
+        """The task that `save` left in a run's folder, so that evaluation uses the prompt that training used."""
         path = Path(folder, SAVED_NAME)
         if not path.is_file():
             return None
@@ -83,7 +88,7 @@ class RelationTask:
             "head": head,
             "tail": tail,
         }
-        # One pass, so that braces in the sentence stay text.
+        # Replace all placeholders in one pass, so that braces in the sentence are not taken for placeholders.
         prompt = _PLACEHOLDER.sub(lambda match: values[match[1]], self.prompt)
         return {"prompt": prompt, "completion": label, "label": label}
 
@@ -132,7 +137,7 @@ def _figures(correct: int, predicted: int, gold: int) -> dict[str, float]:
 
 
 def _is_relation(fields: dict[str, Any]) -> bool:
-    """Two keys of three, so that a record that lacks one is refused, and not trained on as plain text."""
+    """Two of the three keys are enough. A record that lacks one is then refused, and not trained as plain text."""
     return len(fields.keys() & {"relation", "h", "t"}) >= 2
 
 
@@ -145,7 +150,7 @@ def _labels_in(files: list[Path]) -> tuple[str, ...]:
     def build(folder: Path) -> None:
         labels = set()
         for record in read_records(files, BadRecords(skip=True)):
-            with suppress(RecordError):  # Tokenizing reports it, with its line.
+            with suppress(RecordError):  # The bad record is reported, with its line, when it is tokenized.
                 labels.add(relation_of(record.data))
         (folder / "labels.json").write_text(json.dumps(sorted(labels)))
 
@@ -167,7 +172,7 @@ def _read_prompt(name: str) -> str:
 
 
 def _sentence(fields: dict[str, Any]) -> tuple[str, list[int] | None]:
-    """The sentence and, if spans count words, the character at which each word starts, and one more."""
+    """The sentence. For a list of words, also the character offset of each word and of the position after the last."""
     if isinstance(fields.get("text"), str):
         return fields["text"], None
     words = fields.get("token")
@@ -193,7 +198,7 @@ def _entity(fields: dict[str, Any], key: str, sentence: str, offsets: list[int] 
 
 
 def _bracketed(sentence: str, spans: set[tuple[int, int]]) -> str:
-    # From the end, so that earlier offsets hold. Where two spans touch, "]" ends up before "[".
+    # Insert from the end, so that earlier offsets stay valid. Where two spans touch, "]" comes before "[".
     marks = [(start, 1, "[") for start, _ in spans] + [(stop, 0, "]") for _, stop in spans]
     for at, _, mark in sorted(marks, reverse=True):
         sentence = sentence[:at] + mark + sentence[at:]

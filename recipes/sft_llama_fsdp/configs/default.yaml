@@ -1,5 +1,5 @@
-# SmolLM2-135M-Instruct on a laptop. With no --data_path it learns, for 20 steps, to write a function's docstring;
-# with one, it trains for an epoch. For a model of billions of parameters, start from llama3_8b instead.
+# SmolLM2-135M-Instruct on a laptop. With --data_path, it trains for one epoch. Without, it trains for 20 steps to
+# write docstrings for Python functions. For a model with billions of parameters, start from llama3_8b instead.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 2048
 val_set_size: 0.03

@@ -1,4 +1,4 @@
-# FSDP2 over several nodes: sharded inside each, replicated between them.
+# FSDP2 over several nodes: the model is sharded within each node, and replicated across nodes.
 fsdp: hybrid_shard
 seq_len: 2048
 global_batch_size: 64

@@ -1,4 +1,4 @@
-# FSDP2 with the shards, and the optimizer's step, on the CPU: for a model that the GPUs cannot hold.
+# FSDP2 with the weights and the optimizer state in CPU memory, for a model that does not fit on the GPUs.
 fsdp: full_shard offload
 seq_len: 2048
 global_batch_size: 64

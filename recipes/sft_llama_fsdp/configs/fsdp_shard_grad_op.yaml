@@ -1,4 +1,4 @@
-# FSDP2 with less traffic: the weights are gathered once a step, and stay whole until its end.
+# FSDP2 with less communication: the weights are gathered once per step, and stay gathered until the step ends.
 fsdp: shard_grad_op
 seq_len: 2048
 global_batch_size: 64

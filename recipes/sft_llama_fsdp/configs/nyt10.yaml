@@ -1,4 +1,4 @@
-# The NYT10 fine-tuning script's flags and defaults. Those that need translating are in config.py.
+# The NYT10 fine-tuning script's flags and defaults. The flags that need translating are in original_flags.py.
 original_flags: nyt10
 seed: 15
 seq_len: 2048

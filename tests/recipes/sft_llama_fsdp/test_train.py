@@ -45,8 +45,8 @@ def test_the_default_preset_learns_the_builtin_task_and_shows_an_answer_before_a
     assert log.startswith("kernels:") and "Sharing prefixes saves" in log
     assert log.index("Before training") < log.index("step 0  eval_loss") < log.index("After training")
     assert (tmp_path / "sample.txt").read_text().startswith("After training")
-    before = float(log.split("step 0  eval_loss ")[1].split()[0])
-    assert len(read_metrics(tmp_path)) == 20 and read_metrics(tmp_path, "eval_loss")[0] < before - 0.5
+    before, after = read_metrics(tmp_path, "eval_loss")
+    assert len(read_metrics(tmp_path)) == 20 and after < before - 0.5
     assert (tmp_path / "finished").exists()
 
 

@@ -1,0 +1,87 @@
+"""Write a run, a checkpoint or an adapter as a folder that transformers, peft and servers can load.
+
+A full fine-tune becomes a transformers model. A LoRA run becomes a peft adapter or, with --merge, a whole model. An
+ESFT run is always merged into its base model, because transformers cannot load an ESFT adapter.
+"""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from libs.errors import UserError
+from libs.finetuning.other_runs import is_expert_adapter, open_expert_adapter, refuse_other_recipe, run_folder_of
+from libs.finetuning.source import ModelSource
+from libs.kernels import Kernels
+from libs.models import HubRepository, export_model
+from libs.training import ExportType, Flags, list_checkpoints, new_folder, open_checkpoint
+
+logger = logging.getLogger(__name__)
+
+
+class ExportFlags(Flags):
+    checkpoint: str
+    """What to export: a run's folder, one of its checkpoints, an adapter, or a transformers model."""
+    output_dir: str
+    """The folder to write. It must be new or empty."""
+    merge: bool = False
+    """Fold the LoRA adapter into its base model and write the whole model, which loads without peft."""
+    export_dtype: ExportType | None = None
+    """The type to store the weights in. The default is the base model's type. An adapter is always float32."""
+    push_to_hub: str | None = None
+    """Also upload the folder to this Hugging Face Hub repository, such as your-name/my-model. A new repository is
+    private. Log in first, with `hf auth login`."""
+    base_model: str | None = None
+    """The base model of the checkpoint or adapter, if it is no longer where it was during training."""
+    trust_remote_code: bool = False
+    """Allow transformers to run the Python code that comes with the model."""
+
+
+def run_export(flags: ExportFlags, add_files: Callable[[ModelSource, Path], None] | None = None) -> None:
+    """What `ladle export` does. A recipe's `add_files(source, folder)` can put files of its own into the export."""
+    # Check the repository's name and the login first, so that a mistake does not cost a long export.
+    repository = HubRepository(flags.push_to_hub) if flags.push_to_hub else None
+    with new_folder(flags.output_dir) as folder:
+        if is_expert_adapter(flags.checkpoint):
+            _merge_experts(flags, folder)
+        else:
+            refuse_other_recipe(flags.checkpoint, flags.output_dir)
+            source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+            _write(source, flags, folder)
+            if add_files:
+                add_files(source, folder)
+    logger.info("Written to %s", flags.output_dir)
+    if repository:
+        repository.upload(Path(flags.output_dir).expanduser())
+
+
+def _write(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
+    if flags.merge and not source.lora:
+        raise UserError(f"--merge would have no effect: {flags.checkpoint} has no LoRA adapter.")
+    if flags.export_dtype and source.lora and not flags.merge:
+        raise UserError("--export_dtype would have no effect: an adapter is always float32. Add --merge.")
+    if not (source.checkpoint or source.lora):
+        _copy_model(source, flags, folder)
+        return
+    model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
+    weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
+    stops = source.template.stop_token_ids
+    source.export(model, weights, folder, stop_token_ids=stops, dtype=flags.export_dtype, merge=flags.merge)
+
+
+def _copy_model(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
+    """A whole model, which may be a finished run, already has its final tokenizer and configs."""
+    run_dir = source.run_dir if source.run_settings else None
+    # A finished run's model was rounded to its base model's type. The last checkpoint still has float32 weights.
+    checkpoint = open_checkpoint(run_dir) if run_dir and list_checkpoints(run_dir) else None
+    weights, step = (checkpoint.weights().items(), checkpoint.step) if checkpoint else ((), None)
+    dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
+    export_model(source.base, weights, folder, dtype=dtype, run_dir=run_dir, step=step)
+
+
+def _merge_experts(flags: ExportFlags, folder: Path) -> None:
+    adapter, base, step = open_expert_adapter(flags.checkpoint, flags.base_model)
+    logger.info("%s is an ESFT adapter. Merging it into %s.", flags.checkpoint, base.name)
+    dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
+    adapter.export(base, folder, dtype=dtype, run_dir=run_folder_of(flags.checkpoint), step=step)
