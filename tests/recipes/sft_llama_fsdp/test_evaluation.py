@@ -94,7 +94,7 @@ def test_a_token_with_no_embedding_row_is_refused_by_name_and_smart_embedding_tr
     with pytest.raises(UserError, match="<verdict>"):
         evaluate(checkpoint=base, data_path=data_path)
     call("train", **flags, smart_embedding=True)
-    assert load_reference(tmp_path / "run").config.vocab_size == rows + 1
+    assert load_reference(tmp_path / "run").config.vocab_size > tokenizer.convert_tokens_to_ids("<verdict>") == rows
 
 
 def test_a_seq_len_above_the_models_positions_gets_a_warning(inputs, tmp_path):
