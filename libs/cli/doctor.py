@@ -1,7 +1,7 @@
-"""`ladle doctor`: what this machine will do, found by trying it.
+"""`ladle doctor`: test this machine's devices, collectives and kernels by running them. verify.py checks stored files.
 
-The text is for pasting into a bug report, so it holds no host name, user name or path of its own. Each line is
-printed as soon as it is known: if a driver takes the process down, the last line shows where.
+The output is meant for pasting into a bug report, so it adds no host name, user name or path. Each line is printed as
+soon as it is known: if a GPU driver crashes the process, the last line shows which check did it.
 """
 
 import os
@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from libs.data.forest import Branch, Forest
+from libs.errors import printable
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
 from libs.kernels.cross_entropy import op as cross_entropy
@@ -46,7 +47,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TIMING_SECONDS = 0.1
 
 Check = tuple[str, Callable[[], str]]
-"""A name, and a function that says what it found or raises."""
+"""A check's name, and a function that returns what it found. The function raises an exception if the check fails."""
 
 
 def examine(device_name: str = "auto") -> bool:
@@ -68,7 +69,7 @@ def examine(device_name: str = "auto") -> bool:
                 print(check())
             except Exception as error:  # A compiler or a driver can fail in any way.
                 failures += 1
-                print(f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:400]}")
+                print(f"FAILED: {type(error).__name__}: {printable(' '.join(str(error).split()))[:400]}")
         print()
     print(f"{failures} check(s) failed." if failures else "Every check passed.")
     return not failures
@@ -150,7 +151,7 @@ def _matmul_speed(dtype: torch.dtype, device: torch.device) -> str:
         (matrix @ matrix.T)[0, 0].item()  # Reading a value waits for the device.
         return time.perf_counter() - start
 
-    times = [seconds()]  # The first pays for setting up.
+    times = [seconds()]  # The first call includes one-off setup time.
     while sum(times[1:]) < _TIMING_SECONDS:
         times.append(seconds())
     return f"{2 * size**3 / min(times) / 1e9:,.0f} GFLOP/s"
@@ -183,7 +184,7 @@ def _kernels(device: torch.device) -> Iterator[Check]:
 
 
 def _attention(dtype: torch.dtype, device: torch.device, share_prefixes: bool) -> str:
-    """On a GPU, a row without branches takes flash attention, and one with them FlexAttention."""
+    """On a GPU, plainly packed sequences use flash attention, and sequences that share a prefix use FlexAttention."""
     branches = [Branch(np.repeat([0, token], 100), np.ones(200, bool)) for token in (1, 2)]
     forest = Forest.of(branches, share_prefixes=share_prefixes).to(device)
     index = torch.arange(len(forest), device=device)

@@ -1,4 +1,4 @@
-"""A report's pictures: one SVG to a chart for the page, and the main ones together in a PNG."""
+"""The pictures of `ladle report`: an SVG of each chart for the page, and one PNG with the main charts."""
 
 import io
 import math
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from libs.cli.runs import Experts, RunRecord
+from libs.errors import printable
 from libs.models.esft.heat_map import heat_map_height, plot_scores
 
 
@@ -37,8 +38,12 @@ _OTHER_CHARTS = (
     Chart("mfu", "Model FLOPs utilisation", from_zero=True),
 )
 _NOT_CHARTED = ("tokens", "step_s")
+_CHARTS_IN_A_ROW = 3
+_MOST_EXTRA_CHARTS_IN_PNG = 9
+_LONGEST_TITLE = 36
+_LONGEST_STATUS = 70
 
-# Okabe and Ito's colours, which stay apart under colour blindness, less the yellow that white would swallow.
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Its yellow is left out: it is too faint on white.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 _DASHES = ("solid", "dashed", "dotted")
 _MOST_POINTS = 800
@@ -66,7 +71,7 @@ _STYLE: dict[Any, Any] = {
     "ytick.minor.size": 0,
     "figure.constrained_layout.w_pad": 0.08,
     "figure.constrained_layout.h_pad": 0.06,
-    "svg.hashsalt": "ladle",  # The same runs give the same page.
+    "svg.hashsalt": "ladle",  # Without this, an SVG has random ids, and the same runs give a different page.
 }
 
 
@@ -76,11 +81,18 @@ def line_style(index: int) -> tuple[str, str]:
 
 
 def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
-    """One for each metric that any of the runs logged, a recipe's own included."""
+    """A chart for each metric that any run logged: the losses, the other standard metrics, and a recipe's own."""
     logged = dict.fromkeys(metric for run in runs for metric in run.curves if metric not in _NOT_CHARTED)
     known = {chart.metric: chart for chart in (*_MAIN_CHARTS, *_OTHER_CHARTS)}
-    own = [Chart(metric, metric) for metric in logged if metric not in known]
-    return [chart for chart in known.values() if chart.metric in logged] + own
+    standard = [chart for chart in known.values() if chart.metric in logged]
+    # Each evaluation is already a mean over many batches, so its curve is not smoothed.
+    evaluated = {metric for run in runs for metric in run.evaluation_metrics}
+    own = [Chart(metric, _title(metric), smoothed=metric not in evaluated) for metric in logged if metric not in known]
+    per_file = [chart for chart in own if chart.metric.startswith("eval_loss/")]
+    # Sorted so that a term is followed by its evaluation: reward, eval_reward.
+    terms = sorted(set(own) - set(per_file), key=lambda chart: (chart.metric.removeprefix("eval_"), len(chart.metric)))
+    losses = [chart for chart in standard if chart.metric.endswith("loss")]
+    return [*losses, *per_file, *standard[len(losses) :], *terms]
 
 
 def chart_svg(chart: Chart, runs: Sequence[RunRecord]) -> bytes:
@@ -98,13 +110,18 @@ def heat_map_svg(experts: Experts) -> bytes:
 
 
 def overview_png(runs: Sequence[RunRecord]) -> bytes:
-    """A legend, the two losses above the three other main charts, and the first heat map."""
-    charts = [chart for chart in charts_of(runs) if chart in _MAIN_CHARTS]
-    losses = [chart for chart in charts if chart.metric.endswith("loss")]
-    rows = [row for row in (losses, charts[len(losses) :]) if row]
+    """From top to bottom: the legend, the losses, a recipe's own metrics, the other main charts, and one heat map."""
+    charts = charts_of(runs)
+    main = [chart for chart in charts if chart in _MAIN_CHARTS]
+    losses = [chart for chart in main if chart.metric.endswith("loss")]
+    own = [chart for chart in charts if chart not in (*_MAIN_CHARTS, *_OTHER_CHARTS)][:_MOST_EXTRA_CHARTS_IN_PNG]
+    width = 2 if len(own) == 4 else _CHARTS_IN_A_ROW  # Two rows of two, not three and one.
+    own_rows = [own[first : first + width] for first in range(0, len(own), width)]
+    rows = [row for row in (losses, *own_rows, main[len(losses) :]) if row]
+    labels = [f"{run.name} ({_shorten(run.status, _LONGEST_STATUS)})" for run in runs]
     name, experts = next(((run.name, run.experts) for run in runs if run.experts), ("", None))
-    columns = max(1, min(len(runs), 130 // (max(len(run.name) for run in runs) + 10)))
-    heights = [0.1 + 0.24 * math.ceil(len(runs) / columns), *[3.3, 2.4][: len(rows)]]
+    columns = max(1, min(len(runs), 130 // (max(map(len, labels)) + 10)))
+    heights = [0.1 + 0.24 * math.ceil(len(runs) / columns), *(3.3 if row is losses else 2.4 for row in rows)]
     heights += [heat_map_height(experts.scores, experts.function)] if experts else []
     with _styled():
         figure = Figure(figsize=(11, sum(heights)), layout="constrained")
@@ -112,7 +129,7 @@ def overview_png(runs: Sequence[RunRecord]) -> bytes:
         lines = [
             Line2D([], [], color=colour, ls=dashes, lw=2.5) for colour, dashes in map(line_style, range(len(runs)))
         ]
-        legend.legend(lines, [run.name for run in runs], loc="center", ncols=columns, frameon=False, fontsize=10)
+        legend.legend(lines, labels, loc="center", ncols=columns, frameon=False, fontsize=10)
         for band, row in zip(bands, rows, strict=False):
             for axes, chart in zip(band.subplots(1, len(row), squeeze=False)[0], row, strict=True):
                 _draw_chart(axes, chart, runs)
@@ -123,11 +140,20 @@ def overview_png(runs: Sequence[RunRecord]) -> bytes:
         return _encode(figure, "png", dpi=150)
 
 
+def _title(metric: str) -> str:
+    return f"Evaluation loss: {metric.removeprefix('eval_loss/')}" if metric.startswith("eval_loss/") else metric
+
+
+def _shorten(text: str, length: int) -> str:
+    text = printable(" ".join(text.split()))
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
 @contextmanager
 def _styled() -> Iterator[None]:
-    """Ladle's look, whatever the user's matplotlibrc says."""
+    """Apply Ladle's chart style, ignoring the user's matplotlibrc."""
     with style.context("default"), matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page has the names in the browser's fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The page shows names in the browser's fonts.
         yield
 
 
@@ -151,7 +177,7 @@ def _draw_chart(axes: Axes, chart: Chart, runs: Sequence[RunRecord]) -> None:
     every = np.concatenate([run.values(chart.metric) for run in runs])
     axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     logarithmic = not chart.from_zero and every.min() > 0 and every.max() > 10 * every.min()
-    if logarithmic:  # The first steps would otherwise flatten all the rest.
+    if logarithmic:  # On a linear scale, the large values of the first steps would flatten the rest of the curve.
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if every.max() < 1e3 * every.min() else (1,)))
         axes.yaxis.set_minor_locator(ticker.NullLocator())
@@ -162,7 +188,8 @@ def _draw_chart(axes: Axes, chart: Chart, runs: Sequence[RunRecord]) -> None:
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(_tick_label)
     axes.yaxis.set_major_formatter(_small_tick_label if 0 < every.max() < 1e-3 else _tick_label)
-    axes.set_title(chart.title + (" (log scale)" if logarithmic else ""), loc="left")
+    axes.set_title(_shorten(chart.title, _LONGEST_TITLE), loc="left")
+    axes.set_ylabel("log scale" if logarithmic else "")
     axes.set_xlabel("step")
 
 
@@ -178,7 +205,7 @@ def _small_tick_label(value: float, position: float) -> str:
 
 
 def moving_average(values: np.ndarray) -> np.ndarray:
-    """Centred, over about 3% of the run. It narrows at the start, where a loss falls fastest."""
+    """A centred average over about 3% of the run. The window is narrower at the start, where a loss falls fastest."""
     index = np.arange(len(values))
     reach = np.minimum(index // 4, max(1, len(values) // 60))
     start, stop = index - reach, np.minimum(index + reach + 1, len(values))
@@ -187,7 +214,7 @@ def moving_average(values: np.ndarray) -> np.ndarray:
 
 
 def thin_out(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Keep the ends, and each stretch's lowest and highest point, so that no spike is lost."""
+    """Reduce a long curve to its ends and the lowest and highest point of each short stretch, so that spikes stay."""
     if len(steps) <= _MOST_POINTS:
         return steps, values
     kept = {0, len(steps) - 1}

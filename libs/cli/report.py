@@ -1,6 +1,6 @@
 """`ladle report`: runs side by side, as one HTML page and a PNG.
 
-The page has no script and refers to no other file. The template escapes all that comes from a run.
+The page has no JavaScript and needs no other file. The template escapes all text that comes from a run.
 """
 
 import base64
@@ -21,7 +21,7 @@ _ABSENT = "–"
 
 
 def write_report(folders: Sequence[Path], page: Path) -> tuple[Path, Path]:
-    """Returns the page and the picture beside it."""
+    """Write the page, and a PNG of the same name beside it. Returns both paths."""
     if page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {page} should end in .html. The PNG is written beside it, under the same name.")
     runs = read_runs(folders)
@@ -36,7 +36,7 @@ def _render(runs: list[RunRecord]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(resources.files("libs.cli").joinpath("report.html").read_text("utf-8"))
     settings = _side_by_side([_settings_of(run) for run in runs])
-    # Flags that only some of the recipes have go last, or they would bury the rest.
+    # Flags that only some of the runs' recipes have go last. There can be many, and they say little.
     in_order = sorted(settings.items(), key=lambda setting: _ABSENT in setting[1])
     differing = {name: values for name, values in in_order if len(set(values)) > 1}
     return template.render(
@@ -55,22 +55,28 @@ def _data_url(svg: bytes) -> str:
 
 
 def _summary(run: RunRecord) -> dict[str, str]:
-    loss, evaluations, speeds = run.values("loss"), run.values("eval_loss"), run.values("tokens_per_s")
+    loss, speeds = run.values("loss"), run.values("tokens_per_s")
     memory, seconds = run.values("peak_memory_gib"), round(run.values("step_s").sum())
-    best = int(run.curves["eval_loss"][0, evaluations.argmin()]) if len(evaluations) else None
     return {
         "Steps": f"{run.last_step:,}",
         "Trained tokens": f"{run.values('tokens').sum():,.0f}",
         "Last loss": f"{loss[-1]:.4f}" if len(loss) else _ABSENT,
-        "Best evaluation": _ABSENT if best is None else f"{evaluations.min():.4f} at {best:,}",
+        "Best evaluation": _best_evaluation(run),
         "Median tokens/s": f"{np.median(speeds):,.0f}" if len(speeds) else _ABSENT,
         "Peak GiB": f"{memory.max():.2f}" if len(memory) else _ABSENT,
         "Time in steps": f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",
     }
 
 
+def _best_evaluation(run: RunRecord) -> str:
+    """If the validation data changed during the run, only the losses on the newest data are compared."""
+    curve = run.curves.get("eval_loss", np.empty((2, 0)))
+    steps, losses = curve[:, curve[0] >= run.stamp.get("validation_changed_at", 0)]
+    return f"{losses.min():.4f} at {steps[losses.argmin()]:,.0f}" if len(losses) else _ABSENT
+
+
 def _settings_of(run: RunRecord) -> dict[str, Any]:
-    """Its flags, and what else may explain a difference. The folder is left out: it always differs."""
+    """The run's flags, and other facts that may explain a difference. `output_dir` always differs, so is left out."""
     flags = {name: value for name, value in run.settings.items() if name != "output_dir"}
     stamp = {name.replace("_", " "): run.stamp.get(name) for name in ("data_parallel_ranks", "data_fingerprint")}
     stamp["ran on"] = run.stamp.get("device")

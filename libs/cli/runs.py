@@ -1,4 +1,4 @@
-"""What a report knows of a run. It only reads, and takes no lock, so the run may be live."""
+"""Reading runs' folders for `ladle report`. Nothing is written, so a run may still be training."""
 
 import math
 import os
@@ -13,8 +13,9 @@ import numpy as np
 from libs.errors import UserError
 from libs.models import ExpertAdapter, ExpertConfig, ExpertScores
 from libs.models.esft.selection import ScoreFunction
-from libs.training.run.file import RUN_FILE, read_run_file
-from libs.training.run.folder import FINISHED_FILE, METRICS_FILE, SAMPLE_FILE
+from libs.training.checkpoints.final_model import FINISHED_FILE
+from libs.training.run.file import RUN_FILE, RUNNING, read_run_file
+from libs.training.run.folder import METRICS_FILE, SAMPLE_FILE, is_in_use
 from libs.training.run.metrics import read_metrics
 
 _SCORES_FILE = "expert_scores.json"
@@ -31,9 +32,12 @@ class RunRecord:
     name: str
     settings: dict[str, Any]
     stamp: dict[str, Any]
-    finished: bool
+    status: str
+    """Why the run ended, or that it is still running."""
     curves: dict[str, np.ndarray]
-    """By metric: [2, points], its steps and then its finite values."""
+    """For each metric, an array [2, points] of the steps and the values. Values that are not finite are left out."""
+    evaluation_metrics: frozenset[str]
+    """The metrics that evaluations logged, as opposed to training steps."""
     experts: Experts | None
     sample: str
 
@@ -46,7 +50,7 @@ class RunRecord:
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
-    """A folder that holds runs, such as runs/, stands for all of them."""
+    """Each of `folders` is a run, or a folder of runs such as runs/."""
     found = [run for folder in folders for run in _runs_in(folder.expanduser())]
     paths = list(dict.fromkeys(Path(os.path.abspath(run)) for run in found))
     return [_read_run(path, name) for path, name in zip(paths, _short_names(paths), strict=True)]
@@ -63,25 +67,42 @@ def _runs_in(folder: Path) -> list[Path]:
 
 
 def _short_names(paths: list[Path]) -> list[str]:
-    """The fewest last parts of the paths that tell them apart."""
+    """The shortest endings that tell the paths apart: runs/a/x and runs/b/x become a/x and b/x."""
     depth = 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
-    # A file name need not be valid UTF-8, and a page must.
+    # A file name may be invalid UTF-8, which the page cannot hold.
     return [os.fsencode(Path(*path.parts[-depth:])).decode(errors="replace") for path in paths]
 
 
 def _read_run(folder: Path, name: str) -> RunRecord:
+    # The order matters for a run that is just ending: it logs, then records why it ended, then drops its lock.
+    in_use = is_in_use(folder)
     settings, stamp = read_run_file(folder)
-    finished = (folder / FINISHED_FILE).exists()  # Before the metrics, so that a finished run has them all.
+    status = _status(stamp.get("status"), (folder / FINISHED_FILE).exists(), in_use)
     points = defaultdict(list)
+    evaluated: set[str] = set()
     for row in read_metrics(folder / METRICS_FILE) if (folder / METRICS_FILE).exists() else []:
+        evaluated.update(row if "eval_loss" in row else ())
         for metric, value in row.items():
             if metric != "step" and isinstance(value, int | float) and math.isfinite(value):
                 points[metric].append((row["step"], value))
     curves = {metric: np.array(pairs, dtype=float).T for metric, pairs in points.items()}
     sample = (folder / SAMPLE_FILE).read_text("utf-8", "replace") if (folder / SAMPLE_FILE).is_file() else ""
-    return RunRecord(name, settings, stamp, finished, curves, _read_experts(folder, settings), sample)
+    experts = _read_experts(folder, settings)
+    return RunRecord(name, settings, stamp, status, curves, frozenset(evaluated), experts, sample)
+
+
+def _status(recorded: object, finished: bool, in_use: bool | None) -> str:
+    """A run records why it ends. One that is killed cannot, and is recognised by the lock that it no longer holds."""
+    if finished:
+        return recorded if isinstance(recorded, str) and recorded.startswith("finished") else "finished"
+    if in_use:
+        return "still running"
+    if recorded == RUNNING:
+        return "killed, or still running" if in_use is None else "killed"
+    is_reason = isinstance(recorded, str) and not recorded.startswith("finished")
+    return str(recorded) if is_reason else "not finished"  # Ladle 0.1 recorded no reason.
 
 
 def _read_experts(folder: Path, settings: dict[str, Any]) -> Experts | None:

@@ -1,10 +1,11 @@
-"""Train a Llama with tensor, pipeline, context and data parallelism. Every layout gives the same loss.
+"""Train a Llama with tensor, pipeline, context and data parallelism. The loss is the same however it is split.
 
     python train.py
     torchrun --nproc_per_node 8 train.py --tp_size 2 --pp_size 2 --cp_size 2
     python train.py --config llama3_8b --dp_size 64 --dry_run
 
-The loop below is that of one process. model.py is the model, and parallelize.py spreads it over the ranks.
+The training loop is the same as for one process. model.py defines the model, and parallelize.py splits it over the
+ranks. A layout is one choice of --tp_size, --pp_size, --cp_size and --dp_size.
 """
 
 import logging
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def train(settings: Settings) -> None:
     layout = settings.layout()
-    if settings.dry_run:  # Before the mesh, so that one process can plan for any number.
+    if settings.dry_run:  # No ranks have been joined yet, so one process can plan for a cluster of any size.
         print_plan(settings, layout)
         return
     if settings.cpu_threads:
@@ -35,10 +36,13 @@ def train(settings: Settings) -> None:
     with Run(settings, mesh) as run:
         settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
-        with mesh.main_first():  # One rank downloads and tokenizes.
+        with mesh.main_first():  # Rank 0 downloads and tokenizes first, and the other ranks use its cache.
             source = Source(settings, layout)
             data = source.read_data()
-        # Ranks that differ only in tp, cp or pp read the same rows. A pipeline's buffers have one shape.
+        if run.fresh and settings.init_from:
+            source.require_same_tokenizer()
+        # Only data-parallel ranks read different rows. A pipeline sends activations through buffers of a fixed
+        # shape, so its micro-batches are padded to the same size.
         batches, dev_batches = data.batches(settings.batching(mesh), same_shape=layout.pp > 1)
         logger.info("layout: %s", layout)
         logger.info("kernels: %s", kernels.describe())
@@ -55,19 +59,25 @@ def train(settings: Settings) -> None:
             compile=settings.compile,
         )
         if run.fresh and data.tokenizer and mesh.is_main:
-            data.tokenizer.save(run.folder)  # So that any checkpoint can be exported without the data.
+            data.tokenizer.save(run.folder)  # Saved now, so that any checkpoint can be exported without the data.
         if run.fresh and not settings.init_from:
             source.load_weights(model.module)
         engine = TorchEngine(model, build_optimizer(model.module, settings), settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))
         flops = flops_per_token(source.config, settings.seq_len)
 
-        for step, batch in run.steps(engine, batches, schedule, flops_per_token=flops):
+        # This loads the newest checkpoint or --init_from, and opens the logs.
+        run.start(engine, batches, schedule, flops_per_token=flops)
+        # The loss of random weights is of use only to start a curve.
+        if settings.eval_interval or settings.init_from or settings.pretrained:
+            run.evaluate_before_training(dev_batches)
+
+        for step, batch in run.steps():
             engine.accumulate(batch)
             run.log(step, **engine.update(schedule(step)))
             if dev_batches and run.is_due(step, settings.eval_interval):
-                run.log_evaluation(step, eval_loss=engine.evaluate(dev_batches))
-            run.save_if_due(step)
+                run.evaluate(step, dev_batches)
+            run.save_if_due(step)  # After a signal, or at --stop_after_steps, this saves and exits.
 
         with run.finish() as folder:
             source.export(model.whole_parameters(), folder, mesh)

@@ -1,13 +1,15 @@
-"""Pretrain a GPT on text or token files, on one process or, under torchrun, on many.
+"""Pretrain a GPT on text or token files, in one process or, with torchrun, in many.
 
-With no flags it trains a small model on the text of Python's standard library, and prints a sample.
+With no flags it trains a small model on the text of Python's standard library, and prints a sample of its output.
 """
 
 import logging
+from itertools import chain
 from pathlib import Path
 
 from config import Settings
 from libs.data import TokenData, prepare_lightgpt
+from libs.errors import printable
 from libs.kernels import Kernels
 from libs.parallel import Mesh, data_parallel, initialize, optimize_blocks
 from libs.training import Run, Schedule, TorchEngine, build_optimizer, main
@@ -22,12 +24,12 @@ logger = logging.getLogger(__name__)
 def train(settings: Settings) -> None:
     mesh = Mesh.from_env(settings.device)
 
-    with Run(settings, mesh) as run:  # Takes the folder. If a run is in it already, this one continues it.
+    with Run(settings, mesh) as run:  # Locks --output_dir. If the folder holds this run already, it will continue.
         settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
 
-        with mesh.main_first():
+        with mesh.main_first():  # Rank 0 tokenizes first, and the other ranks then find the result in the cache.
             data = load_data(settings)
         if run.fresh and settings.init_from:
             require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
@@ -35,7 +37,8 @@ def train(settings: Settings) -> None:
         logger.info("data: %s", data.summary())
         settings = run.resolve(vocab_size=data.vocab_size)
 
-        # The model is sharded while it is only shapes. Each rank then draws its own part of the same weights.
+        # The model is built on the meta device and sharded there, so no rank needs memory for the whole of it.
+        # Each rank then initializes its own shards. The weights are the same on any number of ranks.
         model = GPT(settings.gpt_config(data.vocab_size), kernels, settings.compute_dtype)
         optimize_blocks(
             model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
@@ -45,35 +48,39 @@ def train(settings: Settings) -> None:
         if run.fresh and not settings.dry_run:
             initialize(model, settings.seed, model.init_std)
             if data.tokenizer and mesh.is_main:
-                data.tokenizer.save(run.folder)  # Now rather than at the end, so that any checkpoint can sample.
+                data.tokenizer.save(run.folder)  # Saved now, so that sample.py works on any checkpoint.
 
         optimizer = build_optimizer(model, settings, settings.lr_ratios)
         engine = TorchEngine(parallel, optimizer, settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))
 
         def import_checkpoint(file: Path) -> int:
+            """Load an --init_from that is a CS336 or LightGPT file."""
             resumed_optimizer = optimizer if settings.init_mode == "full" else None
             return import_original(file, model, resumed_optimizer, settings.lightgpt_epoch_steps)
 
-        steps = run.steps(
-            engine, batches, schedule, flops_per_token=model.flops_per_token(), import_checkpoint=import_checkpoint
-        )
-        for step, batch in steps:
+        # This loads the newest checkpoint or --init_from, and opens the logs. A --dry_run ends here.
+        flops = model.flops_per_token()
+        run.start(engine, batches, schedule, flops_per_token=flops, import_checkpoint=import_checkpoint)
+        if settings.eval_interval or settings.init_from:  # The loss of random weights is of use only to start a curve.
+            run.evaluate_before_training(dev_batches)
+
+        for step, batch in run.steps():
             engine.accumulate(batch)  # For another loss, also pass loss_fn(model, micro_batch), summed over tokens.
             run.log(step, **engine.update(schedule(step)))
             if dev_batches and run.is_due(step, settings.eval_interval):
-                run.log_evaluation(step, eval_loss=engine.evaluate(dev_batches))
+                run.evaluate(step, dev_batches)
             run.save_if_due(step)  # After a signal, or at --stop_after_steps, this saves and exits.
 
         with run.finish() as folder:
-            save_model(model.config, engine.weights(), folder, mesh, settings.export_dtype)
+            save_model(model.config, chain(engine.weights(), engine.buffers()), folder, mesh, settings.export_dtype)
             sample = None
             if mesh.is_main and data.tokenizer and (length := settings.sample_tokens):
                 trained = open_model(folder).build(kernels, settings.compute_dtype)
                 sample = sample_text(trained, data.tokenizer, "\n", max_new_tokens=length, seed=settings.seed)
                 run.save_sample(sample)
     if sample:
-        print(sample)
+        print(printable(sample))
 
 
 def load_data(settings: Settings) -> TokenData:

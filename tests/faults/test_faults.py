@@ -143,7 +143,7 @@ def test_running_out_of_memory_names_the_flags_to_change(recipe, tmp_path):
 
 def test_training_goes_on_when_wandb_is_unreachable(recipe, tmp_path):
     def wait_less():
-        from libs.training.run import trackers
+        from libs.training.run.logs import trackers
 
         trackers._WANDB_START_SECONDS = 3
 

@@ -27,14 +27,19 @@ from torch import Size, Tensor
 from libs.data.files.cache import flush_to_disk
 from libs.errors import UserError
 from libs.parallel import Mesh
+from libs.training.checkpoints.buffers import read_buffers
 from libs.training.checkpoints.checksums import changed_files, checked_json, file_checksums, read_checked_json
 from libs.training.checkpoints.final_model import read_final_model
+from libs.training.checkpoints.stored_weights import StoredWeights
+from libs.training.checkpoints.zero_state import read_weights
 from libs.training.run.file import write_atomically
 
 logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
+VALIDATION_FLAGS = ("dev_path", "eval_iters")
+"""The flags that choose the validation set, and that may change when a run is resumed."""
 _FORMAT_VERSION = 2
 
 # File times advance in ticks of some milliseconds, so a file this new could be changed without its time changing.
@@ -73,11 +78,13 @@ class Checkpoint:
 
     def weights(self) -> Mapping[str, Tensor]:
         """Every trained parameter by name, unsharded. One process can call this, whatever layout saved them."""
-        from libs.training.checkpoints.sharded_state import StoredWeights
-        from libs.training.checkpoints.zero_state import read_weights
-
         self.verify()
         return read_weights(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
+
+    def buffers(self) -> Mapping[str, Tensor]:
+        """The model's persistent buffers by name. Checkpoints of Ladle 0.1 have none."""
+        self.verify()
+        return read_buffers(self.path)
 
     def verify(self, mesh: Mesh | None = None) -> None:
         """Raise `UserError` if a file does not match its checksum.
@@ -263,7 +270,7 @@ def _same_validation_set(first: Checkpoint, second: Checkpoint) -> bool:
     if all(sets):
         return sets[0] == sets[1]
     # Ladle 0.1 did not record the data that it evaluated on, so the flags that choose that data have to do.
-    return all(first.settings.get(name) == second.settings.get(name) for name in ("dev_path", "eval_iters"))
+    return all(first.settings.get(name) == second.settings.get(name) for name in VALIDATION_FLAGS)
 
 
 @functools.cache

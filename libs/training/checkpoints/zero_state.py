@@ -1,8 +1,8 @@
 """Reading the checkpoints that DeepSpeed writes, on any number of ranks and at any stage.
 
-DeepSpeed keeps each rank's master weights and Adam moments as a few flat tensors. Its own loader wants the same
-ranks again, and unpickles whatever a file names. So Ladle adds an index of where each parameter's pieces lie,
-and reads those with `weights_only`. Reading does not need DeepSpeed.
+DeepSpeed stores each rank's fp32 master weights and Adam moments as a few flat tensors. Its own loader needs the same
+number of ranks that saved them, and can run code from the files, which are pickles. So Ladle adds an index that says
+where the pieces of each parameter are, and reads the files with `weights_only`. DeepSpeed need not be installed.
 """
 
 import json
@@ -40,7 +40,7 @@ def write_index(folder: Path, shapes: dict[str, torch.Size], pieces_by_rank: lis
 
 
 class ZeroCheckpoint(Mapping[str, Tensor]):
-    """The whole weights by name. Files are memory-mapped, so only the pieces that are asked for are read."""
+    """The unsharded weights by name. Files are memory-mapped, so only the pieces that are asked for are read."""
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -51,7 +51,7 @@ class ZeroCheckpoint(Mapping[str, Tensor]):
             self._states = [_load(files[rank])["optimizer_state_dict"] for rank in range(len(self._pieces))]
         except (OSError, ValueError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
             cause = str(error).partition("\n")[0]
-            raise UserError(f"{folder} cannot be read: {cause}. Move it away to use an older one.") from None
+            raise UserError(f"{folder} cannot be read: {cause}. Move it away to use an older checkpoint.") from None
 
     def __getitem__(self, name: str) -> Tensor:
         weight = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu")
@@ -87,7 +87,7 @@ def _flat(state: dict[str, Any], index: int, moment: str | None) -> Tensor:
 
 
 class _Inert:
-    """Stands in for DeepSpeed's own small objects, such as its loss scaler. Nothing here reads them."""
+    """Replaces DeepSpeed's own objects, such as its loss scaler, when a file is unpickled. Ladle never reads them."""
 
     def __init__(self, *args: Any) -> None:
         pass

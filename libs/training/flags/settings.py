@@ -116,10 +116,13 @@ class TrainSettings(Flags):
     """Save memory by having Adafactor update one parameter at a time."""
 
     eval_interval: NonNegativeInt = 0
-    """Evaluate on the validation data every this many steps, and after the last step. 0 evaluates during training
-    only after the last step."""
+    """Evaluate on the validation data every this many steps, and after the last step. With 0, there are no
+    evaluations between the first step and the last."""
     eval_iters: PositiveInt | None = None
     """Evaluate on at most this many global batches. By default, on all of the validation data."""
+    patience: PositiveInt | None = None
+    """Stop early after this many evaluations in a row without a new lowest validation loss, and export the best step
+    instead of the last. It needs validation data and --eval_interval."""
     save_interval: NonNegativeInt = 500
     """Save a checkpoint every this many steps, and after the last step. 0 saves only after the last step."""
     keep_checkpoints: PositiveInt = 2
@@ -161,7 +164,7 @@ class TrainSettings(Flags):
         *("output_dir", "dev_path", "device", "kernels", "compile", "activation_checkpointing", "export_dtype"),
         *("micro_batch_size", "adafactor_low_memory", "eval_interval", "eval_iters", "save_interval"),
         *("keep_checkpoints", "log_interval", "tensorboard", "tensorboard_dir", "wandb_project", "wandb_run_name"),
-        *("wandb_watch", "wandb_log_model"),
+        *("wandb_watch", "wandb_log_model", "patience"),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
     largest: ClassVar[dict[str, int]] = {
@@ -187,6 +190,8 @@ class TrainSettings(Flags):
                 f"--micro_batch_size × --gradient_accumulation_steps is {self.batch_size_on(1):,}, which is too large. "
                 f"The largest batch that Ladle accepts is {self.largest['global_batch_size']:,}"
             )
+        if self.patience and not self.eval_interval:
+            raise ValueError("--patience counts evaluations, so it needs --eval_interval N to evaluate every N steps")
         if self.train_steps and self.lr_scheduler == "wsd" and (self.decay_steps or 0) > self.train_steps:
             raise ValueError(f"--decay_steps {self.decay_steps} is more than --train_steps {self.train_steps}")
         return self

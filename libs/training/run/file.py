@@ -16,6 +16,8 @@ from libs.errors import check_format_version
 RUN_FILE = "run.yaml"
 STAMP_KEY = "ladle"
 """The stamp is stored under this key. Every other key of run.yaml is a setting."""
+RUNNING = "running"
+"""The stamp's `status` from the start of training until the run records why it ended."""
 
 _FORMAT_VERSION = 1
 _PACKAGES = ("ladle", "torch", "triton", "transformers", "peft", "deepspeed")

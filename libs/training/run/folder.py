@@ -1,4 +1,4 @@
-"""A run's folder: choosing it, holding it against other processes, and deciding whether a command continues it."""
+"""A run's folder: choosing it, locking it against other processes, and deciding whether a command may continue it."""
 
 import contextlib
 import fcntl
@@ -8,45 +8,61 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from libs.data.files.cache import flush_to_disk
 from libs.errors import UserError
-from libs.training.checkpoints.checkpoint import CHECKPOINTS, list_checkpoints
+from libs.training.checkpoints.checkpoint import CHECKPOINTS, checkpoint_folders, remove_leftovers
 from libs.training.checkpoints.final_model import FINISHED_FILE, mark_finished
 from libs.training.flags.settings import TrainSettings
-from libs.training.run.file import RUN_FILE, read_run_file
+from libs.training.run.file import RUN_FILE, read_run_file, write_run_file
+from libs.training.run.metrics import has_training_step
+from libs.training.run.ownership import OwnFiles
 
 METRICS_FILE = "metrics.jsonl"
 SAMPLE_FILE = "sample.txt"
 _STAGING = ".export.partial"
-# What a run would write over, in a folder that is not yet its own.
+# A folder that holds one of these, and no run.yaml, holds somebody's model. An export would mix with it.
 _RESULTS = (
     *("model.pt", "*.safetensors", "config.json", "adapter_config.json", "generation_config.json", "result.json"),
-    *("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", SAMPLE_FILE, CHECKPOINTS, FINISHED_FILE),
+    *("gpt.json", "model_config.json", "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja", SAMPLE_FILE, CHECKPOINTS, FINISHED_FILE),
 )
+# Ladle 0.1 kept no list of the files that a run wrote. In the folder of such a run, these are taken to be its own.
+_ALSO_IN_OLD_RUNS = ("expert_*", "adapter_origin.json", "*.index.json", "tokenizer", "profile", "tensorboard", "wandb")
+_LOCK_ATTEMPTS, _SECONDS_BETWEEN_ATTEMPTS = 10, 0.02
 
 
 class RunFolder:
-    """Rank 0's hold on the folder. The lock is the kernel's, on metrics.jsonl, so it ends with the process."""
+    """The run's folder, as rank 0 uses it. The lock is an `flock` on metrics.jsonl, so it ends with the process."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, log_folders: dict[str, str]) -> None:
+        """`log_folders` are the subfolders that the run will write logs to, each with the flag that asks for it."""
+        self.path, self._log_folders = path, log_folders
         self._descriptor: int | None = None
         self._created = not path.exists()
         if path.exists() and not path.is_dir():
             raise UserError(f"--output_dir {path} is a file. Name a folder.")
-        if (path / RUN_FILE).exists():
-            read_run_file(path)  # Refuses one that Ladle did not write.
-        else:
-            found = [file.name for pattern in _RESULTS for file in path.glob(pattern)]
-            found += [METRICS_FILE] if _size(path / METRICS_FILE) else []
-            if found:
+        is_run = (path / RUN_FILE).exists()
+        if is_run:
+            read_run_file(path)  # This raises an error for a run.yaml that Ladle did not write.
+        self._own = OwnFiles(path, self._names_like(*_RESULTS, *_ALSO_IN_OLD_RUNS) if is_run else ())
+        if not (is_run or (path / METRICS_FILE).exists()):  # `rm folder/*` leaves the hidden list of a run behind.
+            self._own.names.clear()
+        found = [name for name in self._names_like(*_RESULTS) if name not in self._own.names]
+        found += [METRICS_FILE] if _size(path / METRICS_FILE) else []
+        if found and not is_run:
+            raise UserError(
+                f"--output_dir {path} already holds {found[0]}, and has no {RUN_FILE}, so it is not the folder of a "
+                "Ladle run. Nothing was changed. Name another folder."
+            )
+        for name, flag in log_folders.items():
+            if self._own.is_foreign(name) and not self.finished:
                 raise UserError(
-                    f"--output_dir {path} already holds {found[0]}, and no {RUN_FILE} that shows it to be a run of "
-                    "Ladle's. Nothing was changed. Name another folder."
+                    f"{flag} writes to {path / name}, which exists and was not written by this run. Nothing was "
+                    "changed. Move it away, or name another --output_dir."
                 )
 
     @property
@@ -54,8 +70,8 @@ class RunFolder:
         return (self.path / FINISHED_FILE).exists()
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The settings and stamp of the run in this folder, if it got as far as a step."""
-        started = _size(self.path / METRICS_FILE) or self.finished or list_checkpoints(self.path, warn=False)
+        """The settings and the stamp of the run in this folder. Both are empty unless it has trained for a step."""
+        started = has_training_step(self.path / METRICS_FILE) or self.finished or checkpoint_folders(self.path)
         return read_run_file(self.path) if started else ({}, {})
 
     def lock(self) -> None:
@@ -66,24 +82,64 @@ class RunFolder:
                 raise PermissionError(0, "it is read-only")
         except OSError as error:
             raise UserError(f"--output_dir {self.path} cannot be written: {error.strerror}.") from None
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        for _ in range(_LOCK_ATTEMPTS):
+            # On a cluster file system that has no locks, training without one is better than not training.
+            if _try_lock(self._descriptor, fcntl.LOCK_EX) is not False:
+                break
+            time.sleep(_SECONDS_BETWEEN_ATTEMPTS)  # `is_in_use` holds the lock for a moment, too.
+        else:
             self._close()
-            raise UserError(f"Another process is training in {self.path}. Stop it, or name another folder.") from None
-        except OSError:  # Some cluster file systems have no locks. Training there is better than not training.
-            pass
+            raise UserError(f"Another process is training in {self.path}. Stop it, or name another folder.")
         # A forked worker shares the lock, and could keep it after this process is killed.
         os.register_at_fork(after_in_child=self._close)
 
+    def begin(self, settings: dict[str, Any], stamp: dict[str, Any]) -> None:
+        """Training is about to start: write run.yaml, and clear away what an interrupted save left."""
+        remove_leftovers(self.path)
+        self._own.add(self._log_folders)
+        write_run_file(self.path, settings, stamp)
+        self._own.add_written_by_recipe()
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """Gives an empty, hidden folder inside the run's, and removes it afterwards."""
+        staging = staging_folder(self.path)
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def add_files(self, write: Callable[[Path], object]) -> None:
+        with self.staging() as staging:
+            write(staging)
+            _settle(staging)
+            self._own.move_in(staging, "Move it away, or name another --output_dir.")
+
+    def publish(self, best_step: int | None) -> list[Path]:
+        """Move the exported files from the staging folder into the run's, mark it finished, and return their paths."""
+        staging = staging_folder(self.path)
+        _settle(staging)
+        advice = "The training is saved in the last checkpoint. Move that file away, and run the same command again."
+        published = self._own.move_in(staging, advice)
+        shutil.rmtree(staging)
+        flush_to_disk(self.path)
+        mark_finished(self.path, published, best_step)
+        return published
+
     def release(self) -> None:
-        """Let go. A run that never started leaves nothing behind."""
+        """Drop the lock. If the run never started, also remove what it created."""
         if self._descriptor is not None and not (self.path / RUN_FILE).exists():
+            self._own.remove_all()
             with contextlib.suppress(OSError):
                 (self.path / METRICS_FILE).unlink()
                 if self._created:
                     self.path.rmdir()
         self._close()
+
+    def _names_like(self, *patterns: str) -> list[str]:
+        return [file.name for pattern in patterns for file in self.path.glob(pattern)]
 
     def _close(self) -> None:
         if self._descriptor is not None:
@@ -91,26 +147,23 @@ class RunFolder:
         self._descriptor = None
 
 
+def is_in_use(run_dir: Path) -> bool | None:
+    """Whether a process is training in `run_dir`. None if the file system has no locks to tell by."""
+    try:
+        with (run_dir / METRICS_FILE).open("rb") as file:
+            locked = _try_lock(file.fileno(), fcntl.LOCK_SH)
+    except FileNotFoundError:
+        return False
+    return None if locked is None else not locked
+
+
 def staging_folder(run_dir: Path) -> Path:
     return run_dir / _STAGING
 
 
-def publish(run_dir: Path) -> list[Path]:
-    """Move the exported files into the run's folder, then mark it finished. Returns their new paths."""
-    staging, published = staging_folder(run_dir), []
-    for file in _settle(staging):
-        target = run_dir / file.relative_to(staging)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        published.append(file.replace(target))
-    shutil.rmtree(staging)
-    flush_to_disk(run_dir)
-    mark_finished(run_dir, published, None)
-    return published
-
-
 @contextlib.contextmanager
 def new_folder(output_dir: str | Path) -> Iterator[Path]:
-    """Gives a hidden folder to fill, which becomes `output_dir` if nothing fails. One that is in use is refused."""
+    """Gives a hidden folder to fill. If nothing fails, it is renamed to `output_dir`, which must be new or empty."""
     target = Path(output_dir).expanduser().resolve()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"--output_dir {output_dir} is not empty. Name a new folder.")
@@ -124,10 +177,10 @@ def new_folder(output_dir: str | Path) -> Iterator[Path]:
 
 
 def default_folder(settings: TrainSettings) -> Path:
-    """A new folder under runs/, or this job's own again if Slurm or torchrun has restarted it."""
+    """A new folder under runs/. If Slurm or torchrun has restarted this job, the folder that it used before."""
     recipe, env = settings.folder.name, os.environ
     job = env.get("SLURM_JOB_ID") or env.get("TORCHELASTIC_RUN_ID")
-    if job == "none":  # torchrun's default. Its agent outlives the workers that it restarts.
+    if job == "none":  # torchrun's default id. Its agent, our parent, stays alive when it restarts the workers.
         job = f"{os.uname().nodename}-{os.getppid()}"
     stem = f"{recipe}-{time.strftime('%Y%m%d-%H%M%S')}"
     if job is None:
@@ -143,12 +196,12 @@ def default_folder(settings: TrainSettings) -> Path:
 
 
 def stored_form(settings: TrainSettings) -> dict[str, Any]:
-    """The settings as run.yaml, a checkpoint and W&B get them."""
+    """The settings as JSON values, for run.yaml, checkpoints and W&B."""
     return settings.model_dump(mode="json", exclude=set(settings.not_stored))
 
 
 def refuse_changed_maths(settings: TrainSettings, stored: dict[str, Any], run_dir: Path) -> None:
-    defaults = type(settings).model_construct().model_dump(mode="json")  # For flags newer than the run.
+    defaults = type(settings).model_construct().model_dump(mode="json")  # For flags added since the run began.
     changes = [
         f"--{name} was {was} and is now {now}"
         for name, now in stored_form(settings).items()
@@ -156,19 +209,28 @@ def refuse_changed_maths(settings: TrainSettings, stored: dict[str, Any], run_di
     ]
     if changes:
         raise UserError(
-            f"{run_dir} holds a run with other settings: {'; '.join(changes)}. Give the same ones to continue it, or "
-            "another --output_dir, with --init_from to start from this run."
+            f"{run_dir} holds a run with other settings: {'; '.join(changes)}. To continue it, give the same "
+            "settings. For a new run, name another --output_dir, and add --init_from to start from this one."
         )
 
 
-def _settle(folder: Path) -> list[Path]:
-    """Its files, made durable and as readable as the folder is: safetensors keeps a file to its owner."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    for file in files:
+def _try_lock(descriptor: int, kind: int) -> bool | None:
+    """True if the lock was taken, False if another process has it, and None if the file system has no locks."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        return None
+    return True
+
+
+def _settle(folder: Path) -> None:
+    """Flush the files to disk, and give them the folder's permissions: safetensors lets only the owner read a file."""
+    for file in filter(Path.is_file, folder.rglob("*")):
         with contextlib.suppress(OSError):  # Some network file systems have no modes.
             file.chmod(folder.stat().st_mode & 0o666)
         flush_to_disk(file)
-    return files
 
 
 def _size(file: Path) -> int:

@@ -12,16 +12,20 @@ import torch
 
 Row = dict[str, Any]
 
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first name that the card's own contains is taken.
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. A GPU gets the first entry whose key appears in its name.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
 
 
 class MetricsFile:
-    """One JSON object a line. Opening it at a step drops what a dead run logged after that step."""
+    """metrics.jsonl, with one JSON object on each line.
+
+    Opening it deletes the rows after `last_step`. A run that was killed logged steps after its last checkpoint, and
+    those steps are about to be run again.
+    """
 
     def __init__(self, path: Path, last_step: int) -> None:
         self._path = path
-        self._file = path.open("a+b", buffering=0)  # Never replaced: the run's lock is on this file.
+        self._file = path.open("a+b", buffering=0)  # The run's lock is on this file, so it is never replaced.
         kept = 0
         with path.open("rb") as lines:
             for line in lines:
@@ -32,7 +36,7 @@ class MetricsFile:
         self._file.truncate(kept)
 
     def write(self, row: Row) -> None:
-        # JSON has no infinity, which is the gradient norm of a step that float16 skips.
+        # JSON has no infinity, so the gradient norm of a float16 step that overflowed is written as null.
         row = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
         }
@@ -56,6 +60,14 @@ def read_metrics(path: Path) -> list[Row]:
         return [row for row in map(_parse, lines) if row is not None]
 
 
+def has_training_step(path: Path) -> bool:
+    """Whether a metrics.jsonl holds more than the evaluation that comes before the first step."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as lines:
+        return any(row is not None and "eval_loss" not in row for row in map(_parse, lines))
+
+
 def _parse(line: bytes) -> Row | None:
     try:
         row = json.loads(line)
@@ -65,11 +77,11 @@ def _parse(line: bytes) -> Row | None:
 
 
 def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))  # A diverged model's would overflow.
+    return math.exp(min(loss, 700))  # Without the cap, a diverged model's loss would overflow.
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """The most that this process has held: allocated on a GPU, else resident in RAM."""
+    """This process's peak memory so far: the memory allocated on its GPU, or on a CPU its resident size."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

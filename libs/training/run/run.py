@@ -1,9 +1,8 @@
-"""Everything around a training loop: resuming, logging, saving, stopping and finishing."""
+"""`Run`: what a training loop calls to resume, log, evaluate, save, stop and export."""
 
 import logging
-import shutil
-import time
-import uuid
+import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,31 +10,26 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from libs.data import Batch, Batches, prefetch
 from libs.errors import UserError
 from libs.parallel import LossFunction, Mesh
 from libs.parallel.shards import derive_seed
-from libs.training.checkpoints.checkpoint import (
-    Checkpoint,
-    best_checkpoint,
-    list_checkpoints,
-    open_checkpoint,
-    remove_leftovers,
-)
+from libs.training.checkpoints.checkpoint import CHECKPOINTS, Checkpoint
 from libs.training.checkpoints.saver import Saver
 from libs.training.engine import Engine, NotFiniteError
-from libs.training.flags.settings import TrainSettings, choose_dtype
+from libs.training.flags.script import claim_first_error
+from libs.training.flags.settings import TrainSettings
 from libs.training.loss import model_loss
-from libs.training.run import folder as run_folder
-from libs.training.run.file import write_run_file
-from libs.training.run.metrics import MetricsFile, Row, peak_flops, peak_memory_gib, perplexity
-from libs.training.run.profiler import StepProfiler
-from libs.training.run.progress import ProgressDisplay
-from libs.training.run.signals import StopSignals
-from libs.training.run.summary import count_parameters, describe_plan
-from libs.training.run.trackers import Trackers, require_trackers
+from libs.training.run.file import RUNNING, write_run_file
+from libs.training.run.folder import SAMPLE_FILE, RunFolder, default_folder, staging_folder, stored_form
+from libs.training.run.logs.trackers import require_trackers
+from libs.training.run.logs.writer import Logs, log_folders
+from libs.training.run.metrics import Row
+from libs.training.run.origin import Origin, resolve_settings
+from libs.training.run.stopping import StopRequests, describe_error
+from libs.training.run.summary import announce_plan
+from libs.training.run.validation import Validation, best_undamaged, name_validation_set
 from libs.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -43,78 +37,88 @@ logger = logging.getLogger(__name__)
 S = TypeVar("S", bound=TrainSettings)
 
 _LONGEST_SAVE_AFTER_ERROR_SECONDS = 10
+_NEEDS_VALIDATION = "--patience needs validation data, and this run has none. Give --dev_path, or hold some data out."
 
 
 class Run(Generic[S]):
-    """One run in its folder. Every rank makes every call.
+    """One training run and its folder. Use it in a `with` block, and make the same calls on every rank.
 
-    Entering takes the folder's lock and resolves the settings. It refuses settings that would change the maths
-    of a run that is already there, and ends the script if that run is finished.
+    Entering the block locks the folder. If the folder already holds this run, the run will continue from its newest
+    checkpoint, and settings that would change its result are refused. If that run is finished, the script exits.
     """
 
     settings: S
-    """Once entered, these have an `output_dir`, a `global_batch_size` and a `dtype` that is not "auto"."""
+    """Inside the `with` block, these have an `output_dir`, a `global_batch_size`, and a `dtype` that is not "auto"."""
     folder: Path
     fresh: bool
-    """Whether the folder has no checkpoint to continue from."""
+    """True unless the folder has a checkpoint to continue from."""
 
     def __init__(self, settings: S, mesh: Mesh) -> None:
         self.settings, self.mesh = settings, mesh
-        self._started = time.monotonic()
-        self._cleanup, self._signals = ExitStack(), StopSignals()
-        self._step = self._restored_step = 0
+        self._cleanup, self._logs = ExitStack(), Logs(mesh)
+        self._stop_requests, self._validation = StopRequests(settings, mesh), Validation(settings.patience)
+        self._step = self._restored_step = self._save_checked_step = 0
+        self._weights_step: int | None = None
+        """The step whose weights `restore_best` has put in the model."""
         self._batch: Batch | None = None
         """The current step's batch, until the step has been logged."""
-        self._early_rows: list[Row] = []
-        """What was logged before `start` opened the logs."""
-        self._evaluated: tuple[int, float] | None = None
-        self._metrics: MetricsFile | None = None
-        self._progress: ProgressDisplay | None = None
-        self._trackers: Trackers | None = None
-        self._profiler: StepProfiler | None = None
         self._saver: Saver | None = None
+        """None until the run has started."""
+        self._finished = False
 
     def __enter__(self) -> Self:
         require_trackers(self.settings)
-        try:
-            found = self._claim_folder() if self.mesh.is_main else None
-        except BaseException:
-            self._cleanup.close()
-            raise
-        resolved, self._stamp, self._resumed, finished = self.mesh.broadcast(found)  # type: ignore[misc]
-        self.settings = self.settings.model_copy(update=resolved)
-        self.folder, self.fresh = Path(resolved["output_dir"]), self._resumed is None
-        if finished:
-            logger.info("%s is finished, so there is nothing to do. To train on, use --init_from.", self.folder)
-            raise SystemExit(0)
-        self._signals.catch_warning()
-        self._cleanup.callback(self._signals.restore)
+        with ExitStack() as cleanup:
+            resolved, self._stamp, finished = self.mesh.broadcast(self._claim_folder(cleanup))
+            self.settings, self.folder = self.settings.model_copy(update=resolved), Path(resolved["output_dir"])
+            if finished:
+                logger.info(
+                    "%s is finished, so there is nothing to do. To train further, use --init_from.", self.folder
+                )
+                raise SystemExit(0)
+            self._stop_requests.catch_warning()
+            cleanup.callback(self._stop_requests.restore_handlers)
+            self._origin = Origin(self.settings, self.mesh)
+            self.fresh, self._cleanup = self._origin.resumed is None, cleanup.pop_all()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         failed = isinstance(error, Exception)
         with self._cleanup:
-            if self._progress:
-                self._progress.close()
-            if self._saver and failed:
-                # A save in flight is of a good step. Alone, or if every rank stopped, it can still finish.
-                alone = self.mesh.world_size == 1 or isinstance(error, NotFiniteError)
-                with suppress(Exception):
-                    self._saver.wait(None if alone else _LONGEST_SAVE_AFTER_ERROR_SECONDS)
-            elif self._saver:
-                self._saver.wait()
-            if self._trackers:
-                self._trackers.close(failed)
+            self._logs.close_progress()
+            try:
+                if self._saver and failed:
+                    # A save in progress is of a good step. It can still finish, unless it is waiting for a failed rank.
+                    alone = self.mesh.world_size == 1 or isinstance(error, NotFiniteError)
+                    with suppress(Exception):
+                        self._saver.wait(None if alone else _LONGEST_SAVE_AFTER_ERROR_SECONDS)
+                elif self._saver:
+                    self._saver.wait()
+            except UserError as failed_save:
+                error, failed = failed_save, True
+                raise
+            finally:
+                self._logs.close(failed)
+                self._record_ending(error if failed else None)
         if isinstance(error, NotFiniteError):
             raise UserError(
-                f"Stopped at step {self._step}: {error}. The weights and checkpoints are untouched by it. Try a lower "
-                "--learning_rate, or --dtype float32, in a new --output_dir. --init_from can start it at a checkpoint."
+                f"Stopped at step {self._step}: {error}. That step changed neither the weights nor any checkpoint. Try "
+                "a lower --learning_rate or --dtype float32, in a new --output_dir. With --init_from, the new run can "
+                "start from a checkpoint of this one."
             ) from None
 
     def resolve(self, **values: Any) -> S:
-        """Before the engine is built: record settings that only the data or the model could decide."""
+        """Before building the engine: record settings that depend on the data or the model, such as `vocab_size`."""
         self.settings = self.settings.model_copy(update=values)
         return self.settings
+
+    def write_files(self, write: Callable[[Path], object]) -> None:
+        """Add files to the run's folder before the export, without overwriting any file that is the user's.
+
+        On rank 0, `write(folder)` is called on an empty folder, whose files are then moved. A dry run writes nothing.
+        """
+        if self.mesh.is_main and not self.settings.dry_run:
+            self._disk.add_files(write)
 
     def start(
         self,
@@ -135,33 +139,28 @@ class Run(Generic[S]):
         the model and the optimizer, and returns how many steps the file has been trained for.
         """
         if self._saver is not None:
-            raise RuntimeError("This run has already started. After run.start(...), call run.steps() bare.")
-        settings, mesh = self.settings, self.mesh
+            raise RuntimeError("This run has already started. After run.start(...), give run.steps() no engine.")
+        settings, mesh, resumed = self.settings, self.mesh, self._origin.resumed
         self._engine, self._batches, self._schedule = engine, batches, schedule
-        if len(set(mesh.gather(batches.fingerprint))) > 1:
-            raise UserError("The ranks see different training data. Give every machine the same files and cache.")
-        if self._resumed and self._stamp["data_fingerprint"] != batches.fingerprint:
-            raise UserError(
-                f"The training data is not what {self.folder} was trained on so far. Restore it to continue, or start "
-                f"a new run on the new data with --init_from {self.folder} and another --output_dir."
-            )
-        parameters, trained = count_parameters(engine)
-        size = f"parameters: {parameters:,} ({trained:,} trained)"
+        self._origin.require_same_data(batches.fingerprint, self._stamp)
+        announce_plan(engine, batches, schedule, settings)
         if settings.dry_run:
-            plan = describe_plan(engine, batches[1], schedule.total_steps, len(batches))
-            if mesh.is_main:
-                print(size, plan, sep="\n")
             raise SystemExit(0)
-        logger.info("%s; %d rank(s) on %s, in %s", size, mesh.world_size, mesh.device.type, settings.dtype)
 
-        self._step = self._restored_step = self._restore(import_checkpoint)
-        self._open_logs(range(self._step + 1, schedule.total_steps + 1), batches.fingerprint)
+        self._step = self._restored_step = self._origin.load(engine, schedule.total_steps, import_checkpoint)
+        if resumed:
+            self._validation.resume(resumed, settings, mesh)
+        # The device is not among the settings, where "auto" lets run.yaml serve as --config on another machine.
+        self._stamp |= {"data_fingerprint": batches.fingerprint, "device": mesh.device.type, "status": RUNNING}
+        self._stamp.pop("exported_step", None)
+        if mesh.is_main:
+            self._disk.begin(stored_form(settings), self._stamp)
+        mesh.barrier()
+        remaining = range(self._step + 1, schedule.total_steps + 1)
+        self._logs.open(settings, engine, self._stamp["id"], remaining, not self.fresh, flops_per_token)
+        mesh.barrier()
         self._saver = Saver(engine, self.folder, schedule.last_stable_step)
-        peak = peak_flops(mesh.device, settings.compute_dtype)
-        self._peak_tokens_per_s = peak * mesh.world_size / flops_per_token if peak and flops_per_token else None
-        self._signals.catch_all(speaks=mesh.is_main)
-        for row in self._early_rows:
-            self._record(row)
+        self._stop_requests.catch_all()
         return self._step
 
     def steps(
@@ -178,6 +177,8 @@ class Run(Generic[S]):
 
         A thread reads the batches two steps ahead. If a batch depends on the current weights, pass
         `read_ahead=False`: then `batches[step]` is called in this thread, after the step before it has ended.
+
+        With `--patience` the steps may end early, and afterwards the model has the best checkpoint's weights.
         """
         if engine is not None and batches is not None and schedule is not None:
             self.start(engine, batches, schedule, flops_per_token=flops_per_token, import_checkpoint=import_checkpoint)
@@ -185,16 +186,18 @@ class Run(Generic[S]):
             raise RuntimeError("Call run.start(engine, batches, schedule) before run.steps().")
         mesh, remaining = self.mesh, range(self._step + 1, self._schedule.total_steps + 1)
         ahead = prefetch(self._batches, remaining, mesh.device) if read_ahead else None
-        for self._step in remaining:
-            self._step_started = time.perf_counter()
-            self._engine._take_token_counts()
+        for step in remaining:
+            if self._validation.out_of_patience:
+                logger.info("Stopping early: the last %d evaluation(s) did not improve.", self.settings.patience)
+                break
+            self._step, self._weights_step = step, None
             # Seeding from the step means that no generator's state is saved, and that evaluation cannot disturb it.
-            _seed_generators(mesh.device, derive_seed(self.settings.seed, self._step, mesh.dp_cp.rank, mesh.pp.rank))
-            if self._profiler:
-                self._profiler.before(self._step)
-            self._batch = next(ahead) if ahead else self._batches[self._step].to(mesh.device)
-            yield self._step, self._batch
+            _seed_generators(mesh.device, derive_seed(self.settings.seed, step, mesh.dp_cp.rank, mesh.pp.rank))
+            self._logs.begin_step(step)
+            self._batch = next(ahead) if ahead else self._batches[step].to(mesh.device)
+            yield step, self._batch
         self._batch = None
+        self._restore_best_for_patience()
 
     def log(self, step: int, **metrics: float) -> None:
         """Record numbers in metrics.jsonl and the trackers: what `engine.update` returned, and any of your own.
@@ -204,33 +207,31 @@ class Run(Generic[S]):
         """
         row: Row = {"step": step} | {name: float(value) for name, value in metrics.items()}
         if self._batch is None or "loss" not in row:
-            self._record(row)
-            return
-        batch, self._batch = self._batch, None
-        seconds = time.perf_counter() - self._step_started
-        counts = self._engine._take_token_counts()
-        tokens, read, computed = counts if any(counts) else (batch.tokens, batch.input_tokens, batch.input_tokens)
-        row |= {"tokens": tokens, "step_s": seconds, "tokens_per_s": read / seconds}
-        row["peak_memory_gib"] = peak_memory_gib(self.mesh.device)
-        if self._peak_tokens_per_s:
-            row["mfu"] = computed / seconds / self._peak_tokens_per_s
-        self._record(row)
-        if self._progress:
-            self._progress.show(row)
-        if self._profiler:
-            self._profiler.after(step)
+            self._logs.write(row)
+        else:
+            self._logs.end_step(row, self._batch)
+            self._batch = None
+
+    def evaluate_before_training(self, batches: Batches | None, loss_fn: LossFunction = model_loss) -> None:
+        """After `start`: log the evaluation of the starting weights as step 0. A resumed run has logged it already.
+
+        Pass None if there is no validation data, so that `--patience` is refused before any training.
+        """
+        if batches is None and self.settings.patience:
+            raise UserError(_NEEDS_VALIDATION)
+        if batches is not None and self.fresh:
+            self.evaluate(self._step, batches, loss_fn)
 
     def evaluate(self, step: int, batches: Batches, loss_fn: LossFunction = model_loss) -> dict[str, float]:
         """Evaluate the started run's model on `batches`. Logs and returns every term, with `eval_` before its name."""
         terms = {f"eval_{name}": value for name, value in self._engine.evaluate_terms(batches, loss_fn).items()}
-        self.log_evaluation(step, **terms)
+        self._log_evaluation(step, terms, show_perplexity=loss_fn is model_loss)
         return terms
 
     def log_evaluation(self, step: int, eval_loss: float, **metrics: float) -> None:
-        self._evaluated = (step, eval_loss)
-        self._record({"step": step, "eval_loss": eval_loss} | {name: float(value) for name, value in metrics.items()})
-        others = "".join(f"  {name} {value:.4f}" for name, value in metrics.items())
-        logger.info("step %d  eval_loss %.4f  perplexity %.2f%s", step, eval_loss, perplexity(eval_loss), others)
+        """Log an evaluation that you computed yourself. `eval_loss` decides `--patience` and the best checkpoint."""
+        terms = {name: float(value) for name, value in ({"eval_loss": eval_loss} | metrics).items()}
+        self._log_evaluation(step, terms, show_perplexity=True)
 
     def is_due(self, step: int, interval: int) -> bool:
         """Whether `step` is a multiple of `interval`, or the run's last. An `interval` of 0 means only the last."""
@@ -238,173 +239,123 @@ class Run(Generic[S]):
         return is_last or (interval > 0 and step % interval == 0)
 
     def save_if_due(self, step: int) -> None:
-        """Start a checkpoint if one is due. After a signal or at `--stop_after_*`, save and end the script."""
+        """Start saving a checkpoint if one is due. After a signal or at `--stop_after_*`, save and end the script."""
         assert self._saver is not None, "save_if_due belongs inside the loop over run.steps()"
         self._saver.raise_if_failed()
-        interval, cap = self.settings.eval_interval, self.settings.eval_iters
-        first_evaluation = min(interval or self._schedule.total_steps, self._schedule.total_steps)
-        if (interval or cap) and step == first_evaluation and self._evaluated is None:
-            logger.warning("Without validation data, --eval_interval and --eval_iters do nothing.")
-        stopping = step < self._schedule.total_steps and self._asked_to_stop(step)
-        if stopping or self.is_due(step, self.settings.save_interval) or step == self._schedule.last_stable_step:
-            if self._metrics:
-                self._metrics.make_durable()
-            self._saver.start(step, self._evaluated[1] if self._evaluated and self._evaluated[0] == step else None)
-        if stopping:
+        settings, validation, total = self.settings, self._validation, self._schedule.total_steps
+        self._save_checked_step = step
+        if step == min(settings.eval_interval or total, total) and not validation.has_evaluated:
+            if settings.patience:
+                raise UserError(_NEEDS_VALIDATION)
+            if settings.eval_interval or settings.eval_iters:
+                logger.warning("Without validation data, --eval_interval and --eval_iters do nothing.")
+        reason = None if step >= total or validation.out_of_patience else self._stop_requests.reason(step)
+        scheduled = self.is_due(step, settings.save_interval) or step == self._schedule.last_stable_step
+        if reason or scheduled or validation.needs_checkpoint(step):
+            self._logs.make_durable()
+            self._saver.start(step, validation.loss_at(step), validation.state() | {"code": self._origin.code})
+        if reason:
             self._saver.wait()
             self.mesh.barrier()
+            self._update_stamp(status=f"stopped by {reason} after step {step:,}")
             logger.info(
                 "Stopped after step %d. To continue, add --output_dir %s to the same command.", step, self.folder
             )
             raise SystemExit(0)
 
     def restore_best(self, engine: Engine) -> Checkpoint | None:
-        """Load the weights of the checkpoint with the lowest evaluation loss, if any was evaluated."""
+        """Load the weights of the checkpoint with the lowest validation loss. Returns None if none was evaluated."""
         if self._saver:
             self._saver.wait()
-        best = self.mesh.broadcast(
-            best_checkpoint(list_checkpoints(self.folder, warn=False)) if self.mesh.is_main else None
-        )
-        if best and best.step != self._step:
-            engine.load(best, weights_only=True)
+        loaded = self._step if self._weights_step is None else self._weights_step
+        if best := best_undamaged(self.folder, self._step, self.mesh, verified_step=loaded):
+            if best.step != loaded:
+                engine.load(best, weights_only=True)
+            self._weights_step = best.step
         return best
 
     @contextmanager
     def finish(self) -> Iterator[Path]:
-        """Gives a folder to export into. Its files then move into the run's, and `finished` is written last."""
-        if self._progress:
-            self._progress.close()
+        """Gives an empty folder to export the model into. Its files then move into the run's, which is finished."""
+        self._logs.close_progress()
         if self._saver:
             self._saver.wait()
+        self._restore_best_for_patience()
         self._engine.module.zero_grad()
-        staging = run_folder.staging_folder(self.folder)
-        if self.mesh.is_main:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
-        self.mesh.barrier()
-        yield staging
-        self.mesh.barrier()
-        files = self.mesh.broadcast(run_folder.publish(self.folder) if self.mesh.is_main else [])
-        if self._trackers:
-            self._trackers.log_model(files)
+        status, best_step = "finished", self._weights_step
+        if self._validation.out_of_patience and self._step < self._schedule.total_steps:
+            status += f" early by --patience {self.settings.patience} after step {self._step:,}"
+        if best_step is not None:
+            status += f"; exported the best step, {best_step:,}"
+            self._update_stamp(exported_step=best_step)
+        with self._disk.staging() if self.mesh.is_main else ExitStack():
+            self.mesh.barrier()
+            try:
+                yield staging_folder(self.folder)
+            except UserError as error:
+                saved = self.folder / CHECKPOINTS / f"step-{best_step or self._step}"
+                error.args = (f"{error} The trained weights are safe in {saved}.",) if saved.is_dir() else error.args
+                raise
+            self.mesh.barrier()
+            self._update_stamp(status=status)
+            files = self._disk.publish(best_step if self.settings.patience else None) if self.mesh.is_main else []
+        self._logs.log_model(self.mesh.broadcast(files))
+        self._finished = True
         logger.info("Finished. The model is in %s", self.folder)
 
     def save_sample(self, text: str) -> None:
-        """Inside `finish`: keep some of the trained model's output, for `ladle report` to show."""
+        """Call this inside `finish` to keep some of the trained model's output, which `ladle report` shows."""
         if self.mesh.is_main:
-            (run_folder.staging_folder(self.folder) / run_folder.SAMPLE_FILE).write_text(text, "utf-8", "replace")
+            (staging_folder(self.folder) / SAMPLE_FILE).write_text(text, "utf-8", "replace")
 
-    def _claim_folder(self) -> tuple[dict[str, Any], dict[str, Any], Checkpoint | None, bool]:
-        """Rank 0 looks at the disk for all: the resolved settings, the stamp, the checkpoint, and if finished."""
-        settings, ranks = self.settings, self.mesh.dp.size
-        path = Path(settings.output_dir).expanduser() if settings.output_dir else run_folder.default_folder(settings)
-        folder = run_folder.RunFolder(path)
-        if not (folder.finished or settings.dry_run):
-            self._cleanup.callback(folder.release)
-            folder.lock()
-        stored, stamp = folder.stored()
-
-        dtype = stored.get("dtype", "auto") if settings.dtype == "auto" else settings.dtype
-        batch_size = settings.batch_size_on(ranks)
-        # A batch given by accumulation was worked out when the run began, on the ranks that it had then.
-        if stored and settings.batch_size_on(stamp["data_parallel_ranks"]) == stored["global_batch_size"]:
-            batch_size = stored["global_batch_size"]
-        resolved = {
-            "output_dir": str(path),
-            "dtype": str(choose_dtype(dtype, self.mesh.device)).removeprefix("torch."),
-            "global_batch_size": batch_size,
-            "gradient_accumulation_steps": None,
-        }
-        resolved |= {name: stored.get(name) for name in settings.resolved_later if getattr(settings, name) is None}
-        if stored:
-            run_folder.refuse_changed_maths(settings.model_copy(update=resolved), stored, path)
-        stamp = stamp or {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": ranks}
-        checkpoints = [] if folder.finished else list_checkpoints(path)
-        if settings.init_from and not (checkpoints or folder.finished or Path(settings.init_from).is_file()):
-            self._open_source(batch_size)  # Refuse a bad one before the data and the model are loaded.
-        return resolved, stamp, checkpoints[-1] if checkpoints else None, folder.finished
-
-    def _open_source(self, batch_size: int | None) -> Checkpoint:
+    def _claim_folder(self, cleanup: ExitStack) -> tuple[dict[str, Any], dict[str, Any], bool]:
+        """Rank 0 locks the folder. Returns the resolved settings, the stamp, and whether the run is finished."""
+        if not self.mesh.is_main:
+            return {}, {}, False
         settings = self.settings
-        source = open_checkpoint(str(settings.init_from))
-        ours = {"global_batch_size": batch_size, "seq_len": settings.seq_len, "optimizer": settings.optimizer}
-        for name, value in ours.items():
-            if settings.init_mode == "full" and source.settings[name] != value:
-                raise UserError(
-                    f"--init_from {settings.init_from} has --{name} {source.settings[name]}, not {value}, so its "
-                    "optimizer and data position do not carry over. Give the same value, or add --init_mode weights."
-                )
-        return source
+        path = Path(os.path.expanduser(settings.output_dir)) if settings.output_dir else default_folder(settings)
+        self._disk = RunFolder(path, log_folders(settings))
+        if not (self._disk.finished or settings.dry_run):
+            cleanup.callback(self._disk.release)
+            self._disk.lock()
+        return *resolve_settings(settings, self._disk, self.mesh), self._disk.finished
 
-    def _restore(self, import_checkpoint: Callable[[Path], int] | None) -> int:
-        """Load what the run starts from, and return the last step that is done."""
-        settings, engine, source = self.settings, self._engine, self._resumed
-        weights_only = source is None and settings.init_mode == "weights"
-        if source is None and not settings.init_from:
-            return 0
-        if source is None and import_checkpoint and Path(str(settings.init_from)).is_file():
-            path = Path(str(settings.init_from))
-            step = import_checkpoint(path)
-        else:
-            source = source or self.mesh.broadcast(self._open_source(settings.global_batch_size))
-            path, step = source.path, source.step
-            if not weights_only and source.engine != engine.checkpoint_format:
-                raise UserError(
-                    f"{path} holds the optimizer state of the {source.engine} engine, which this one cannot read. Use "
-                    "that engine, or start a new run with --init_from and --init_mode weights."
-                )
-            engine.load(source, weights_only)
-        if weights_only:
-            logger.info("Starting from the weights of %s", path)
-            return 0
-        if self.fresh and step >= self._schedule.total_steps:
-            raise UserError(
-                f"--init_from {path} is at step {step}, and this run ends at {self._schedule.total_steps}. The length "
-                "counts from the start of that run: raise it, or add --init_mode weights to count from 1."
-            )
-        logger.info("Continuing after step %d, from %s", step, path)
-        return step
-
-    def _open_logs(self, remaining: range, fingerprint: str) -> None:
-        settings, mesh = self.settings, self.mesh
-        if mesh.is_main:
-            remove_leftovers(self.folder)
-            # Not among the settings, where "auto" lets this file serve as --config on another machine.
-            ran_on = {"data_fingerprint": fingerprint, "device": mesh.device.type}
-            write_run_file(self.folder, run_folder.stored_form(settings), self._stamp | ran_on)
-            self._metrics = MetricsFile(self.folder / run_folder.METRICS_FILE, -1 if self.fresh else self._step)
-            self._cleanup.callback(self._metrics.close)
-        if mesh.dp_cp.rank == mesh.tp.rank == 0 and mesh.pp.rank == mesh.pp.size - 1:  # Where the loss is computed.
-            self._trackers = Trackers(settings, self._engine, self.folder, self._stamp["id"], self._step)
-        if mesh.is_main:
-            self._progress = ProgressDisplay(self._step, self._schedule.total_steps, settings.log_interval)
-            until_stop = [step for step in remaining[:5] if not self._step < (settings.stop_after_steps or 0) < step]
-            if settings.profile and until_stop:
-                self._profiler = StepProfiler(
-                    range(until_stop[0], until_stop[-1] + 1), mesh.device, self.folder / "profile"
-                )
-        mesh.barrier()
-
-    def _record(self, row: Row) -> None:
+    def _log_evaluation(self, step: int, terms: dict[str, float], show_perplexity: bool) -> None:
+        self._logs.write_evaluation(step, terms, show_perplexity)
         if self._saver is None:
-            self._early_rows.append(row)
             return
-        if row["step"] < self._restored_step and not self.fresh:  # The run logged this before it was stopped.
-            return
-        if self._metrics:
-            self._metrics.write(row)
-        if self._trackers:
-            self._trackers.log(row)
+        loss, is_trained = terms["eval_loss"], step > self._restored_step
+        is_comparable = (is_trained or self.fresh) and math.isfinite(loss)
+        if is_comparable and self._validation.use_set(name_validation_set(self._engine, loss)):
+            self._update_stamp(validation_changed_at=step)
+        if is_trained:  # The starting weights have no checkpoint, so they cannot be the best.
+            if self.settings.patience and step <= self._save_checked_step:
+                raise UserError("--patience needs the training loop to evaluate before it calls run.save_if_due.")
+            # Every rank must come to the same decision, so all of them go by rank 0's loss.
+            self._validation.add(step, self.mesh.broadcast(loss) if self.settings.patience else loss)
 
-    def _asked_to_stop(self, step: int) -> bool:
-        minutes = self.settings.stop_after_minutes
-        late = minutes is not None and time.monotonic() - self._started >= 60 * minutes
-        stop = late or self._signals.received is not None or step == self.settings.stop_after_steps
-        if self.mesh.world_size == 1:
-            return stop
-        votes = torch.tensor(int(stop), device="cpu")  # A signal may reach one rank only, and clocks differ.
-        dist.all_reduce(votes, group=self.mesh.host_group)
-        return bool(votes)
+    def _restore_best_for_patience(self) -> None:
+        if not self.settings.patience or self._weights_step is not None:
+            return
+        if best := self.restore_best(self._engine):
+            logger.info("Using the weights of step %d, whose eval_loss %.4f is the best.", best.step, best.eval_loss)
+        else:
+            logger.warning("No evaluated step has a usable checkpoint, so the last step's weights are used.")
+
+    def _update_stamp(self, **values: Any) -> None:
+        self._stamp |= values
+        if self.mesh.is_main:
+            write_run_file(self.folder, stored_form(self.settings), self._stamp)
+
+    def _record_ending(self, error: BaseException | None) -> None:
+        """Write to run.yaml why the run ended, for `ladle report`, unless a stop or `finish` has done so."""
+        if self._saver is None or self._finished or (error is None and self._stamp["status"] != RUNNING):
+            return
+        # The first rank to fail knows the cause. The others only see their connection to it break.
+        if claim_first_error() if error else self.mesh.is_main:
+            status = describe_error(error, self._step) if error else f"ended after step {self._step:,}, with no export"
+            with suppress(OSError):  # The disk may be full, and the first error is the one to show.
+                write_run_file(self.folder, stored_form(self.settings), self._stamp | {"status": status})
 
 
 def _seed_generators(device: torch.device, seed: int) -> None:

@@ -1,17 +1,48 @@
 """What a run is about to do: its parameters, tokens and memory. `--dry_run` prints this and stops."""
 
+import logging
 import re
 
 import torch
 
-from libs.data import Batch
+from libs.data import Batch, Batches
 from libs.training.engine import Engine
+from libs.training.flags.settings import TrainSettings
+from libs.training.schedule import Schedule
+
+logger = logging.getLogger(__name__)
 
 _STATE_COPIES = {"adamw": 2, "muon": 1, "adafactor": 0}
 
 
+def announce_plan(engine: Engine, batches: Batches, schedule: Schedule, settings: TrainSettings) -> None:
+    """Log the model's size or, in a dry run, print the whole plan. Every rank must call this."""
+    mesh, (parameters, trained) = engine.mesh, count_parameters(engine)
+    size = f"parameters: {parameters:,} ({trained:,} trained)"
+    if schedule.warmup_steps > schedule.total_steps:
+        logger.warning(
+            "The warm-up of %d steps is longer than the run's %d, so the learning rate never reaches --learning_rate. "
+            "Lower --warmup_steps, or use --warmup_ratio.",
+            *(schedule.warmup_steps, schedule.total_steps),
+        )
+    if (
+        settings.patience
+        and (evaluations := -(-schedule.total_steps // settings.eval_interval)) <= settings.patience + 1
+    ):
+        logger.warning(
+            "--patience %d cannot end this run early: it has only %d evaluation(s). The best step is still exported.",
+            *(settings.patience, evaluations),
+        )
+    if settings.dry_run:
+        plan = describe_plan(engine, batches[1], schedule.total_steps, len(batches))
+        if mesh.is_main:
+            print(size, plan, sep="\n")
+    else:
+        logger.info("%s; %d rank(s) on %s, in %s", size, mesh.world_size, mesh.device.type, settings.dtype)
+
+
 def count_parameters(engine: Engine) -> tuple[int, int]:
-    """How many there are over all ranks, and how many of them train. Every rank must call it."""
+    """The numbers of all parameters and of trained parameters in the whole model. Every rank must call this."""
     parameters = dict(engine.module.named_parameters())
     mine = {
         name: (shape.numel(), parameters[name].requires_grad) for name, (shape, _) in engine.parameter_sizes().items()
@@ -21,7 +52,7 @@ def count_parameters(engine: Engine) -> tuple[int, int]:
 
 
 def describe_plan(engine: Engine, batch: Batch, total_steps: int, steps_per_epoch: int) -> str:
-    """Tokens and memory, from the first batch and the largest rank. Every rank must call it."""
+    """Token counts estimated from the first batch, and the memory of the fullest rank. Every rank must call this."""
     memory = max(engine.mesh.gather(_estimate_memory(engine)), key=lambda parts: sum(parts.values()))
     parts = ", ".join(f"{name} {size / 2**30:.3g}" for name, size in memory.items())
     return (
@@ -39,7 +70,7 @@ def _estimate_memory(engine: Engine) -> dict[str, float]:
         held * parameters[n].element_size() for n, (_, held) in sizes.items() if not parameters[n].requires_grad
     )
 
-    # For backward, a block keeps about the input and the output of each of its matrices.
+    # For the backward pass, a block keeps roughly the input and the output of each of its linear layers.
     widths: dict[str, list[torch.Size]] = {}
     for name, (shape, _) in sizes.items():
         if len(shape) == 2 and "experts." not in name and (block := re.search(r"\.(\d+)\.", name)):

@@ -1,5 +1,7 @@
 import base64
 import json
+import shutil
+import signal
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -8,10 +10,11 @@ import pytest
 from matplotlib.image import imread
 
 from libs.cli import main
-from libs.cli.plots import moving_average, thin_out
+from libs.cli.plots import charts_of, moving_average, thin_out
 from libs.cli.runs import read_runs
 from libs.errors import UserError
 from libs.training.run.file import write_run_file
+from tests.libs.training.run.toy import fail_at, train
 
 MARKUP = '_<img src=x onerror="alert(1)"> $\\frac$ {{ 7*7 }} 模型'
 
@@ -135,3 +138,54 @@ def test_a_long_run_is_thinned_out_and_keeps_its_spike():
 def test_the_moving_average_does_not_lag():
     line = np.linspace(5, 1, 600)
     assert moving_average(line)[:-10] == pytest.approx(line[:-10])
+
+
+def status_of(folder):
+    return read_runs([folder])[0].status
+
+
+def test_the_report_says_why_a_run_ended(tmp_path):
+    seen = []
+    train(tmp_path / "whole", during=lambda run, step: seen.append(status_of(run.folder)))
+    assert set(seen) == {"still running"} and status_of(tmp_path / "whole") == "finished"
+
+    train(tmp_path / "patient", [9, 1, 2, 3], patience=1)
+    assert status_of(tmp_path / "patient") == "finished early by --patience 1 after step 2; exported the best step, 1"
+
+    run = tmp_path / "run"
+    train(run, train_steps=9, stop_after_steps=1)
+    assert status_of(run) == "stopped by --stop_after_steps after step 1"
+    train(run, train_steps=9, stop_after_minutes=1e-9)
+    assert status_of(run) == "stopped by --stop_after_minutes after step 2"
+    train(run, train_steps=9, during=lambda run, step: signal.raise_signal(signal.SIGTERM))
+    assert status_of(run) == "stopped by SIGTERM after step 4"
+    with pytest.raises(UserError, match="other settings"):
+        train(run, train_steps=8)
+    assert status_of(run) == "stopped by SIGTERM after step 4"
+
+    with pytest.raises(KeyError):
+        train(run, train_steps=9, during=fail_at(5, KeyError("labels")))
+    assert status_of(run) == "failed at step 5: KeyError: 'labels'"
+    with pytest.raises(UserError, match="Stopped at step 6"):
+        train(run, train_steps=9, during=lambda run, step: run._engine.module.weight.data.fill_(float("nan")))
+    assert status_of(run).startswith("stopped by a non-finite loss or gradient at step 6")
+
+    # A copy of a live run's folder is what a kill leaves: the same files, and no lock.
+    train(run, train_steps=9, during=lambda run, step: step == 5 and shutil.copytree(run.folder, tmp_path / "killed"))
+    assert status_of(tmp_path / "killed") == "killed"
+
+
+def test_each_files_loss_is_charted_after_the_total_and_no_evaluation_is_smoothed(tmp_path):
+    rows = [{"step": 0, "eval_loss": 2, "eval_reward": 0, "eval_loss/code": 3}, {"step": 1, "loss": 1, "reward": 1}]
+    charts = charts_of(read_runs([write_run(tmp_path / "run", rows)]))
+    assert [(chart.title, chart.smoothed) for chart in charts] == [
+        *(("Loss", True), ("Evaluation loss", False), ("Evaluation loss: code", False)),
+        *(("reward", True), ("eval_reward", False)),
+    ]
+
+
+def test_the_best_evaluation_is_among_those_on_the_newest_validation_data(tmp_path):
+    train(tmp_path / "run", [9, 1, 0, 0], stop_after_steps=1)
+    train(tmp_path / "run", [0, 0, 5, 6])
+    main(["report", str(tmp_path / "run"), "--output", str(tmp_path / "page.html")])
+    assert "5.0000 at 2" in Page(tmp_path / "page.html").tables[0][1]

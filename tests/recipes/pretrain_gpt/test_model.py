@@ -67,7 +67,7 @@ def test_sampling_never_emits_a_padded_or_unassigned_id():
 def test_any_checkpoint_evaluates_and_samples_with_the_runs_tokenizer(train, text, tmp_path):
     train(tmp_path, "--dev_path", text, "--tokenizer", "bpe", "--vocab_size", 270, "--save_interval", 4).ok()
     for checkpoint, expected in zip(
-        (tmp_path / "checkpoints/step-4", tmp_path), read_metrics(tmp_path, "eval_loss"), strict=True
+        (tmp_path / "checkpoints/step-4", tmp_path), read_metrics(tmp_path, "eval_loss")[1:], strict=True
     ):
         result = run_script("recipes/pretrain_gpt/evaluate.py", "--checkpoint", checkpoint, "--dev_path", text).json()
         assert result["loss"] == pytest.approx(expected, rel=1e-5)

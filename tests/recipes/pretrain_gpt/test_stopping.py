@@ -36,12 +36,12 @@ def send(*numbers):
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGUSR1, 1), (signal.SIGINT, 1)])
 def test_a_signal_to_one_rank_saves_at_the_steps_end(train, tmp_path, number, ranks):
     train(tmp_path, before=at_update(3, send(number), rank=ranks - 1), nproc=ranks).ok()
-    assert os.listdir(tmp_path / "checkpoints") == ["step-3"] and read_metrics(tmp_path, "step") == [1, 2, 3]
+    assert os.listdir(tmp_path / "checkpoints") == ["step-3"] and read_metrics(tmp_path, "step") == [0, 1, 2, 3]
 
 
 def test_a_second_ctrl_c_exits_at_once(train, tmp_path):
     assert train(tmp_path, before=at_update(3, send(signal.SIGINT, signal.SIGINT))).status == 130
-    assert read_metrics(tmp_path, "step") == [1, 2]
+    assert read_metrics(tmp_path, "step") == [0, 1, 2]
 
 
 def test_stop_after_minutes_saves_and_is_not_stored(train, tmp_path):

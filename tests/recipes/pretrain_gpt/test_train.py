@@ -34,11 +34,11 @@ def assert_equal(folder, twin, rel=1e-5):
 def test_the_run_folder_holds_what_is_promised(baseline):
     assert {"run.yaml", "metrics.jsonl", "checkpoints", "model.safetensors", "finished"} <= set(os.listdir(baseline))
     rows = [json.loads(line) for line in (baseline / "metrics.jsonl").read_text().splitlines()]
-    assert [row["step"] for row in rows] == [1, 2, 3, 4, 4, 5, 6, 7, 8, 8]
-    assert set(rows[0]) == {"step", "loss", "lr", "grad_norm", "tokens", "step_s", "tokens_per_s", "peak_memory_gib"}
-    assert set(rows[4]) == {"step", "eval_loss"}
-    assert rows[0]["tokens"] == 6 * 16 > min(read_metrics(baseline, "tokens"))
-    assert rows[-2]["loss"] < rows[0]["loss"]
+    assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 4, 5, 6, 7, 8, 8]
+    assert set(rows[1]) == {"step", "loss", "lr", "grad_norm", "tokens", "step_s", "tokens_per_s", "peak_memory_gib"}
+    assert set(rows[0]) == set(rows[5]) == {"step", "eval_loss"}
+    assert rows[1]["tokens"] == 6 * 16 > min(read_metrics(baseline, "tokens"))
+    assert rows[-2]["loss"] < rows[1]["loss"]
     assert (baseline / "model.safetensors").stat().st_mode == (baseline / "run.yaml").stat().st_mode
     stored = yaml.safe_load((baseline / "run.yaml").read_text())
     assert (stored["vocab_size"], stored["ladle"]["device"]) == (257, "cpu")
@@ -96,7 +96,7 @@ def test_stop_and_resume_is_bit_for_bit_with_dropout_across_an_epochs_end(train,
     flags = ["--dropout", 0.2, "--optimizer", optimizer, "--ddp_sharding_level", level]
     train(tmp_path / "whole", *flags, nproc=ranks).ok()
     train(tmp_path / "parts", *flags, "--stop_after_steps", 3, nproc=ranks).ok()
-    assert read_metrics(tmp_path / "parts", "step") == [1, 2, 3] and not (tmp_path / "parts/finished").exists()
+    assert read_metrics(tmp_path / "parts", "step") == [0, 1, 2, 3] and not (tmp_path / "parts/finished").exists()
     train(tmp_path / "parts", *flags, "--stop_after_steps", 3, nproc=ranks).ok()
     assert_identical(tmp_path / "parts", tmp_path / "whole")
 
@@ -176,7 +176,7 @@ def test_init_from_extends_a_wsd_run_as_if_it_had_been_that_long(train, tmp_path
 
     assert "--init_mode weights" in train(tmp_path / "wider", *source, "--global_batch_size", 4).refusal()
     train(tmp_path / "wider", *source, "--global_batch_size", 4, "--init_mode", "weights").ok()
-    assert read_metrics(tmp_path / "wider", "step")[0] == 1
+    assert read_metrics(tmp_path / "wider", "step")[:2] == [0, 1]
     assert read_metrics(tmp_path / "wider")[0] < read_metrics(tmp_path / "short")[0] - 0.2
 
 

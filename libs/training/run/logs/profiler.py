@@ -13,7 +13,7 @@ _PROFILED_STEPS = 3
 
 
 class StepProfiler:
-    """Profiles a few of `steps`, after the first ones have compiled and warmed up what they need."""
+    """Profiles up to three of `steps`. It skips the first two if it can, since they include compilation and warm-up."""
 
     def __init__(self, steps: range, device: torch.device, folder: Path) -> None:
         self._steps = steps[min(_WARMUP_STEPS, len(steps) - 1) :][:_PROFILED_STEPS]
@@ -38,7 +38,7 @@ class StepProfiler:
 
 
 def top_operations(profile: Any, on_gpu: bool, steps: int) -> str:
-    """The ten operations (on a GPU, kernels) with the most time of their own, as a table."""
+    """A table of the ten operations (on a GPU, kernels) that took longest, not counting the time of their children."""
     events = profile.key_averages()
     if on_gpu:
         kernels = [e for e in events if e.device_type == torch.autograd.DeviceType.CUDA and not e.is_user_annotation]

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Neither may ever stop a training run."""
+"""Logging to TensorBoard and Weights & Biases. A failure in either never stops a training run."""
 
 import importlib.util
 import logging
@@ -12,7 +12,7 @@ from libs.parallel import local
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
 from libs.training.run.folder import stored_form
-from libs.training.run.metrics import Row, perplexity
+from libs.training.run.metrics import Row
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def require_trackers(settings: TrainSettings) -> None:
 
 
 class Trackers:
-    """The dashboards that the settings ask for. One that fails is dropped with a warning."""
+    """The trackers that the settings ask for. If a tracker fails, it is turned off with a warning."""
 
     def __init__(self, settings: TrainSettings, engine: Engine, run_dir: Path, run_id: str, last_step: int) -> None:
         self._settings, self._engine, self._run_dir = settings, engine, run_dir
@@ -36,7 +36,7 @@ class Trackers:
         if settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            # `purge_step` hides what a dead run logged after its last checkpoint.
+            # `purge_step` hides what a killed run logged after its last checkpoint.
             folder = settings.tensorboard_dir or run_dir / "tensorboard"
             self._board = SummaryWriter(str(folder), purge_step=last_step + 1)
         if settings.wandb_project:
@@ -45,8 +45,6 @@ class Trackers:
 
     def log(self, row: Row) -> None:
         values = {"train_loss" if key == "loss" else key: value for key, value in row.items() if key != "step"}
-        if "eval_loss" in values:
-            values["eval_perplexity"] = perplexity(values["eval_loss"])
         if self._board:
             with self._surviving("_board"):
                 for key, value in values.items():
@@ -76,7 +74,7 @@ class Trackers:
                 self._wandb.finish(exit_code=int(failed))
 
     def _histograms(self) -> dict[str, Any]:
-        """Of this rank's shards, which are a fair sample of the whole."""
+        """Histograms of this rank's shards only, which are a fair sample of the whole tensors."""
         import wandb
 
         watch = self._settings.wandb_watch
@@ -112,9 +110,9 @@ def _start_wandb(settings: TrainSettings, run_dir: Path, run_id: str) -> Any:
         resume="allow",
         dir=run_dir,
         config=stored_form(settings),
-        # Its record of the machine would hold the command line, and with it any key given there.
+        # W&B's metadata would record the command line, including any secret key given on it.
         settings=wandb.Settings(init_timeout=_WANDB_START_SECONDS, console="off", x_disable_meta=True),
     )
-    # A resumed run repeats the steps since its checkpoint, and W&B's own counter cannot go back.
+    # A resumed run repeats the steps since its checkpoint, and W&B's own step counter cannot go back.
     run.define_metric("*", step_metric="step")
     return run

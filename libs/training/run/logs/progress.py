@@ -1,4 +1,4 @@
-"""A live bar on a terminal, and plain lines anywhere else."""
+"""Training progress: a live bar on a terminal, and plain lines when the output goes to a file or a pipe."""
 
 import logging
 import sys
@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
 _SMOOTHING = 0.9
+_ALSO_SHOWN = {"lr": ".2e", "grad_norm": ".3f"}
 
 
 class ProgressDisplay:
@@ -30,7 +31,7 @@ class ProgressDisplay:
 
     def show(self, row: Row) -> None:
         step = row["step"]
-        # The first step pays for compilation, and says little about the rest.
+        # The first step includes compilation, so the estimate of the time left starts again at the second.
         smoothing = _SMOOTHING if step > self._first + 1 else 0
         self._step_seconds = smoothing * self._step_seconds + (1 - smoothing) * row["step_s"]
         left = timedelta(seconds=round((self._total - step) * self._step_seconds))
@@ -40,9 +41,8 @@ class ProgressDisplay:
             return
         waited = time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
         if step in (self._first, self._total) or (step % self._line_interval == 0 if self._line_interval else waited):
-            logger.info(
-                "step %d/%d  %s  lr %.2e  grad_norm %.3f", step, self._total, status, row["lr"], row["grad_norm"]
-            )
+            shown = (f"  {name} {row[name]:{form}}" for name, form in _ALSO_SHOWN.items() if name in row)
+            logger.info("step %d/%d  %s%s", step, self._total, status, "".join(shown))
             self._last_line = time.monotonic()
 
     def close(self) -> None:

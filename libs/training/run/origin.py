@@ -1,0 +1,165 @@
+"""What a run starts from: its own newest checkpoint, another run's (`--init_from`), or nothing."""
+
+import logging
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from libs.errors import UserError
+from libs.parallel import Mesh
+from libs.training.checkpoints.checkpoint import (
+    CHECKPOINTS,
+    Checkpoint,
+    checkpoint_folders,
+    list_checkpoints,
+    newest_undamaged,
+    open_checkpoint,
+)
+from libs.training.checkpoints.checksums import file_checksums
+from libs.training.engine import Engine
+from libs.training.flags.settings import TrainSettings, choose_dtype
+from libs.training.run.folder import RunFolder, refuse_changed_maths
+
+logger = logging.getLogger(__name__)
+
+_LIBRARIES = Path(__file__).resolve().parents[2]
+
+
+def resolve_settings(settings: TrainSettings, folder: RunFolder, mesh: Mesh) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values of the settings that the command left open, and the run's stamp for run.yaml.
+
+    A run that has already trained keeps its earlier values, and flags that would change its result are refused.
+    """
+    stored, stamp = folder.stored()
+    dtype = stored.get("dtype", "auto") if settings.dtype == "auto" else settings.dtype
+    batch_size = settings.batch_size_on(mesh.dp.size)
+    # With --gradient_accumulation_steps, the global batch was worked out from the number of ranks at the first start.
+    if stored and settings.batch_size_on(stamp["data_parallel_ranks"]) == stored["global_batch_size"]:
+        batch_size = stored["global_batch_size"]
+    resolved = {
+        "output_dir": str(folder.path),
+        "dtype": str(choose_dtype(dtype, mesh.device)).removeprefix("torch."),
+        "global_batch_size": batch_size,
+        "gradient_accumulation_steps": None,
+    }
+    resolved |= {name: stored.get(name) for name in settings.resolved_later if getattr(settings, name) is None}
+    if stored:
+        refuse_changed_maths(settings.model_copy(update=resolved), stored, folder.path)
+    new_stamp = {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": mesh.dp.size}
+    return resolved, stamp or new_stamp
+
+
+class Origin:
+    """Finds and verifies the checkpoint to start from, before the data and the model are loaded.
+
+    Every rank must build it and call its methods.
+    """
+
+    def __init__(self, settings: TrainSettings, mesh: Mesh) -> None:
+        self._settings, self._mesh = settings, mesh
+        self.code = _code_checksums(settings) if mesh.is_main else {}
+        """The checksum of each of the recipe's Python files. Checkpoints store these."""
+        self.resumed = self._own_checkpoint(Path(str(settings.output_dir)))
+        """The run's own checkpoint to continue from, if it has one."""
+        self._source: Checkpoint | None = None
+        if self.resumed:
+            self._warn_of_changed_code(self.resumed)
+        elif settings.init_from and not Path(settings.init_from).is_file():
+            self._source = self._open_source()
+
+    def require_same_data(self, fingerprint: str, stamp: dict[str, Any]) -> None:
+        if len(set(self._mesh.gather(fingerprint))) > 1:
+            raise UserError("The ranks see different training data. Give every machine the same files and cache.")
+        if self.resumed and stamp["data_fingerprint"] != fingerprint:
+            folder = self._settings.output_dir
+            raise UserError(
+                f"The training data is not what {folder} was trained on so far. Restore the data to continue, or start "
+                f"a new run on the new data with --init_from {folder} and another --output_dir. If the log above says "
+                "that files were left out, and this run began by reading them, add @all to that path (as in data@all) "
+                "to continue on the same files."
+            )
+
+    def load(self, engine: Engine, total_steps: int, import_checkpoint: Callable[[Path], int] | None) -> int:
+        """Load the checkpoint, if there is one, into `engine`. Returns the number of steps that are already done."""
+        settings, source = self._settings, self.resumed or self._source
+        weights_only = self.resumed is None and settings.init_mode == "weights"
+        if source is None and not settings.init_from:
+            return 0
+        if source is None and import_checkpoint:
+            path = Path(str(settings.init_from))
+            step = import_checkpoint(path)
+        else:
+            # If --init_from names a run that is still training, it may have deleted that checkpoint by now.
+            if source is None or (source is self._source and not self._mesh.broadcast(source.path.exists())):
+                source = self._open_source()
+            path, step = source.path, source.step
+            if not weights_only and source.engine != engine.checkpoint_format:
+                raise UserError(
+                    f"{path} holds the optimizer state of the {source.engine} engine, which this run's engine cannot "
+                    "read. Use that engine, or start a new run with --init_from and --init_mode weights."
+                )
+            engine.load(source, weights_only)
+        if weights_only:
+            logger.info("Starting from the weights of %s", path)
+            return 0
+        if self.resumed is None and step >= total_steps:
+            raise UserError(
+                f"--init_from {path} is at step {step}, and this run ends at step {total_steps}. Steps are counted "
+                "from the start of the earlier run. Make this run longer, or add --init_mode weights to count from 1."
+            )
+        logger.info("Continuing after step %d, from %s", step, path)
+        return step
+
+    def _own_checkpoint(self, run_dir: Path) -> Checkpoint | None:
+        mesh = self._mesh
+        found = (list_checkpoints(run_dir), checkpoint_folders(run_dir)) if mesh.is_main else ([], [])
+        complete, folders = mesh.broadcast(found)
+        newest = newest_undamaged(complete, mesh)
+        if folders and newest is None:
+            raise UserError(
+                f"Every checkpoint in {run_dir} is damaged, so the run cannot continue. Nothing was changed. Restore "
+                f"one from a backup or, to train again from the first step, move {run_dir / CHECKPOINTS} away."
+            )
+        return newest
+
+    def _open_source(self) -> Checkpoint:
+        settings = self._settings
+        source = open_checkpoint(str(settings.init_from), self._mesh)
+        for name in ("global_batch_size", "seq_len", "optimizer"):
+            if settings.init_mode == "full" and source.settings[name] != getattr(settings, name):
+                raise UserError(
+                    f"--init_from {settings.init_from} has --{name} {source.settings[name]}, not "
+                    f"{getattr(settings, name)}, so its optimizer state and its position in the data cannot be used. "
+                    "Give the same value, or add --init_mode weights."
+                )
+        return source
+
+    def _warn_of_changed_code(self, resumed: Checkpoint) -> None:
+        before, now = resumed.run_state.get("code"), self.code
+        if not (before and now):
+            return
+        changes = [
+            name + ("" if name in before and name in now else " (new)" if name in now else " (removed)")
+            for name in sorted(before.keys() | now.keys())
+            if before.get(name) != now.get(name)
+        ]
+        if changes:
+            logger.warning(
+                "The recipe's code has changed since step %d was saved: %s. Training continues with the new code, so "
+                "the result may differ from that of an uninterrupted run.",
+                *(resumed.step, ", ".join(changes)),
+            )
+
+
+def _code_checksums(settings: TrainSettings) -> dict[str, str]:
+    """Of the Python files in the recipe's folder, and of those in its subfolders that have been imported."""
+    folder = settings.folder
+    if folder.is_relative_to(_LIBRARIES):  # The script has no settings class of its own.
+        folder = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "script").resolve().parent
+    # vars(), because getattr() would make a lazily loaded module import itself.
+    imported = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
+    inside = [Path(file) for file in imported if isinstance(file, str) and file.startswith(f"{folder}/")]
+    files = {*folder.glob("*.py"), *(file for file in inside if "site-packages" not in file.relative_to(folder).parts)}
+    return file_checksums(folder, sorted(str(file.relative_to(folder)) for file in files if file.is_file()))

@@ -1,0 +1,77 @@
+"""Why a run stops before its last step: a signal, `--stop_after_steps`, `--stop_after_minutes`, or an error."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from libs.errors import UserError
+from libs.parallel import Mesh
+from libs.training.engine import NotFiniteError
+from libs.training.flags.settings import TrainSettings
+
+_LONGEST_MESSAGE = 500
+
+
+class StopRequests:
+    """Its signal handlers only take note of the signal. The training loop asks for a `reason` after each step."""
+
+    def __init__(self, settings: TrainSettings, mesh: Mesh) -> None:
+        self._settings, self._mesh = settings, mesh
+        self._started = time.monotonic()
+        self._received: signal.Signals | None = None
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def reason(self, step: int) -> str | None:
+        """What asks the run to stop after `step`, if anything does. Every rank must call this, and all agree."""
+        minutes, mine = self._settings.stop_after_minutes, None
+        if self._received is not None:
+            mine = "Ctrl-C" if self._received == signal.SIGINT else self._received.name
+        elif step == self._settings.stop_after_steps:
+            mine = "--stop_after_steps"
+        elif minutes is not None and time.monotonic() - self._started >= 60 * minutes:
+            mine = "--stop_after_minutes"
+        if self._mesh.world_size == 1:
+            return mine
+        votes = torch.tensor(int(mine is not None), device="cpu")  # A signal may reach one rank, and clocks differ.
+        dist.all_reduce(votes, group=self._mesh.host_group)
+        return next(filter(None, self._mesh.gather(mine))) if votes else None
+
+    def catch_warning(self) -> None:
+        """Catch SIGUSR1, Slurm's time-limit warning. Even if it comes while the model loads, the run stops cleanly."""
+        self._catch(signal.SIGUSR1)
+
+    def catch_all(self) -> None:
+        """Also catch SIGTERM and Ctrl-C. Before training starts there is nothing to save, so they end the process."""
+        self._catch(signal.SIGTERM, signal.SIGINT)
+
+    def restore_handlers(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        self._previous = {}
+
+    def _catch(self, *numbers: signal.Signals) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._previous |= {number: signal.signal(number, self._handle) for number in numbers}
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        # torchrun passes a second Ctrl-C on as SIGTERM, so any signal after a Ctrl-C counts as the second.
+        if self._received == signal.SIGINT:
+            os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # The progress bar had hidden the cursor.
+            os._exit(128 + signal.SIGINT)
+        self._received = signal.Signals(number)
+        if self._mesh.is_main and number == signal.SIGINT:
+            os.write(2, b"\nSaving after this step. Ctrl-C again exits at once.\n")
+
+
+def describe_error(error: BaseException, step: int) -> str:
+    """One line for run.yaml and `ladle report`."""
+    if isinstance(error, NotFiniteError):
+        return f"stopped by a non-finite loss or gradient at step {step:,}: {error}"
+    message = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return f"failed at step {step:,}: {' '.join(message.split())[:_LONGEST_MESSAGE]}"
