@@ -21,7 +21,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models.layers import ATTENTION_NAME, STAND_INS, Row, transformers_attention
 from libs.models.pretrained import first_line
-from libs.parallel import allocate
+from libs.parallel import allocate, meta_parameters
 
 _VOCABULARY = 64
 _TOKENS = 12
@@ -50,12 +50,8 @@ def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager
     """transformers' model for `config`, with fp32 parameters on the meta device and real buffers."""
     from transformers import AttentionInterface, AutoModelForCausalLM
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
     AttentionInterface.register(ATTENTION_NAME, transformers_attention)
-    # Under `with torch.device("meta")` the buffers, RoPE's frequencies among them, would have no values.
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with meta_parameters():
         model = AutoModelForCausalLM.from_config(
             copy.deepcopy(config),
             dtype=torch.float32,

@@ -15,7 +15,7 @@ from libs.data import TokenData, Tokenizer, TransformersTokenizer, saved_tokeniz
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Pretrained, export_model, export_new_model, require_same_tokenizer
-from libs.parallel import Mesh, fill, initialize
+from libs.parallel import Mesh, fill, initialize, meta_parameters
 from libs.training import Checkpoint, open_checkpoint
 from model import Llama
 
@@ -107,7 +107,7 @@ class Source:
     def export(self, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh | None = None) -> None:
         """Write a transformers folder, and check that it gives model.py's logits. Every rank must call this."""
         tokenizer, dtype = self.tokenizer, self.settings.export_dtype or (None if self.base else "float32")
-        with torch.device("meta"):  # The check reads the weights from the export, one block at a time.
+        with meta_parameters():  # The check reads the weights from the export, one block at a time.
             model = Llama(self.config, Kernels("torch"))
         options: dict[str, Any] = {
             "tokenizer": tokenizer.to_transformers() if tokenizer else None,

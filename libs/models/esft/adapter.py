@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from libs.data import read_json
@@ -27,7 +26,7 @@ from libs.models.moe.model import MoeLM
 from libs.models.moe.storage import EXPERT_KEY, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained
 from libs.models.weight_files import WeightFiles, write_weights
-from libs.parallel import Mesh
+from libs.parallel import Mesh, gather_to_main
 
 _ORIGIN_FILE = "adapter_origin.json"
 _FORMAT_VERSION = 1
@@ -160,27 +159,15 @@ def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:
     Every rank must call this.
     """
     mine = {adapter_key(name): p.detach() for name, p in model.named_parameters() if p.requires_grad}
-    shapes = model.trained_shapes()
-    holders = {key: rank for rank, keys in reversed(list(enumerate(mesh.gather(list(mine))))) for key in keys}
-
-    def gathered() -> Iterator[tuple[str, Tensor]]:
-        for key, shape in shapes.items():
-            if holders[key] == mesh.rank and not mesh.is_main:
-                dist.send(mine[key].cpu(), 0, mesh.host_group)
-            elif holders[key] == mesh.rank:
-                yield key, mine[key].cpu()
-            elif mesh.is_main:
-                dist.recv(tensor := torch.empty(shape), holders[key], mesh.host_group)
-                yield key, tensor
-
+    tensors = ((key, tensor.cpu()) for key, tensor in gather_to_main(mine, mesh))
     if mesh.is_main:
-        write_weights(gathered(), folder, "adapter", index=False)
+        write_weights(tensors, folder, "adapter", index=False)
         if model.selection:
             model.selection.write(folder / ExpertAdapter.CONFIG_FILE)
     else:
-        for _ in gathered():
+        for _ in tensors:
             pass
-    return sum(4 * torch.Size(shape).numel() for shape in shapes.values())
+    return sum(4 * torch.Size(shape).numel() for shape in model.trained_shapes().values())
 
 
 class _ByKey(Mapping[str, Tensor]):
