@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from libs.errors import UserError
 from libs.parallel.mesh import Mesh
@@ -146,6 +147,7 @@ class _Sharded(ParallelModel):
         if mesh.tp.size > 1:
             options["shard_placement_fn"] = partial(_placement_beside_tp, tp=mesh.tp.size, ranks=mesh.dp_cp.size)
         for block in self._units[:-1]:
+            block.register_forward_hook(_with_outputs_last)
             fully_shard(block, reshard_after_forward=not self._stays_gathered, **options)
         fully_shard(module, reshard_after_forward=False, **options)
         allocate(module, torch.device("cpu") if offload else mesh.device)
@@ -185,6 +187,26 @@ class _Sharded(ParallelModel):
         super().forward_only(micro_batches, loss_fn, objective)
         for unit in self._units:  # FSDP2 keeps weights gathered for a backward pass that will not come.
             unit.reshard()  # type: ignore[operator]
+
+
+def _with_outputs_last(block: nn.Module, args: Any, output: Any) -> Any:
+    """Make backward reach a block's outputs before anything else in the block.
+
+    FSDP2 gathers the weights again when the gradient of an output arrives. Autograd runs the newest operations first,
+    so a side loss that the block computed after its output would otherwise find the weights missing.
+    """
+    return tree_map_only(Tensor, lambda tensor: _Alias.apply(tensor) if tensor.requires_grad else tensor, output)
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def _placement_beside_tp(parameter: nn.Parameter, tp: int, ranks: int) -> Any:

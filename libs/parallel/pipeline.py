@@ -190,7 +190,8 @@ class _StageRunner(nn.Module):
         if self.stage.last:
             loss = step.objective(step.loss_fn(rest_of_model, micro_batch))
             if loss.requires_grad:
-                loss.register_hook(lambda _, value=loss.detach(): step.on_pass(value))
+                value = loss.detach()
+                loss.register_hook(lambda _: step.on_pass(value))
             return loss
         with torch.autocast(step.device.type, self.dtype, enabled=self.dtype != torch.float32):
             output = rest_of_model(**micro_batch)

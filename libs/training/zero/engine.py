@@ -16,6 +16,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,10 @@ class ZeroEngine(Engine):
             piece = self._pieces[name]
             piece.of(self._masters[piece.flat]).copy_(self._whole(read, name).flatten()[piece.start :][: piece.size])
         self._adam_steps = 0
+        self._reached: list[int] = []
+        """The index of each parameter that backward has reached in this step, in the order that it did."""
+        for index, parameter in enumerate(self._trained.values()):
+            parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, index))
         self._gradients: dict[int, Tensor] = {}
         if settings.wandb_watch != "false":
             self._adamw.register_step_pre_hook(self._keep_gradients)
@@ -91,6 +96,7 @@ class ZeroEngine(Engine):
 
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
         sums, _ = self._read_step()
+        self._require_same_parameters()
         scaler, rate = self._zero.loss_scaler, self.settings.learning_rate * lr_factor
         scale = scaler.cur_scale
         may_skip = scaler.dynamic and scale > scaler.min_scale
@@ -202,6 +208,23 @@ class ZeroEngine(Engine):
     def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Callable[[Any], Tensor]) -> None:
         for micro_batch in batch.micro_batches:
             objective(loss_fn(self._engine, micro_batch))
+
+    def _note_gradient(self, index: int, parameter: Tensor) -> None:
+        self._reached.append(index)
+
+    def _require_same_parameters(self) -> None:
+        """ZeRO adds up the ranks' gradients in the order that they appear, without checking whose they are."""
+        reached, self._reached = self._reached, []
+        if self.mesh.world_size == 1:
+            return
+        digest = hash(tuple(sorted(set(reached)) if self._stage == 1 else reached)) % 2**62
+        highest_and_lowest = torch.tensor([digest, -digest], device="cpu")
+        dist.all_reduce(highest_and_lowest, dist.ReduceOp.MAX, group=self.mesh.host_group)
+        if highest_and_lowest.sum() != 0:
+            raise UserError(
+                "The ranks used different parameters in this step, as when an expert gets no token on one rank. "
+                "DeepSpeed would mix up their gradients, so nothing was updated. Use FSDP2 (--fsdp), which allows it."
+            )
 
     def _whole(self, read: Read, name: str) -> Tensor:
         return read(name, tuple(slice(0, size) for size in self._shapes[name])).expand(self._shapes[name])

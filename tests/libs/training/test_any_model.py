@@ -1,5 +1,7 @@
 """A mixture of experts that leaves parameters unused, has a buffer, and keeps a loss on its blocks."""
 
+import importlib.util
+import json
 import logging
 
 import pytest
@@ -8,8 +10,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from libs.data import Batch
+from libs.errors import UserError
 from libs.parallel import Combined, Mesh, allocate, data_parallel, initialize, meta_parameters, split_layers
-from libs.training import Loss, TorchEngine, TrainSettings, build_optimizer, open_checkpoint, per_token
+from libs.training import (
+    Loss,
+    TorchEngine,
+    TrainSettings,
+    ZeroEngine,
+    build_optimizer,
+    open_checkpoint,
+    per_token,
+    zero_config,
+)
 from libs.training.checkpoints import checkpoint
 from tests.launch import on_ranks
 from tests.tiny_models import assert_near
@@ -32,8 +44,8 @@ class Block(nn.Module):
         for index, expert in enumerate(self.experts):
             if (chosen := ids % EXPERTS == index).any():
                 out[chosen] += self.gain[index] * expert(x[chosen]).tanh()
-        self.gate_loss = self.gate(x).square()[..., 0]  # It reaches the loss without passing through `out`.
-        return out * 1
+        self.gate_loss = self.gate(x).square()[..., 0]  # It comes after `out`, and does not pass through it.
+        return out
 
 
 class Mixture(nn.Module):
@@ -98,7 +110,7 @@ def start(mesh, layout):
     return TorchEngine(parallel, build_optimizer(parallel.module, SETTINGS), SETTINGS, mesh)
 
 
-def train(engine, steps=STEPS):
+def train(engine, steps=STEPS, loss_fn=loss_fn):
     rows = []
     for step in steps:
         engine.accumulate(batch_of(step, engine.mesh), *[loss_fn] * (engine.mesh.pp.size == 1))
@@ -148,6 +160,28 @@ def test_a_loss_function_may_return_a_constant_for_padding_without_fsdp(ranks):
 
     for found in on_ranks(ranks, run):
         assert_same(found, ([], plain_loop()[1]), ranks)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+def test_zero_restores_buffers_and_refuses_ranks_that_used_different_parameters(tmp_path):
+    def run(stage):
+        mesh, model, folder = Mesh.from_env("cpu"), Mixture(), tmp_path / str(stage)
+        (file := tmp_path / f"{mesh.rank}.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
+        engine = ZeroEngine(model, lambda *_: torch.tensor(0.1), zero_config(file, SETTINGS, mesh), SETTINGS, mesh)
+        train(engine, [[[1, 1, 1], [5, 5, 5]]], loss_fn=lambda model, micro_batch: model(**micro_batch))
+        engine.save(checkpoint.draft_folder(folder, 1))()
+        with mesh.main_first():
+            if mesh.is_main:
+                checkpoint.commit(folder, 1, {}, "deepspeed", engine.scalar_state(), None)
+        model.blocks["0"].gain.zero_()
+        engine.load(open_checkpoint(folder))
+        assert torch.equal(model.blocks["0"].gain, torch.linspace(1, 2, EXPERTS))
+        # The two experts have the same size, so DeepSpeed would add one's gradient to the other's without noticing.
+        with pytest.raises(UserError, match="The ranks used different parameters"):
+            train(engine, [[[1, 1, 1], [2, 2, 2]]], loss_fn=lambda model, micro_batch: model(**micro_batch))
+
+    on_ranks(2, lambda: [run(1), run(2)])
 
 
 def test_buffers_are_saved_from_every_stage_and_restored_in_any_layout(tmp_path):
