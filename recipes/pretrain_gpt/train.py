@@ -99,6 +99,7 @@ def load_data(settings: Settings) -> TokenData:
         train_path,
         dev_path,
         tokenizer=settings.tokenizer,
+        text_tokenizer=settings.text_tokenizer,
         vocab_size=settings.vocab_size,
         val_fraction=settings.val_fraction,
         text_column=settings.text_column,

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+from tests.damage import flip_byte
 from tests.launch import ROOT, free_port, read_metrics
 
 pytestmark = pytest.mark.slow
@@ -97,6 +98,15 @@ def test_sigterm_a_damaged_checkpoint_and_changed_data_lose_nothing(recipe, tmp_
     files_by_size(folder / "checkpoints/step-5")[0].unlink()
     assert "after step 4" in recipe.run(folder).ok().stderr
     recipe.assert_is_twin(folder)
+
+
+def test_one_changed_byte_on_any_rank_costs_only_the_steps_since_the_checkpoint_before(recipe, tmp_path):
+    recipe.run(tmp_path, "--stop_after_steps", 4, nproc=2).ok()
+    last_ranks_file = max(files_by_size(tmp_path / "checkpoints/step-4")[-2:])
+    flip_byte(last_ranks_file)
+    log = recipe.run(tmp_path, nproc=2).ok().stderr
+    assert log.count("step-4 is damaged") == 1 and last_ranks_file.name in log and "after step 3" in log
+    recipe.assert_is_twin(tmp_path, nproc=2)
 
 
 @pytest.mark.parametrize("during", ["save_if_due", "finish"])

@@ -1,13 +1,19 @@
-"""A run as the first release stored it: run.yaml, a checkpoint and the final model. Never regenerate it."""
+"""Runs as each release stored them: run.yaml, a checkpoint and the final model. Never regenerate these samples.
+
+run-v1 is from Ladle 0.1. run-v2 adds checksums, in version 2 of checkpoint.json and in `finished`.
+"""
 
 import shutil
 from pathlib import Path
 
 import pytest
 
+from libs.cli.verify import verify_paths
+from libs.training import open_checkpoint
 from tests.launch import read_metrics, run_script
 
 SAMPLE = Path(__file__).parent / "run-v1"
+WITH_CHECKSUMS = Path(__file__).parent / "run-v2"
 
 
 @pytest.fixture
@@ -15,8 +21,8 @@ def copy(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "copy")
 
 
-def train(folder):
-    return run_script("recipes/pretrain_gpt/train.py", "--config", "run/run.yaml", cwd=folder)
+def train(folder, *flags):
+    return run_script("recipes/pretrain_gpt/train.py", "--config", "run/run.yaml", *flags, cwd=folder)
 
 
 def evaluate(folder):
@@ -28,6 +34,20 @@ def test_a_version_1_run_continues_from_its_checkpoint_to_the_same_end(copy):
     assert "after step 2" in train(copy).ok().stderr
     for key in ("loss", "grad_norm", "eval_loss"):
         assert read_metrics(copy / "run", key) == pytest.approx(read_metrics(SAMPLE / "run", key), rel=1e-5)
+
+
+def test_a_version_2_checkpoint_is_verified_and_continues_to_the_same_end(tmp_path):
+    copy = shutil.copytree(WITH_CHECKSUMS, tmp_path / "copy")
+    assert verify_paths([copy / "run"]) and open_checkpoint(copy / "run").checksums
+    (copy / "run/finished").unlink()
+    assert "after step 2" in train(copy).ok().stderr
+    for key in ("step", "loss", "grad_norm", "eval_loss"):
+        assert read_metrics(copy / "run", key) == pytest.approx(read_metrics(WITH_CHECKSUMS / "run", key), rel=1e-5)
+
+
+def test_a_version_1_run_can_be_continued_with_patience(copy):
+    (copy / "run/finished").unlink()
+    assert "weights of step" in train(copy, "--patience", 1, "--eval_interval", 1).ok().stderr
 
 
 def test_a_version_1_model_gives_its_loss(copy):

@@ -187,9 +187,12 @@ def default_folder(settings: TrainSettings) -> Path:
         names = (Path("runs", f"{stem}{f'-{count}' if count else ''}") for count in range(1000))
         return next(name for name in names if not name.exists())
     # One allocation may run several trainings, so the settings are part of the job's identity.
-    tag = hashlib.sha256(f"{job} {settings.model_dump_json()}".encode()).hexdigest()[:8]
+    tag = _job_tag(job, settings)
     earlier = sorted(Path("runs").glob(f"{glob.escape(recipe)}-*-{tag}"))
     restarted = any(env.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    if restarted and not earlier:
+        others = sorted(Path("runs").glob(f"{glob.escape(recipe)}-*"))
+        earlier = [folder for folder in others if _is_job_with_fewer_flags(folder, job, settings)]
     if earlier and (restarted or not (earlier[-1] / FINISHED_FILE).exists()):
         return earlier[-1]
     return Path("runs", f"{stem}-{tag}")
@@ -212,6 +215,19 @@ def refuse_changed_maths(settings: TrainSettings, stored: dict[str, Any], run_di
             f"{run_dir} holds a run with other settings: {'; '.join(changes)}. To continue it, give the same "
             "settings. For a new run, name another --output_dir, and add --init_from to start from this one."
         )
+
+
+def _job_tag(job: str, settings: TrainSettings, flags: set[str] | None = None) -> str:
+    return hashlib.sha256(f"{job} {settings.model_dump_json(include=flags)}".encode()).hexdigest()[:8]
+
+
+def _is_job_with_fewer_flags(run_dir: Path, job: str, settings: TrainSettings) -> bool:
+    """Ladle may have been upgraded while the job was queued. Its tag then covers only the flags that existed before."""
+    try:
+        flags = set(read_run_file(run_dir)[0]) | settings.not_stored
+    except (UserError, OSError):
+        return False
+    return run_dir.name.endswith(f"-{_job_tag(job, settings, flags)}")
 
 
 def _try_lock(descriptor: int, kind: int) -> bool | None:

@@ -287,3 +287,14 @@ def test_one_gpu_needs_about_the_memory_that_was_planned(tmp_path, more):
     (planned,) = run_script(SCRIPT, *flags.split(), "--dry_run").json()["memory_bytes"]
     run_script(SCRIPT, *flags.split(), "--output_dir", tmp_path).ok()
     assert planned / 2**30 == pytest.approx(max(read_metrics(tmp_path, "peak_memory_gib")), rel=0.15)
+
+
+def test_init_from_refuses_another_tokenizer_of_the_same_size(tmp_path):
+    def train(name, text, *flags):
+        (tmp_path / f"{name}.txt").write_text(text * 60)
+        data = ["--train_path", tmp_path / f"{name}.txt", "--tokenizer", "bpe", "--vocab_size", 265]
+        return run_script(SCRIPT, *TINY.split(), "--train_steps", 1, *data, "--output_dir", tmp_path / name, *flags)
+
+    train("first", "The quick brown foxes weren't there, were they? ").ok()
+    flags = ["--init_from", tmp_path / "first", "--init_mode", "weights"]
+    assert "tokenizer" in train("next", "Pack my box with five dozen liquor jugs. ", *flags).refusal()
