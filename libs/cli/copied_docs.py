@@ -40,6 +40,7 @@ def adapt_readme(recipe: str, docs: Path, copy: Path) -> None:
     text = re.sub(rf"\bladle run {re.escape(recipe)}(?![\w/-])", "ladle run .", text)
     text = re.sub(rf"(?<![\w/]){re.escape(home)}/(?=\w)", "", text)
     text = re.sub(rf"(?<=\s)(\.\./\.\./)?docs/{_SLURM_SCRIPT}", _SLURM_SCRIPT, text)
+    text = text.replace("PYTHON=python sbatch", "sbatch")  # The copy's script knows which Python to use.
     note = f"> This is a copy of Ladle's `{recipe}` recipe. Run the commands on this page from this folder.\n\n"
     readme.write_text(note + text, "utf-8")
 
@@ -61,7 +62,8 @@ class _Pages:
         def rewrite(link: re.Match[str]) -> str:
             target = posixpath.normpath(posixpath.join(folder_in_ladle, link["path"]))
             if (place := self._place_in_copy(target)) is None:  # Library source, say. Name it instead of linking.
-                return f"{link['text']} (Ladle's `{target}`)"
+                name = f"Ladle's `{target}`"
+                return name if target.endswith(link["text"].strip("`")) else f"{link['text']} ({name})"
             return f"{link['image']}[{link['text']}]({posixpath.relpath(place, folder_in_copy)}{link['anchor'] or ''})"
 
         parts = _CODE_BLOCK.split(page)
