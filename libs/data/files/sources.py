@@ -64,7 +64,7 @@ def parse_sources(
     if len(unweighted) > 1:
         found = _without_linked_repeats(found)
     if log:
-        _log_notes(found)
+        log_notes(found)
     return found
 
 
@@ -78,7 +78,7 @@ def find_files(path: str | Path) -> list[Path]:
     source = _find(str(path), "train")
     if source is None:
         raise _not_found(str(path))
-    _log_notes([source])
+    log_notes([source])
     return list(source.files)
 
 
@@ -229,7 +229,8 @@ def _some(paths: Sequence[Path], root: Path) -> str:
     return f"{names} and {len(paths) - _NAMES_SHOWN:,} more" if len(paths) > _NAMES_SHOWN else names
 
 
-def _log_notes(sources: Iterable[Source]) -> None:
+def log_notes(sources: Iterable[Source]) -> None:
+    """Warns of the files that `sources` leave out."""
     for source in sources:
         for note in source.notes:
             logger.warning("%s", note)

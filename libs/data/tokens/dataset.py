@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from libs.data.batches import Batching
-from libs.data.files.sources import Source, parse_sources, source_names, weights_of
+from libs.data.files.sources import Source, log_notes, parse_sources, source_names, weights_of
 from libs.data.tokens.batches import TokenBatches
 from libs.data.tokens.documents import BuiltinCorpus, Corpus, FileCorpus
 from libs.data.tokens.files import TokenFile, TokenStream, is_token_file
@@ -51,8 +51,8 @@ class TokenData:
         text_tokenizer: str = "bytes",
         evaluation_only: bool = False,
     ) -> None:
-        train_sources = [] if train_path is None else parse_sources(train_path)
-        dev_sources = [] if dev_path is None else parse_sources(dev_path, split="validation")
+        train_sources = [] if train_path is None else parse_sources(train_path, log=False)
+        dev_sources = [] if dev_path is None else parse_sources(dev_path, split="validation", log=False)
         if weights_of(dev_sources):
             raise UserError(f"--dev_path {dev_path}: takes no weights, as evaluation reads every window once.")
         self._dev_names = source_names(dev_sources)  # Empty unless the user named the validation data.
@@ -63,6 +63,7 @@ class TokenData:
             if dev_sources and val_fraction:
                 logger.info("Evaluating on %s, so --val_fraction holds nothing out.", dev_sources[0].name)
         train_sources = [_prepared(source, TRAIN_FILE) or source for source in train_sources]
+        log_notes([*train_sources, *dev_sources])
 
         def content(source: Source) -> _Content:
             if all(map(is_token_file, source.files)):
@@ -163,7 +164,7 @@ def _prepared(source: Source, name: str) -> Source | None:
     """The file `name` (train.bin or dev.bin) as a source, if `source` is a folder in which prepare.py wrote it."""
     path = Path(source.name).expanduser() / name
     if path.is_file() and "source" in TokenFile.open(path).header:
-        return replace(source, name=str(path), files=(path,))
+        return replace(source, name=str(path), files=(path,), notes=())
     return None
 
 

@@ -20,7 +20,7 @@ def rows(batches):
     return [row.tolist() for inputs, targets in pairs for row in inputs[targets[:, 0] != -100]]
 
 
-def test_each_dev_source_is_a_part_under_its_own_name(tmp_path):
+def test_each_dev_source_is_a_part_under_its_own_name(tmp_path, caplog):
     train, math = write(tmp_path / "train.jsonl", "some words"), write(tmp_path / "math.jsonl", "12345678")
     prepare_folder(corpora_of(write(tmp_path / "b.jsonl", "abcd")), load_tokenizer("bytes"), tmp_path / "letters")
     training, dev = TokenData(train, f"{math},{tmp_path}/letters").batches(Batching(2, 1, 4))
@@ -28,6 +28,7 @@ def test_each_dev_source_is_a_part_under_its_own_name(tmp_path):
     assert {name: rows(part) for name, part in dev.parts.items()} == expected
     assert rows(dev) == expected["math"] + expected["letters"]
     assert training.parts == TokenData(train, math).batches(Batching(2, 1, 4))[1].parts == {}
+    assert not caplog.text  # A prepared folder's tokenizer and dev.bin are used, so they are not "left out".
 
 
 @pytest.mark.parametrize("held_out", [False, True])
@@ -67,11 +68,11 @@ def test_a_large_token_file_is_not_read_to_look_for_dev_documents(tmp_path, capl
     assert "Not checking" in caplog.text and "document(s)" not in caplog.text
 
 
-def test_a_folder_with_splits_gives_its_train_split_to_training_and_its_test_split_to_evaluation(tmp_path):
+def test_a_folder_with_splits_gives_its_train_split_to_training_and_its_test_split_to_evaluation(tmp_path, caplog):
     write(tmp_path / "train.jsonl", "abcd")
     write(tmp_path / "test.jsonl", "1234")
     training, dev = TokenData(tmp_path, tmp_path).batches(Batching(2, 1, 4))
-    assert (rows(training), rows(dev)) == ([[*b"abcd"]], [[*b"1234"]])
+    assert (rows(training), rows(dev)) == ([[*b"abcd"]], [[*b"1234"]]) and "leaving out test.jsonl" in caplog.text
     assert rows(TokenData(None, tmp_path, evaluation_only=True).batches(Batching(2, 1, 4))[1]) == [[*b"1234"]]
 
 
