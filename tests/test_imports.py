@@ -4,7 +4,9 @@ import ast
 import json
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib import import_module
+from itertools import islice
 
 from tests.launch import ROOT
 
@@ -89,3 +91,23 @@ def test_a_recipe_uses_only_the_libraries_public_names():
         if parts[0] == "libs" and (len(parts) != 3 or parts[2] not in import_module(f"libs.{parts[1]}").__all__)
     ]
     assert private == []
+
+
+def module_of(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_two_files_import_each_other_even_indirectly_or_inside_functions():
+    files = {module_of(file): file for file in [*(ROOT / "libs").rglob("*.py"), *ROOT.glob("recipes/*/*.py")]}
+    graph = {}
+    for module, file in files.items():
+        beside = module_of(file.parent).split(".") if module.startswith("recipes.") else []
+        graph[module] = set()
+        for parts in imports_of(file):
+            parts = parts if parts[0] == "libs" else [*beside, *parts]
+            # `from a.b import c` imports the file a/b/c.py if there is one, and otherwise a name from a/b.
+            names = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
+            graph[module].update(islice(filter(files.__contains__, names), 1))
+    assert "libs.errors" in graph["libs.cli.commands"]
+    assert "recipes.pretrain_gpt.model" in graph["recipes.pretrain_gpt.train"]
+    TopologicalSorter(graph).prepare()  # Raises a CycleError that lists the files.

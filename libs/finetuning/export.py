@@ -5,6 +5,7 @@ ESFT run is always merged into its base model, because transformers cannot load 
 """
 
 import logging
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -78,6 +79,8 @@ def _copy_model(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
     weights, step = (checkpoint.weights().items(), checkpoint.step) if checkpoint else ((), None)
     dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
     export_model(source.base, weights, folder, dtype=dtype, run_dir=run_dir, step=step)
+    if (card := source.base.folder / "README.md").is_file():  # A new card would call this model its own base model.
+        shutil.copyfile(card, folder / card.name)
 
 
 def _merge_experts(flags: ExportFlags, folder: Path) -> None:

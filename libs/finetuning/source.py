@@ -29,7 +29,7 @@ from libs.models import (
 )
 from libs.parallel import Mesh, allocate, fill
 from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model, zero_config
-from libs.training.checkpoints.buffers import persistent_buffers, read_buffers
+from libs.training.checkpoints.buffers import persistent_buffers
 
 logger = logging.getLogger(__name__)
 
@@ -168,7 +168,7 @@ class ModelSource:
                 )
         read = weight_reader(model, self.base, self.settings.seed, new_tokens=self.new_tokens, trained=trained)
         buffers = persistent_buffers(model)
-        for name, value in read_buffers(self.checkpoint.path).items() if self.checkpoint else ():
+        for name, value in self.checkpoint.buffers().items() if self.checkpoint else ():
             if name in buffers:
                 buffers[name].copy_(value)
         return model, read

@@ -55,10 +55,11 @@ def evaluate(flags: EvaluateFlags) -> None:
     settings, dtype, weights = source.settings, flags.dtype_on(mesh.device), checkpoint.weights()
 
     # With a --dev_path, given now or to the run, the training data is not needed.
-    paths = settings.dev_path or settings.train_path, settings.dev_path
-    options = settings.model_dump(include={"text_column", "skip_bad_records", "val_fraction"})
+    train_path = None if settings.dev_path else settings.train_path
+    options = settings.model_dump(include={"dev_path", "text_column", "skip_bad_records", "val_fraction"})
+    options |= {"tokenizer": source.tokenizer, "vocab_size": source.config.vocab_size}
     with mesh.main_first():
-        data = TokenData(*paths, tokenizer=source.tokenizer, vocab_size=source.config.vocab_size, **options)
+        data = TokenData(train_path, evaluation_only=bool(settings.dev_path), **options)
     rows = settings.micro_batch_size
     batching = Batching(rows * mesh.dp.size, rows, settings.seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size)
     batches = data.batches(batching)[1] if settings.dev_path else held_out_batches(checkpoint.run_dir, data, batching)

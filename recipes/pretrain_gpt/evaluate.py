@@ -75,7 +75,7 @@ def read_file(stored: StoredModel, flags: EvaluateFlags, batching: Batching) -> 
     tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
     options = flags.model_dump(include={"text_column", "skip_bad_records"})
     vocab_size = stored.config.vocab_size
-    data = TokenData(flags.dev_path, flags.dev_path, tokenizer=tokenizer, vocab_size=vocab_size, **options)
+    data = TokenData(None, flags.dev_path, evaluation_only=True, tokenizer=tokenizer, vocab_size=vocab_size, **options)
     if data.tokenizer and not tokenizer:
         logger.warning(
             "The model does not say which tokenizer it had. Taking %s; see --tokenizer.", data.tokenizer.name

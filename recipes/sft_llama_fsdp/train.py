@@ -44,8 +44,7 @@ def train(settings: Settings) -> None:
         steps_done = run.start(engine, batches, schedule, flops_per_token=model.flops_per_token())
         if steps_done == 0 and settings.preview_tokens:
             preview("Before training", source, model, data, mesh, settings.preview_tokens)
-        if steps_done == 0 and dev_batches:
-            run.evaluate(0, dev_batches)
+        run.evaluate_before_training(dev_batches)  # Logged as step 0.
 
         for step, batch in run.steps():
             engine.accumulate(batch)  # For another objective, also pass a function loss_fn(model, micro_batch).

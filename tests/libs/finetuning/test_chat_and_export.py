@@ -159,5 +159,5 @@ def test_push_to_hub_uploads_the_export_and_a_bad_name_is_refused_before_anythin
         assert not (tmp_path / "model").exists()
         call("export", **flags, push_to_hub="someone/name")
     written = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
-    assert hub.files["someone/name"] == written and "README.md" in written
+    assert hub.files["someone/name"] == written and written["README.md"] == (tmp_path / "run/README.md").read_bytes()
     assert not {"run.yaml", "metrics.jsonl", "finished"} & written.keys()

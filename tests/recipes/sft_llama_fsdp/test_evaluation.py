@@ -101,3 +101,14 @@ def test_a_seq_len_above_the_models_positions_gets_a_warning(inputs, tmp_path):
     flags = COMMON | inputs | {"base_model": save_tiny_model(tmp_path, max_position_embeddings=128), "dry_run": True}
     logs = [run_script(f"recipes/{RECIPE}/train.py", *command_line(flags | {"seq_len": n})).ok() for n in (128, 129)]
     assert [log.stderr.count("more than the 128 positions") for log in logs] == [0, 1]
+
+
+def test_patience_stops_the_run_and_exports_the_best_checkpoint(inputs, tmp_path):
+    dev = conversations(seed=5)
+    flags = {"dev_path": write_records(tmp_path / "dev.jsonl", dev), "learning_rate": 0.03, "lora_rank": 0}
+    call("train", **COMMON | inputs | flags, train_steps=60, eval_interval=3, patience=2, output_dir=tmp_path / "run")
+    losses = read_metrics(tmp_path / "run", "eval_loss")
+    assert len(read_metrics(tmp_path / "run")) < 60 and min(losses) == losses[-3]
+    call("export", checkpoint=tmp_path / "run", output_dir=tmp_path / "export")
+    for folder in ("run", "export"):
+        assert mean_loss(load_reference(tmp_path / folder), dev).item() == pytest.approx(min(losses), rel=1e-5)
