@@ -1,17 +1,36 @@
-"""docs/your-own-recipe.md, followed block by block."""
+"""docs/your-own-recipe.md, followed block by block, and the distillation example of docs/training-step.md."""
 
+import json
+import math
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from libs.cli import commands
+from libs.data import ChatData, ChatOptions
+from libs.models import Pretrained
 from tests.launch import ROOT, read_metrics, run_script
+from tests.tiny_models import load_reference, save_tiny_model, tiny_model
 
-SHORT = ("--train_steps", 6, "--seq_len", 32, "--d_model", 32, "--eval_iters", 1, "--sample_tokens", 0)
+GUIDE = (ROOT / "docs/your-own-recipe.md").read_text()
+SHORT = ("--train_steps", 6, "--dtype", "float32")
+SMALL_GPT = ("--seq_len", 32, "--d_model", 32, "--eval_iters", 1, "--sample_tokens", 0)
+# Five rows or pairs do not divide by two ranks, so one rank also gets padding.
+FLAGS = {
+    "mine": (*SHORT, *SMALL_GPT),
+    "moe": (*SHORT, *SMALL_GPT, "--global_batch_size", 5, "--micro_batch_size", 1),
+    "pairs": (*SHORT, "--base_model", "base", "--seq_len", 64, "--global_batch_size", 5, "--preview_tokens", 0),
+}
+
+
+def blocks(text):
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def apply_diff(block):
@@ -28,7 +47,9 @@ def apply_diff(block):
 
 
 def launch_cheaply(script, flags, nproc):
-    run_script(script.absolute(), *flags, *(SHORT if script.stem == "train" else ()), nproc=nproc).ok()
+    run_script(
+        script.absolute(), *flags, *(FLAGS[script.parent.name] if script.stem == "train" else ()), nproc=nproc
+    ).ok()
     raise SystemExit(0)
 
 
@@ -41,21 +62,26 @@ def ladle(line):
         assert not stop.code, line
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("guide")
-    guide = (ROOT / "docs/your-own-recipe.md").read_text()
+def follow(heading, folder, *more_commands):
+    """Apply the diffs and run the commands of one section of the guide."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(commands, "launch", launch_cheaply)
-        for kind, block in re.findall(r"^```(\w*)\n(.*?)^```", guide, re.MULTILINE | re.DOTALL):
+        for kind, block in blocks(GUIDE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]):
             if kind == "diff":
                 apply_diff(block)
-            else:
+            elif kind == "sh":
                 for line in block.splitlines():
                     ladle(line)
-        ladle("ladle run mine --output_dir runs/unbroken --optimizer nadam --learning_rate 3e-3")
+        for line in more_commands:
+            ladle(line)
     return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    unbroken = "ladle run mine --output_dir runs/unbroken --optimizer nadam --learning_rate 3e-3"
+    return follow("Change the model, the loss and the optimizer", tmp_path_factory.mktemp("guide"), unbroken)
 
 
 def test_the_copy_trains_its_own_model(folder):
@@ -82,3 +108,73 @@ def test_the_report_has_the_new_metric_and_the_new_flag(folder):
     page = (folder / "report.html").read_text()
     assert 'alt="cross_entropy, by step"' in page
     assert "<td>z_weight</td>" in page.partition("<details>")[0]
+
+
+@pytest.mark.parametrize("heading", ["Add a mixture of experts", "Train on preference pairs"])
+def test_a_walk_through_changes_about_fifty_lines_at_most(heading):
+    diffs = [
+        block for kind, block in blocks(GUIDE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]) if kind == "diff"
+    ]
+    assert 20 < len(re.findall(r"^[+-](?!--).*\S", "".join(diffs), re.MULTILINE)) <= 50
+
+
+def test_the_mixture_of_experts_resumes_under_ddp_and_fsdp_with_one_processs_losses_and_buffers(tmp_path):
+    follow("Add a mixture of experts", tmp_path, "ladle run moe --output_dir runs/unbroken")
+    runs = (tmp_path / "runs/moe", tmp_path / "runs/unbroken")
+    for key in ("loss", "balance_loss", "grad_norm"):
+        moved, unbroken = (read_metrics(run, key) for run in runs)
+        assert len(moved) == 6 and moved == pytest.approx(unbroken, rel=1e-5)
+    moved, unbroken = (load_file(run / "model.safetensors")["blocks.0.ffn.bias"] for run in runs)
+    assert torch.equal(moved, unbroken) and moved.abs().max() > 0.0025  # More than the last command's two steps.
+
+
+def test_dpo_starts_at_ln_2_and_resumes_under_ddp_and_fsdp_with_one_processs_losses(tmp_path):
+    save_tiny_model(tmp_path / "base")
+    for name, numbers in {"pairs": range(12), "dev": range(12, 15)}.items():
+        pairs = [{"prompt": f"{n} + 1?", "chosen": f"It is {n + 1}.", "rejected": "No idea" + "!" * n} for n in numbers]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    follow(
+        "Train on preference pairs", tmp_path, "ladle run pairs --config runs/pairs/run.yaml --output_dir runs/unbroken"
+    )
+    runs = (tmp_path / "runs/pairs", tmp_path / "runs/unbroken")
+    for key in ("loss", "grad_norm", "eval_loss"):
+        moved, unbroken = (read_metrics(run, key) for run in runs)
+        assert moved == pytest.approx(unbroken, rel=1e-5)
+    losses = read_metrics(runs[0])
+    assert len(losses) == 6 and losses[0] == pytest.approx(math.log(2), rel=1e-6) and losses[-1] < losses[0]
+    assert read_metrics(runs[0], "eval_reward_accuracy")[-1] == 1
+
+
+def test_the_distillation_example_minimises_the_divergence_from_the_teacher(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_tiny_model(tmp_path / "base")
+    tiny_model(seed=1).save_pretrained(save_tiny_model(tmp_path / "teacher"))
+    Path("chats.jsonl").write_text("".join(f'{{"prompt": "1 + 1?", "completion": "It is {n}."}}\n' for n in range(5)))
+    (example,) = [block for _, block in blocks((ROOT / "docs/training-step.md").read_text()) if "def distill" in block]
+    example = textwrap.indent(example.replace("HuggingFaceTB/SmolLM2-360M-Instruct", "teacher"), " " * 8)
+    ladle("ladle new pairs --template sft_llama_fsdp")
+    script = Path("pairs/train.py")
+    text = script.read_text().replace("        schedule = ", example + "        schedule = ")
+    imports = "import torch\nfrom libs.finetuning import load_frozen\nfrom libs.training import per_token\n"
+    script.write_text(imports + text.replace("engine.accumulate(batch)", "engine.accumulate(batch, distill)"))
+    run_script(
+        script.absolute(),
+        *FLAGS["pairs"],
+        "--data_path",
+        "chats.jsonl",
+        "--val_set_size",
+        0,
+        "--output_dir",
+        "run",
+        nproc=2,
+    ).ok()
+
+    student, teacher, divergences = load_reference("base"), load_reference("teacher"), []
+    examples = ChatData(ChatOptions("chats.jsonl"), Pretrained("base").tokenizer()).train
+    for ids, trained, _ in (branch for index in range(5) for branch in examples[index]):
+        found, wanted = (m(torch.tensor(ids.tolist())[None]).logits[0, :-1].log_softmax(-1) for m in (student, teacher))
+        divergences += (
+            torch.nn.functional.kl_div(found, wanted, reduction="none", log_target=True).sum(1)[trained[1:]].tolist()
+        )
+    losses = read_metrics("run")
+    assert losses[0] == pytest.approx(sum(divergences) / len(divergences), rel=1e-5) and losses[-1] < losses[0]

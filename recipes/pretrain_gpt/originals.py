@@ -118,11 +118,15 @@ def import_original(file: Path, model: GPT, optimizer: torch.optim.Optimizer | N
 
 
 def load_weights(model: GPT, weights: dict[str, Tensor], source: Path) -> None:
-    wanted = {name: parameter.shape for name, parameter in model.named_parameters()}
+    """`weights` must hold every parameter of `model`, and may hold its buffers."""
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in weights}
+    wanted = {name: tensor.shape for name, tensor in (dict(model.named_parameters()) | buffers).items()}
     for name in sorted(wanted.keys() | weights.keys()):
         if name not in weights or wanted.get(name) != weights[name].shape:
             raise UserError(f"{source} does not fit its own description: {name} is missing, extra or of another shape.")
     fill(model, lambda name, slices: weights[name][slices])
+    for name, buffer in buffers.items():
+        buffer.copy_(weights[name])
 
 
 def rename(name: str, table: dict[str, str]) -> str:

@@ -18,7 +18,6 @@ from libs.errors import UserError
 from libs.parallel import ParallelModel, local, local_slices
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.stored_weights import (
-    StoredWeights,  # noqa: F401
     allow_one_process,
     first_failure,
     read_into,
