@@ -1,5 +1,6 @@
 """From records to token arrays: the work that each worker process does while the cache is written."""
 
+import copy
 import hashlib
 import zlib
 from collections.abc import Callable, Collection, Mapping
@@ -11,6 +12,7 @@ import numpy as np
 from libs.data.chat.conversation import Conversation, RecordError
 from libs.data.chat.encoding import ChatEncoder
 from libs.data.chat.parsing.keys import Account
+from libs.data.chat.parsing.values import plain_keys
 from libs.data.chat.report import Finding, Place, Tally
 from libs.data.chat.schemas import parse_record
 from libs.data.chat.shortening import Shortener, count_chars, is_huge
@@ -88,9 +90,11 @@ class RecordTokenizer:
         chunk = EncodedChunk()
         tokens, branches, examples, details = [np.zeros(0, np.uint32)], [], [], []
         template_reads: dict[tuple[str, str], bool] = {}
+        converter_reads: dict[str, bool] = {}
         for record, place, from_table, chars in items:
             account = Account(self.columns, self.ignored, from_table)
             try:
+                self._find_unconverted_keys(record.data, account, converter_reads)
                 example, label = self._parse(record.data, account)
                 chunk.columns_seen |= account.columns_seen
                 if account.left_out:
@@ -170,6 +174,25 @@ class RecordTokenizer:
         if isinstance(example, Branch):  # Ids that teach the template's stop token were made with that template.
             return self.encoder.template.stop_token_id in example.ids[example.trained]
         return isinstance(example, Conversation)
+
+    def _find_unconverted_keys(self, record: dict[str, Any], account: Account, reads: dict[str, bool]) -> None:
+        """The converter uses a key, or passes it on, if its result changes when the key is removed."""
+        if (convert := self.convert) is None:
+            return
+
+        def result(without: str | None) -> Any:
+            try:
+                return convert(copy.deepcopy({key: value for key, value in record.items() if key != without}))
+            except Exception:  # A converter may fail in any way on a record that lacks a key that it needs.
+                return None
+
+        if unknown := [key for key, value in record.items() if key not in reads and value is not None]:
+            whole = result(None)
+            reads.update({key: result(key) != whole or whole is None for key in unknown})
+        if unread := {key: value for key, value in record.items() if not reads.get(key, True)}:
+            # --columns applies to what the converter returns, so there is no mapping to advise.
+            names = (key for key in plain_keys(unread) if not account.ignores(key))
+            account.unused_keys.update(dict.fromkeys((("record", key) for key in names), ""))
 
     def _find_unread_keys(self, example: Conversation, account: Account, reads: dict[tuple[str, str], bool]) -> None:
         """A message's extra keys go to the template. It reads a key if the text changes when the key is removed."""

@@ -9,6 +9,7 @@ import pytest
 
 from libs.data.batches import Batching
 from libs.data.chat import cache, shortening
+from libs.data.chat.dataset import ChatData, ChatOptions
 from libs.data.chat.encoding import ChatEncoder
 from libs.errors import UserError
 from tests.libs.data.chat.test_dataset import _own_folder, load, pairs, texts, write  # noqa: F401
@@ -119,10 +120,17 @@ def label_by_length(record):
 
 
 def test_a_converters_label_is_a_class_even_if_it_is_false():
-    from libs.data import ChatData, ChatOptions
-
     data = ChatData(ChatOptions(write(pairs(7)), max_per_label=1), tiny_tokenizer(), label_by_length)
     assert len(data.train) == 2 and "unused" not in data.summary()
+
+
+def swapped(record):
+    return {"prompt": record["completion"], "completion": record["prompt"]}
+
+
+def test_keys_that_a_converter_leaves_behind_are_reported():
+    data = ChatData(ChatOptions(write([pair | {"id": 1} for pair in pairs(3)])), tiny_tokenizer(), swapped)
+    assert rows(data)[-1] == (3, 1, 'have unused keys: "id"')
 
 
 def test_token_ids_are_trained_as_given():
