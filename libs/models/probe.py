@@ -1,9 +1,13 @@
-"""Finding out, by running it, what may be done to an architecture.
+"""The probe: running an architecture to find out which optimizations keep its results the same.
 
-The real model has no weights yet, and may be too large for one process. So the experiments run on a twin:
-the same classes, layers and head size, but narrow, and with random weights. A module is swapped only if its
-stand-in gives the twin's output, and an architecture is accepted only if a packed forest then gives what
-transformers' own forward gives on each example alone. No model family is named anywhere.
+The real model has no weights yet, and may be too large for one process. So the probe runs a twin: a model with the
+same classes, layers and head size, but narrow and with random weights. It answers two questions.
+
+- Which modules can be replaced by Ladle's faster ones (the stand-ins in layers.py)? Only those whose stand-in gives
+  the same output in the twin.
+- Can examples be packed? Only if a packed batch gives what transformers' own forward gives on each example alone.
+
+Nothing here depends on the name of a model family.
 """
 
 import copy
@@ -25,7 +29,7 @@ from libs.parallel import allocate, meta_parameters
 
 _VOCABULARY = 64
 _TOKENS = 12
-# Windows shrink with the rest, so that a short probe crosses them.
+# The twin's sizes. Attention windows shrink too, so that the probe's short sequences are longer than a window.
 _NARROW = {
     "vocab_size": _VOCABULARY,
     "intermediate_size": 32,
@@ -42,8 +46,9 @@ _NARROW = {
 @dataclass(frozen=True)
 class Findings:
     stand_ins: dict[str, type[nn.Module]]
-    """By module name, children before their parents."""
+    """The stand-in for each module that can be replaced, by the module's name. Children come before their parents."""
     logit_scale: float
+    """The factor by which the model multiplies its head's output."""
 
 
 def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager") -> Any:
@@ -76,7 +81,7 @@ def run_body(body: Any, input_ids: Tensor, row: Row, dtype: torch.dtype) -> Tens
 
 
 def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
-    """What can be swapped in this architecture. Refuses one that would train wrongly when packed."""
+    """Find the modules that can be replaced. Refuses an architecture that would train wrongly on packed examples."""
     refusal = f"A {config.model_type} model cannot be trained on packed examples"
     if config.get_text_config() is not config:
         raise UserError(f"{refusal}: it is multimodal. Save its language model alone, and train that.")
@@ -90,7 +95,7 @@ def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
             stand_ins = _match_modules(copy.deepcopy(twin), seq_len, kernels)
             swap_modules(patched, stand_ins, kernels)
             patched.config._attn_implementation = ATTENTION_NAME
-            # Two tries, since rounding can tip a router's near-tie either way.
+            # Try twice, because rounding can change a router's choice between two nearly equal experts.
             if not any(_packs_exactly(twin, patched, kernels) for _ in range(2)):
                 raise NotImplementedError("its tokens mix in a way other than causal or sliding-window attention")
             logit_scale = _logit_scale(_twin(config, trust_remote_code, for_head=True))
@@ -131,7 +136,7 @@ def _agree(actual: Any, expected: Any, tolerance: float = 1e-4) -> bool:
 
 
 def _check_positions(twin: Any, seq_len: int) -> None:
-    """Dynamic and long RoPE choose their frequencies by the furthest position in the whole row."""
+    """Refuse a `seq_len` beyond the model's positions, or at which dynamic or long RoPE changes its frequencies."""
     input_ids, near = (
         torch.randint(_VOCABULARY, (1, _TOKENS)),
         torch.arange(_TOKENS).clamp(max=seq_len - 1)[None],
@@ -142,7 +147,7 @@ def _check_positions(twin: Any, seq_len: int) -> None:
     try:
         if _agree(twin(input_ids, position_ids=far, **options).logits[:, :-1], expected):
             return
-        cause = "makes this model rescale RoPE, so one long example would change its neighbours in a row"
+        cause = "makes this model rescale RoPE, so one long example would change the examples packed with it"
     except IndexError:
         cause = "is more positions than this model has"
     rope = getattr(twin.config, "rope_parameters", None) or {}
@@ -157,8 +162,8 @@ def _match_modules(twin: Any, seq_len: int, kernels: Kernels) -> dict[str, type[
     def recorder(name: str) -> Callable[..., None]:
         return lambda module, *call: calls.update({name: call})  # A child returns before its parent.
 
-    # What a stand-in lacks must show: large activations for a clamp, training mode for a dropout, and late
-    # positions for a scale that grows with them.
+    # Make any feature that a stand-in lacks show in the output: large activations reveal a clamp, training mode
+    # reveals dropout, and late positions reveal a scale that grows with the position.
     for parameter in twin.parameters():
         parameter.mul_(4 if parameter.ndim > 1 else 1)
     input_ids = torch.randint(_VOCABULARY, (min(_TOKENS, seq_len),))
@@ -181,7 +186,7 @@ def _match_modules(twin: Any, seq_len: int, kernels: Kernels) -> dict[str, type[
                 if set(candidate.state_dict()) != set(original.state_dict()) or not _agree(actual, output):
                     continue
             except (AttributeError, TypeError, ValueError, RuntimeError, AssertionError):
-                continue  # It is another kind of module.
+                continue  # This stand-in is for another kind of module.
             matches[name] = stand_in
             twin.set_submodule(name, candidate)
             break

@@ -1,35 +1,33 @@
-"""The recipe's flags, and the translation of the original train_ep.py's."""
+"""The flags of train.py. The flags that all recipes share are in `libs.training`."""
 
-import os
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from libs.data import read_yaml
-from libs.errors import UserError
-from libs.training import ChatTrainSettings, Flags, OriginalFlags
+from libs.training import ChatTrainSettings, Flags
+from original_flags import TrainEpFlags
 from toy import DEFAULT_STEPS
 
 _TOP_P = {"token": 0.2, "gate": 0.1}
 
 
 class SelectionFlags(Flags):
-    """How experts are chosen: for train.py and select_experts.py."""
+    """The flags that choose which experts train. train.py and select_experts.py share them."""
 
     selection: Literal["scored", "random", "all"] = "scored"
-    """scored is ESFT. The paper's baselines: random takes as many experts in each layer, by seed; all takes all."""
+    """How to choose the experts. scored is ESFT: it takes the experts that the task uses most. The other two are the
+    paper's baselines: random takes the same number in each layer at random, and all trains every expert."""
     score_function: Literal["token", "gate"] = "token"
-    """token is an expert's share of the routing choices; gate is its mean gate weight."""
+    """How to score an expert: by its share of the router's choices (token), or by its mean gate weight (gate)."""
     top_p: PositiveFloat | None = None
-    """Each layer's experts are taken, best first, until their scores sum to this: 0.2 for token, 0.1 for gate."""
+    """In each layer, take the best experts until their scores add up to this. The default is 0.2 with
+    --score_function token, and 0.1 with gate."""
     score_tokens: PositiveInt = 131072
-    """About how many of the task's tokens the scores come from."""
+    """Compute the scores on about this many tokens of the task."""
     train_shared_experts: bool = False
-    """Also train the experts that every token visits."""
+    """Also train the shared experts, which every token passes through."""
     train_non_expert_modules: bool = False
-    """Also train all that is no expert: attention, norms, embeddings and the routers."""
+    """Also train everything that is not an expert: attention, norms, embeddings and the routers."""
 
     @model_validator(mode="after")
     def _check_top_p(self) -> Self:
@@ -46,108 +44,31 @@ class SelectionFlags(Flags):
         return super().unused() | dict.fromkeys(names, "--selection all needs no scores")
 
 
-class _TrainConfig(pydantic.BaseModel):
-    """The original's YAML, with the values of the one that it ships."""
-
-    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
-
-    seed: NonNegativeInt = 5934875
-    seq_length: PositiveInt = 4096
-    per_device_batch_size: PositiveInt = 1
-    n_device: PositiveInt = 8  # The original never reads it: the launcher decides.
-    optim: Literal["adamw_torch_fused", "adamw_torch"] = "adamw_torch_fused"
-    steps: PositiveInt = 500
-    learning_rate: PositiveFloat = 1e-5
-    weight_decay: NonNegativeFloat = 0.1
-    warmup_steps: NonNegativeInt = 0
-    logging_steps: PositiveInt = 10
-    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.95
-    random_concat_ratio: Annotated[float, Field(ge=0, le=1)] = 0.2
-    eval_steps: NonNegativeInt = 100
-    save_steps: NonNegativeInt = 100
-    gradient_checkpointing: bool = True
-    gradient_accumulation_steps: PositiveInt = 16
-    max_grad_norm: NonNegativeFloat = 1.0
-    ep_size: PositiveInt = 2
-
-
-# The keys of that YAML which Ladle calls something else. The others keep their names.
-_RENAMED_KEYS = {
-    "seq_length": "seq_len",
-    "per_device_batch_size": "micro_batch_size",
-    "steps": "train_steps",
-    "logging_steps": "log_interval",
-    "eval_steps": "eval_interval",
-    "save_steps": "save_interval",
-    "gradient_checkpointing": "activation_checkpointing",
-    "gradient_accumulation_steps": "full_micro_batches",
-    "max_grad_norm": "grad_clip",
-}
-
-
-class TrainEpFlags(OriginalFlags):
-    """DeepSeek's train_ep.py. Its --base_model_path, --expert_config and --output_dir are Ladle's too."""
-
-    train_dataset: str | None = None
-    """A path, or a name for datasets/train/NAME.jsonl."""
-    train_config: str | None = None
-    """The original's YAML file."""
-    wandb_api_key: SecretStr | None = None
-    """Logs the run to Weights & Biases. The key is never written anywhere."""
-
-    def translate(self, world_size: int) -> dict[str, Any]:
-        keys = self._read_train_config().model_dump(exclude={"n_device", "optim"})
-        values = {_RENAMED_KEYS.get(name, name): value for name, value in keys.items()}
-        if name := self.train_dataset:
-            is_path = Path(name).exists() or any(sign in name for sign in "/.*")
-            values["train_dataset"] = name if is_path else f"datasets/train/{name}.jsonl"
-        if self.wandb_api_key:
-            os.environ["WANDB_API_KEY"] = self.wandb_api_key.get_secret_value()
-            values["wandb_project"] = os.environ.get("WANDB_PROJECT", "huggingface")  # As under the Trainer.
-        return values
-
-    def _read_train_config(self) -> _TrainConfig:
-        if self.train_config is None:
-            return _TrainConfig()
-        keys = read_yaml(self.train_config, raw=True)
-        if not isinstance(keys, dict):
-            raise UserError(f"--train_config {self.train_config}: should hold `name: value` lines.")
-        values = {str(name).strip().lower(): value for name, value in keys.items()}
-        if len(values) < len(keys):
-            raise UserError(f"--train_config {self.train_config}: gives a setting twice, under two spellings.")
-        try:
-            return _TrainConfig.model_validate({"ep_size": 1} | values)
-        except pydantic.ValidationError as faults:
-            fault = faults.errors()[0]
-        unknown = f"is not one of {', '.join(_TrainConfig.model_fields)}"
-        cause = unknown if fault["type"] == "extra_forbidden" else f'is "{fault["input"]}": {fault["msg"].lower()}'
-        raise UserError(f"--train_config {self.train_config}: {fault['loc'][0]} {cause}.")
-
-
 class Settings(SelectionFlags, ChatTrainSettings):
     base_model_path: str | None = None
-    """A mixture of experts: a folder, or a name on the Hugging Face Hub. By default a toy, pretrained on the spot."""
+    """The mixture-of-experts model to fine-tune: a folder, or a name on the Hugging Face Hub. The default is a toy
+    model, which is pretrained on first use and then cached."""
     toy_steps: PositiveInt = DEFAULT_STEPS
-    """How long the toy base model is pretrained, once."""
+    """The number of steps for which the toy model is pretrained."""
     train_dataset: str | None = None
-    """The task: files, folders or globs. By default the built-in one, writing a function's docstring."""
+    """The task's data: files, folders or globs. The default is a built-in task: writing a function's docstring."""
     general_dataset: str | None = None
-    """Data to measure forgetting on, and to mix in. By default Python's own documentation and source."""
+    """General data, on which forgetting is measured, and which --general_weight mixes into training. The default is
+    Python's own documentation and source code."""
     general_weight: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of the training examples that are general. The paper has 0.5."""
+    """The fraction of the training examples that come from the general data. The paper uses 0.5."""
     expert_config: str | None = None
-    """A JSON file that says what trains. Without it, the experts are scored on the task and selected."""
+    """A JSON file that lists the experts to train. Without it, the run scores the experts and selects them itself."""
     balance_loss_weight: NonNegativeFloat | None = None
-    """The weight of the balance loss, which applies when the routers train. By default the model's own."""
+    """The weight of the load-balancing loss, which is added if the routers train. The default is the model's own."""
     ep_size: PositiveInt = 1
-    """How many ranks share one copy of the experts. The number of ranks is a multiple of it."""
+    """Expert parallelism: spread the experts over this many ranks. It must divide the number of ranks."""
     full_micro_batches: PositiveInt | None = None
-    """Another way to give the global batch: as many examples as fill this many micro-batches on each rank."""
+    """Give the batch size as train_ep.py does: a step has as many examples as fill this many micro-batches per rank."""
     export_best: bool = False
-    """Make the adapter from the best of the steps that were both evaluated and saved, instead of from the last."""
+    """Make the adapter from the checkpoint with the lowest validation loss, instead of from the last step."""
     learning_rate: PositiveFloat = 3e-5
-    """The schedule's peak. The toy's default is 1e-2."""
+    """The peak learning rate. For the toy model, the default is 1e-2."""
 
     originals = {"deepseek_v2_lite": TrainEpFlags}
     alternatives = (
@@ -155,7 +76,8 @@ class Settings(SelectionFlags, ChatTrainSettings):
         (("global_batch_size", "gradient_accumulation_steps"), ("full_micro_batches",)),
     )
     not_stored = ChatTrainSettings.not_stored | {"full_micro_batches"}
-    # A continued run checks these by what they name: the data's tokens, the base's weights, the trained experts.
+    largest = ChatTrainSettings.largest | {"toy_steps": 10**6}
+    # Paths may change on resume, because the run checks their content: the tokens, the base's weights and the experts.
     free_on_resume = ChatTrainSettings.free_on_resume | {
         *("base_model_path", "train_dataset", "general_dataset", "expert_config"),
         *("ep_size", "full_micro_batches", "export_best"),
@@ -167,7 +89,7 @@ class Settings(SelectionFlags, ChatTrainSettings):
         return values if values.get("base_model_path") else {"learning_rate": 1e-2} | values
 
     def unused(self) -> dict[str, str]:
-        unused = super().unused() | {"export_dtype": "an adapter is always float32. Give it to merge.py"}
+        unused = super().unused() | {"export_dtype": "an adapter is always float32. Give this flag to merge.py"}
         if self.base_model_path:
             unused["toy_steps"] = "--base_model_path gives the base model"
         if self.expert_config:

@@ -1,6 +1,6 @@
 """Score a model's experts on a task, or read stored scores, and print the expert config as one line of JSON.
 
-The scores and a layer-by-expert heat map go beside --output_path.
+With --output_path, the config is also written to that file, with the scores and their heat map beside it.
 """
 
 import json
@@ -13,46 +13,40 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from config import SelectionFlags, Settings
 from libs.data import ChatData, Examples
 from libs.errors import UserError
-from libs.kernels import Kernels
+from libs.finetuning import warn_if_too_long
 from libs.models import ExpertConfig, ExpertScores, MoeLM, Pretrained, draw_heat_map, score_experts
 from libs.parallel import Mesh
-from libs.training import ChatFlags, ComputeType, KernelChoice, choose_dtype, main
-from model import open_base
+from libs.training import ChatFlags, ComputeFlags, main
+from source import open_base
 from task import scoring_sample
 
 logger = logging.getLogger(__name__)
 
 
-class SelectFlags(SelectionFlags, ChatFlags):
+class SelectFlags(SelectionFlags, ChatFlags, ComputeFlags):
     scores: str | None = None
-    """Stored scores to select from, in place of a model and data."""
+    """Select from the scores in this JSON file, instead of computing them with a model and data."""
     base_model_path: str | None = None
-    """A mixture of experts: a folder, or a name on the Hugging Face Hub. By default train.py's toy."""
+    """The mixture-of-experts model: a folder, or a name on the Hugging Face Hub. The default is train.py's toy."""
     train_dataset: str | None = None
-    """The task: files, folders or globs. By default the built-in one."""
+    """The task's data: files, folders or globs. The default is train.py's built-in task."""
     output_path: str | None = None
-    """The config's file, NAME.json. The heat map is NAME.png, and new scores are NAME_scores.json."""
+    """Write the config to this file, NAME.json. The heat map goes to NAME.png, and new scores to NAME_scores.json."""
     seed: NonNegativeInt = 0
-    """Decides which examples are scored, and the random baseline."""
+    """The random seed for the sample of examples that is scored, and for --selection random."""
     seq_len: PositiveInt = 2048
-    """The longest example."""
+    """Examples with more tokens than this are dropped or cut, as --overlong says."""
     micro_batch_size: PositiveInt = 1
-    """Rows of --seq_len tokens in a forward pass."""
+    """The size of one forward pass, in rows of --seq_len tokens."""
     ep_size: PositiveInt = 1
-    """How many ranks share one copy of the experts."""
-    device: str = "auto"
-    """auto, cpu, cuda, cuda:N or mps."""
-    dtype: ComputeType = "auto"
-    """The compute type."""
-    kernels: KernelChoice = "auto"
-    """Triton kernels or PyTorch."""
+    """Expert parallelism: spread the experts over this many ranks."""
 
     @model_validator(mode="after")
     def _check_output(self) -> Self:
-        output = Path(self.output_path or "")
+        output = Path(self.output_path or "").expanduser()
         if self.output_path and (output.is_dir() or output.suffix == ".png"):
             raise ValueError(f"--output_path {output} should name the config's file, such as expert_cfg.json")
-        if self.output_path and self.scores and output.resolve() == Path(self.scores).resolve():
+        if self.output_path and self.scores and output.resolve() == Path(self.scores).expanduser().resolve():
             raise ValueError("--output_path would overwrite --scores. Name another file")
         return self
 
@@ -64,6 +58,9 @@ class SelectFlags(SelectionFlags, ChatFlags):
 
 
 def select_experts(flags: SelectFlags) -> None:
+    path = Path(flags.output_path).expanduser() if flags.output_path else None
+    if path:
+        refuse_to_overwrite(path, writes_scores=not flags.scores)
     mesh = Mesh.from_env("cpu" if flags.scores else flags.device, ep=flags.ep_size)
     scores: ExpertScores | None
     if flags.scores:
@@ -71,14 +68,15 @@ def select_experts(flags: SelectFlags) -> None:
         counts = {layer: 1 + max(row) for layer, row in scores.table(flags.score_function).items()}
     else:
         base = open_base(flags.base_model_path, mesh)
-        dtype = choose_dtype(flags.dtype, mesh.device)
-        model = MoeLM(base.config, Kernels(flags.kernels, mesh.device), ep=mesh.ep, dtype=dtype, seq_len=flags.seq_len)
-        examples = ChatData(flags.chat_options(flags.train_dataset), base.tokenizer()).train
-        scores, counts = score(model, base, examples, flags, mesh), model.expert_counts
+        warn_if_too_long(base, flags.seq_len)
+        kernels, dtype = flags.kernels_on(mesh.device), flags.dtype_on(mesh.device)
+        model = MoeLM(base.config, kernels, ep=mesh.ep, dtype=dtype, seq_len=flags.seq_len)
+        data = ChatData(flags.chat_options(flags.train_dataset), base.tokenizer())
+        data.require_vocabulary(base.config.vocab_size)
+        scores, counts = score(model, base, data.train, flags, mesh), model.expert_counts
     config = choose(scores, counts, flags, flags.seed)
     if mesh.is_main:
-        if flags.output_path:
-            path = Path(flags.output_path).expanduser()
+        if path:
             config.write(path)
             if scores and not flags.scores:
                 scores.write(path.with_name(f"{path.stem}_scores.json"))
@@ -88,10 +86,24 @@ def select_experts(flags: SelectFlags) -> None:
         print(json.dumps(config.as_json()))
 
 
+def refuse_to_overwrite(path: Path, writes_scores: bool) -> None:
+    """Running the script again may replace its own earlier output, but no other file."""
+    scores, picture = path.with_name(f"{path.stem}_scores.json"), path.with_suffix(".png")
+    others = [picture] if picture.exists() and not path.exists() else []
+    for file, kind in ((path, ExpertConfig), (scores, ExpertScores)):
+        if file.exists() and (file == path or writes_scores):
+            try:
+                kind.read(file)
+            except UserError:
+                others.append(file)
+    if others:
+        raise UserError(f"--output_path {path} would overwrite {others[0]}, which this script did not write.")
+
+
 def score(
     model: MoeLM, base: Pretrained, examples: Examples, flags: SelectFlags | Settings, mesh: Mesh
 ) -> ExpertScores | None:
-    """Loads the model and scores its experts, unless the selection needs no scores."""
+    """Load the model and score its experts. Returns None if the selection needs no scores."""
     if flags.train_shared_experts and not model.has_shared_experts:
         raise UserError(f"--train_shared_experts would have no effect: {base.name} has no shared experts.")
     if flags.selection == "all":
@@ -103,7 +115,7 @@ def score(
 
 
 def choose(scores: ExpertScores | None, counts: dict[int, int], flags: SelectionFlags, seed: int) -> ExpertConfig:
-    """`counts` has the number of experts in each layer."""
+    """The expert config that the flags ask for. `counts` has the number of experts in each layer."""
     if scores is None or flags.selection == "all":
         config = ExpertConfig(experts={layer: list(range(count)) for layer, count in counts.items()})
     else:

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_STEPS = 100
 HELD_OUT_CHARS = 32_000
-"""The end of the built-in text, which the toy never sees."""
+"""The toy never sees this many characters at the end of the built-in text, so they can measure forgetting."""
 
 _WINDOW, _WINDOWS_IN_A_STEP = 192, 8
 _LEARNING_RATE, _BALANCE_WEIGHT = 8e-3, 0.01
@@ -44,7 +44,7 @@ _ARCHITECTURE: dict[str, Any] = {
 
 
 def toy_folder(steps: int) -> Path:
-    """Every rank may call this at once: one pretrains, and the others wait."""
+    """The folder of the cached toy model. If several ranks call this at once, one pretrains and the others wait."""
     key = [_ARCHITECTURE, steps, _WINDOW, _WINDOWS_IN_A_STEP, _LEARNING_RATE, _BALANCE_WEIGHT, sys.version]
     return cache_entry("toy-moe", key, lambda folder: _pretrain(folder, steps))
 
@@ -53,7 +53,7 @@ def _pretrain(folder: Path, steps: int) -> None:
     from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
-    if steps:  # A dry run needs only its shapes.
+    if steps:  # A dry run asks for 0 steps, because it needs only the model's shapes.
         logger.info("Pretraining a toy base model for %d steps on Python's own documentation and source.", steps)
     tokenizer = train_bpe(corpora_of(None), _ARCHITECTURE["vocab_size"])
     tokens = np.array(tokenizer.encode(builtin_text()[:-HELD_OUT_CHARS]))
@@ -86,3 +86,4 @@ def _pretrain(folder: Path, steps: int) -> None:
     trained = ExpertAdapter("toy", {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}, folder)
     export_model(untrained, trained.merged(untrained), folder, tokenizer=tokenizer.to_transformers())
     shutil.rmtree(untrained.folder)
+    (folder / "README.md").unlink()  # The model card would call the untrained model a base.

@@ -1,17 +1,20 @@
 """Expert-specialized fine-tuning (ESFT): train only the experts that a task routes to most.
 
-One command scores the experts, selects, trains, and reports the loss on the task and on general data, before and
-after. Frozen experts cost no gradient and no optimizer state, and the result is an adapter of what trained.
+One command scores the experts on the task, selects the best, and trains them. It reports the loss on the task and on
+general data, before and after. Frozen experts need no gradients and no optimizer state, and the result is a small
+adapter that holds only the trained weights.
 """
 
 import json
 import logging
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from config import Settings
 from libs.data import MicroBatch
 from libs.errors import UserError
+from libs.finetuning import warn_if_too_long
 from libs.kernels import Kernels
 from libs.models import (
     AdapterOrigin,
@@ -23,11 +26,12 @@ from libs.models import (
     balance_loss,
     draw_heat_map,
     write_adapter_weights,
+    write_model_card,
 )
 from libs.parallel import ExpertParallel, Mesh, optimize_blocks
 from libs.training import Loss, Run, Schedule, TorchEngine, build_optimizer, count_parameters, main, model_loss
-from model import earlier_run, open_base
 from select_experts import choose, score
+from source import earlier_run, open_base
 from task import Task, with_batch_in_examples
 
 logger = logging.getLogger(__name__)
@@ -45,10 +49,12 @@ def train(settings: Settings) -> None:
         logger.info("kernels: %s", kernels.describe())
         shapes_only = settings.dry_run and run.fresh and not settings.init_from
         base = open_base(settings.base_model_path, mesh, 0 if shapes_only else settings.toy_steps)
-        # Only shapes so far. Each rank will read its own experts and no others.
+        warn_if_too_long(base, settings.seq_len)
+        # The model starts on the meta device, so that each rank can later read its own experts and no others.
         model = MoeLM(base.config, kernels, ep=mesh.ep, dtype=settings.compute_dtype, seq_len=settings.seq_len)
         logger.info("model: %s", model.describe())
         task = Task(settings, base.tokenizer(), mesh)
+        task.require_vocabulary(base.config.vocab_size)
 
         select(model, base, task, run)
         logger.info("%s", model.describe_selection())
@@ -62,22 +68,32 @@ def train(settings: Settings) -> None:
         schedule = Schedule.of(settings, settings.total_steps(task.batches))
         weight = model.balance_weight if settings.balance_loss_weight is None else settings.balance_loss_weight
         loss_fn: Any = partial(loss_with_balance, weight=weight) if model.routers_train else model_loss
+        dev_batches = task.held_out.get("task")
 
         def evaluate() -> dict[str, float]:
-            return {name: engine.evaluate(batches) for name, batches in task.held_out.items()}
+            """eval_loss on the task (and eval_loss/FILE for each of several --dev_path files), and general_loss."""
+            terms = engine.evaluate_terms(dev_batches) if dev_batches else {}
+            general_loss = engine.evaluate(task.held_out["general"])
+            return {f"eval_{name}": value for name, value in terms.items()} | {"general_loss": general_loss}
 
-        # The weights are still the base's here, also in a run that is about to continue.
+        # Until run.start() loads a checkpoint, the weights are the base model's, even in a run that resumes.
         before, after = {} if settings.dry_run else evaluate(), None
-        for step, batch in run.steps(engine, task.batches, schedule, flops_per_token=model.flops_per_token()):
+        done = run.start(engine, task.batches, schedule, flops_per_token=model.flops_per_token())
+        if not dev_batches:
+            run.evaluate_before_training(None)  # This refuses --patience, which needs validation data.
+        elif run.fresh:
+            run.log_evaluation(done, **(evaluate() if settings.init_from else before))
+
+        for step, batch in run.steps():
             engine.accumulate(batch, loss_fn)
             run.log(step, **engine.update(schedule(step)))
-            if "task" in task.held_out and run.is_due(step, settings.eval_interval):
+            if dev_batches and run.is_due(step, settings.eval_interval):
                 after = evaluate()
-                run.log_evaluation(step, eval_loss=after["task"], general_loss=after["general"])
+                run.log_evaluation(step, **after)
             run.save_if_due(step)
 
-        if settings.export_best and (best := run.restore_best(engine)):
-            logger.info("The adapter is step %d's, the checkpoint with the lowest evaluation loss.", best.step)
+        if (settings.export_best or settings.patience) and (best := run.restore_best(engine)):
+            logger.info("The adapter is made from step %d, which has the lowest evaluation loss.", best.step)
             after = None
         after = after or evaluate()
         parameters, trained = count_parameters(engine)
@@ -90,19 +106,20 @@ def train(settings: Settings) -> None:
             )
             if mesh.is_main:
                 (folder / "result.json").write_text(report + "\n")
+                write_model_card(folder, base)
         if mesh.is_main:
             print(report)
 
 
 def loss_with_balance(model: MoeLM, micro_batch: MicroBatch, weight: float) -> Loss:
-    """A router that trains would otherwise learn to send everything to the experts that train with it."""
+    """Without the balance loss, a router that trains would learn to send every token to the experts that train."""
     with model.recording() as routes:
         total = model(**micro_batch)
     return Loss(total, penalties={"balance_loss": weight * balance_loss(routes, micro_batch["forest"])})
 
 
 def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> None:
-    """Decides what trains, and records it in the run's folder. A run that continues another keeps its choice."""
+    """Decide which experts train, and record that in the run's folder. A resumed run keeps its earlier choice."""
     settings, mesh, scores = run.settings, run.mesh, None
     earlier = earlier_run(run, base)
     if file := settings.expert_config or (earlier and earlier / ExpertAdapter.CONFIG_FILE):
@@ -117,20 +134,24 @@ def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> No
     if settings.balance_loss_weight is not None and not model.routers_train:
         raise UserError(f'--balance_loss_weight would have no effect: {file} has "non_expert_modules" off.')
 
-    if mesh.is_main and run.fresh and not settings.dry_run:
-        config.write(run.folder / ExpertAdapter.CONFIG_FILE)
-        AdapterOrigin.of(base, task.data.template.tokenizer.chat_template, task.data.stop_token_id).write(run.folder)
+    def write(folder: Path) -> None:
+        (model.selection or config).write(folder / ExpertAdapter.CONFIG_FILE)
+        AdapterOrigin.of(base, task.data.template.tokenizer.chat_template, task.data.stop_token_ids).write(folder)
         if scores:
-            scores.write(run.folder / "expert_scores.json")
-            draw_heat_map(scores, settings.score_function, config, run.folder / "expert_scores.png")
+            scores.write(folder / "expert_scores.json")
+            draw_heat_map(scores, settings.score_function, config, folder / "expert_scores.png")
+
+    if run.fresh:
+        run.write_files(write)
 
 
 def compare(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
-    """A general loss that rises is forgetting."""
+    """Log and return the losses before and after training. A rise in the general loss means forgetting."""
     losses: dict[str, float] = {}
-    for name in sorted(before, reverse=True):
-        logger.info("%s loss: %.4f before, %.4f after", name, before[name], after[name])
-        losses |= {f"{name}_loss_before": before[name], f"{name}_loss_after": after[name]}
+    for name in ("task", "general") if "eval_loss" in before else ("general",):
+        old, new = (values["eval_loss" if name == "task" else "general_loss"] for values in (before, after))
+        logger.info("%s loss: %.4f before, %.4f after", name, old, new)
+        losses |= {f"{name}_loss_before": old, f"{name}_loss_after": new}
     return losses
 
 

@@ -1,6 +1,7 @@
-"""A trained model on disk: writing a run's final one, and opening any that this recipe reads."""
+"""Saving a run's final model, and opening a stored model: a run, a checkpoint, or a CS336 or LightGPT file."""
 
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,9 +16,11 @@ from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
 from libs.models import require_same_tokenizer as require_runs_tokenizer
 from libs.parallel import Mesh, allocate
-from libs.training import open_checkpoint
+from libs.training import open_checkpoint, verify_model
 from model import GPT, GPTConfig
 from originals import CS336_CONFIG, CS336_WEIGHTS, load_weights, read_cs336, read_lightgpt, write_cs336
+
+logger = logging.getLogger(__name__)
 
 _WEIGHTS, _CONFIG = "model.safetensors", "gpt.json"
 _FORMAT_VERSION = 1
@@ -28,6 +31,7 @@ class StoredModel:
     path: Path
     config: GPTConfig
     weights: dict[str, Tensor]
+    """The parameters, and any persistent buffers that you have added to the model."""
     folder: Path | None = None
     """The run's folder, which holds its tokenizer."""
     encoding: str | None = None
@@ -36,13 +40,20 @@ class StoredModel:
     """The step of a checkpoint."""
 
     def build(self, kernels: Kernels, dtype: torch.dtype) -> GPT:
+        """The model in evaluation mode, on the device of `kernels`."""
         model = GPT(self.config, kernels, dtype)
         allocate(model, kernels.device)
-        load_weights(model, self.weights, self.path)
+        buffers = model.state_dict().keys() & dict(model.named_buffers()).keys()
+        load_weights(model, {name: value for name, value in self.weights.items() if name not in buffers}, self.path)
+        for name in sorted(buffers):
+            if name in self.weights:
+                model.get_buffer(name).copy_(self.weights[name])
+            else:
+                logger.warning("%s does not hold the buffer %s, so it has its initial value.", self.path, name)
         return model.eval()
 
     def tokenizer(self, name: str | None = None, trust_remote_code: bool = False) -> Tokenizer | None:
-        """The one named, else the model's own, if it has one."""
+        """The tokenizer `name` if that is given, and otherwise the model's own, if it has one."""
         found = saved_tokenizer(self.folder, trust_remote_code) if self.folder and not name else None
         if name or self.encoding:
             found = load_tokenizer(name or str(self.encoding), trust_remote_code=trust_remote_code)
@@ -54,8 +65,9 @@ class StoredModel:
 def save_model(
     config: GPTConfig, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh, dtype: str | None
 ) -> None:
-    """Every rank calls this, since reading `weights` gathers them. Rank 0 writes."""
-    kept = {name: tensor.to("cpu", getattr(torch, dtype or "float32")) for name, tensor in weights if mesh.is_main}
+    """Write the parameters and buffers in `weights`. Every rank must call this, because reading them gathers them."""
+    kind = getattr(torch, dtype or "float32")
+    kept = {name: t.to("cpu", kind if t.is_floating_point() else t.dtype) for name, t in weights if mesh.is_main}
     if not mesh.is_main:
         return
     if config.architecture == "cs336":
@@ -66,9 +78,10 @@ def save_model(
 
 
 def open_model(location: str | Path) -> StoredModel:
-    """A run's final model or newest checkpoint, one of its checkpoints, or a CS336 or LightGPT file."""
+    """Open a checkpoint, a CS336 or LightGPT file, or a run: its final model, or else its newest checkpoint."""
     path = Path(location).expanduser()
     folder = path.parent if path.is_file() else path
+    verify_model(folder)
     if (folder / _CONFIG).exists() and (path.is_dir() or path.name in (_WEIGHTS, _CONFIG)):
         return _open_own(folder)
     if (folder / CS336_CONFIG).exists():
@@ -81,7 +94,7 @@ def open_model(location: str | Path) -> StoredModel:
     checkpoint = open_checkpoint(path)
     if "architecture" not in checkpoint.settings:
         raise UserError(f"{checkpoint.path} is another recipe's checkpoint. Use that recipe's scripts.")
-    weights = dict(checkpoint.weights())
+    weights = {**checkpoint.weights(), **checkpoint.buffers()}
     config = GPTConfig.of(checkpoint.settings, vocab_size=len(weights["embedding.weight"]))
     return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir, step=checkpoint.step)
 
@@ -98,4 +111,4 @@ def _open_own(folder: Path) -> StoredModel:
         check_format_version(values.pop("format_version"), _FORMAT_VERSION, folder / _CONFIG)
         return StoredModel(folder, GPTConfig(**values), load_file(folder / _WEIGHTS), folder)
     except (KeyError, TypeError, SafetensorError, FileNotFoundError) as error:
-        raise UserError(f"The model in {folder} is damaged ({error}). Name one of its checkpoints/step-N.") from None
+        raise UserError(f"The model in {folder} is damaged ({error}). Use one of its checkpoints/step-N.") from None

@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from tests.launch import ROOT, run_script
+from tests.launch import ROOT, read_metrics, run_script
 
 TEXT = "It was the best of times, it was the worst of times. " * 40
 COMMON = ("--tokenizer", "bytes", "--seq_len", 32, "--train_steps", 2, "--global_batch_size", 2, "--dtype", "float32")
@@ -46,3 +48,22 @@ def test_a_llama_with_another_activation_is_not_exported_and_keeps_its_checkpoin
     assert not {"finished", "config.json", "model.safetensors"} & {file.name for file in run.iterdir()}
     result = script("evaluate", "--checkpoint", run / "checkpoints" / "step-2", "--dev_path", tmp_path / "text.txt")
     assert result.json()["tokens"] > 0
+
+
+def test_a_gpt_with_a_buffer_is_evaluated_with_the_buffers_trained_value_and_is_not_exported(tmp_path):
+    anchor = '        self.register_buffer("inv_freq"'
+    forward = "        hidden, _ = self.norm(x, residual)\n"
+    counting = "        self.passes += int(self.training)\n        hidden = hidden * (1 + 5 * self.passes)\n"
+    script = changed_copy(
+        "pretrain_gpt",
+        tmp_path,
+        (anchor, f'        self.register_buffer("passes", torch.tensor(0))\n{anchor}'),
+        (forward, forward + counting),
+    )
+    run, dev = tmp_path / "run", ["--dev_path", tmp_path / "text.txt"]
+    script("train", *GPT, *dev).ok()
+    assert load_file(run / "model.safetensors")["passes"].equal(torch.tensor(2))
+    expected = pytest.approx(read_metrics(run, "eval_loss")[-1], rel=1e-5)
+    for stored in (run, run / "checkpoints" / "step-2"):
+        assert script("evaluate", "--checkpoint", stored, *dev, "--dtype", "float32").json()["loss"] == expected
+    assert "no place for passes" in script("export", "--checkpoint", run, "--output_dir", tmp_path / "out").refusal()

@@ -8,10 +8,10 @@ import dataclasses
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from libs.models.export.model import export_model
 from libs.models.moe import storage as moe_storage
 from libs.models.moe.model import MoeLM
 from libs.models.moe.storage import EXPERT_KEY, adapter_key, is_shared_expert
-from libs.models.pretrained import Pretrained
+from libs.models.pretrained import Pretrained, as_ids
 from libs.models.weight_files import WeightFiles, write_weights
 from libs.parallel import Mesh, gather_to_main
 
@@ -39,12 +39,16 @@ class AdapterOrigin:
     base_model: str
     base_fingerprint: str
     chat_template: str | None = None
-    stop_token_id: int | None = None
+    stop_token_id: int | list[int] | None = None
+    """A list if the template ends tool calls with another token than answers."""
 
     @classmethod
-    def of(cls, base: Pretrained, chat_template: str | None = None, stop_token_id: int | None = None) -> Self:
+    def of(
+        cls, base: Pretrained, chat_template: str | None = None, stop_token_id: int | Sequence[int] | None = None
+    ) -> Self:
+        ids = as_ids(stop_token_id)
         name = str(base.folder.resolve()) if Path(base.name).expanduser().exists() else base.name
-        return cls(name, moe_storage.fingerprint(base), chat_template, stop_token_id)
+        return cls(name, moe_storage.fingerprint(base), chat_template, ids if len(ids) > 1 else next(iter(ids), None))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -76,10 +80,13 @@ class ExpertAdapter:
 
     CONFIG_FILE = "expert_cfg.json"
 
-    def __init__(self, name: str | Path, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """`folder` has the expert config and the origin. If it has no config, one is inferred from the keys."""
+    def __init__(self, name: str | Path, weights: Mapping[str, Tensor], folder: Path, step: int | None = None) -> None:
+        """`folder` has the expert config and the origin. If it has no config, one is inferred from the keys.
+
+        `step` is the step of the checkpoint that `weights` are from, if they are from one.
+        """
         self.name, self.origin = str(name), AdapterOrigin.read(folder)
-        self._folder = folder
+        self.folder, self.step = folder, step
         self.weights: Mapping[str, Tensor] = _ByKey(weights)
         configs = [*folder.glob(self.CONFIG_FILE), *folder.glob(f"*_ep0/{self.CONFIG_FILE}")]
         self.config = ExpertConfig.read(configs[0]) if configs else _config_of(list(self.weights))
@@ -88,6 +95,8 @@ class ExpertAdapter:
     def find(cls, folder: str | Path) -> Self | None:
         """The adapter in `folder`, or in its `last_checkpoint_ep<rank>` folders. Weights are read lazily."""
         folder = Path(folder).expanduser()
+        if (folder / "checkpoint.json").exists():  # The only safetensors file in a checkpoint holds buffers.
+            return None
         ranks = {
             int(match[1]): path
             for path in folder.glob("last_checkpoint_ep*")
@@ -149,8 +158,10 @@ class ExpertAdapter:
         if self.origin and self.origin.chat_template:
             tokenizer.chat_template = self.origin.chat_template
         stop = self.origin.stop_token_id if self.origin else None
-        options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop}
-        export_model(base, self.merged(base, dtype), folder, run_dir=run_dir or self._folder, step=step, **options)
+        options: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop}
+        export_model(
+            base, self.merged(base, dtype), folder, run_dir=run_dir or self.folder, step=step or self.step, **options
+        )
 
 
 def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:

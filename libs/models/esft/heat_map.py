@@ -1,4 +1,4 @@
-"""A picture of expert scores: layers by experts, with the chosen ones marked."""
+"""A heat map of expert scores, with a row for each layer and a dot on each selected expert."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ def draw_heat_map(scores: ExpertScores, function: ScoreFunction, config: ExpertC
 
 
 def heat_map_height(scores: ExpertScores, function: ScoreFunction) -> float:
-    """Inches that leave each layer a legible row."""
+    """The figure's height in inches, such that each layer's row is legible."""
     return max(2.8, 1.0 + 0.14 * len(scores.table(function)))
 
 

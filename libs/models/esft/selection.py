@@ -1,4 +1,4 @@
-"""Which experts train, and the scores that decide it. Both files are in the ESFT authors' formats."""
+"""The expert config, which says what trains, and the scores that decide it, in the ESFT authors' formats."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from libs.data import RecordError, plain_keys, read_json
 from libs.errors import UserError
 
 ScoreFunction = Literal["token", "gate"]
-# Through text, so that 8.0 and "8" are ids, and true is not.
+# Ids are parsed from their text, so that 8.0 and "8" are accepted and true is not.
 _Id = Annotated[NonNegativeInt, BeforeValidator(str)]
 _Score = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Table = dict[NonNegativeInt, Annotated[dict[NonNegativeInt, _Score], Field(min_length=1)]]
@@ -24,7 +24,7 @@ class _JsonFile(pydantic.BaseModel):
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        document = read_json(Path(path))
+        document = read_json(Path(path).expanduser())
         try:
             return cls.model_validate(plain_keys(document) if isinstance(document, dict) else document)
         except RecordError as error:
@@ -36,8 +36,9 @@ class _JsonFile(pydantic.BaseModel):
         raise UserError(f"{path}: at {where}: {cause}. The form is {cls._form()}")
 
     def write(self, path: str | Path) -> None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(json.dumps(self.as_json()) + "\n", encoding="utf-8")
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(self.as_json()) + "\n", encoding="utf-8")
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
@@ -48,16 +49,16 @@ class _JsonFile(pydantic.BaseModel):
 
 
 class ExpertConfig(_JsonFile):
-    """What trains."""
+    """Which experts train, and whether the rest of the model does."""
 
     experts: dict[NonNegativeInt, list[_Id]]
-    """Ids of routed experts, by the layer's index in the model. A layer that is left out has none."""
+    """The ids of the routed experts that train, by layer index. In a layer that is left out, no expert trains."""
     shared_experts: StrictBool = False
     non_expert_modules: StrictBool = False
     """Everything that is neither a routed nor a shared expert, the routers included."""
 
     def check(self, layers: Mapping[int, int], has_shared_experts: bool, source: str) -> None:
-        """Refuse a config that does not fit a model with `layers[index]` experts in each of its mixtures."""
+        """Refuse a config that does not fit the model. `layers` has the number of experts in each MoE layer."""
         for layer, ids in self.experts.items():
             if layer not in layers:
                 raise UserError(
@@ -76,7 +77,7 @@ class ExpertConfig(_JsonFile):
             raise UserError(f"{source} selects nothing to train. Name an expert, or let the scores choose some.")
 
     def at_random(self, layers: Mapping[int, int], seed: int) -> "ExpertConfig":
-        """As many experts in each layer, drawn without regard to the task."""
+        """A config with the same number of experts in each layer, drawn at random."""
         drawn = {
             layer: random.Random(f"{seed} {layer}").sample(range(layers[layer]), len(ids))
             for layer, ids in self.experts.items()
@@ -94,7 +95,7 @@ class ExpertScores(_JsonFile):
     token_scores: _Table = {}
     """The expert's share of the layer's routing choices."""
     gate_scores: _Table = {}
-    """Its summed gate weight over the number of tokens."""
+    """The sum of the expert's gate weights, divided by the number of tokens."""
 
     @classmethod
     def even(cls, layers: Mapping[int, int]) -> Self:
@@ -109,7 +110,7 @@ class ExpertScores(_JsonFile):
         return table
 
     def select(self, function: ScoreFunction, top_p: float) -> ExpertConfig:
-        """In each layer, the highest scores until their sum reaches `top_p`. Ties go to the lower id."""
+        """In each layer, select the best experts until their scores add up to `top_p`. Ties go to the lower id."""
         experts: dict[int, list[int]] = {}
         for layer, scores in self.table(function).items():
             experts[layer], total = [], 0.0

@@ -21,7 +21,16 @@ CARD_FILE, RUN_FILE, METRICS_FILE = "README.md", "run.yaml", "metrics.jsonl"
 
 # What Ladle and transformers' Trainer write beside a model. These files describe the base's training, not ours.
 _TRAINING_RECORDS = (
-    *(RUN_FILE, METRICS_FILE, "finished", "sample.txt", "result.json", "report.html", "relations.json"),
+    *(
+        RUN_FILE,
+        METRICS_FILE,
+        "finished",
+        "sample.txt",
+        "result.json",
+        "report.html",
+        "README-[0-9]*.md",
+        "relations.json",
+    ),
     *("checkpoints", "profile", "tensorboard", "wandb", "ladle_tokenizer.json"),
     *("checkpoint-*", "trainer_state.json", "*_results.json", "events.out.tfevents.*", "*.log", "slurm-*.out"),
 )

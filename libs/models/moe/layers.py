@@ -1,4 +1,4 @@
-"""The two modules that stand in for a mixture's own: its router, and its experts.
+"""Ladle's replacements for the two modules of an MoE layer: the router and the experts.
 
 Every family in transformers calls `router(hidden)` for logits, weights and ids, and hands the last two to
 `experts`. The block around them stays transformers' own, with its shared experts.
@@ -18,12 +18,12 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Route(NamedTuple):
-    """What one layer's router decided for a row."""
+    """What one layer's router decided for the tokens of a forward pass."""
 
     logits: Tensor
     """[tokens, experts]"""
     weights: Tensor
-    """[tokens, top_k] As they multiply the experts' outputs."""
+    """[tokens, top_k] The weights by which the experts' outputs are multiplied."""
     expert_ids: Tensor
     """[tokens, top_k]"""
     sigmoid: bool
@@ -36,24 +36,24 @@ class Route(NamedTuple):
 
 
 class Router(nn.Module):
-    """transformers' router, always in fp32: rounding its logits would send tokens to other experts."""
+    """transformers' router, always run in fp32, because rounding its logits would send tokens to other experts."""
 
     def __init__(self, original: Any, layer: int, normalizes: bool) -> None:
         super().__init__()
-        # The same tables, so that names stay as they are and the original sees whatever is loaded.
+        # Sharing these dictionaries keeps the parameters' names, and lets the original see the loaded values.
         self._parameters, self._buffers = original._parameters, original._buffers
         self._route = original.forward
         self._sigmoid = hasattr(original, "e_score_correction_bias")
         self.layer, self.top_k, self._normalizes = layer, original.top_k, normalizes
         self.routes: dict[int, Route] | None = None
-        """Where to record, by layer."""
+        """If set, each forward pass stores its routing here, under the layer's index."""
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.autocast(hidden.device.type, enabled=False):
             logits, weights, expert_ids = self._route(hidden.float())
         if self._normalizes:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        # Recomputation records nothing, but must still break a compiled block's graph at the same place.
+        # A recomputed forward records nothing, but its compiled graph must break where the first one's did.
         if self.weight.requires_grad or self.routes is not None:
             self._record(logits, weights, expert_ids)
         return logits, weights, expert_ids
@@ -65,14 +65,14 @@ class Router(nn.Module):
 
 
 class Experts(nn.Module):
-    """This rank's share of a layer's experts: the frozen ones stacked, and each trained one a child of its own.
+    """This rank's share of a layer's experts: the frozen ones in two stacks, and each trained one as a submodule.
 
-    A child is named by its id in the whole layer. So a trained matrix has one name in every layout, and is an
-    ordinary parameter to an optimizer, a checkpoint and an adapter.
+    A submodule is named by the expert's id in the whole layer. So a trained matrix has the same name for any
+    `--ep_size`, and optimizers, checkpoints and adapters can treat it as an ordinary parameter.
     """
 
     slots: Tensor
-    """[experts] Each id's place when the ranks' experts are put in a row, frozen before trained on each."""
+    """[experts] Each expert's index when the experts are listed rank by rank, with a rank's frozen ones first."""
 
     def __init__(self, original: Any, kernels: Kernels, axis: Axis, dtype: torch.dtype) -> None:
         super().__init__()
@@ -81,9 +81,9 @@ class Experts(nn.Module):
         self.per_rank = self.count // axis.size
         self.held = range(axis.rank * self.per_rank, (axis.rank + 1) * self.per_rank)
         self.trained: list[int] = []
-        """Over all ranks."""
+        """The ids of the experts that train, on any rank."""
         self.kept: Tensor | None = None
-        """The only tokens whose output is wanted, ascending, perhaps with repeats; None for all. The rest get zeros."""
+        """If set, the positions whose output is needed, in ascending order and maybe repeated. The others get zeros."""
         self._matrices: list[Tensor] = []
         # Each rank's stacks have a name of their own, so that counting parameters by name counts them all.
         self._stack_names = [f"frozen_{name}_{axis.rank}" for name in ("gate_up", "down")]
@@ -98,7 +98,7 @@ class Experts(nn.Module):
         return [getattr(self, name) for name in self._stack_names]
 
     def unfreeze(self, expert_ids: Collection[int]) -> None:
-        """Take these out of the stacks. Those of this rank become fp32 parameters on the meta device."""
+        """Take these experts out of the frozen stacks. This rank's become fp32 parameters on the meta device."""
         if not expert_ids:
             return
         self.trained = sorted(expert_ids)
@@ -116,7 +116,7 @@ class Experts(nn.Module):
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        """Of one expert's `PROJECTIONS`."""
+        """The shapes of one expert's `PROJECTIONS`."""
         return [(self.inner, self.width), (self.inner, self.width), (self.width, self.inner)]
 
     def frozen_matrices(self) -> Iterator[tuple[str, Tensor]]:
@@ -126,14 +126,14 @@ class Experts(nn.Module):
             for name, matrix in zip(PROJECTIONS, (*gate_up.chunk(2), down), strict=True):
                 yield f"{expert}.{name}.weight", matrix
 
-    # Layers train different numbers of experts, and each would need its own graph. There is nothing to fuse here.
+    # Not compiled: layers train different numbers of experts, so each would need its own graph, and nothing would fuse.
     @torch._disable_dynamo
     def forward(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor) -> Tensor:
         """hidden: [tokens, width]; expert_ids, routing: [tokens, top_k] -> [tokens, width]"""
         hidden = hidden.to(self.stacks[0].dtype)  # A norm with a trained weight may hand over fp32.
         if (kept := self.kept) is None:
             return self._run(hidden, expert_ids, routing)
-        # A repeat weighs nothing. To drop it instead, the host would have to wait for the device.
+        # A repeated position gets weight 0. Removing it instead would make the CPU wait for the GPU.
         first = kept.diff(prepend=kept[:1] - 1)[:, None] > 0
         out = self._run(hidden.index_select(0, kept), expert_ids[kept], routing.index_select(0, kept) * first)
         return out.new_zeros(hidden.shape).index_add_(0, kept, out)

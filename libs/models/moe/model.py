@@ -1,7 +1,7 @@
-"""A mixture-of-experts language model of which a chosen part trains.
+"""A mixture-of-experts (MoE) language model in which only selected experts train.
 
-No family is written out here. A mixture is whatever holds stacked `gate_up_proj` and `down_proj` beside a router,
-as DeepSeek-V2 and V3, Qwen3-MoE, Mixtral, OLMoE and Granite all do in transformers.
+An MoE layer is recognised by its structure, not by the model's family: it has a router beside stacked `gate_up_proj`
+and `down_proj` weights. In transformers, DeepSeek-V2 and V3, Qwen3-MoE, Mixtral, OLMoE and Granite are all built so.
 """
 
 import copy
@@ -38,8 +38,8 @@ _FAMILIES = "DeepSeek-V2 or V3, Qwen3-MoE, Mixtral, OLMoE or Granite MoE"
 class MoeLM(CausalLM):
     """A `CausalLM` whose experts run through the grouped kernel, spread over the ranks of `ep`.
 
-    It starts frozen and on the meta device. `load` gives values to whatever has none yet, so a model can be
-    loaded, scored, given a selection, and loaded again for just the weights that now train.
+    The model starts frozen and on the meta device. `load` reads only the weights that are still on the meta device.
+    So the usual order is `load`, `score_experts`, `select`, and `load` again, which reads just the selected weights.
     """
 
     def __init__(
@@ -74,12 +74,12 @@ class MoeLM(CausalLM):
 
     @property
     def expert_counts(self) -> dict[int, int]:
-        """Routed experts, by the index of each layer that has them."""
+        """The number of routed experts in each MoE layer, by the layer's index."""
         return {layer: experts.count for layer, (_, experts) in self._experts.items()}
 
     @property
     def expert_names(self) -> list[str]:
-        """The parameters that only this rank of its group holds."""
+        """The names of the parameters that no other rank of this expert-parallel group holds."""
         return [name for path, experts in self._experts.values() for name, _ in experts.named_parameters(path)]
 
     @property
@@ -96,14 +96,14 @@ class MoeLM(CausalLM):
         if getattr(self.config, "aux_loss_alpha", None) is not None:
             return self.config.aux_loss_alpha
         if getattr(self.config, "router_aux_loss_coef", None) is not None:
-            # That one weighs a mean over layers, of fractions that sum to top_k instead of to 1.
+            # transformers' loss is a mean over layers, and its fractions add up to top_k instead of to 1.
             return self.config.router_aux_loss_coef * self._routers[0].top_k / len(self._routers)
         return _DEEPSEEK_BALANCE_WEIGHT
 
     def select(self, selection: ExpertConfig, source: str = "The expert config") -> None:
-        """Make `selection` train. Its weights become fp32, and have no values until the next `load`."""
+        """Unfreeze the weights in `selection`. They become fp32, and have no values until the next `load`."""
         if self.selection is not None:
-            raise RuntimeError("A model takes one selection. Build another for the next.")
+            raise RuntimeError("select() can be called only once. Build a new model for another selection.")
         selection.check(self.expert_counts, self.has_shared_experts, source)
         # DeepSeek's loader looks up every MoE layer in the config, so a layer with no trained expert is listed too.
         every_layer = {layer: selection.experts.get(layer, []) for layer in self.expert_counts}
@@ -138,7 +138,7 @@ class MoeLM(CausalLM):
             target.copy_(read(adapter_key(name), target.shape))
 
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight that trains on any rank, by adapter key."""
+        """The shape of every weight that trains on any rank, by adapter key."""
         routed = set(self.expert_names)
         shapes = {n: tuple(p.shape) for n, p in self.named_parameters() if p.requires_grad and n not in routed}
         for path, experts in self._experts.values():
@@ -148,7 +148,7 @@ class MoeLM(CausalLM):
 
     @contextmanager
     def recording(self) -> Iterator[dict[int, Route]]:
-        """Gives a table that a forward pass fills with each layer's routing."""
+        """Gives a dictionary that a forward pass fills with each layer's routing."""
         routes: dict[int, Route] = {}
         for router in self._routers:
             router.routes = routes
@@ -218,9 +218,9 @@ class MoeLM(CausalLM):
 
 
 def _on_kept_tokens(experts: Experts, forward: Callable[..., Any], *args: Any, row: Row, **kwargs: Any) -> Any:
-    """The last block's forward. Its router sees every token, but no token needs another's experts.
+    """The last block's forward, whose experts run only on the tokens that have a loss. Its router still sees them all.
 
-    A hook would not do: a block that is recomputed in backward must find its own row's tokens again.
+    This is not a hook, because a block that is recomputed in backward must find its own micro-batch's tokens again.
     """
     experts.kept = row.kept
     return forward(*args, row=row, **kwargs)
@@ -231,7 +231,7 @@ def _is_plain_router(router: Any) -> bool:
 
 
 def _is_stacked_swiglu(experts: nn.Module) -> bool:
-    """Whether the module computes the kernel's formula, by a run on narrow random weights."""
+    """Whether the module computes what the grouped kernel does. Both are run on small random weights."""
     shapes = {name: parameter.shape for name, parameter in experts.named_parameters()}
     if shapes.keys() != {"gate_up_proj", "down_proj"}:
         return False

@@ -1,6 +1,6 @@
-"""Statistics of routing: how much a task uses each expert, and how evenly an example does.
+"""Statistics of routing: how much a task uses each expert, and how evenly each example uses the experts.
 
-A token that several examples share is computed once, and counts once for each of them.
+A token in a prefix that several examples share is computed once, but is counted once for each of those examples.
 """
 
 from collections.abc import Mapping
@@ -23,9 +23,9 @@ _DECIMALS = 4
 
 @torch.no_grad()
 def score_experts(model: MoeLM, batch: Batch, mesh: Mesh) -> ExpertScores:
-    """The scores over every token of `batch`, trained or not. Every rank must call it, and gets the same."""
+    """The scores over all tokens of `batch`, prompts included. Every rank must call this, and gets the same result."""
     counts = model.expert_counts
-    # On the host, where sums are in fp64 and in order, so that the layout cannot tip a rounding.
+    # Summing on the CPU in fp64 keeps the rounded scores the same for any number of ranks.
     sums = torch.zeros(len(counts), 2, max(counts.values()), dtype=torch.float64)
     tokens = torch.zeros(1, dtype=torch.float64)
     autocast = torch.autocast(mesh.device.type, model.dtype, enabled=model.dtype != torch.float32)

@@ -1,6 +1,7 @@
-"""Where a mixture's weights lie in its files, which differs by family and by the transformers that saved it.
+"""Finding the weights of a mixture-of-experts model in its files.
 
-Weights go by their adapter keys, which do not differ: `model.layers.N.mlp.experts.E.gate_proj.weight`.
+The names on disk differ by model family and by the version of transformers that saved them. Ladle names each weight
+by its adapter key, which is the same for all: `model.layers.N.mlp.experts.E.gate_proj.weight`, for example.
 """
 
 import hashlib
@@ -18,15 +19,17 @@ EXPERT_KEY = re.compile(r"(.*\.layers\.(\d+)\.mlp)\.experts\.(\d+)\.(gate|up|dow
 
 _OTHER_BLOCK = ".block_sparse_moe."
 _MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
-# All of a layer's experts in one tensor, gate above up: as transformers holds them, and as Granite stores them.
+# The names under which transformers and Granite stack all of a layer's experts. The gate's rows come before up's.
 _STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
 
 
 class Place(NamedTuple):
+    """Where one weight is stored."""
+
     name: str
-    """A tensor on disk."""
+    """The name of a tensor on disk."""
     slices: tuple[slice, ...]
-    """The part of it that is meant. An expert in a stack keeps its first dimension, of size 1."""
+    """The part of that tensor that is the weight. A slice of a stack keeps the experts' dimension, with size 1."""
     shape: tuple[int, ...]
 
 
@@ -60,21 +63,21 @@ def locate(base: Pretrained, key: str) -> Place | None:
 def require(base: Pretrained, key: str) -> Place:
     place = locate(base, key)
     if place is None:
-        raise UserError(f"{base.name} has no tensor for {key}, which its config.json calls for. Fetch it again.")
+        raise UserError(f"{base.name} has no tensor for {key}, which its config.json calls for. Download it again.")
     return place
 
 
 def read(base: Pretrained, key: str, shape: Sequence[int]) -> Tensor:
     place = require(base, key)
     if place.shape != tuple(shape):
-        raise UserError(f"{base.name}: {key} has shape {place.shape}, but its config.json makes that {tuple(shape)}.")
+        raise UserError(f"{base.name}: {key} has shape {place.shape}, but its config.json calls for {tuple(shape)}.")
     return base.read(place.name, place.slices).view(place.shape)
 
 
 def fingerprint(base: Pretrained) -> str:
-    """Tells two models of one shape apart, by the first rows of their routers.
+    """A hash of the first rows of the routers, which tells two models of the same shape apart.
 
-    Only signs count, so a copy in another type or file layout is the same model.
+    Only the signs are hashed, so a copy in another type or file layout has the same fingerprint.
     """
     routers = {}
     for name in base.shapes:

@@ -1,5 +1,5 @@
 # DeepSeek's train_ep.py: its command line and its --train_config file work as they are.
-# config.py has that file's defaults. These are the settings that the original fixes in its code.
+# original_flags.py has that file's defaults. The settings below are those that train_ep.py hard-codes.
 original_flags: deepseek_v2_lite
 base_model_path: deepseek-ai/DeepSeek-V2-Lite
 chat_template: esft

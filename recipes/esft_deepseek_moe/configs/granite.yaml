@@ -1,4 +1,4 @@
-# Granite 3.1 1B-A400M: 24 layers of 32 experts, of which a token visits 8. It fits a laptop's 12 GiB in float32.
+# Granite 3.1 1B-A400M: 24 layers of 32 experts, of which each token uses 8. In float32 it trains in 12 GiB.
 base_model_path: ibm-granite/granite-3.1-1b-a400m-instruct
 seq_len: 1024
 val_set_size: 64
