@@ -4,6 +4,7 @@ Type a message and press Enter. An empty line starts a new conversation, and Ctr
 answers that one message. Answers go to standard output, and everything else to standard error.
 """
 
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
@@ -20,6 +21,8 @@ from libs.generation import generate
 from libs.models import CausalLM, MoeLM
 from libs.parallel import Mesh
 from libs.training import ComputeFlags
+
+logger = logging.getLogger(__name__)
 
 
 class TalkFlags(ComputeFlags):
@@ -54,7 +57,7 @@ def run_chat(flags: TalkFlags) -> None:
     load = _load_expert_adapter if is_expert_adapter(flags.checkpoint) else _load
     model, template, stop_ids = load(flags, mesh.device)
     tokenizer = template.tokenizer
-    options = flags.model_dump(include={"max_new_tokens", "temperature", "top_p"})
+    options = flags.model_dump(include={"temperature", "top_p"})
     options |= {"vocab_size": len(tokenizer), "generator": torch.Generator().manual_seed(flags.seed)}
 
     opening = [{"role": "system", "content": flags.system}] if flags.system else []
@@ -68,7 +71,9 @@ def run_chat(flags: TalkFlags) -> None:
             prompt = tokenizer.encode(template.render(messages, prompt=True), add_special_tokens=False)
         except RecordError as error:
             raise UserError(f"This conversation cannot be rendered: {error}.") from None
-        answer = _print_as_it_comes(generate(model, prompt, mesh, stop_ids=stop_ids, **options), tokenizer)
+        length = _room_for_answer(model.config, len(prompt), flags.max_new_tokens)
+        tokens = generate(model, prompt, mesh, stop_ids=stop_ids, max_new_tokens=length, **options)
+        answer = _print_as_it_comes(tokens, tokenizer)
         messages.append({"role": "assistant", "content": answer.strip()})
 
 
@@ -91,6 +96,20 @@ def _load_expert_adapter(flags: TalkFlags, device: torch.device) -> tuple[Causal
     template = ChatTemplate(tokenizer)
     stop_ids = {*base.stop_token_ids, *template.stop_token_ids, tokenizer.eos_token_id}
     return model.eval(), template, {token for token in stop_ids if token is not None}
+
+
+def _room_for_answer(config: Any, prompt_tokens: int, wanted: int) -> int:
+    """A model with learned positions, such as GPT-2, cannot run past the last one. A model with RoPE can."""
+    positions = getattr(config, "max_position_embeddings", None)
+    if not positions or getattr(config, "rope_parameters", None) or prompt_tokens + wanted <= positions:
+        return wanted
+    if prompt_tokens >= positions:
+        raise UserError(
+            f"This conversation has {prompt_tokens} tokens, and the model has only {positions} positions. Use shorter "
+            "messages, or enter an empty line sooner to start a new conversation."
+        )
+    logger.warning("The model has %d positions, so this answer gets %d tokens.", positions, positions - prompt_tokens)
+    return positions - prompt_tokens
 
 
 def _print_as_it_comes(tokens: Iterable[int], tokenizer: Any) -> str:

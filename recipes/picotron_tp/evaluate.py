@@ -6,11 +6,10 @@ whichever parallel layout wrote the checkpoint.
 
 import json
 
-import torch
 from pydantic import PositiveInt
 
 from libs.data import Batching, TokenData
-from libs.parallel import Mesh, allocate, fill
+from libs.parallel import Mesh, allocate, fill, meta_parameters
 from libs.training import (
     ComputeFlags,
     ComputeType,
@@ -65,10 +64,11 @@ def evaluate(flags: EvaluateFlags) -> None:
     batches = data.batches(batching)[1] if settings.dev_path else held_out_batches(checkpoint.run_dir, data, batching)
     assert batches is not None
 
-    with torch.device("meta"):
+    with meta_parameters():
         model = Llama(source.config, flags.kernels_on(mesh.device), dtype)
     allocate(model, mesh.device)
     fill(model, lambda name, slices: weights[name])
+    model.load_state_dict(checkpoint.buffers(), strict=False)
     loss, tokens = mean_loss(model.eval(), batches, mesh, dtype)
     if mesh.is_main:
         print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))

@@ -100,6 +100,12 @@ def test_every_id_in_a_list_of_stop_tokens_stops_the_answer(tmp_path):
     assert chat(folder).ok().stdout == as_printed(ids[: ids.index(stop)], tokenizer)
 
 
+def test_a_model_with_learned_positions_is_never_run_past_them(tmp_path):
+    flags = ["chat", "--checkpoint", save_tiny_model(tmp_path, "gpt2", max_position_embeddings=48), "--prompt"]
+    assert "has 48 positions" in ladle(*flags, "the cat").ok().stderr
+    assert "only 48 positions" in ladle(*flags, "the cat " * 30).refusal()
+
+
 def test_control_characters_in_an_answer_are_escaped(inputs, tmp_path):
     record = {"messages": [*QUESTION, {"role": "assistant", "content": "a\x1b[2Jb"}]}
     (tmp_path / "data.jsonl").write_text(json.dumps(record))
