@@ -50,6 +50,6 @@ def parse_token_ids(keys: dict[str, Any]) -> Branch:
 
 def _integers(value: Any, key: str) -> np.ndarray:
     values = as_list(value, key)
-    if not all(isinstance(item, int) and abs(item) < 2**63 for item in values):
+    if not all(isinstance(item, int | float) and abs(item) < 2**63 and item % 1 == 0 for item in values):
         raise RecordError(f'"{key}" must be a list of whole numbers, not {brief(values[:20])}')
     return np.array(values, np.int64)

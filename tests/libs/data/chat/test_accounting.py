@@ -138,7 +138,7 @@ def test_token_ids_are_trained_as_given():
         {"input_ids": [9, 8, 7, 6], "labels": [-100, -100, 7, 6], "text": "Not this."},
         {"input_ids": [0, 9, 8, 7], "labels": [0, 9, 8, -100], "attention_mask": [0, 1, 1, 1]},
         {"input_ids": [9, 8, 7], "completion_mask": [0, 0, 1]},
-        {"input_ids": [9, 8]},
+        {"input_ids": [9.0, 8.0]},
         {"input_ids": [9, 8], "labels": [-100, -100]},
     ]
     data = load(write(records))
