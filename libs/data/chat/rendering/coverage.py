@@ -84,7 +84,9 @@ class CoverageCheck:
                 if turn and kind == "reasoning":
                     raise self._lost_reasoning(index, has_place)
                 if turn and kind == "call":
-                    raise RecordError(f"the {self._renderer.name} drops its call of {words}")
+                    raise RecordError(
+                        f"the {self._renderer.name} drops its call of {words} (--chat_template chatml keeps every call)"
+                    )
                 if kind == "reasoning" and index in trained:
                     continue  # The turn's own text has the reasoning. A server drops it from later prompts too.
                 where = " in an earlier turn" if not turn and example.messages[index]["role"] == "assistant" else ""

@@ -6,19 +6,21 @@ markers shows what the template keeps, and what it writes around each piece.
 
 import re
 
-SYSTEM = {"role": "system", "content": "marker_system"}
-USER = {"role": "user", "content": "marker_user"}
-ANSWER = {"role": "assistant", "content": "marker_answer"}
+from libs.data.chat.conversation import Message
+
+SYSTEM: Message = {"role": "system", "content": "marker_system"}
+USER: Message = {"role": "user", "content": "marker_user"}
+ANSWER: Message = {"role": "assistant", "content": "marker_answer"}
 REASONING = "marker_reasoning"
 
 _CALL_ID = "call00001"  # Mistral's templates insist on nine letters or digits.
 _CALL = {"name": "marker_tool", "arguments": {"query": "marker_argument"}}
-CALLER = {
+CALLER: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"id": _CALL_ID, "type": "function", "function": _CALL}],
 }
-RESULT = {"role": "tool", "name": "marker_tool", "tool_call_id": _CALL_ID, "content": "marker_result"}
+RESULT: Message = {"role": "tool", "name": "marker_tool", "tool_call_id": _CALL_ID, "content": "marker_result"}
 PARAMETERS = {
     "type": "object",
     "properties": {"query": {"type": "string", "description": "A query."}},

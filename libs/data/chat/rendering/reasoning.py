@@ -44,6 +44,8 @@ class ReasoningFormat:
     """What the template writes just after the reasoning."""
     move_inline: bool = False
     """Whether inline reasoning has to move to `key`, since the template would drop it or add a second block."""
+    writes_open_tag: bool = False
+    """Whether the template starts each answer with <think>, and expects the content to hold the rest of the block."""
 
     @staticmethod
     def find(render_turn: Callable[[Message], str]) -> "ReasoningFormat":
@@ -60,7 +62,8 @@ class ReasoningFormat:
                 if opener and closer:
                     return ReasoningFormat(key, opener[0], closer[0], move_inline)
                 return ReasoningFormat(key, move_inline=move_inline)
-        return ReasoningFormat()
+        header = render_turn(ANSWER).partition(ANSWER["content"])[0]
+        return ReasoningFormat(writes_open_tag=header.rstrip().endswith(OPEN_TAG))
 
     def place(self, message: Message) -> Message:
         """The assistant message with its reasoning where the template will read it."""
@@ -69,7 +72,10 @@ class ReasoningFormat:
             message = {key: value for key, value in message.items() if key != "reasoning_content"}
             if self.key:
                 return message | {self.key: reasoning}
-            return message | {"content": inline_block(reasoning) + (content or "")}
+            content = inline_block(reasoning) + (content or "")
+            message["content"] = content
+        if self.writes_open_tag and isinstance(content, str):
+            return message | {"content": content.removeprefix(OPEN_TAG)}
         if self.key and self.move_inline and isinstance(content, str) and CLOSE_TAG in content:
             before, reasoning, after = split_inline(content)
             if not before.strip():

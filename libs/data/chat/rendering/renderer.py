@@ -66,7 +66,11 @@ class Renderer:
             tail = self.try_render([USER, CALLER], TOOLS).rpartition("marker_argument")[2] + self._stop_after_call
             added = self._added_tokens(tail)
             if added and self.stop_token not in added and tail.rstrip().endswith(added[-1]):
-                tokens.append(added[-1])
+                # A token that also stands between two calls would stop generation after the first.
+                two_calls = self.try_render([USER, CALLER | {"tool_calls": CALLER["tool_calls"] * 2}], TOOLS)
+                between_calls = two_calls.partition("marker_argument")[2].rpartition("marker_argument")[0]
+                if added[-1] not in between_calls:
+                    tokens.append(added[-1])
         return tuple(tokens)
 
     @cached_property

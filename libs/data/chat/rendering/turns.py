@@ -16,7 +16,7 @@ import numpy as np
 
 from libs.data.chat.conversation import Conversation, Message, RecordError, Untrained
 from libs.data.chat.rendering import probes
-from libs.data.chat.rendering.reasoning import CLOSE_TAG, split_inline
+from libs.data.chat.rendering.reasoning import CLOSE_TAG, OPEN_TAG, split_inline
 from libs.data.chat.rendering.renderer import Renderer
 from libs.data.forest import common_prefix
 from libs.errors import UserError
@@ -164,7 +164,11 @@ def _join_to_prompt(
     if text.startswith(prompt):
         if has_reasoning and reasoning_is_off:
             raise _no_place_for_reasoning(renderer)
-        if not has_inline or reasoning_is_off or text.find(CLOSE_TAG, len(prompt)) >= 0:
+        needs_close_tag = (has_inline and not reasoning_is_off) or reasoning.writes_open_tag
+        lacks_open_tag = has_inline and reasoning.writes_open_tag and not reasoning.is_opened_by(prompt)
+        if lacks_open_tag:  # The template writes <think> after a question, but not after a tool result.
+            return prompt + OPEN_TAG + text[len(prompt) :], len(prompt), stop + len(OPEN_TAG)
+        if not needs_close_tag or text.find(CLOSE_TAG, len(prompt)) >= 0:
             return text, len(prompt), stop
 
     # The finished turn does not continue its prompt. Another answer shows where in the text the turn begins.

@@ -91,9 +91,9 @@ def pieces(message):
 
 
 def renderings(template, messages, tools, prompt):
-    """What transformers renders, for each way in which a client may pass arguments and reasoning."""
+    """What transformers renders, for each way in which a client may pass arguments, reasoning and no text."""
 
-    def passed(message, quoted, inline):
+    def passed(message, quoted, inline, terse):
         message = dict(message)
         if quoted and "tool_calls" in message:
             functions = [call["function"] for call in message["tool_calls"]]
@@ -105,11 +105,13 @@ def renderings(template, messages, tools, prompt):
             message["content"] = f"<think>\n{message.pop('reasoning_content')}\n</think>\n\n{message['content']}"
         elif "</think>" in message["content"] and inline:
             (_, message["reasoning_content"]), (_, message["content"]) = pieces(message)
+        if terse:
+            message["content"] = message["content"].removeprefix("<think>") or None
         return message
 
-    for quoted, inline in product((False, True), repeat=2):
+    for form in product((False, True), repeat=3):
         try:
-            chat = [passed(message, quoted, inline) for message in messages]
+            chat = [passed(message, *form) for message in messages]
             options = {"add_generation_prompt": prompt, "tokenize": False, **template.kwargs}
             yield template.tokenizer.apply_chat_template(chat, tools=tools, **options)
         except Exception:
@@ -142,7 +144,7 @@ def faults(tokenizer, template, conversation, branches):
             yield "stop"
         if written.count("</think>") + context.rstrip().endswith("</think>") > 1:
             yield "two reasoning blocks"
-        if context.rstrip().endswith("<think>") and (written.count("<think>"), written.count("</think>")) != (0, 1):
+        if context.rstrip().endswith("<think>") + written.count("<think>") != written.count("</think>"):
             yield "broken reasoning block"
         # The first trained token may have merged with the prompt's last newline.
         prompts = renderings(template, messages[:index], tools, prompt=True)

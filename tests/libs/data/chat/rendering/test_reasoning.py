@@ -52,6 +52,13 @@ def test_reasoning_replaces_the_closing_tag_that_a_finished_turn_starts_with():
         assert encode(AS_KEY, template) == (["^user:a$^assistant:<think>⟦\nHm.\n</think>\n\nA$⟧"], [])
 
 
+@pytest.mark.parametrize("messages", [AS_KEY, INLINE])
+def test_opening_tag_that_the_template_writes_is_not_written_again(messages):
+    template = template_with("{{ '<think>' if m.role == 'assistant' }}{{ m.content }}", "<think>")
+    assert encode(messages, template) == (["^user:a$^assistant:<think>⟦\nHm.\n</think>\n\nA$⟧"], [])
+    assert encode(chat("a", "A"), template)[0] == ["^user:a$^assistant:<think>\n</think>\n\n⟦A$⟧"]
+
+
 def test_answer_without_reasoning_closes_the_block_that_the_prompt_opens():
     template = template_with(STRIPS, "<think>\n")
     texts, (note,) = encode(chat("a", "A"), template)
