@@ -142,7 +142,10 @@ class Bench:
         return result
 
     def save(self, result: dict[str, Any]) -> None:
-        """Adds any result that has a "name" to the file, at once, so that a later failure cannot lose it."""
+        """Adds any result that has a "name" to the file, at once, so that a later failure cannot lose it.
+
+        The table at the end of the run shows every key but "details".
+        """
         with self.results_path.open("a") as file:
             print(json.dumps(result), file=file)
 

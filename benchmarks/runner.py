@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -32,9 +32,10 @@ _FORMAT_VERSION = 1
 _PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "trl", "peft", "accelerate", "tiktoken")
 
 
-def main(command: str, table: str, description: str, limit_s: float) -> None:
-    """Runs the parts that this folder's modules list in `table`, which is CPU_PARTS or GPU_PARTS."""
+def main(command: str, table: str, description: str, limit_s: float, first: Sequence[str] = ()) -> None:
+    """Runs the parts that this folder's modules list in `table` (CPU_PARTS or GPU_PARTS), starting with `first`."""
     parts = _find_parts(table)
+    parts = {name: parts[name] for name in (*first, *parts) if name in parts}
     parser = argparse.ArgumentParser(f"python -m benchmarks.{command}", description=description)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--toy", action="store_true", help="tiny sizes on the CPU, to check the benchmarks")
@@ -131,8 +132,9 @@ def _table(report: dict[str, Any]) -> str:
         lines.append(f"\n{name}: {part['status']} in {part['seconds']:.0f} s")
         for result in part["results"]:
             lines.append(f"  {result['name']}")
-            if "sides" not in result:
-                lines.append(f"    {json.dumps({key: value for key, value in result.items() if key != 'name'})}")
+            shown = {key: value for key, value in result.items() if key not in ("name", "details")}
+            if shown and "sides" not in result:
+                lines.append(f"    {json.dumps(shown)}")
             for side, row in result.get("sides", {}).items():
                 cells = [f"    {side:<18}{1e3 * row['median_s']:11.3f} ms ±{row['spread'] / 2:4.0%}"]
                 cells += [f"{row['time_ratio']:5.2f}x", f"{row['peak_memory_gib']:6.2f} GiB"]
