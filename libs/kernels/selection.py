@@ -100,20 +100,22 @@ class Kernels:
         *,
         target_weights: Tensor | None = None,
         logit_scale: float = 1.0,
+        logit_cap: float | None = None,
         vocab_start: int = 0,
         vocab_size: int | None = None,
         group: ProcessGroup | None = None,
     ) -> Tensor:
         """The summed cross-entropy of logit_scale * hidden @ weight.T, in fp32.
 
+        With `logit_cap`, each scaled logit x becomes `logit_cap * tanh(x / logit_cap)`.
         hidden: [..., width]. targets and target_weights: [...]; a target of -100 is ignored.
         weight: [rows, width] holds the ids from vocab_start on; those at or past vocab_size are padding.
         Under tensor parallelism, the ranks of `group` hold the other ids, and the same hidden and targets. Each
         rank gets the whole loss but only its own share of hidden's gradient, which the caller must sum over them.
         """
         hidden = _head_input("linear_cross_entropy", hidden, targets)
-        run = self.pick(cross_entropy.OP, hidden.dtype, weight.dtype, weight.shape[0])
-        return run(hidden, weight, targets, target_weights, logit_scale, vocab_start, vocab_size, group)
+        run = self.pick(cross_entropy.OP, hidden.dtype, weight.dtype, weight.shape[0], logit_cap is not None)
+        return run(hidden, weight, targets, target_weights, logit_scale, logit_cap, vocab_start, vocab_size, group)
 
     def linear_log_probs(
         self,
@@ -122,6 +124,7 @@ class Kernels:
         targets: Tensor,
         *,
         logit_scale: float = 1.0,
+        logit_cap: float | None = None,
         vocab_start: int = 0,
         vocab_size: int | None = None,
         group: ProcessGroup | None = None,
@@ -131,8 +134,8 @@ class Kernels:
         The arguments are those of `linear_cross_entropy`, which is faster when a weighted sum is all that you need.
         """
         hidden = _head_input("linear_log_probs", hidden, targets)
-        run = self.pick(log_probs.OP, hidden.dtype, weight.dtype, weight.shape[0])
-        return run(hidden, weight, targets, logit_scale, vocab_start, vocab_size, group)
+        run = self.pick(log_probs.OP, hidden.dtype, weight.dtype, weight.shape[0], logit_cap is not None)
+        return run(hidden, weight, targets, logit_scale, logit_cap, vocab_start, vocab_size, group)
 
     def expert_mlp(
         self, hidden: Tensor, expert_ids: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor, *trained: Tensor

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from libs.kernels.attention.tiles import cut, keys_of, visible_to
+from libs.kernels.attention.tiles import cut
+from libs.kernels.attention.visibility import Visibility
 from libs.kernels.op import accumulation_dtype
 
 _BLOCK_QUERIES = 128
@@ -31,36 +32,55 @@ class _Block(NamedTuple):
 class Blocks:
     """A row's tiles, cut into blocks of queries."""
 
-    def __init__(self, segments: np.ndarray, positions: np.ndarray, window: int | None) -> None:
-        subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
+    def __init__(self, visibility: Visibility) -> None:
         self._blocks: list[_Block] = []
-        keys_of_tiles, first = [], 0
-        for start, stop, _ in cut(segments, positions, window):
-            keys_of_tiles.append(keys := keys_of(start, stop, positions, subtree_end, window))
+        tiles = [tile[:2] for tile in cut(visibility)]
+        keys_of_tiles, first = list(visibility.keys_of(tiles)), 0
+        for (start, stop), keys in zip(tiles, keys_of_tiles, strict=True):
             for queries in reversed(np.array_split(np.arange(start, stop), -(-(stop - start) // _BLOCK_QUERIES))):
                 begin, end = int(queries[0]), int(queries[-1]) + 1
                 count = len(keys) - (stop - end)
-                hidden = ~visible_to(queries, keys[:count], positions, subtree_end, window)
+                hidden = ~visibility.sees(queries[:, None], keys[:count])
                 hidden = hidden[:, None, int(np.append(hidden[:, :-1].any(0), True).argmax()) :]
                 mask = torch.from_numpy(np.where(hidden, np.float32(-np.inf), np.float32(0)))
                 self._blocks.append(_Block(slice(begin, end), slice(first, first + count), end == stop, mask))
             first += len(keys)
-        self._keys = torch.from_numpy(np.concatenate(keys_of_tiles)) if first > len(positions) else None
+        self._keys = torch.from_numpy(np.concatenate(keys_of_tiles)) if first > len(visibility.positions) else None
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         dtype = q.dtype
         q, k, v = (x.to(accumulation_dtype(dtype)) for x in (q, k, v))  # In 16 bits, the scores would be rounded.
         if self._keys is not None:
             k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
-        keep = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-        return _BlockAttention.apply(q, k, v, scale, self._blocks, keep).to(dtype)
+        sinks = None if sinks is None else sinks.to(q.dtype)
+        keep = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks))
+        return _BlockAttention.apply(q, k, v, sinks, scale, softcap, self._blocks, keep).to(dtype)
 
 
 class _BlockAttention(torch.autograd.Function):
     """The query heads that share a key head go through one matmul, as rows of [kv_heads, tokens * group, d]."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, blocks: list[_Block], keep: bool) -> Tensor:
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        scale: float,
+        softcap: float | None,
+        blocks: list[_Block],
+        keep: bool,
+    ) -> Tensor:
         kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
         out = q.new_empty(*q.shape[:2], v.shape[2])
         grouped_out, q = _grouped(out, kv_heads), _grouped(q, kv_heads)
@@ -68,13 +88,20 @@ class _BlockAttention(torch.autograd.Function):
         keys, values, kept = k.permute(1, 2, 0), v.transpose(0, 1), []
         for queries, seen, _, mask in blocks:
             scores = torch.bmm(q[:, queries.start * group : queries.stop * group], keys[:, :, seen])
-            scores.view(kv_heads, len(mask), group, -1)[..., -mask.shape[2] :].add_(mask)
+            if softcap is not None:
+                scores.div_(softcap).tanh_().mul_(softcap)
+            by_head = scores.view(kv_heads, len(mask), group, -1)
+            by_head[..., -mask.shape[2] :].add_(mask)
+            highest = None if sinks is None else by_head.amax(3, keepdim=True)
             probabilities = torch.softmax(scores, 2, out=scores)
+            if sinks is not None:  # The keys keep their share of a softmax that also has the sink in it.
+                log_sum = highest - by_head.amax(3, keepdim=True).log_()
+                by_head.mul_(torch.sigmoid(log_sum - sinks.view(kv_heads, 1, group, 1)))
             grouped_out[:, queries] = torch.bmm(probabilities, values[:, seen]).view(kv_heads, len(mask), group, -1)
             if keep:
                 kept.append(probabilities)
         ctx.save_for_backward(q, k, v, *kept)
-        ctx.scale, ctx.blocks = scale, blocks
+        ctx.scale, ctx.softcap, ctx.blocks = scale, softcap, blocks
         return out
 
     @staticmethod
@@ -85,6 +112,7 @@ class _BlockAttention(torch.autograd.Function):
         dq, dk, dv = q.new_empty(*dout.shape[:2], k.shape[2]), k.new_empty(k.shape), v.new_empty(v.shape)
         grouped_dq, dout = _grouped(dq, kv_heads), _grouped(dout, kv_heads).flatten(1, 2)
         keys, values, dkeys, dvalues = k.transpose(0, 1), v.permute(1, 2, 0), dk.transpose(0, 1), dv.transpose(0, 1)
+        dsinks = q.new_zeros(kv_heads, group) if ctx.needs_input_grad[3] else None
         for (queries, seen, widest, mask), probabilities in zip(ctx.blocks, kept, strict=True):
             rows = slice(queries.start * group, queries.stop * group)
             store = Tensor.copy_ if widest else Tensor.add_  # A tile's widest block comes first.
@@ -92,10 +120,15 @@ class _BlockAttention(torch.autograd.Function):
             store(dvalues[:, seen], torch.bmm(probabilities.mT, grad))
             dscores = torch.bmm(grad, values[:, :, seen])
             torch._softmax_backward_data(dscores, probabilities, 2, q.dtype, grad_input=dscores)
+            if dsinks is not None:  # The gradients of a softmax's inputs sum to 0.
+                dsinks -= dscores.view(kv_heads, len(mask), group, -1).sum((1, 3))
+            if ctx.softcap is not None:
+                tanh = torch.bmm(q[:, rows], keys[:, seen].mT).div_(ctx.softcap).tanh_()
+                dscores.addcmul_(dscores, tanh.square_(), value=-1)
             store(dkeys[:, seen], torch.bmm(dscores.mT, q[:, rows]))
             unscaled = torch.bmm(dscores, keys[:, seen]).view(kv_heads, len(mask), group, -1)
             torch.mul(unscaled, ctx.scale, out=grouped_dq[:, queries])
-        return dq, dk, dv, None, None, None
+        return dq, dk, dv, None if dsinks is None else dsinks.flatten(), None, None, None, None
 
 
 def _grouped(x: Tensor, kv_heads: int) -> Tensor:

@@ -7,50 +7,53 @@ One compilation serves every row length.
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 import torch._dynamo
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from libs.kernels.attention.tiles import send
+from libs.kernels.attention.visibility import Visibility, send
 
 _BLOCK = 128
-# Each combination of window, gradient mode and frozen projections compiles once. That can exceed torch's limit of 8.
+# Each combination of heads, options, gradient mode and frozen projections compiles once. torch's limit is 8.
 _RECOMPILE_LIMIT = 64
 
 
 class FlexPlan:
     """The lists of one row's partly and fully visible blocks, on the device."""
 
-    def __init__(
-        self,
-        segments: np.ndarray,
-        positions: np.ndarray,
-        window: int | None,
-        position_ids: Tensor,
-        subtree_end: Tensor,
-    ) -> None:
-        partial, full = _classify_blocks(segments, positions, window)
-        self.window = window
-        self.position_ids, self.subtree_end = position_ids.int(), subtree_end.int()
+    def __init__(self, visibility: Visibility, device: torch.device) -> None:
+        partial, full = _classify_blocks(visibility)
+        self.limited = bool(visibility.earliest.any())
+        self.visibility = visibility.to(device)
         self.lists = [
-            send(array[None, None], position_ids.device)
+            send(array[None, None], device)
             for blocks in (partial, full, partial.T, full.T)
             for array in _counts_and_indices(blocks)
         ]
         for tensor in self.lists:
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.dim())))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         # Contiguous inputs make every stride a constant, which the kernel needs for vector loads.
-        tensors = (q.contiguous(), k.contiguous(), v.contiguous(), self.position_ids, self.subtree_end)
+        tensors = (q.contiguous(), k.contiguous(), v.contiguous(), *self.visibility)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         # torch would make every number that changes between calls dynamic. Only the row's length should be.
         with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, automatic_dynamic_shapes=False):
-            return _compiled()(*tensors, self.lists, self.window, scale)
+            return _compiled()(*tensors, self.lists, self.limited, scale, softcap, sinks)
 
 
 def attend(
@@ -59,17 +62,21 @@ def attend(
     v: Tensor,
     position_ids: Tensor,
     subtree_end: Tensor,
+    earliest: Tensor,
     lists: Sequence[Tensor],
-    window: int | None,
+    limited: bool,
     scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """The function that is compiled. It builds the BlockMask itself, so that the mask's lengths are dynamic too."""
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         is_ancestor = (key <= query) & (query < subtree_end[key])
-        if window is None:
-            return is_ancestor
-        return is_ancestor & (position_ids[query] - position_ids[key] < window)
+        return is_ancestor & (earliest[query] <= position_ids[key]) if limited else is_ancestor
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score if softcap is None else torch.tanh(score / softcap) * softcap
 
     block_mask = BlockMask(
         seq_lengths=(q.shape[0], k.shape[0]),
@@ -85,8 +92,12 @@ def attend(
         mask_mod=visible,
     )
     q, k, v = q[None].transpose(1, 2), k[None].transpose(1, 2), v[None].transpose(1, 2)
-    output = flex_attention(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=True)
-    assert isinstance(output, Tensor)
+    output: Any = flex_attention(
+        q, k, v, capped, block_mask, scale, enable_gqa=True, return_aux=None if sinks is None else AuxRequest(lse=True)
+    )
+    if sinks is not None:  # The keys keep their share of a softmax that also has the sink in it.
+        output, aux = output
+        output = (output * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
     return output.transpose(1, 2).squeeze(0)
 
 
@@ -96,17 +107,15 @@ def _compiled() -> Callable[..., Tensor]:
     return torch.compile(attend, fullgraph=True)
 
 
-def _classify_blocks(segments: np.ndarray, positions: np.ndarray, window: int | None) -> tuple[np.ndarray, np.ndarray]:
+def _classify_blocks(visibility: Visibility) -> tuple[np.ndarray, np.ndarray]:
     """Two masks of [query blocks, key blocks]: the blocks that may be partly visible, and the fully visible ones."""
-    subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
+    positions, subtree_end, earliest = visibility
     starts = np.arange(0, len(positions), _BLOCK)
     first_query = starts[:, None]
     some = (starts <= first_query) & (first_query < np.maximum.reduceat(subtree_end, starts))
     full = (starts < first_query) & (first_query + _BLOCK <= np.minimum.reduceat(subtree_end, starts))
-    if window is not None:
-        lowest, highest = np.minimum.reduceat(positions, starts), np.maximum.reduceat(positions, starts)
-        some &= lowest[:, None] - highest < window
-        full &= highest[:, None] - lowest < window
+    some &= np.minimum.reduceat(earliest, starts)[:, None] <= np.maximum.reduceat(positions, starts)
+    full &= np.maximum.reduceat(earliest, starts)[:, None] <= np.minimum.reduceat(positions, starts)
     return some & ~full, full
 
 

@@ -10,14 +10,15 @@ For example, the sequences `a b c` and `a b d` form a tree, which is stored in d
 A token attends to itself and to its ancestors, so query q sees key k when `k <= q < subtree_end[k]`. Here `d` sees
 `a` and `b`, but not `c`. A *segment* is a run of tokens with no branch in it: `a b`, `c` and `d`.
 
-There are four implementations, called paths. None of them builds the mask of a whole row.
+There are five implementations, called paths. None of them builds the mask of a whole row.
 
 | row | path |
 |---|---|
-| on CUDA in 16 bits, with no shared tokens | variable-length flash attention |
+| on CUDA in 16 bits, with no shared tokens, cap or sinks | variable-length flash attention |
 | other rows on CUDA | FlexAttention, with a block mask computed on the CPU (flex.py) |
 | on a CPU in fp32 or with oneDNN, with short examples | matmuls, one block of queries at a time (blocks.py) |
 | other rows on a CPU; MPS; short rows; dropout | scaled_dot_product_attention (SDPA), in tiles (tiles.py) |
+| what tiles cannot do: a cap, sinks, or masks too large to keep | recomputed in backward (streamed.py) |
 
 Each path plans its work from the segments, which are a NumPy array, so no layer has to wait for the GPU.
 """
@@ -33,17 +34,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from libs.kernels.attention.blocks import Blocks
-from libs.kernels.attention.tiles import Tiles, positions_of
+from libs.kernels.attention.sdpa import flash_takes
+from libs.kernels.attention.streamed import Streamed
+from libs.kernels.attention.tiles import Tiles, stored_pairs
+from libs.kernels.attention.visibility import Visibility, positions_of, send
 from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random
 from libs.kernels.selection import Kernels
 
-_Path = Literal["tiles", "blocks", "varlen", "flex"]
+_Path = Literal["tiles", "blocks", "streamed", "varlen", "flex"]
+_Reach = tuple[int | None, int | None]  # window, chunk
 
 # SDPA handles a row this short in one or two calls, while FlexAttention would need extra compilations for it.
 _SHORT_ROW = 256
 # The blocks path saves every attention probability. Past this mean position, its speed is not worth that memory.
 _SHALLOW_ROW = 320
+# The tiles path may hold this many query-key pairs for each token. A row of under 2^15 tokens counts as that long.
+_PAIRS_PER_TOKEN = 2048
 
 
 class ForestAttention:
@@ -63,15 +70,15 @@ class ForestAttention:
         kernels: Kernels | None = None,
     ) -> None:
         self._segments = segments
-        self._position_ids = position_ids
-        self._subtree_end = subtree_end
+        self._device = position_ids.device
         self._kernels = kernels
         self._fused = position_ids.is_cuda
-        self._positions = positions_of(segments)
-        self._depth = int(self._positions.max()) + 1
-        self._shallow = self._depth <= 4 * _SHALLOW_ROW and self._positions.mean() <= _SHALLOW_ROW
+        positions = positions_of(segments)
+        self._depth = int(positions.max()) + 1
+        self._shallow = self._depth <= 4 * _SHALLOW_ROW and positions.mean() <= _SHALLOW_ROW
         self._has_branches = bool((segments[:, 1] != segments[:, 2]).any())
-        self._plans: dict[tuple[str, int | None], Callable[..., Tensor]] = {}
+        self._plans: dict[tuple[_Path, _Reach], Callable[..., Tensor]] = {}
+        self._stored_pairs: dict[tuple[_Reach, bool], int] = {}
 
     def __call__(
         self,
@@ -81,80 +88,105 @@ class ForestAttention:
         *,
         scale: float | None = None,
         window: int | None = None,
+        chunk: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
         dropout: float = 0.0,
     ) -> Tensor:
         """q: [tokens, heads, d], k: [tokens, kv_heads, d], v: [tokens, kv_heads, d_v] -> [tokens, heads, d_v]
 
-        With a sliding `window`, a query sees only that many positions, including its own.
+        With a sliding `window`, a query sees only that many positions, including its own. With `chunk`, it sees only
+        the positions p with the same `p // chunk` as its own. `softcap` turns each scaled score s into
+        `softcap * tanh(s / softcap)`. `sinks`: [heads] is one more score in each softmax, which has no value and is
+        neither scaled nor capped. The sizes and the options may differ from one layer to the next.
         """
         # The plan differs from row to row, so a compiled block that traced it would compile for each row.
         attend = torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend
-        return attend(q, k, v, scale, window, dropout)
+        options = {"softcap": softcap or None, "sinks": sinks, "dropout": dropout or None}
+        return attend(q, k, v, scale, window, chunk, **{name: x for name, x in options.items() if x is not None})
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None, dropout: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None,
+        window: int | None,
+        chunk: int | None,
+        **options: Any,
     ) -> Tensor:
+        """`options` has only those of softcap, sinks and dropout that are in use."""
         device = q.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
         q, k, v = (x.to(dtype) if x.stride(-1) == 1 else x.to(dtype).contiguous() for x in (q, k, v))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        if window is not None and window >= self._depth:
-            window = None
+        reach = (window if window and window < self._depth else None, chunk if chunk and chunk < self._depth else None)
         with torch.autocast(device, enabled=False):
-            path = "tiles" if dropout else self._choose(q, k, v, window)
-            return self._run(path, q, k, v, scale, window, dropout)
+            return self._run(self._choose(q, k, v, reach, options), q, k, v, reach, scale=scale, **options)
 
-    def _choose(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> _Path:
-        if not self._fused:
+    def _choose(self, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, options: dict[str, Any]) -> _Path:
+        plain = "softcap" not in options and "sinks" not in options
+        if "dropout" not in options:
+            if self._fused and (path := self._choose_fused(q, k, v, reach, options)):
+                return path
             # The blocks path computes in fp32. For 16-bit inputs, that is known to beat SDPA only with oneDNN.
-            faster = q.dtype in (torch.float32, torch.float64) or uses_onednn(q)
-            return "blocks" if q.is_cpu and faster and self._shallow else "tiles"
+            faster = q.dtype in (torch.float32, torch.float64) or uses_onednn(q) or not plain
+            if q.is_cpu and self._shallow and faster:
+                return "blocks"
+        if not plain:
+            return "streamed"
+        # SDPA has only its math kernel for training on MPS, and for dropout on a CPU.
+        key = reach, q.is_mps or (q.is_cpu and "dropout" in options)
+        if key not in self._stored_pairs:
+            self._stored_pairs[key] = stored_pairs(Visibility.of(self._segments, *reach), stores_scores=key[1])
+        return "tiles" if self._stored_pairs[key] <= _PAIRS_PER_TOKEN * max(len(q), 2**15) else "streamed"
+
+    def _choose_fused(self, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, options: dict[str, Any]) -> _Path | None:
         path: _Path
-        if not self._has_branches and _flash_takes(q, v):
+        if not self._has_branches and not options and flash_takes(q, v):
             path = "varlen"
         elif len(q) > _SHORT_ROW and min(q.shape[-1], v.shape[-1]) >= 16:
             path = "flex"
         else:
-            return "tiles"
+            return None
         if self._kernels is None:
             return path
-        op, shape_class = _CHECKS[path], (q.shape[1], k.shape[1], q.shape[2], v.shape[2], window is not None)
-        return path if self._kernels.pick(op, q.dtype, *shape_class) is op.triton else "tiles"
+        sizes = q.shape[1], k.shape[1], q.shape[2], v.shape[2]
+        switches = *(limit is not None for limit in reach), "softcap" in options, "sinks" in options
+        op = _CHECKS[path]
+        return path if self._kernels.pick(op, q.dtype, *sizes, *switches) is op.triton else None
 
-    def _run(
-        self, path: _Path, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, dropout: float = 0.0
-    ) -> Tensor:
-        if (path, window) not in self._plans:
-            make = {"tiles": self._tiles, "blocks": self._blocks, "varlen": self._varlen, "flex": self._flex}[path]
-            self._plans[path, window] = make(window)
-        plan = self._plans[path, window]
-        if path in ("flex", "blocks"):
-            return plan(q, k, v, scale=scale)
-        options = {"dropout": dropout} if path == "tiles" else {}
-        return _with_equal_heads(plan, q, k, v, scale=scale, **options)
+    def _run(self, path: _Path, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, **options: Any) -> Tensor:
+        if (path, reach) not in self._plans:
+            self._plans[path, reach] = self._plan(path, reach)
+        plan = self._plans[path, reach]
+        return plan(q, k, v, **options) if path in ("flex", "blocks") else _with_equal_heads(plan, q, k, v, **options)
 
-    def _tiles(self, window: int | None) -> Callable[..., Tensor]:
-        return Tiles(self._segments, self._positions, window, self._position_ids.device)
+    def _plan(self, path: _Path, reach: _Reach) -> Callable[..., Tensor]:
+        visibility = Visibility.of(self._segments, *reach)
+        if path == "flex":
+            from libs.kernels.attention.flex import FlexPlan
 
-    def _blocks(self, window: int | None) -> Callable[..., Tensor]:
-        return Blocks(self._segments, self._positions, window)
+            return FlexPlan(visibility, self._device)
+        if path == "varlen":
+            return _varlen_plan(visibility, reach[0], self._device)
+        if path == "blocks":
+            return Blocks(visibility)
+        return Tiles(visibility, self._device) if path == "tiles" else Streamed(visibility, self._device)
 
-    def _flex(self, window: int | None) -> Callable[..., Tensor]:
-        from libs.kernels.attention.flex import FlexPlan
 
-        return FlexPlan(self._segments, self._positions, window, self._position_ids, self._subtree_end)
-
-    def _varlen(self, window: int | None) -> Callable[..., Tensor]:
-        bounds = torch.tensor([0, *self._segments[:, 1].tolist()], dtype=torch.int32, pin_memory=True)
-        bounds = bounds.to(self._position_ids.device, non_blocking=True)
-        return partial(
-            _varlen_attention(),
-            cu_seq_q=bounds,
-            cu_seq_k=bounds,
-            max_q=self._depth,
-            max_k=self._depth,
-            window_size=(-1 if window is None else window - 1, 0),
-        )
+def _varlen_plan(visibility: Visibility, window: int | None, device: torch.device) -> Callable[..., Tensor]:
+    # Each chunk of an example counts as a sequence of its own.
+    bounds = np.flatnonzero(np.append(visibility.earliest == visibility.positions, True)).astype(np.int32)
+    longest, on_device = int(np.diff(bounds).max()), send(bounds, device)
+    return partial(
+        _varlen_attention(),
+        cu_seq_q=on_device,
+        cu_seq_k=on_device,
+        max_q=longest,
+        max_k=longest,
+        window_size=(-1 if window is None else window - 1, 0),
+    )
 
 
 @cache
@@ -164,12 +196,6 @@ def _varlen_attention() -> Callable[..., Any]:
     # torch 2.11 has no enable_gqa argument, and always accepts grouped heads.
     asks = "enable_gqa" in inspect.signature(varlen_attn).parameters
     return partial(varlen_attn, enable_gqa=True) if asks else varlen_attn
-
-
-def _flash_takes(q: Tensor, v: Tensor) -> bool:
-    size = max(q.shape[-1], v.shape[-1])
-    half = q.dtype in (torch.float16, torch.bfloat16)
-    return half and size % 8 == 0 and size <= 192 and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
 def _with_equal_heads(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
@@ -183,21 +209,28 @@ def _with_equal_heads(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Te
 
 
 def _check(path: _Path, segments: list[tuple[int, int, int]]) -> Op:
-    """An `Op` whose self-check compares `path` with SDPA in fp64, on a row with empty, partial and full blocks."""
+    """An `Op` whose self-check compares `path` with plain PyTorch, on a row with empty, partial and full blocks."""
     row = np.array(segments)
 
-    def run(path: _Path, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        arrays = positions_of(row), np.repeat(row[:, 2], row[:, 1] - row[:, 0])
-        position_ids, subtree_end = (torch.from_numpy(array).to(q.device) for array in arrays)
-        return ForestAttention(row, position_ids, subtree_end)._run(path, q, k, v, q.shape[-1] ** -0.5, window)
+    def run(path: _Path, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, softcap: Any, sinks: Any) -> Tensor:
+        position_ids, subtree_end, _ = Visibility.of(row).to(q.device)
+        options = {name: x for name, x in (("softcap", softcap), ("sinks", sinks)) if x is not None}
+        attention = ForestAttention(row, position_ids, subtree_end)
+        return attention._run(path, q, k, v, reach, scale=q.shape[-1] ** -0.5, **options)
 
     def example(
-        random: Random, dtype: torch.dtype, heads: int, kv_heads: int, size: int, value_size: int, windowed: bool
+        random: Random, dtype: torch.dtype, heads: int, kv_heads: int, size: int, value_size: int, *switches: bool
     ) -> tuple[Any, ...]:
+        windowed, chunked, capped, has_sinks = switches
         shapes = (heads, size), (kv_heads, size), (kv_heads, value_size)
-        return *(random(segments[-1][1], *shape, dtype=dtype) for shape in shapes), 300 if windowed else None
+        return (
+            *(random(segments[-1][1], *shape, dtype=dtype) for shape in shapes),
+            (300 if windowed else None, 350 if chunked else None),
+            2.0 if capped else None,
+            random(heads, dtype=dtype) if has_sinks else None,
+        )
 
-    return Op(f"{path}_attention", partial(run, "tiles"), partial(run, "tiles"), partial(run, path), example)
+    return Op(f"{path}_attention", partial(run, "streamed"), partial(run, "streamed"), partial(run, path), example)
 
 
 _CHECKS = {

@@ -6,12 +6,16 @@ neighbouring branches can share one call.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from libs.kernels.attention.sdpa import grouped_sdpa
+from libs.kernels.attention.visibility import Visibility, send
 
 _MAX_MASKED_QUERIES = 512
 # The cost of gathering one key, and of one SDPA call, measured in query-key pairs of attention.
@@ -26,45 +30,28 @@ class _Tile(NamedTuple):
     """True if the tile's keys form one unbranched sequence, so that `is_causal` can replace a mask."""
 
 
-def positions_of(segments: np.ndarray) -> np.ndarray:
-    """[tokens]: each token's position in its own sequence, which is its depth in the tree."""
-    first_positions = []
-    open_segments = [(int(segments[-1, 1]), 0)]  # For each ancestor: its subtree end and its child's position.
-    for start, stop, end in segments.tolist():
-        while open_segments[-1][0] <= start:
-            open_segments.pop()
-        first_positions.append(open_segments[-1][1])
-        open_segments.append((end, first_positions[-1] + stop - start))
-    starts, stops, _ = segments.T
-    return np.arange(stops[-1]) + np.repeat(first_positions - starts, stops - starts)
-
-
 class Tiles:
     """A row cut into tiles, with the keys and the mask of each tile."""
 
-    def __init__(self, segments: np.ndarray, positions: np.ndarray, window: int | None, device: torch.device) -> None:
-        subtree_end = np.repeat(segments[:, 2], segments[:, 1] - segments[:, 0])
-        self._tiles = list(cut(segments, positions, window))
-        self._visible: list[Tensor | None] = []
-        keys_of_tiles = []
-        for start, stop, causal in self._tiles:
-            keys_of_tiles.append(keys := keys_of(start, stop, positions, subtree_end, window))
-            visible = None if causal else visible_to(np.arange(start, stop), keys, positions, subtree_end, window)
-            self._visible.append(None if visible is None else send(visible, device))
+    def __init__(self, visibility: Visibility, device: torch.device) -> None:
+        self._tiles = list(cut(visibility))
+        keys_of_tiles = list(visibility.keys_of(tile[:2] for tile in self._tiles))
+        self._visible = [
+            None if causal else send(visibility.sees(np.arange(start, stop)[:, None], keys), device)
+            for (start, stop, causal), keys in zip(self._tiles, keys_of_tiles, strict=True)
+        ]
         self._key_counts = [len(keys) for keys in keys_of_tiles]
-        gathers = sum(self._key_counts) > len(positions)
+        gathers = sum(self._key_counts) > len(visibility.positions)
         self._keys = send(np.concatenate(keys_of_tiles), device) if gathers else None
         self._masks: dict[torch.dtype, list[Tensor | None]] = {}
 
     def __len__(self) -> int:
         return len(self._tiles)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, dropout: float) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, dropout: float = 0.0) -> Tensor:
         # Gather once and split. If each tile took a slice, backward would allocate a row of zeros for each.
         if self._keys is not None:
             k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
-        if q.device.type != "cpu":  # Only the CPU's flash kernel takes both a mask and grouped heads.
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         queries = q.split([tile.stop - tile.start for tile in self._tiles])
         keys, values = k.split(self._key_counts), v.split(self._key_counts)
         outputs = []
@@ -74,16 +61,7 @@ class Tiles:
             if idle:
                 query = F.pad(query, (0, 0, 0, 0, idle, 0))
             query, key, value = (x[None].transpose(1, 2) for x in (query, key, value))  # [1, heads, tokens, d]
-            output = F.scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                attn_mask=mask,
-                dropout_p=dropout,
-                is_causal=mask is None,
-                scale=scale,
-                enable_gqa=key.shape[1] != query.shape[1],
-            )
+            output = grouped_sdpa(query, key, value, mask, dropout_p=dropout, is_causal=mask is None, scale=scale)
             output = output.transpose(1, 2).squeeze(0)
             outputs.append(output[idle:] if idle else output)
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -98,47 +76,37 @@ class Tiles:
         return self._masks[dtype]
 
 
-def cut(segments: np.ndarray, positions: np.ndarray, window: int | None) -> Iterator[_Tile]:
+def cut(visibility: Visibility) -> Iterator[_Tile]:
     """Cuts a row into tiles. Neighbouring segments share a tile if that is cheaper, and long masked runs are split."""
+    positions, subtree_end, earliest = visibility
+    ancestors = positions - earliest  # the visible ones
 
     def cost(start: int, stop: int) -> int:
-        ancestors = int(positions[start]) if window is None else min(int(positions[start]), window)
-        return (stop - start + _KEY_COST) * (ancestors + stop - start) + _CALL_COST
+        return (stop - start + _KEY_COST) * (int(ancestors[start]) + stop - start) + _CALL_COST
 
+    # A chunk's first token sees no ancestors, so a segment is also cut there.
+    starts = np.flatnonzero((np.diff(subtree_end, prepend=0) != 0) | (ancestors == 0))
     runs: list[_Tile] = []
-    for start, stop, _ in segments.tolist():
+    for start, stop in pairwise([*starts.tolist(), len(positions)]):
         first = runs[-1].start if runs else start
         joinable = runs and stop - first <= _MAX_MASKED_QUERIES
         if joinable and cost(first, stop) <= cost(first, start) + cost(start, stop):
             runs[-1] = _Tile(first, stop, causal=False)
             continue
-        in_window = window is None or positions[stop - 1] < window
-        long_with_few_ancestors = stop - start > max(_MAX_MASKED_QUERIES, positions[start])
-        causal = in_window and (positions[start] == 0 or long_with_few_ancestors)
+        in_window = earliest[start] == earliest[stop - 1]
+        long_with_few_ancestors = stop - start > max(_MAX_MASKED_QUERIES, ancestors[start])
+        causal = in_window and (ancestors[start] == 0 or long_with_few_ancestors)
         runs.append(_Tile(start, stop, bool(causal)))
     for start, stop, causal in runs:
         size = stop - start if causal else _MAX_MASKED_QUERIES
         yield from (_Tile(at, min(at + size, stop), causal) for at in range(start, stop, size))
 
 
-def keys_of(start: int, stop: int, positions: np.ndarray, subtree_end: np.ndarray, window: int | None) -> np.ndarray:
-    """The indices of the keys that any query from `start` to `stop` sees: the ancestors, then the tile itself."""
-    needed = subtree_end[:stop] > start
-    if window is not None:
-        needed &= positions[:stop] > positions[start:stop].min() - window
-    return np.flatnonzero(needed)
-
-
-def visible_to(
-    queries: np.ndarray, keys: np.ndarray, positions: np.ndarray, subtree_end: np.ndarray, window: int | None
-) -> np.ndarray:
-    """[queries, keys]: whether each query may attend to each key."""
-    queries = queries[:, None]
-    visible = (keys <= queries) & (queries < subtree_end[keys])
-    return visible if window is None else visible & (positions[queries] - window < positions[keys])
-
-
-def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copies an array to the device without waiting for the work that is queued there."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def stored_pairs(visibility: Visibility, stores_scores: bool) -> int:
+    """How many query-key pairs `Tiles` would hold in memory: its masks, or all pairs if SDPA `stores_scores`."""
+    positions, _, earliest = visibility
+    return sum(
+        (stop - start) * (int(positions[start] - earliest[start:stop].min()) + stop - start)
+        for start, stop, causal in cut(visibility)
+        if stores_scores or not causal
+    )

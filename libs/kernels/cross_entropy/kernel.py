@@ -15,6 +15,7 @@ from torch import Tensor
 
 from libs.kernels.cross_entropy.shards import merge_shards
 from libs.kernels.launch import launch
+from libs.kernels.tanh import tanh
 
 # By the vocabulary's size: logits in a tile, and warps.
 _TILES = {50304: (8192, 16), 128256: (16384, 32)}
@@ -25,7 +26,12 @@ _LOWEST = tl.constexpr(-1e30)  # finite, since a shard may be all padding
 
 
 @triton.jit
-def _log_sum_exp(row_ptr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _capped(x, cap):
+    return x if cap is None else cap * tanh(x * (1 / cap))
+
+
+@triton.jit
+def _log_sum_exp(row_ptr, cap, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Each thread keeps a running maximum and sum for its own 8 logits, so the loop needs no barrier."""
     highest = tl.full((BLOCK // 8,), _LOWEST, tl.float32)
     total = tl.zeros((BLOCK // 8,), tl.float32)
@@ -33,7 +39,7 @@ def _log_sum_exp(row_ptr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.
         column = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
         # The load is masked by the aligned width: an odd bound would split it into single elements.
         x = tl.load(row_ptr + column, column < WIDTH, 0.0, eviction_policy="evict_last").to(tl.float32)
-        x = tl.where(column < COLUMNS, x * _LOG2_E, _LOWEST)
+        x = tl.where(column < COLUMNS, _capped(x, cap) * _LOG2_E, _LOWEST)
         raised = tl.maximum(highest, tl.max(x, 1))
         total = total * tl.exp2(highest - raised) + tl.sum(tl.exp2(x - raised[:, None]), 1)
         highest = raised
@@ -43,13 +49,16 @@ def _log_sum_exp(row_ptr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.
 
 @triton.jit
 def _write_gradient(
-    row_ptr, log_sum, target, gain, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    row_ptr, log_sum, target, gain, cap, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ):  # fmt: skip
     for step in range(0, WIDTH, BLOCK):
         column = ((WIDTH - 1) // BLOCK * BLOCK - step) + tl.arange(0, BLOCK)
         x = tl.load(row_ptr + column, column < WIDTH, 0.0, eviction_policy="evict_first").to(tl.float32)
+        x = _capped(x, cap)
         gradient = tl.exp2((x - log_sum) * _LOG2_E)
         gradient = tl.where(column == target, gradient - 1, gradient) * gain
+        if cap is not None:
+            gradient *= (cap - x) * (cap + x) * (1 / (cap * cap))
         if COLUMNS < WIDTH:
             gradient = tl.where(column < COLUMNS, gradient, 0.0)
         tl.store(row_ptr + column, gradient, column < WIDTH, eviction_policy="evict_first")
@@ -57,7 +66,7 @@ def _write_gradient(
 
 @triton.jit
 def _kernel(
-    logits_ptr, targets_ptr, gains_ptr, log_sum_ptr, target_logit_ptr,
+    logits_ptr, targets_ptr, gains_ptr, log_sum_ptr, target_logit_ptr, cap,
     COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, REDUCE: tl.constexpr, WRITE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -65,15 +74,15 @@ def _kernel(
     target = tl.load(targets_ptr + row).to(tl.int32)
     if REDUCE:
         here = (target >= 0) & (target < COLUMNS)
-        tl.store(target_logit_ptr + row, tl.load(row_ptr + target, here, 0.0).to(tl.float32))
-        log_sum = _log_sum_exp(row_ptr, COLUMNS, WIDTH, BLOCK)
+        tl.store(target_logit_ptr + row, _capped(tl.load(row_ptr + target, here, 0.0).to(tl.float32), cap))
+        log_sum = _log_sum_exp(row_ptr, cap, COLUMNS, WIDTH, BLOCK)
         tl.store(log_sum_ptr + row, log_sum)
     else:
         log_sum = tl.load(log_sum_ptr + row)
     if WRITE:
         gain = 1.0 if gains_ptr is None else tl.load(gains_ptr + row)
         tl.debug_barrier()  # every thread has read the row before any overwrites it
-        _write_gradient(row_ptr, log_sum, target, gain, COLUMNS, WIDTH, BLOCK)
+        _write_gradient(row_ptr, log_sum, target, gain, cap, COLUMNS, WIDTH, BLOCK)
 
 
 @triton.jit
@@ -96,16 +105,19 @@ def softmax_step(
     columns: int,
     group: dist.ProcessGroup | None,
     wants_gradient: bool,
+    cap: float | None = None,
 ) -> Tensor:
-    """Returns each row's loss, and replaces logits: [rows, >= columns] by gains * (softmax - one-hot)."""
+    """The step that softmax.py describes."""
     rows, width = logits.shape
     block, warps = _TILES[min(_TILES, key=lambda listed: abs(listed - width))]
     while block >= 2 * width and warps > 1:
         block, warps = block // 2, warps // 2
 
+    gains = None if gains is None else gains.contiguous()
+
     def run(log_sum: Tensor, target_logit: Tensor, reduce: bool, write: bool) -> None:
         launch(
-            _kernel, (rows,), logits, targets, None if gains is None else gains.contiguous(), log_sum, target_logit,
+            _kernel, (rows,), logits, targets, gains, log_sum, target_logit, cap,
             COLUMNS=columns, WIDTH=width, BLOCK=block, REDUCE=reduce, WRITE=write, num_warps=warps,
         )  # fmt: skip
 

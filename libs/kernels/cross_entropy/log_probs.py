@@ -12,13 +12,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from libs.kernels.cross_entropy.op import IGNORED, loss_and_gradients, scaled
+from libs.kernels.cross_entropy.op import IGNORED, loss_and_gradients, plain_logits, scaled
 from libs.kernels.cross_entropy.op import example as loss_example
-from libs.kernels.op import Op, Random, accumulation_dtype
+from libs.kernels.op import Op, Random
 
 
-def reference(hidden: Tensor, weight: Tensor, targets: Tensor, logit_scale: float) -> Tensor:
-    logits = F.linear(hidden, weight.to(hidden.dtype)).to(accumulation_dtype(hidden.dtype)) * logit_scale
+def reference(
+    hidden: Tensor, weight: Tensor, targets: Tensor, logit_scale: float, logit_cap: float | None = None
+) -> Tensor:
+    logits = plain_logits(hidden, weight, logit_scale, logit_cap)
     losses = F.cross_entropy(logits.reshape(-1, weight.shape[0]), targets.flatten(), reduction="none")
     return -losses.view(targets.shape)
 
@@ -29,13 +31,15 @@ def _apply(
     weight: Tensor,
     targets: Tensor,
     logit_scale: float,
+    logit_cap: float | None = None,
     vocab_start: int = 0,
     vocab_size: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     if vocab_size is None and group is None:
         vocab_size = weight.shape[0]
-    options = (float(logit_scale), vocab_start, vocab_size, None if group is None else group.group_name)
+    logit_cap = None if logit_cap is None else float(logit_cap)
+    options = (float(logit_scale), logit_cap, vocab_start, vocab_size, None if group is None else group.group_name)
     rows, flat_targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten().long()
     return _LinearLogProbs.apply(rows, weight, flat_targets, use_triton, *options).view(targets.shape)
 
@@ -65,9 +69,9 @@ class _LinearLogProbs(torch.autograd.Function):
         )
 
 
-def example(random: Random, dtype: torch.dtype, weight_dtype: torch.dtype, vocab_size: int) -> tuple[Any, ...]:
-    hidden, weight, targets, _, logit_scale = loss_example(random, dtype, weight_dtype, vocab_size)
-    return hidden, weight, targets, logit_scale
+def example(random: Random, *shape_class: Any) -> tuple[Any, ...]:
+    hidden, weight, targets, _, logit_scale, logit_cap = loss_example(random, *shape_class)
+    return hidden, weight, targets, logit_scale, logit_cap
 
 
 def pytorch(*args: Any) -> Tensor:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from libs.kernels.cross_entropy.shards import merge_shards
+from libs.kernels.cross_entropy import softmax
 from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
 
@@ -33,10 +33,20 @@ _IDS_PER_THREAD = 256
 _FLOAT16_GAIN = 2.0**14
 
 
-def reference(
-    hidden: Tensor, weight: Tensor, targets: Tensor, target_weights: Tensor | None, logit_scale: float
-) -> Tensor:
+def plain_logits(hidden: Tensor, weight: Tensor, logit_scale: float, logit_cap: float | None) -> Tensor:
     logits = F.linear(hidden, weight.to(hidden.dtype)).to(accumulation_dtype(hidden.dtype)) * logit_scale
+    return logits if logit_cap is None else logit_cap * torch.tanh(logits / logit_cap)
+
+
+def reference(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    target_weights: Tensor | None,
+    logit_scale: float,
+    logit_cap: float | None = None,
+) -> Tensor:
+    logits = plain_logits(hidden, weight, logit_scale, logit_cap)
     losses = F.cross_entropy(logits.reshape(-1, weight.shape[0]), targets.flatten(), reduction="none")
     return (losses if target_weights is None else losses * target_weights.flatten()).sum()
 
@@ -47,14 +57,17 @@ def pytorch(
     targets: Tensor,
     target_weights: Tensor | None,
     logit_scale: float,
+    logit_cap: float | None = None,
     vocab_start: int = 0,
     vocab_size: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     if torch.compiler.is_compiling() and group is None and targets.numel() * weight.shape[0] <= _CPU_CHUNK:
         # These logits would be one chunk anyway, and the compiler can fuse the formula.
-        return reference(hidden, weight[:vocab_size], targets.long(), target_weights, logit_scale)
-    return _apply(False, hidden, weight, targets, target_weights, logit_scale, vocab_start, vocab_size, group)
+        return reference(hidden, weight[:vocab_size], targets.long(), target_weights, logit_scale, logit_cap)
+    return _apply(
+        False, hidden, weight, targets, target_weights, logit_scale, logit_cap, vocab_start, vocab_size, group
+    )
 
 
 def triton(*args: Any) -> Tensor:
@@ -68,6 +81,7 @@ def _apply(
     targets: Tensor,
     target_weights: Tensor | None,
     logit_scale: float,
+    logit_cap: float | None = None,
     vocab_start: int = 0,
     vocab_size: int | None = None,
     group: dist.ProcessGroup | None = None,
@@ -82,6 +96,7 @@ def _apply(
         targets.flatten().long(),
         None if target_weights is None else target_weights.flatten(),
         float(logit_scale),
+        None if logit_cap is None else float(logit_cap),
         vocab_start,
         vocab_size,
         None if group is None else group.group_name,
@@ -108,7 +123,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if len(dweight) > ctx.rows:  # Slice only if padded: autograd copies a view, but adds into a whole tensor.
             dweight = dweight[: ctx.rows]
         dweight = scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
-        return dhidden, dweight, None, None, None, None, None, None, None, None, None
+        return dhidden, dweight, *[None] * 10
 
 
 def scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
@@ -147,6 +162,7 @@ def loss_and_gradients(
     targets: Tensor,
     target_weights: Tensor | None,
     logit_scale: float,
+    logit_cap: float | None,
     vocab_start: int,
     vocab_size: int | None,
     group_name: str | None,
@@ -158,7 +174,7 @@ def loss_and_gradients(
 
     A gradient that is not wanted is empty. The last result is a factor that both gradients must be multiplied by.
     """
-    softmax_step = _softmax_step
+    softmax_step = softmax.softmax_step
     if use_triton:
         from libs.kernels.cross_entropy.kernel import softmax_step  # type: ignore[no-redef]
 
@@ -187,7 +203,7 @@ def loss_and_gradients(
     columns = rows if vocab_size is None else max(0, min(rows, vocab_size - vocab_start))
     weight = _aligned(weight, hidden.dtype)
     targets = targets - vocab_start if vocab_start else targets.contiguous()
-    size = _chunk_rows(hidden, len(weight), group)
+    size, wants_gradient = _chunk_rows(hidden, len(weight), group), wants_dhidden or wants_dweight
     buffer, losses = hidden.new_empty(size, len(weight)), loss.new_empty(len(targets))
     for start in range(0, len(targets), size):
         chunk = slice(start, start + size)
@@ -198,7 +214,7 @@ def loss_and_gradients(
         for piece in _pieces(logits) if group is None and not use_triton else [slice(None)]:
             piece_gains = None if gains is None else gains[chunk][piece]
             losses[chunk][piece] = softmax_step(
-                logits[piece], targets[chunk][piece], piece_gains, columns, group, wants_dhidden or wants_dweight
+                logits[piece], targets[chunk][piece], piece_gains, columns, group, wants_gradient, logit_cap
             )
         if wants_dhidden:
             _matmul_into(dhidden[chunk], logits, weight, accumulate=False)
@@ -284,45 +300,13 @@ def _pieces(matrix: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
 
-def _softmax_step(
-    logits: Tensor,
-    targets: Tensor,
-    gains: Tensor | None,
-    columns: int,
-    group: dist.ProcessGroup | None,
-    wants_gradient: bool,
-) -> Tensor:
-    """Returns each row's loss, and replaces logits: [rows, >= columns] by gains * (softmax - one-hot).
-
-    Targets count from this shard's first id; one outside 0..columns is on another shard, or ignored.
-    """
-    wide = logits.to(accumulation_dtype(logits.dtype))
-    if columns < wide.shape[1]:
-        wide[:, columns:] = -1e30  # finite, since a shard may be all padding
-    index = targets.clamp(0, max(columns - 1, 0))[:, None]
-    if group is None:
-        losses = torch.log_softmax(wide, 1, out=wide).gather(1, index).squeeze(1).neg_()
-        minus_one_hot = wide.new_full(index.shape, -1)
-    else:
-        here = (targets >= 0) & (targets < columns)
-        picked = wide.gather(1, index).squeeze(1)
-        local_log_sum = picked - torch.log_softmax(wide, 1, out=wide).gather(1, index).squeeze(1)
-        log_sum, target_logit = merge_shards(local_log_sum, picked * here, group)
-        losses, minus_one_hot = log_sum - target_logit, -here[:, None].to(wide.dtype)
-        wide.add_((local_log_sum - log_sum)[:, None])
-    if wants_gradient:
-        wide.exp_().scatter_add_(1, index, minus_one_hot)
-        if gains is not None:
-            wide.mul_(gains[:, None])
-        if wide is not logits:
-            logits.copy_(wide)
-    return losses
-
-
-def example(random: Random, dtype: torch.dtype, weight_dtype: torch.dtype, vocab_size: int) -> tuple[Any, ...]:
+def example(
+    random: Random, dtype: torch.dtype, weight_dtype: torch.dtype, vocab_size: int, capped: bool = False
+) -> tuple[Any, ...]:
     hidden, weight = random(4, 32, dtype=dtype), random(vocab_size, 32, dtype=weight_dtype)
     targets = torch.tensor([0, IGNORED, vocab_size // 2, vocab_size - 1], device=hidden.device)
-    return hidden, weight, targets, torch.tensor([1.0, 1.0, 3.0, 0.5], device=hidden.device), 0.25
+    target_weights = torch.tensor([1.0, 1.0, 3.0, 0.5], device=hidden.device)
+    return hidden, weight, targets, target_weights, 0.25, 3.0 if capped else None
 
 
 OP = Op("linear_cross_entropy", reference, pytorch, triton, example)

@@ -80,8 +80,9 @@ def plain_rope(x, position_ids, inv_freq, scale=1.0, interleaved=False):
     return torch.view_as_real(turned).flatten(-2) if interleaved else torch.cat([turned.real, turned.imag], -1)
 
 
-def plain_loss(hidden, weight, targets, target_weights=1.0, logit_scale=1.0):
+def plain_loss(hidden, weight, targets, target_weights=1.0, logit_scale=1.0, logit_cap=None):
     logits = logit_scale * hidden @ weight.T
+    logits = logit_cap * (logits / logit_cap).tanh() if logit_cap else logits
     losses = logits.logsumexp(-1) - logits.gather(-1, targets.clamp(min=0)[..., None])[..., 0]
     return (losses * target_weights * (targets != -100)).sum()
 

@@ -6,7 +6,8 @@ from libs.data.forest import Branch, Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
-from libs.kernels.attention.tiles import Tiles, positions_of
+from libs.kernels.attention.tiles import Tiles
+from libs.kernels.attention.visibility import Visibility, positions_of
 
 # heads, key-value heads, query and key size, value size, window
 HEADS = [
@@ -16,6 +17,8 @@ HEADS = [
     (2, 2, 24, 16, None),
     (2, 1, 8, 16, 40),
 ]
+OPTIONS = [{"chunk": 23}, {"softcap": 0.7}, {"sinks": True}, {"chunk": 50, "softcap": 2.0, "sinks": True}]
+CPU = torch.device("cpu")
 
 
 def random_forest(seed, count=8, longest=40, share=True):
@@ -44,7 +47,7 @@ def inputs(forest, heads, kv_heads, size, value_size, dtype=torch.float64):
     return [x.to(forest.input_ids.device, dtype).transpose(0, 1).requires_grad_() for x in tensors]
 
 
-def each_branch_alone(forest, q, k, v, scale, window):
+def each_branch_alone(forest, q, k, v, scale, window, chunk=None, softcap=None, sinks=None):
     """Causal softmax attention, written out, on one branch's tokens at a time."""
     q, k, v = q.double(), k.double(), v.double()
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
@@ -53,8 +56,16 @@ def each_branch_alone(forest, q, k, v, scale, window):
         tokens = on_branch.nonzero()[:, 0]
         visible = torch.ones(len(tokens), len(tokens), dtype=torch.bool, device=q.device).tril()
         visible = visible.triu(1 - window) if window else visible
+        if chunk:
+            chunks = torch.arange(len(tokens), device=q.device) // chunk
+            visible &= chunks[:, None] == chunks
         scores = torch.einsum("qhd,khd->hqk", q[tokens], k[tokens]) * scale
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        sink = scores.new_full((q.shape[1],), -torch.inf) if sinks is None else sinks.double()
+        scores = torch.cat(
+            [scores.masked_fill(~visible, -torch.inf), sink[:, None, None].expand(-1, len(tokens), 1)], 2
+        )
+        weights = scores.softmax(-1)[..., :-1]
         output = output.index_copy(0, tokens, torch.einsum("hqk,khd->qhd", weights, v[tokens]))
     return output
 
@@ -63,22 +74,26 @@ def attention_of(forest, **options):
     return ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, **options)
 
 
-def check(forest, heads, dtype=torch.float64, tolerance=1e-12, **options):
+def check(forest, heads, dtype=torch.float64, tolerance=1e-12, kernels=None, attend=None, **options):
     *sizes, window = heads
-    q, k, v, gradient = inputs(forest, *sizes, dtype)
-    actual = attention_of(forest, **options)(q, k, v, scale=0.11, window=window)
-    expected = each_branch_alone(forest, q, k, v, 0.11, window)
+    *leaves, gradient = q, k, v, _ = inputs(forest, *sizes, dtype)
+    if options.get("sinks"):
+        options["sinks"] = torch.linspace(-1, 3, sizes[0]).to(q).requires_grad_()
+        leaves.append(options["sinks"])
+    actual = (attend or attention_of(forest, kernels=kernels))(q, k, v, scale=0.11, window=window, **options)
+    expected = each_branch_alone(forest, q, k, v, 0.11, window, **options)
     assert actual.dtype == dtype
-    got = [actual, *torch.autograd.grad(actual, (q, k, v), gradient)]
-    wanted = [expected, *torch.autograd.grad(expected, (q, k, v), gradient.double())]
-    for name, a, b in zip(["output", "dq", "dk", "dv"], got, wanted, strict=True):
+    got = [actual, *torch.autograd.grad(actual, leaves, gradient)]
+    wanted = [expected, *torch.autograd.grad(expected, leaves, gradient.double())]
+    for name, a, b in zip(["output", "dq", "dk", "dv", "dsinks"], got, wanted, strict=False):
         # A query that sees one key has a gradient of exactly 0: the difference of two terms of the incoming one's size.
         assert (a.double() - b).norm() <= tolerance * (b if b.any() else gradient).double().norm(), name
 
 
-@pytest.fixture(params=["tiles", "blocks"])
+@pytest.fixture(params=["tiles", "blocks", "streamed"])
 def cpu_path(request, monkeypatch):
     monkeypatch.setattr(ForestAttention, "_choose", lambda *_: request.param)
+    return request.param
 
 
 @pytest.mark.parametrize("heads", HEADS)
@@ -86,6 +101,44 @@ def cpu_path(request, monkeypatch):
 def test_output_and_gradients_are_those_of_each_branch_alone(heads, share, cpu_path):
     for seed in range(6):
         check(random_forest(seed, longest=[5, 40, 120][seed % 3], share=share), heads)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids="+".join)
+def test_chunks_caps_and_sinks_are_right(options, cpu_path):
+    if cpu_path == "tiles" and options.keys() != {"chunk"}:
+        pytest.skip("the tiles path is never chosen for a cap or sinks")
+    for seed, heads in enumerate(HEADS):
+        check(random_forest(seed, longest=120, share=seed > 0), heads, **options)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("prefix", [20, 700])
+def test_layers_of_one_row_may_differ_in_heads_and_options(prefix, dtype, tolerance):
+    forest = fan(prefix, 2, 60)
+    attend = attention_of(forest)
+    for heads, options in zip(HEADS, [{}, *OPTIONS], strict=True):
+        check(forest, heads, dtype, tolerance, attend=attend, **options)
+
+
+def test_sinks_get_their_gradient_when_nothing_else_needs_one():
+    for forest in fan(20, 2, 20), fan(700, 2, 20):
+        q, k, v, gradient = (x.detach() for x in inputs(forest, 2, 1, 4, 4))
+        sinks = torch.tensor([-1.0, 2.0], dtype=torch.float64, requires_grad=True)
+        outputs = attention_of(forest)(q, k, v, sinks=sinks), each_branch_alone(forest, q, k, v, 0.5, None, sinks=sinks)
+        torch.testing.assert_close(*(torch.autograd.grad(output, sinks, gradient) for output in outputs))
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 2.0}])
+def test_recomputing_drops_what_forward_dropped(options, monkeypatch):
+    monkeypatch.setattr(ForestAttention, "_choose", lambda *_: "streamed")
+    forest = fan(100, 2, 100)
+    q, k, v, gradient = inputs(forest, 2, 1, 4, 4)
+    output = attention_of(forest)(q, k, v, dropout=0.5, **options)
+    assert not torch.allclose(output, attention_of(forest)(q, k, v, dropout=0.5, **options))
+    state = torch.get_rng_state()
+    (dv,) = torch.autograd.grad(output, v, gradient)
+    torch.testing.assert_close((dv * v).sum(), (gradient * output).sum())  # The output is linear in v.
+    assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.parametrize(("prefix", "length", "window"), [(9, 530, None), (540, 520, None), (9, 530, 100)])
@@ -135,7 +188,7 @@ def test_positions_follow_from_the_segments():
 
 def test_short_branches_under_a_long_prefix_take_few_calls():
     forest = fan(300, 32, 20)
-    assert len(Tiles(forest.segments, positions_of(forest.segments), None, torch.device("cpu"))) <= 8
+    assert len(Tiles(Visibility.of(forest.segments), CPU)) <= 8
 
 
 def test_padding_row_attends_to_itself(cpu_path):
@@ -158,15 +211,17 @@ def test_dropout_is_random_and_keeps_the_mean():
     assert abs(output.mean() - 1) < 0.05
 
 
-@pytest.mark.parametrize("window", [None, 150, 400])
-def test_flex_blocks_give_the_same_mask_as_the_rule(window):
+@pytest.mark.parametrize(("window", "chunk"), [(None, None), (150, None), (400, None), (None, 300), (200, 256)])
+def test_flex_blocks_give_the_same_mask_as_the_rule(window, chunk):
     from libs.kernels.attention.flex import FlexPlan
 
     for forest in [fan(300, 3, 290), random_forest(1, count=6, longest=300)]:
-        plan = FlexPlan(forest.segments, positions_of(forest.segments), window, forest.position_ids, forest.subtree_end)
+        plan = FlexPlan(Visibility.of(forest.segments, window, chunk), CPU)
         query, key = torch.arange(len(forest))[:, None], torch.arange(len(forest))
         rule = (key <= query) & (query < forest.subtree_end)
         rule &= forest.position_ids[query] - forest.position_ids < (window or len(forest))
+        chunks = forest.position_ids // (chunk or len(forest))
+        rule &= chunks[query] == chunks
         listed = []
         for counts, indices in zip(plan.lists[::2], plan.lists[1::2], strict=True):
             used = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
@@ -181,14 +236,14 @@ def test_flex_blocks_give_the_same_mask_as_the_rule(window):
 def test_fused_path_is_used_only_if_it_passes_its_self_check(choice, error, monkeypatch, caplog):
     lengths = []
 
-    def stand_in(self, window):
+    def stand_in(visibility, device):
         def attend(q, k, v, scale):
             lengths.append(len(q))
-            return self._tiles(window)(q, k, v, scale=scale, dropout=0.0) * (1 + error)
+            return Tiles(visibility, device)(q, k, v, scale=scale) * (1 + error)
 
         return attend
 
-    monkeypatch.setattr(ForestAttention, "_flex", stand_in)
+    monkeypatch.setattr("libs.kernels.attention.flex.FlexPlan", stand_in)
     forest, kernels = fan(100, 2, 100), Kernels(choice)
     attend = attention_of(forest, kernels=kernels)
     attend._fused = kernels._triton = True  # As on a GPU.
@@ -202,8 +257,10 @@ def test_fused_path_is_used_only_if_it_passes_its_self_check(choice, error, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("window", [None, 150])
-def test_compiled_flex_forward_is_right_on_the_cpu_and_traces_once_for_all_lengths(window, monkeypatch):
+@pytest.mark.parametrize(
+    ("reach", "options"), [((None, None), {}), ((150, 200), {"softcap": 0.7, "sinks": torch.arange(4.0)})]
+)
+def test_compiled_flex_forward_is_right_on_the_cpu_and_traces_once_for_all_lengths(reach, options, monkeypatch):
     from libs.kernels.attention import flex as attention_flex
 
     graphs = []
@@ -217,11 +274,9 @@ def test_compiled_flex_forward_is_right_on_the_cpu_and_traces_once_for_all_lengt
     monkeypatch.setattr(attention_flex, "_compiled", lambda: compiled)
     for forest in [fan(300, 3, 90), fan(128, 2, 128), random_forest(1, count=6, longest=300)]:
         q, k, v, _ = (x.detach() for x in inputs(forest, 4, 2, 32, 16, torch.float32))
-        plan = attention_flex.FlexPlan(
-            forest.segments, positions_of(forest.segments), window, forest.position_ids, forest.subtree_end
-        )
-        expected = each_branch_alone(forest, q, k, v, 0.11, window).float()
-        torch.testing.assert_close(plan(q, k, v, scale=0.11), expected)
+        plan = attention_flex.FlexPlan(Visibility.of(forest.segments, *reach), CPU)
+        expected = each_branch_alone(forest, q, k, v, 0.11, *reach, **options).float()
+        torch.testing.assert_close(plan(q, k, v, scale=0.11, **options), expected)
     assert len(graphs) == 1
 
 
@@ -257,6 +312,15 @@ BF16_ERROR = 1e-2  # bf16 keeps 8 bits, so rounding the inputs of the second mat
 def test_gpu_output_and_gradients_are_those_of_each_branch_alone(heads, share):
     for seed, longest in enumerate([600, 300, 12]):
         check(random_forest(seed, longest=longest, share=share).to("cuda"), heads, torch.bfloat16, BF16_ERROR)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", OPTIONS, ids="+".join)
+@pytest.mark.parametrize("choice", ["triton", "torch"])
+def test_gpu_chunks_caps_and_sinks_are_right(choice, options):
+    for share in True, False:
+        forest = random_forest(0, longest=600, share=share).to("cuda")
+        check(forest, GPU_HEADS[0], torch.bfloat16, BF16_ERROR, Kernels(choice, "cuda"), **options)
 
 
 @pytest.mark.gpu

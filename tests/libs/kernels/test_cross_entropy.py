@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,6 +70,18 @@ def test_loss_equals_its_formula_over_several_chunks(choice, device, dtype, chun
     inputs = hidden.view(2, 4, -1), weight, targets.view(2, 4)
     with torch.autocast(device, dtype, enabled=dtype != torch.float32):
         check(shared_kernels(choice, device), *inputs, target_weights=target_weights, logit_scale=1 / 6)
+
+
+@every_path
+@every_dtype
+@pytest.mark.parametrize(("logit_scale", "logit_cap"), [(0.5, 1), (4.0, 30.0)])
+def test_capped_loss_equals_its_formula(choice, device, dtype, logit_scale, logit_cap, chunks_of_three):
+    check(shared_kernels(choice, device), *problem(device, dtype), logit_scale=logit_scale, logit_cap=logit_cap)
+
+
+@every_path
+def test_logits_far_past_the_cap_are_right(choice, device):
+    check(shared_kernels(choice, device), *problem(device), logit_scale=100.0, logit_cap=2.0)
 
 
 @every_path
@@ -171,18 +185,24 @@ def sharded_errors():
     dist.init_process_group("gloo")
     errors = []
     # Unequal shards, a padded shard, and a shard that is all padding.
-    for choice, bounds in [(c, b) for c in ("torch", "triton") for b in ([0, 100, 257], [0, 160, 320], [0, 272, 320])]:
+    for choice, bounds, cap in product(("torch", "triton"), ([0, 100, 257], [0, 160, 320], [0, 272, 320]), (None, 2)):
         hidden, weight, targets = problem()
         weight, counts = torch.cat([weight, 5 * weight[:63]]), randn(6).abs()
         start, stop = bounds[dist.get_rank() : dist.get_rank() + 2]
         leaves = hidden.clone().requires_grad_(), weight[start:stop].clone().requires_grad_()
         loss = Kernels(choice).linear_cross_entropy(
-            *leaves, targets, target_weights=counts, vocab_start=start, vocab_size=257, group=dist.group.WORLD
+            *leaves,
+            targets,
+            target_weights=counts,
+            logit_cap=cap,
+            vocab_start=start,
+            vocab_size=257,
+            group=dist.group.WORLD,
         )
         dhidden, dweight = torch.autograd.grad(loss, leaves)
         dist.all_reduce(dhidden)
         exact = hidden.double().requires_grad_(), weight.double().requires_grad_()
-        expected = plain_loss(exact[0], exact[1][:257], targets, counts)
+        expected = plain_loss(exact[0], exact[1][:257], targets, counts, logit_cap=cap)
         expected.backward()
         errors += [error(loss, expected), error(dhidden, exact[0].grad), error(dweight, exact[1].grad[start:stop])]
     return errors

@@ -19,8 +19,9 @@ def problem(device="cpu", dtype=torch.float32, rows=8, width=24, vocab_size=257)
     return randn(rows, width, device=device, dtype=dtype), weight, targets.to(device), incoming
 
 
-def formula(hidden, weight, targets, logit_scale=1.0):
-    log_probs = (logit_scale * hidden @ weight.T).log_softmax(-1)
+def formula(hidden, weight, targets, logit_scale=1.0, cap=None):
+    logits = logit_scale * hidden @ weight.T
+    log_probs = (cap * (logits / cap).tanh() if cap else logits).log_softmax(-1)
     return log_probs.gather(-1, targets.clamp(min=0)[..., None])[..., 0] * (targets != -100)
 
 
@@ -32,17 +33,20 @@ def with_gradients(function, hidden, weight, incoming):
 
 @every_path
 @every_dtype
-def test_log_probs_and_their_gradients_equal_the_formula_for_any_incoming_gradient(choice, device, dtype, monkeypatch):
+@pytest.mark.parametrize("cap", [None, 0.8])
+def test_log_probs_and_their_gradients_equal_the_formula_for_any_incoming_gradient(
+    choice, device, dtype, cap, monkeypatch
+):
     monkeypatch.setattr(cross_entropy, "_chunk_rows", lambda *_: 3)
     hidden, weight, targets, incoming = problem(device, dtype)
     kernels, before = shared_kernels(choice, device), incoming.clone()
     found = with_gradients(
-        lambda h, w: kernels.linear_log_probs(h, w, targets, logit_scale=0.5),
+        lambda h, w: kernels.linear_log_probs(h, w, targets, logit_scale=0.5, logit_cap=cap),
         strided(hidden),
         weight,
         strided(incoming),
     )
-    expected = with_gradients(lambda h, w: formula(h, w, targets, 0.5), hidden.double(), weight.double(), incoming)
+    expected = with_gradients(lambda h, w: formula(h, w, targets, 0.5, cap), hidden.double(), weight.double(), incoming)
     assert found[0].dtype == torch.float32 and torch.equal(incoming, before)
     assert max(error(*pair) for pair in zip(found, expected, strict=True)) <= TOLERANCE[dtype]
 
