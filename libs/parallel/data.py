@@ -24,6 +24,7 @@ from libs.errors import UserError
 from libs.parallel.mesh import Mesh
 from libs.parallel.model import LossFunction, Objective, ParallelModel
 from libs.parallel.shards import allocate, is_dtensor, move_buffers
+from libs.parallel.threads import use_share_of_cores
 
 Sharding = Literal["replicate", "no_shard", "shard_grad_op", "full_shard", "hybrid_shard"]
 
@@ -58,8 +59,9 @@ class _Replicated(ParallelModel):
         self.gradient_divisor = mesh.dp_cp.size
         # Its successor, `forward_sync_buffers`, is not in torch 2.11.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+        keeps_buckets = mesh.device.type == "cpu" and mesh.dp_cp.size > 2
         self.wrapped = DistributedDataParallel(
-            _Caller(module),
+            _Caller(module, keeps_buckets),
             process_group=mesh.dp_cp.group,
             # Every rank fills its own copy, from the seed or from a file.
             init_sync=False,
@@ -68,7 +70,7 @@ class _Replicated(ParallelModel):
             # This is set for a side effect: it stops DDP from reordering its buckets after a process's first step.
             # That would change the order of summation, so a resumed run would not repeat bit for bit. With two
             # ranks the order cannot matter.
-            find_unused_parameters=mesh.device.type == "cpu" and mesh.dp_cp.size > 2,
+            find_unused_parameters=keeps_buckets,
         )
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._reached: set[int] = set()
@@ -107,9 +109,11 @@ class _Replicated(ParallelModel):
 class _Caller(nn.Module):
     """What DDP wraps: it calls the model, or another function `instead`."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, finds_unused: bool) -> None:
         super().__init__()
         self.module = module
+        # DDP prints a warning if it looks for unused parameters and finds none. This empty one is for it to find.
+        self.unused = nn.Parameter(torch.empty(0, device="cpu")) if finds_unused else None
 
     def forward(self, *args: Any, instead: Callable[[], Tensor] | None = None, **kwargs: Any) -> Any:
         return instead() if instead else self.module(*args, **kwargs)
@@ -137,6 +141,8 @@ class _Sharded(ParallelModel):
         super().__init__(module, mesh)
         self.gradient_divisor = mesh.dp_cp.size
         self._stays_gathered = sharding not in ("full_shard", "hybrid_shard")
+        # Until the replicas add up their gradients, FSDP2 keeps them on the GPU, which is what offloading avoids.
+        self._defers_all_reduce = not offload
         self._units = [*blocks, module]  # The root unit gets all other weights, tied ones included.
         options: dict[str, Any] = {
             "mesh": _fsdp_mesh(mesh, sharding),
@@ -153,10 +159,25 @@ class _Sharded(ParallelModel):
         allocate(module, torch.device("cpu") if offload else mesh.device)
         move_buffers(module, mesh.device)
         self._on_gradient: Callable[[Tensor], None] = lambda _: None
-        for unit in self._units:
-            # FSDP2 has no public hook between a unit's backward pass and its reduce-scatter.
-            if group := unit._get_fsdp_state()._fsdp_param_group:  # type: ignore[operator]
-                group.post_backward = partial(self._reduce_every_gradient, group, group.post_backward)
+        # FSDP2 has no public hook between a unit's backward pass and its reduce-scatter.
+        states: list[Any] = [unit._get_fsdp_state() for unit in self._units]  # type: ignore[operator]
+        self._groups = [state._fsdp_param_group for state in states if state._fsdp_param_group]
+        for group in self._groups:
+            group.post_backward = partial(self._reduce_every_gradient, group, group.post_backward)
+        if offload:
+            use_share_of_cores()
+
+    def forward_backward(
+        self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective
+    ) -> None:
+        for group in self._groups:
+            group._partial_reduce_output = None  # An earlier call that raised an error may have left one.
+        super().forward_backward(micro_batches, loss_fn, objective)
+        if any(group._partial_reduce_output is not None for group in self._groups):
+            # The last loss was a constant, so no backward pass has added up the replicas' gradients. Do that now.
+            # The order of the units differs from a backward pass's, so every rank has to have come this way.
+            self.mesh.barrier()
+            self.module._get_fsdp_state()._root_post_backward_final_callback()
 
     def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
         self._on_pass, self._on_gradient = on_pass, on_gradient
@@ -176,6 +197,8 @@ class _Sharded(ParallelModel):
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
         # Gradients are reduce-scattered after every pass. Otherwise each rank would accumulate whole gradients.
+        # Replicas hold the same shards, so they need to add them up only once, after the last pass.
+        self.module.set_requires_all_reduce(last or not self._defers_all_reduce)
         self.module.set_is_last_backward(last)
         if self._stays_gathered:
             self.module.set_reshard_after_backward(last)

@@ -8,6 +8,7 @@ divides dp into groups of consecutive ranks. A single process is a grid of size 
 import ctypes
 import os
 import re
+import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -93,7 +94,10 @@ class Mesh:
             store, rank, world_size = next(dist.rendezvous("env://"))
             # torchrun keeps its store over restarts, and the dead workers' addresses are still in it.
             store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-            dist.init_process_group(_backend(chosen), store=store, rank=rank, world_size=world_size)
+            _allow_more_open_files()
+            # NCCL alone: every group inherits this choice, and with gloo each would open a socket to all its ranks.
+            backend = "nccl" if chosen.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
         return cls(chosen, tp=tp, pp=pp, cp=cp, ep=ep)
 
     @property
@@ -150,7 +154,8 @@ class Mesh:
 
     def _require_group(self) -> None:
         if not dist.is_initialized():  # One process can use FSDP2 too, for its offloading.
-            dist.init_process_group(_backend(self.device), store=dist.HashStore(), rank=0, world_size=1)
+            backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"  # torch saves through gloo.
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
     def _axis(self, grid: torch.Tensor, dim: int) -> Axis:
         lines = tuple(map(tuple, grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist()))
@@ -190,8 +195,11 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device("cuda", index)
 
 
-def _backend(device: torch.device) -> str:
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+def _allow_more_open_files() -> None:
+    """A gloo group opens a socket to each of its ranks, and the usual soft limit is only 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _keep_freed_memory() -> None:

@@ -40,7 +40,9 @@ def whole(tensor: Tensor) -> Tensor:
     if not is_dtensor(tensor):
         return tensor.detach()
     with torch.no_grad():
-        return cast("DTensor", tensor.detach()).full_tensor()
+        # An offloaded shard is in host memory, which NCCL cannot send from.
+        shard = cast("DTensor", tensor.detach().to(tensor.device_mesh.device_type))
+        return shard.full_tensor().to(local(tensor).device)
 
 
 def local_slices(tensor: Tensor) -> tuple[slice, ...]:

@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from libs.data import Batch, Batches, MicroBatch, prefetch
@@ -118,6 +120,11 @@ class Engine(ABC):
     def parameter_sizes(self) -> dict[str, tuple[torch.Size, float]]:
         """For each parameter, its whole shape, and how many of its elements this rank keeps."""
         return {name: (p.shape, local(p).numel()) for name, p in self.module.named_parameters()}
+
+    @cached_property
+    def _save_group(self) -> ProcessGroup | None:
+        """For the thread that saves. Each gloo group costs a socket to every rank, so a whole save uses this one."""
+        return self.mesh.new_host_group()
 
     def _take_token_counts(self) -> list[int]:
         """For `Run.log`: the trained, input and computed tokens of every `accumulate` since the last call."""
@@ -229,7 +236,6 @@ class TorchEngine(Engine):
         """Whether the gradients are waiting for `update`. After it they stay, for histograms, until the next step."""
         self._scales_loss = settings.dtype == "float16"
         self._loss_scale, self._good_steps = _FIRST_LOSS_SCALE if self._scales_loss else 1.0, 0
-        self._save_group = mesh.new_host_group()
         self.module.train()
 
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:

@@ -32,7 +32,7 @@ class Saver:
     def __init__(self, engine: Engine, run_dir: Path, pinned_step: int | None) -> None:
         self._engine, self._run_dir, self._pinned_step = engine, run_dir, pinned_step
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save")
-        self._group = engine.mesh.new_host_group()
+        self._group = engine._save_group
         self._pending: Future[None] | None = None
         self._undamaged: dict[int, object] = {}
         """By step, the `file_states` of each checkpoint at the time when its checksums were computed or verified."""

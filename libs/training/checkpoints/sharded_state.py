@@ -4,6 +4,8 @@ Keys are `model/NAME` and `optimizer/NAME/KEY`, with the parameter's name and wh
 not stored: they are the base model's.
 """
 
+import hashlib
+import heapq
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from libs.errors import UserError
-from libs.parallel import ParallelModel, local, local_slices
+from libs.parallel import Mesh, ParallelModel, local, local_slices
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.stored_weights import (
     allow_one_process,
@@ -32,6 +34,7 @@ def save_state(
 ) -> Callable[[], None]:
     """Copy the state to host memory, and write it from a thread. The result waits for every rank's files."""
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
     state: dict[str, Tensor] = {}
     for name, parameter in _trained(parallel).items():
@@ -50,15 +53,43 @@ def save_state(
             state |= _state_views(parallel, name, parameter, key, value)
 
     allow_one_process()
-    future: Any = dcp.async_save(state, checkpoint_id=folder, process_group=group, no_dist=group is None)
+    stager = DefaultStager(StagingOptions(False, False, False, False))  # Plain copies, made before the call returns.
+    future: Any = dcp.async_save(
+        _own_share(state, parallel.mesh),
+        # To copy ahead, the writer asks for its thread's CUDA stream. A new thread is on GPU 0, so every rank would
+        # open a context there. The state is in host memory by then anyway.
+        storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+        async_stager=stager,
+        process_group=group,
+        no_dist=group is None,
+    )
 
     def wait() -> None:
         try:
             future.result()
         except dcp.CheckpointException as failure:
             raise first_failure(failure, folder) from None
+        finally:
+            stager.close()
 
     return wait
+
+
+def _own_share(state: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
+    """Ranks that hold the same slices of the same tensors, as all do under DDP, divide the tensors between them.
+
+    torch would also write each tensor only once, but it decides that after every rank has copied all of them.
+    """
+    held = repr([(key, local_slices(state[key])) for key in sorted(state)])
+    digests = mesh.gather(hashlib.sha256(held.encode()).digest())
+    loads = [(0, rank) for rank, digest in enumerate(digests) if digest == digests[mesh.rank]]
+    mine = set()
+    for size, key in sorted(((local(tensor).nbytes, key) for key, tensor in state.items()), reverse=True):
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + size, rank))
+        if rank == mesh.rank:
+            mine.add(key)
+    return {key: tensor for key, tensor in state.items() if key in mine}
 
 
 def load_state(parallel: ParallelModel, optimizer: Optimizer | None, checkpoint: Checkpoint) -> None:

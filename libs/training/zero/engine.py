@@ -30,6 +30,7 @@ from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, allocate
 from libs.parallel.shards import move_buffers
+from libs.parallel.threads import use_share_of_cores
 from libs.training.checkpoints.buffers import load_buffers, save_buffers
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.zero_state import MOMENTS, TAG, Piece, ZeroCheckpoint, write_index
@@ -83,7 +84,8 @@ class ZeroEngine(Engine):
         self._gradients: dict[int, Tensor] = {}
         if settings.wandb_watch != "false":
             self._adamw.register_step_pre_hook(self._keep_gradients)
-        self._save_group = mesh.new_host_group()
+        if "offload_optimizer" in config["zero_optimization"]:
+            use_share_of_cores()
         self._engine.train()
 
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:
@@ -135,7 +137,7 @@ class ZeroEngine(Engine):
         self._engine.save_checkpoint(str(folder), TAG, exclude_frozen_parameters=True)
         del self._engine.checkpoint_engine.save
         pieces = self.mesh.gather(self._pieces)
-        write_buffers = save_buffers(self.module, self.mesh, folder)
+        write_buffers, group = save_buffers(self.module, self.mesh, folder), self._save_group
 
         def write() -> None:
             failures: list[OSError | None] = [None]
@@ -147,9 +149,9 @@ class ZeroEngine(Engine):
                     write_index(folder, {name: self._shapes[name] for name in self._trained}, pieces)
             except OSError as error:
                 failures = [error]
-            if self._save_group is not None:
+            if group is not None:
                 mine, failures = failures[0], [None] * self.mesh.world_size
-                dist.all_gather_object(failures, mine, group=self._save_group)
+                dist.all_gather_object(failures, mine, group=group)
             if failure := next(filter(None, failures), None):
                 raise failure
 
