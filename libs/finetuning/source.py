@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -150,11 +151,13 @@ class ModelSource:
     def build(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> tuple[CausalLM, WeightReader]:
         """The model on the meta device (shapes without memory), and a function that reads any slice of its weights."""
         warn_if_too_long(self.base, seq_len)
+        for line in self.base.describe():
+            logger.info("%s", line)
         trust = self.settings.trust_remote_code
         model = CausalLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
-        if self.lora:
-            add_lora(model, self.lora)
-        trained: Mapping[str, Tensor] = self.adapter.weights(model) if self.adapter else {}
+        if self.lora:  # An adapter for a multimodal model may name its targets in the whole model.
+            add_lora(model, replace(self.lora, targets=tuple(map(self.base.text_name, self.lora.targets))))
+        trained: Mapping[str, Tensor] = self.adapter.weights(model, self.base) if self.adapter else {}
         if self.checkpoint:
             trained = self.checkpoint.weights()
             names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}

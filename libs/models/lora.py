@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
 from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has_tokenizer
-from libs.models.pretrained import load_tokenizer, stop_token_ids
+from libs.models.pretrained import Pretrained, load_tokenizer, stop_token_ids
 from libs.models.weight_files import WeightFiles, model_files
 from libs.parallel.shards import derive_seed
 
@@ -160,11 +160,16 @@ class Adapter:
         """The tokenizer that the adapter was trained with, or None if the folder has none."""
         return load_tokenizer(self.folder, str(self.folder), trust_remote_code) if has_tokenizer(self.folder) else None
 
-    def weights(self, model: CausalLM) -> dict[str, Tensor]:
-        """The adapter's tensors under their names in `model`. Call `add_lora(model, adapter.lora)` first."""
+    def weights(self, model: CausalLM, base: Pretrained | None = None) -> dict[str, Tensor]:
+        """The adapter's tensors under their names in `model`. Call `add_lora(model, adapter.lora)` first.
+
+        Give `base` if it may be multimodal. The adapter then has the names of the whole model.
+        """
+        rename = base.text_name if base else str
+        tensors = {rename(name.removeprefix(_PREFIX)): tensor for name, tensor in self._tensors.items()}
         weights = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            tensor = self._tensors.get(_PREFIX + name.replace(".default", ""))
+            tensor = tensors.get(name.replace(".default", ""))
             if tensor is not None and tensor.shape == parameter.shape:
                 weights[name] = tensor
             elif tensor is not None or parameter.requires_grad:

@@ -1,11 +1,12 @@
 """A transformers model on disk: its config, its tokenizer, and any slice of any of its tensors.
 
-Nothing here builds a model or reads a whole file, so each rank reads only the slices that it asks for.
+Nothing here allocates a model or reads a whole file, so each rank reads only the slices that it asks for.
 """
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,14 @@ from torch import Tensor
 from libs.data import read_json
 from libs.errors import UserError
 from libs.models.download import ADAPTER_CONFIG, find_folder, has_tokenizer
-from libs.models.weight_files import MODEL_FILES, WeightFiles, model_files
+from libs.models.stored.layout import Conversion, Layout
+from libs.models.stored.multimodal import TextNames, build_whole, text_config_of
+from libs.models.stored.quantized import FORMATS, DequantizedFiles, require_known_format, take_quantization
+from libs.models.weight_files import MODEL_FILES, NamedTensors, WeightFiles, model_files
 
 logger = logging.getLogger(__name__)
 
 GENERATION_CONFIG = "generation_config.json"
-
-_HEAD = "lm_head.weight"
-_EMBEDDINGS = ("embed_tokens.weight", "wte.weight")
 
 
 class Pretrained:
@@ -30,6 +31,9 @@ class Pretrained:
 
     With `weights=False` the weights are neither downloaded nor opened. A folder with an adapter_config.json is an
     adapter, and is refused. If that folder also holds a whole model, `ignore_adapter=True` opens the model.
+
+    A tensor has a name on disk, which `shapes` and `read` use. `stored_as`, `read_parameter` and `to_stored` take its
+    name in the model of `config`. FP8 and MXFP4 weights appear dequantized everywhere.
     """
 
     def __init__(
@@ -37,6 +41,9 @@ class Pretrained:
     ) -> None:
         self.name = str(name)
         self.trust_remote_code = trust_remote_code
+        if weights and not Path(name).expanduser().exists():  # Refuse an unknown format before the long download.
+            remote = Pretrained(name, trust_remote_code, weights=False, ignore_adapter=ignore_adapter)
+            require_known_format(self.name, remote.quantization)
         self.folder = find_folder(self.name, weights)
         if (self.folder / ADAPTER_CONFIG).exists() and not ignore_adapter:
             raise UserError(
@@ -45,14 +52,22 @@ class Pretrained:
             )
         if not (self.folder / "config.json").is_file():
             raise UserError(f"{name} is not a transformers model. A model is a folder with a config.json.")
-        self.config = _load("AutoConfig", "config.json", self.folder, self.name, trust_remote_code)
+        self.whole_config = _load("AutoConfig", "config.json", self.folder, self.name, trust_remote_code)
+        self.quantization = take_quantization(self.whole_config)
+        """The `quantization_config` in config.json, or None."""
+        self.config = text_config_of(self.whole_config)
+        """The config of the language model. For a multimodal checkpoint, this is a part of `whole_config`."""
+        self.names = self._find_language_model() if self.is_multimodal else TextNames()
         self._weights = self._open_weights() if weights else WeightFiles([])
         self.shapes: dict[str, tuple[int, ...]] = self._weights.shapes
         """Each tensor's shape, by its name on disk."""
-        copies = [self.read(stored, (slice(0, 64),)) for stored in self.stored_as(_HEAD)]
-        if len(copies) == 2 and not torch.equal(*copies):
-            logger.warning("%s: the config ties the head to the embedding, but they differ. They stay untied.", name)
-            self.config.tie_word_embeddings = False
+        if weights and self._is_tied and self._layout.tables:
+            copies = [self.read(stored, (slice(0, 64),)) for stored in self.stored_as(self._layout.tables[0])]
+            if len(copies) == 2 and not torch.equal(*copies):
+                logger.warning(
+                    "%s: the config ties the head to the embedding, but they differ. They stay untied.", name
+                )
+                self.config.tie_word_embeddings = self.whole_config.tie_word_embeddings = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -60,7 +75,11 @@ class Pretrained:
         for name, shape in self.shapes.items():
             if len(shape) == 2 and (dtype := self.dtype_of(name)).is_floating_point:
                 return dtype
-        return self.config.dtype or torch.float32
+        return self.whole_config.dtype or torch.float32
+
+    @property
+    def is_multimodal(self) -> bool:
+        return self.config is not self.whole_config
 
     @property
     def has_tokenizer(self) -> bool:
@@ -69,7 +88,9 @@ class Pretrained:
     @property
     def stop_token_ids(self) -> list[int]:
         """Every id that ends generation: the `eos_token_id` of generation_config.json, or else of config.json."""
-        return stop_token_ids(self.folder) or as_ids(getattr(self.config.get_text_config(), "eos_token_id", None))
+        configs = (self.whole_config, self.config.get_text_config())
+        listed = (as_ids(getattr(config, "eos_token_id", None)) for config in configs)
+        return stop_token_ids(self.folder) or next(filter(None, listed), [])
 
     def fingerprint(self) -> str:
         """A hash of each matrix's first row. Converting the model to a wider type, or resharding it, keeps the hash."""
@@ -91,22 +112,98 @@ class Pretrained:
 
     def stored_as(self, name: str, tied: bool | None = None) -> list[str]:
         """The names on disk of the parameter `name`: two if a tied weight is stored twice, and none if it is absent."""
-        if tied is None:
-            tied = bool(getattr(self.config, "tie_word_embeddings", False))
-        if tied and name.endswith((_HEAD, *_EMBEDDINGS)):
-            return [stored for stored in self.shapes if stored.endswith((_HEAD, *_EMBEDDINGS))]
-        # A model that was saved without its head, such as GPT-2, lacks the first part of each name.
-        return [stored for stored in (name, name.partition(".")[2]) if stored in self.shapes][:1]
+        return self._layout.stored_as(self.names.whole(name), self._is_tied if tied is None else tied)
 
-    def _open_weights(self) -> WeightFiles:
-        if getattr(self.config, "quantization_config", None):
-            raise UserError(f"{self.name} is quantized, so it cannot be trained. Use its unquantized version.")
-        if not (files := model_files(self.folder)):
+    def parameter_shape(self, name: str) -> tuple[int, ...] | None:
+        """The shape that `read_parameter(name)` has, or None if the files do not hold that parameter or buffer."""
+        if not (conversion := self._conversion_of(name)):
+            return next((self.shapes[stored] for stored in self.stored_as(name)), None)
+        try:
+            shaped = conversion.read(
+                self.names.whole(name), (), lambda key: torch.empty(self.shapes[key], device="meta")
+            )
+        except (RuntimeError, ValueError, KeyError):  # A part is missing, or the parts do not fit together.
+            return None
+        return tuple(shaped.shape)
+
+    def read_parameter(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
+        """`slices` of a parameter or buffer as transformers would load it, for example with its experts stacked."""
+        if conversion := self._conversion_of(name):
+            return conversion.read(self.names.whole(name), slices, self.read)
+        return self.read(self.stored_as(name)[0], slices)
+
+    def to_stored(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        """The reverse of `read_parameter`: splits or joins parameters as the files do. Others pass unchanged."""
+        waiting: dict[Conversion, dict[str, Tensor]] = {}
+        for name, tensor in tensors:
+            if not (conversion := self._conversion_of(name)):
+                yield name, tensor
+                continue
+            waiting.setdefault(conversion, {})[self.names.whole(name)] = tensor.detach()
+            if len(waiting[conversion]) == len(conversion.targets):
+                yield from conversion.revert(waiting.pop(conversion)).items()
+        for conversion, given in waiting.items():  # One tensor on disk holds several parameters, and only some changed.
+            like = next(iter(given.values()))
+            unchanged = {name: self.read_parameter(name).to(like) for name in conversion.targets if name not in given}
+            yield from conversion.revert(given | unchanged).items()
+
+    def text_name(self, name: str) -> str:
+        """The name in the model of `config` for a name in the whole model, in the form of any transformers version."""
+        return self.names.text(self._layout.renamed(name)) if self.is_multimodal else name
+
+    def describe(self) -> list[str]:
+        """Lines for the log that say how the loaded model differs from the files."""
+        lines = []
+        if self.is_multimodal:
+            lines.append(f"{self.name} is multimodal. Only its language model is loaded, and an export keeps the rest.")
+        if self.quantization:
+            kind, dtype = FORMATS.get(self.quantization.get("quant_method", "")), self._dequantized_dtype
+            lines += [f"{self.name} has {kind} weights, which are dequantized to {dtype} as they load."] * bool(kind)
+        return lines
+
+    @property
+    def _is_tied(self) -> bool:
+        return bool(getattr(self.config, "tie_word_embeddings", False))
+
+    @property
+    def _dequantized_dtype(self) -> torch.dtype:
+        dtype = self.whole_config.dtype
+        return dtype if dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+    @cached_property
+    def _layout(self) -> Layout:
+        try:
+            return Layout(build_whole(self.whole_config, self.trust_remote_code), self.shapes)
+        except Exception:  # Not a language model that transformers can build. Whoever tries to run it will say why.
+            return Layout(None, self.shapes)
+
+    def _conversion_of(self, name: str) -> Conversion | None:
+        return self._layout.conversions.get(self.names.whole(name))
+
+    def _find_language_model(self) -> TextNames:
+        try:
+            text, whole = (build_whole(config, self.trust_remote_code) for config in (self.config, self.whole_config))
+            # The two configs may disagree about tying. What counts is what the whole model does.
+            self.config.tie_word_embeddings = (
+                whole.get_output_embeddings().weight is whole.get_input_embeddings().weight
+            )
+            return TextNames(text, whole)
+        except Exception as error:  # Each model class has its own ways to fail.
+            raise UserError(f"{self.name}: its language model cannot be built: {first_line(error)}") from None
+
+    def _open_weights(self) -> WeightFiles | DequantizedFiles:
+        require_known_format(self.name, self.quantization)
+        if not (paths := model_files(self.folder)):
             raise UserError(
                 f"{self.name} has no {' and no '.join(MODEL_FILES)}. If its weights are in another format, convert "
                 "them: load the model with transformers and call save_pretrained()."
             )
-        return WeightFiles(files)
+        files = WeightFiles(paths)
+        return (
+            DequantizedFiles(files, self.quantization, self._dequantized_dtype, self.name)
+            if self.quantization
+            else files
+        )
 
 
 def stop_token_ids(folder: Path) -> list[int]:

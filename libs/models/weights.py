@@ -33,21 +33,16 @@ def weight_reader(
     for name, shape in shapes.items():
         if name in trained or ".lora_" in name:
             continue
-        stored = base.stored_as(name.replace(".base_layer", ""))
-        if not stored:
-            advice = " For a mixture of experts, use the esft_deepseek_moe recipe." * (".experts." in name)
-            raise UserError(f"{base.name} has no tensor for {name}.{advice}")
-        sources[name] = stored[0]
-        if base.shapes[stored[0]] != shape and not name.startswith(grown):
-            raise UserError(
-                f"{base.name}: {stored[0]} has shape {base.shapes[stored[0]]}, "
-                f"but its config.json calls for {tuple(shape)}."
-            )
+        sources[name] = source = name.replace(".base_layer", "")
+        if (found := base.parameter_shape(source)) is None:
+            raise UserError(f"{base.name} has no tensor for {source}.")
+        if found != shape and not name.startswith(grown):
+            raise UserError(f"{base.name}: {source} has shape {found}, but its config.json calls for {tuple(shape)}.")
     for name, buffer in model.named_buffers():
         if name in trained:
             buffer.copy_(trained[name])
-        elif stored := base.stored_as(name):
-            buffer.copy_(base.read(stored[0]))
+        elif base.parameter_shape(name) is not None:
+            buffer.copy_(base.read_parameter(name))
 
     def read(name: str, slices: tuple[slice, ...]) -> Tensor:
         if name in trained:
@@ -58,8 +53,8 @@ def weight_reader(
             return initial_value(name, shapes[name], seed)[slices]
         if name.startswith(grown):
             rows = range(shapes[name][0])[slices[0] if slices else slice(None)]
-            return read_grown(base, sources[name], rows, new_tokens)[(slice(None), *slices[1:])]
-        return base.read(sources[name], slices)
+            return read_grown(base, base.stored_as(sources[name])[0], rows, new_tokens)[(slice(None), *slices[1:])]
+        return base.read_parameter(sources[name], slices)
 
     return read
 

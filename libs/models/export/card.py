@@ -14,6 +14,7 @@ from libs.errors import UserError
 from libs.models.download import ADAPTER_CONFIG
 from libs.models.export.base_files import CARD_FILE, METRICS_FILE, RUN_FILE
 from libs.models.pretrained import Pretrained
+from libs.models.stored.multimodal import auto_class_of
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ def write_model_card(
     kind = "model" if is_whole else "LoRA adapter" if (folder / ADAPTER_CONFIG).exists() else "ESFT adapter"
 
     metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["ladle"]}
+    if base.is_multimodal:
+        del metadata["pipeline_tag"]  # The Hub then infers it from the model's class.
     if kind in _LOADING:
         metadata["library_name"] = _LOADING[kind][0]
     if base.shapes:
@@ -63,9 +66,8 @@ def write_model_card(
 
     sections = [f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---", f"# {title}", origin, "## Use"]
     if kind in _LOADING:
-        library, loader = _LOADING[kind]
         sections += ["`PATH` is this folder, or its name on the Hugging Face Hub."]
-        sections += [f"```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained(PATH)\n```"]
+        sections += [f"```python\n{_loading_code(kind, base)}\n```"]
     else:
         sections += ["The adapter holds the trained experts. To get a whole model that transformers loads, run:"]
         sections += ["```bash\nladle run esft_deepseek_moe merge --adapter_dir PATH --output_dir merged\n```"]
@@ -73,6 +75,19 @@ def write_model_card(
         rows = (f"| {name} | {_code(value)} |" for name, value in facts.items())
         sections += ["## Training", "\n".join(["| | |", "|---|---|", *rows])]
     (folder / CARD_FILE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _loading_code(kind: str, base: Pretrained) -> str:
+    library, loader = _LOADING[kind]
+    if base.is_multimodal:
+        library, loader = "transformers", auto_class_of(base.whole_config).__name__
+        if kind != "model":
+            return (
+                f"from peft import PeftConfig, PeftModel\nfrom transformers import {loader}\n\n"
+                f"base = {loader}.from_pretrained(PeftConfig.from_pretrained(PATH).base_model_name_or_path)\n"
+                "model = PeftModel.from_pretrained(base, PATH)"
+            )
+    return f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained(PATH)"
 
 
 def _inherited(card: Path) -> dict[str, Any]:

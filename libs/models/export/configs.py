@@ -11,19 +11,28 @@ from libs.models.pretrained import GENERATION_CONFIG, Pretrained, as_ids
 
 # With output_router_logits on, generation in transformers computes a balance loss, and fails on a padded batch.
 _TRAINING_ONLY = ("output_router_logits", "gradient_checkpointing")
+_DTYPE_KEYS = ("torch_dtype", "dtype")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def edit_config(base: Pretrained, folder: Path, changes: dict[str, Any], dtype: torch.dtype | None, tied: bool) -> None:
     with editing_json(folder / "config.json") as config:
-        config |= changes
+        text = config.setdefault("text_config", {}) if base.is_multimodal else config
+        text |= changes
+        # A multimodal config may repeat a key of its text config, and then transformers may read either.
+        config |= {key: value for key, value in changes.items() if key in config or key == "tie_word_embeddings"}
         for section in (config, config.get("text_config") or {}):
             section |= {key: False for key in _TRAINING_ONLY if section.get(key)}
-        if not tied and config.get("tie_word_embeddings"):  # The base's own head differs from its embedding.
-            config["tie_word_embeddings"] = False
+            if base.quantization:
+                section.pop("quantization_config", None)
+            if not tied and section.get("tie_word_embeddings"):  # The base's own head differs from its embedding.
+                section["tie_word_embeddings"] = False
         if dtype is not None:
-            keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
-            config |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+            name = str(dtype).removeprefix("torch.")
+            for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+                section |= {key: name for key in _DTYPE_KEYS if key in section}
+            if not config.keys() & _DTYPE_KEYS:
+                config["dtype"] = name
         if not base.shapes:  # The model was trained from scratch, so the installed transformers may have written this.
             _add_older_keys(config)
 
@@ -45,7 +54,7 @@ def edit_generation_config(
         from transformers import GenerationConfig
 
         # Without the file, transformers takes these settings from config.json. With it, only the file counts.
-        implied = GenerationConfig.from_model_config(base.config).to_diff_dict()
+        implied = GenerationConfig.from_model_config(base.whole_config).to_diff_dict()
         changes = {key: value for key, value in implied.items() if not key.startswith(("_", "output_"))} | changes
     with editing_json(file) as generation:
         if changed := {key: value for key, value in changes.items() if generation.get(key) != value}:

@@ -8,6 +8,7 @@ import torch
 
 from libs.errors import UserError
 from libs.models.pretrained import Pretrained, first_line
+from libs.models.stored.multimodal import build_whole
 
 
 def check_keys(export: Pretrained, base: Pretrained) -> None:
@@ -42,15 +43,12 @@ def refuse_wrong_keys(
 
 def _load_shapes(model: Pretrained) -> tuple[str, dict[str, Any]]:
     """Runs transformers' real loader, with its renaming and its fusing of experts, on tensors that have no data."""
-    from transformers import AutoModelForCausalLM
-
     tensors = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
     options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with _quiet(), torch.random.fork_rng(devices=[]):
-            with torch.device("meta"):
-                built = AutoModelForCausalLM.from_config(model.config, trust_remote_code=model.trust_remote_code)
-            _, report = type(built).from_pretrained(None, config=model.config, state_dict=tensors, **options)
+            built = build_whole(model.whole_config, model.trust_remote_code)
+            _, report = type(built).from_pretrained(None, config=model.whole_config, state_dict=tensors, **options)
     except Exception as error:  # Each model class has its own ways to fail.
         raise UserError(f"transformers cannot load it ({first_line(error)}).") from None
     return type(built).__name__, report

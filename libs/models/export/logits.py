@@ -36,7 +36,7 @@ class Runnable:
 
 
 def reader_of(folder: Pretrained) -> Read:
-    return lambda name: folder.read(stored[0]) if (stored := folder.stored_as(name)) else None
+    return lambda name: None if folder.parameter_shape(name) is None else folder.read_parameter(name)
 
 
 def transformers_runnable(model: Any, read: Read) -> Runnable:
@@ -45,7 +45,7 @@ def transformers_runnable(model: Any, read: Read) -> Runnable:
 
 def check_logits(trained: Runnable, reference: Runnable, seq_len: int) -> None:
     """Raises a UserError unless the two models give the same logits, up to rounding, on at most `seq_len` tokens."""
-    config: Any = reference.model.config
+    config: Any = reference.model.config.get_text_config()  # type: ignore[operator, union-attr]
     class_name = type(reference.model).__name__
     affordable = _WORK // sum(parameter.numel() for parameter in reference.model.parameters())
     length = min(seq_len, _MAX_TOKENS, max(_MIN_TOKENS, affordable))
@@ -102,9 +102,7 @@ def _on_cpu(model: nn.Module, read: Read) -> Iterator[None]:
     """
     modules = dict(model.named_modules())
     saved = {name: dict(vars(module)) for name, module in modules.items()}
-    containers = [name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.ModuleDict)]
-    stack = max(containers, key=lambda name: len(list(modules[name].parameters())), default=None)
-    blocks = {f"{stack}.{name}": block for name, block in modules[stack].named_children()} if stack else {}
+    blocks = {f"{stack}.{name}": block for stack in _stacks(modules) for name, block in modules[stack].named_children()}
 
     def load(names: list[str]) -> None:
         for name in names:
@@ -133,6 +131,22 @@ def _on_cpu(model: nn.Module, read: Read) -> Iterator[None]:
         for name, module in modules.items():
             vars(module).clear()
             vars(module).update(saved[name])
+
+
+def _stacks(modules: dict[str, nn.Module]) -> list[str]:
+    """The names of the lists of blocks: the largest list, and that of each tower in a multimodal model."""
+    containers = [name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.ModuleDict)]
+    towers = [name for name, module in modules.items() if name and hasattr(module, "base_model_prefix")]
+    largest = (
+        max(
+            (c for c in containers if c.startswith(prefix)),
+            key=lambda c: len(list(modules[c].parameters())),
+            default="",
+        )
+        for prefix in ("", *(f"{tower}." for tower in towers))
+    )
+    found = set(filter(None, largest))
+    return sorted(name for name in found if not any(name.startswith(f"{outer}.") for outer in found))
 
 
 def _cpu_attributes(module_name: str, attributes: dict[str, Any], read: Read) -> dict[str, Any]:

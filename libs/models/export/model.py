@@ -6,6 +6,7 @@ training changed something. The folder is checked before the export returns.
 """
 
 import copy
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -25,8 +26,11 @@ from libs.models.export.logits import Runnable, check_logits, reader_of, transfo
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.pretrained import Pretrained
 from libs.models.probe import build_skeleton
+from libs.models.stored.multimodal import build_whole
 from libs.models.weight_files import NamedTensors, write_weights
-from libs.parallel import Mesh
+from libs.parallel import Mesh, meta_parameters
+
+logger = logging.getLogger(__name__)
 
 
 def export_model(
@@ -63,7 +67,12 @@ def export_model(
     changes = config_changes or {}
     tied = changes.get("tie_word_embeddings", getattr(base.config, "tie_word_embeddings", False))
     with writing_export(folder) as target:
-        write_weights(_with_unchanged(base, tensors, dtype, tied), target)
+        size = write_weights(_with_unchanged(base, tensors, dtype, tied), target)
+        if base.quantization:
+            logger.info(
+                "%s is quantized, but the export is not: it is an ordinary checkpoint with %.1f GB of weights.",
+                *(base.name, size / 1e9),
+            )
         copy_base_files(base, target)
         edit_config(base, target, changes, dtype, tied)
         edit_generation_config(base, target, stop_token_id, changes, generation_changes or {})
@@ -88,7 +97,14 @@ def export_new_model(
 
 def reference_of(export: Pretrained) -> Runnable:
     """The export as transformers computes it."""
-    return transformers_runnable(build_skeleton(export.config, export.trust_remote_code), reader_of(export))
+    return transformers_runnable(skeleton_of(export), reader_of(export))
+
+
+def skeleton_of(folder: Pretrained) -> Any:
+    """The model that users load from `folder`, with all of its towers. Its parameters are on the meta device."""
+    if folder.is_multimodal:
+        return build_whole(folder.whole_config, folder.trust_remote_code, meta_parameters)
+    return build_skeleton(folder.config, folder.trust_remote_code)
 
 
 @contextmanager
@@ -134,9 +150,9 @@ def _with_unchanged(
     """Every tensor of the export under its name on disk: first `tensors`, and then the rest of the base's."""
     written: dict[str, tuple[str, Tensor]] = {}
     usual = base.dtype
-    for name, tensor in tensors:
+    for name, tensor in base.to_stored(tensors):
         sample = tensor.detach().flatten()[:: max(1, tensor.numel() // 1024)].to("cpu", copy=True)
-        for stored in base.stored_as(name, tied) or [name]:
+        for stored in base.stored_as(name, tied) or [base.names.whole(name)]:
             if stored in written:
                 other, others_sample = written[stored]
                 if not torch.equal(sample.float(), others_sample.float()):

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from libs.data import Branch, Forest
 from libs.models.causal_lm import CausalLM
-from libs.models.export.base_files import copy_base_files
+from libs.models.download import ADAPTER_CONFIG
+from libs.models.export.base_files import copy_base_files, editing_json
 from libs.models.export.card import write_model_card
 from libs.models.export.configs import edit_generation_config
 from libs.models.export.keys import refuse_wrong_keys
 from libs.models.export.logits import Read, Runnable, check_logits, reader_of, transformers_runnable
-from libs.models.export.model import checking_export, export_model, reference_of, writing_export
+from libs.models.export.model import checking_export, export_model, reference_of, skeleton_of, writing_export
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.lora import adapted_layers, weight_change, write_adapter
 from libs.models.pretrained import Pretrained
-from libs.models.probe import build_skeleton
 from libs.models.weight_files import NamedTensors
 from libs.models.weights import read_grown
 from libs.parallel import Mesh
@@ -60,13 +60,16 @@ def export_trained(
             for name, table in _tables(model, base, new_tokens) if new_tokens else ():  # The base lacks these rows.
                 adapter.setdefault(f"{name}{'.base_layer' * (name in layers)}.weight", table)
             is_local = Path(base.name).expanduser().exists()
-            write_adapter(model, str(base.folder.resolve()) if is_local else base.name, adapter, target)
+            stored = {base.names.whole(name): tensor for name, tensor in adapter.items()}
+            write_adapter(model, str(base.folder.resolve()) if is_local else base.name, stored, target)
+            if base.is_multimodal:
+                _aim_at_language_model(base, target)
             copy_base_files(base, target, skip=["config.json"])
             edit_generation_config(base, target, stop_token_id, {}, {})
             with checking_export():
                 if tokenizer is not None:
                     write_tokenizer(base, tokenizer, target)
-                _check_adapter(model, base, adapter, target)
+                _check_adapter(model, base, stored, target)
             write_model_card(target, base, run_dir, step)
             return
 
@@ -78,13 +81,21 @@ def export_trained(
         options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop_token_id, "config_changes": changes}
         export_model(base, weights, target, run_dir=run_dir, step=step, **options)
         export = Pretrained(target, base.trust_remote_code)
-        stored = reader_of(export)
+        merged = reader_of(export)
 
         def read(name: str) -> Tensor | None:  # The adapter is already in the stored weights, so it must add nothing.
-            return torch.zeros_like(adapter[name]) if ".lora_" in name else stored(name.replace(".base_layer", ""))
+            return torch.zeros_like(adapter[name]) if ".lora_" in name else merged(name.replace(".base_layer", ""))
 
         with checking_export():
             _compare(model, read, reference_of(export))
+
+
+def _aim_at_language_model(base: Pretrained, folder: Path) -> None:
+    """Make the adapter's config fit the whole multimodal model, whose other towers also have a q_proj, say."""
+    with editing_json(folder / ADAPTER_CONFIG) as config:
+        for key in ("target_modules", "target_parameters"):
+            config[key] = config.get(key) and [base.names.whole(target) for target in config[key]]
+        config["exclude_modules"] = base.names.other_towers()
 
 
 def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor], folder: Path) -> None:
@@ -92,9 +103,9 @@ def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor]
     from peft import LoraConfig, inject_adapter_in_model
 
     # `base.config` may have been changed in memory, which whoever loads the adapter would not know.
-    config = Pretrained(base.folder, base.trust_remote_code, weights=False, ignore_adapter=True).config
-    config.vocab_size = model.config.vocab_size
-    reference = build_skeleton(config, base.trust_remote_code)
+    on_disk = Pretrained(base.folder, base.trust_remote_code, weights=False, ignore_adapter=True)
+    on_disk.config.vocab_size = model.config.vocab_size
+    reference = skeleton_of(on_disk)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # peft warns about adapters on tied weights.
         inject_adapter_in_model(LoraConfig.from_pretrained(folder), reference, low_cpu_mem_usage=True)
@@ -110,6 +121,7 @@ def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor]
     stored = reader_of(base)
 
     def read(name: str) -> Tensor | None:
+        name = base.names.whole(name)
         return adapter[name] if name in adapter else stored(name.replace(".base_layer", ""))
 
     _compare(model, read, transformers_runnable(reference, read))
@@ -137,6 +149,6 @@ def _merged(
     starts = {f"{name}.weight": table for name, table in tables} | trained
     for name, layer in layers.items():
         key = f"{name}.weight"
-        weight = starts.pop(key) if key in starts else base.read(base.stored_as(key)[0]).float()
+        weight = starts.pop(key) if key in starts else base.read_parameter(key).float()
         yield key, weight + weight_change(name, layer, adapter)
     yield from starts.items()

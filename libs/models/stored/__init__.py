@@ -1,0 +1,1 @@
+"""How the tensors in a model's files become its parameters: renamed, stacked, dequantized, or inside a larger model."""
