@@ -13,7 +13,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from libs.cli.launch import launch
 from libs.cli.recipes import copy_recipe, find_recipe, named_recipes
@@ -80,6 +80,13 @@ def _parser() -> argparse.ArgumentParser:
     about_paths = "a run's folder, a checkpoint, or a token file or folder, to compare with its checksums"
     doctor.add_argument("paths", metavar="RUN_OR_TOKEN_FILE", type=Path, nargs="*", help=about_paths)
     doctor.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: %(default)s)")
+    ranks = doctor.add_argument_group("several GPUs")
+    about = "train briefly with each parallel layout, and compare with one process; also works under torchrun"
+    ranks.add_argument("--distributed", action="store_true", help=about)
+    ranks.add_argument("--nproc", metavar="N", type=int, help="how many ranks (default: one per GPU, or 2 on a CPU)")
+    ranks.add_argument("--layouts", metavar="A,B", help="only these rows of the table, such as ddp,pipeline")
+    about = "keep the runs and their logs under this folder, which every node must see"
+    ranks.add_argument("--output_dir", metavar="DIR", type=Path, help=about)
     doctor.set_defaults(command=_doctor)
 
     report = add("report", "Plot runs side by side, as an HTML page and a PNG.")
@@ -138,10 +145,18 @@ def _new(folder: Path, template: str) -> None:
     print(f"Copied {recipe.folder.name} to {folder}. To train it: ladle run {shlex.quote(str(folder))}")
 
 
-def _doctor(paths: list[Path], device: str) -> None:
+def _doctor(paths: list[Path], device: str, distributed: bool, **of_ranks: Any) -> None:
+    if not distributed and (given := [name for name, value in of_ranks.items() if value is not None]):
+        raise UserError(f"--{given[0]} would have no effect: it is for --distributed.")
+    if distributed and paths:
+        raise UserError(f"--distributed trains tiny models of its own. Check {paths[0]} in a separate command.")
     if paths and device != "auto":
         raise UserError("--device would have no effect: checking stored files uses no device.")
-    if paths:
+    if distributed:
+        from libs.cli.distributed.command import examine_ranks
+
+        passed = examine_ranks(device, **of_ranks)
+    elif paths:
         from libs.cli.verify import verify_paths
 
         passed = verify_paths([path.expanduser() for path in paths])

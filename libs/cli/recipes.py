@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # A wheel installs recipes/ and docs/ under names that no other distribution is likely to use.
 IN_CHECKOUT = not (ROOT / "ladle_recipes").is_dir()
-_RECIPES = ROOT / ("recipes" if IN_CHECKOUT else "ladle_recipes")
+RECIPES = ROOT / ("recipes" if IN_CHECKOUT else "ladle_recipes")
 _DOCS = ROOT / ("docs" if IN_CHECKOUT else "ladle_docs")
 
 _MAIN_GUARD = re.compile(rb"""^if __name__ == ["']__main__["']""", re.MULTILINE)
@@ -54,7 +54,7 @@ class Recipe:
 
 def named_recipes() -> dict[str, Recipe]:
     """Ladle's recipes and those under ./recipes. If both have one of the same name, the one in ./recipes is used."""
-    parents = (_RECIPES, Path("recipes"))
+    parents = (RECIPES, Path("recipes"))
     found = {file.parent.name: Recipe(file.parent) for parent in parents for file in parent.glob("*/train.py")}
     return dict(sorted(found.items()))
 
@@ -82,7 +82,7 @@ def copy_recipe(template: Recipe, target: Path) -> None:
             (target / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target / relative)  # Without its mode, since an installation may be read-only.
     add_slurm_script(_DOCS, target)
-    if template.folder.resolve().parent == _RECIPES:
+    if template.folder.resolve().parent == RECIPES:
         adapt_readme(template.folder.resolve().name, _DOCS, target)
 
 
