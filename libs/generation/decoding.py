@@ -1,20 +1,50 @@
-"""Generating one sequence from a transformers model, also while it is being trained and is sharded over ranks."""
+"""The generator's two entry points: `complete` for many prompts, and `generate` for one, token by token."""
 
 from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
-from libs.data import Branch, Forest
-from libs.generation.sampling import sample_token
-from libs.models.causal_lm import CausalLM
-from libs.models.layers import KeyValueCache
+from libs.errors import UserError
+from libs.generation.batch import Batch
+from libs.generation.prompts import Prompts
+from libs.generation.runner import Runner
+from libs.generation.sampling import Completion, Sampling
+from libs.generation.stock import one_at_a_time
 from libs.parallel import Mesh
 
 
+def complete(
+    model: nn.Module,
+    prompts: Sequence[Sequence[int]],
+    mesh: Mesh,
+    sampling: Sampling,
+    *,
+    num_samples: int = 1,
+    prompt_indices: Sequence[int] | None = None,
+    cache_bytes: int | None = None,
+) -> Iterator[Completion]:
+    """Yield `num_samples` completions of each prompt, as they finish. That is not in the order of `prompts`.
+
+    Every rank must call this, with its own prompts or with none, and iterate to the end. Do not update the weights
+    until then. A sample depends only on `sampling.seed`, its number, and its prompt's entry in `prompt_indices`, which
+    are 0, 1, 2, ... by default. So when ranks divide a list of prompts, give each prompt its index in the whole list.
+
+    `cache_bytes` limits the memory of the keys, values and recurrent states. The default is half of the GPU's free
+    memory, or 2 GiB on a CPU. Sequences that do not fit wait for others to finish.
+    """
+    if num_samples < 1:
+        raise UserError(f"num_samples is {num_samples}, and must be at least 1.")
+    indices = range(len(prompts)) if prompt_indices is None else prompt_indices
+    if len(indices) != len(prompts):
+        raise UserError(f"There are {len(prompts)} prompts and {len(indices)} prompt_indices. Give one for each.")
+    queue = Prompts(prompts, indices, num_samples, sampling, *_limits(model))
+    return _run(Runner(model, mesh), queue, sampling, cache_bytes)
+
+
 def generate(
-    model: CausalLM,
+    model: nn.Module,
     prompt_ids: Sequence[int],
     mesh: Mesh,
     *,
@@ -26,33 +56,34 @@ def generate(
     vocab_size: int | None = None,
     generator: torch.Generator | None = None,
 ) -> Iterator[int]:
-    """Yield the token ids that follow `prompt_ids`, until one of `stop_ids`, which is not yielded.
+    """Yield the token ids that follow `prompt_ids` one by one, until one of `stop_ids`, which is not yielded.
 
-    Every rank must call this and iterate to the end. `sample_token` describes `temperature`, `top_k` and `top_p`. Many
-    models have more embedding rows than tokens: pass `vocab_size=len(tokenizer)`, and those ids are never chosen.
+    Every rank must call this and iterate to the end, and all get rank 0's tokens. `Sampling` describes the options.
+    The seed is drawn from `generator`.
     """
-    cache, ids = KeyValueCache(), list(prompt_ids)
-    for _ in range(max_new_tokens):
-        logits = _next_logits(model, ids, cache, mesh.device)[:vocab_size].cpu()
-        # All ranks use rank 0's token. Otherwise a rounding difference could stop one rank and leave the rest waiting.
-        token = mesh.broadcast(sample_token(logits, temperature, top_k, top_p, generator))
-        if token in stop_ids:
-            return
-        yield token
-        ids = [token]
+    if max_new_tokens < 1:
+        return
+    seed = int(torch.randint(2**62, (), generator=generator)) if temperature else 0
+    sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop_ids, vocab_size)
+    prompts = [prompt_ids] if mesh.is_main else []
+    queue = Prompts(prompts, range(len(prompts)), 1, sampling, *_limits(model))
+    growing = _run(Runner(model, mesh), queue, sampling, stream=True)
+    tokens = (so_far.ids[-1] for so_far in growing if not so_far.stopped)
+    yield from tokens if mesh.world_size == 1 else mesh.broadcast(list(tokens))
 
 
-@torch.no_grad()
-def _next_logits(model: CausalLM, ids: list[int], cache: KeyValueCache, device: torch.device) -> Tensor:
-    forest = Forest.of([Branch(np.array(ids), np.zeros(len(ids), dtype=bool))])
-    # A forest with no trained token has one placeholder target. Move it to the last token, to get the logits there.
-    forest.target_positions[0] = len(ids) - 1
-    was_training = model.training
-    autocast = torch.autocast(device.type, model.dtype, enabled=model.dtype != torch.float32)
-    # Run eagerly: torch.compile would compile the blocks again for the shapes of the key-value cache.
-    with autocast, torch.compiler.set_stance("force_eager"):
-        logits = model.eval()(forest.to(device), output="logits", cache=cache)[0]
-    model.train(was_training)
-    for unit in model.modules():  # FSDP2 keeps weights gathered for a backward pass, and none follows here.
-        getattr(unit, "reshard", lambda: None)()
-    return logits
+def _run(
+    runner: Runner, prompts: Prompts, sampling: Sampling, cache_bytes: int | None = None, stream: bool = False
+) -> Iterator[Completion]:
+    if getattr(runner.model, "path", None) == "stock":
+        yield from one_at_a_time(runner, prompts, sampling, stream)
+    elif prompts.sorted:
+        yield from Batch(runner, prompts, sampling, cache_bytes).run(stream)
+    runner.finish()
+
+
+def _limits(model: Any) -> tuple[int | None, int]:
+    """The model's number of positions, if it cannot run past them, and its number of token ids."""
+    config = model.config
+    learned = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+    return getattr(model, "max_positions", learned), config.vocab_size

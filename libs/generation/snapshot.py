@@ -1,0 +1,100 @@
+"""A copy of a model for generating: whole on this rank, in evaluation mode, and with its LoRA adapters merged.
+
+The copy has the model's classes and attributes, but none of the hooks and wrappers of FSDP2, ZeRO, activation
+checkpointing or torch.compile. So generating needs no communication, and cannot change the model that trains. A weight
+that needs no change is not copied: the two models share its memory.
+"""
+
+import inspect
+from collections import OrderedDict
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from libs.generation.layers import prepare_linear
+from libs.models.layers import Head
+from libs.parallel.shards import is_dtensor, whole
+
+_HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)]
+
+
+@torch.no_grad()
+def snapshot(model: Any) -> nn.Module:
+    """If `model` is sharded, every rank must call this. It gathers each weight once."""
+    with torch.autocast(model.kernels.device.type, enabled=False):
+        return _Copier(model).copy(model)
+
+
+class _Copier:
+    def __init__(self, model: Any) -> None:
+        self._dtype, self._device = model.dtype, model.kernels.device
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, value: Any) -> Any:
+        """`value`, with each module and parameter in it replaced by its copy."""
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, nn.Module):
+            return self._module(value)
+        if isinstance(value, nn.Parameter):
+            return self._copies.setdefault(id(value), self._gather(value, cast=value.ndim > 2))
+        if isinstance(value, MethodType):
+            return MethodType(value.__func__, self.copy(value.__self__))
+        if isinstance(value, partial):
+            return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        if isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable"):
+            return self.copy(value._torchdynamo_orig_callable)
+        if type(value) in (list, tuple):
+            return type(value)(map(self.copy, value))
+        if type(value) is dict:
+            return {key: self.copy(item) for key, item in value.items()}
+        return value
+
+    def _module(self, module: Any) -> nn.Module:
+        if linear := self._linear(module):
+            return self._copies.setdefault(id(module), linear)
+        # `fully_shard` gives a module a new class, which inherits from FSDPModule and from the module's own.
+        kind = next(kind for kind in inspect.getmro(type(module)) if not kind.__module__.startswith("torch.distrib"))
+        copy = self._copies[id(module)] = object.__new__(kind)
+        # The order of a module's attributes is the same on every rank, and so is the order of the gathers.
+        state = {name: value for name, value in vars(module).items() if name not in _HOOKS}
+        state["_parameters"] = dict(module._parameters.items())  # ZeRO-3 has a dictionary that gathers when it is read.
+        vars(copy).update(self.copy(state), **{name: OrderedDict() for name in _HOOKS}, training=False)
+        return copy
+
+    def _linear(self, module: Any) -> nn.Module | None:
+        """A plain linear layer, or one with a LoRA adapter, as a single matmul in the compute type."""
+        base = module.base_layer if hasattr(module, "lora_A") else module
+        if not _is_plain_linear(base):
+            return None
+        transposed = not isinstance(base, nn.Linear)
+        weight = self._gather(base._parameters["weight"], cast=base is module)
+        weight = weight.T if transposed else weight
+        if base is not module:
+            for name in () if module.disable_adapters else module.active_adapters:
+                a, b = (self._gather(x[name]._parameters["weight"]).float() for x in (module.lora_A, module.lora_B))
+                weight = torch.addmm(weight.float(), b, a, alpha=module.scaling[name])
+        bias = base._parameters.get("bias")
+        return prepare_linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True))
+
+    def _gather(self, parameter: Any, cast: bool = False) -> Tensor:
+        dtype = self._dtype if cast and parameter.is_floating_point() else parameter.dtype
+        if hasattr(parameter, "ds_id"):
+            from deepspeed.zero import GatheredParameters  # type: ignore[import-not-found]
+
+            with GatheredParameters([parameter]):
+                return parameter.detach().to(dtype, copy=True)
+        if is_dtensor(parameter):  # Cast first, so that less is sent.
+            return whole(parameter.detach().to(self._device, dtype))
+        # A subclass, such as a quantized weight, carries more than its values.
+        return parameter.detach().to(dtype) if type(parameter) is nn.Parameter else parameter
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    forward = type(module).forward
+    plain = forward in (nn.Linear.forward, Head.forward) or forward.__qualname__ == "Conv1D.forward"
+    weight = module._parameters.get("weight") if plain and "forward" not in vars(module) else None
+    return weight is not None and weight.is_floating_point()

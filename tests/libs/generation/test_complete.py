@@ -1,0 +1,134 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from libs.errors import UserError
+from libs.generation import Sampling, batch, cache, complete, generate
+from libs.models import Lora
+from tests.generating import branching_prompts, completed, greedy
+from tests.tiny_models import load_patched, load_reference, save_tiny_model
+
+PROMPTS = branching_prompts()
+STOPS = tuple(range(3, 400, 9))
+# A token of the tiny model takes 256 bytes.
+TOKEN_BYTES = 2 * 2 * 2 * 8 * 4
+
+
+@pytest.fixture(scope="module")
+def model(llama):
+    return load_patched(llama)
+
+
+@pytest.fixture
+def caches(monkeypatch):
+    made = []
+    monkeypatch.setattr(batch, "Cache", lambda *sizes: made.append(cache.Cache(*sizes)) or made[-1])
+    return made
+
+
+def bytes_of(made):
+    return sum(buffer.nbytes for layer in made._layers.values() for buffer in layer)
+
+
+def test_greedy_tokens_are_transformers_in_any_batch_and_any_budget(llama, model, mesh, caches):
+    reference = load_reference(llama)
+    expected = [greedy(reference, prompt, 12, STOPS) for prompt in PROMPTS]
+    assert len({len(ids) for ids in expected}) > 3, "sequences must end at different times"
+    sampling = Sampling(12, stop_ids=STOPS)
+    for tokens in (80, 140, 200, 10_000):
+        assert completed(model, PROMPTS, mesh, sampling, cache_bytes=tokens * TOKEN_BYTES) == expected
+        assert bytes_of(caches[-1]) <= tokens * TOKEN_BYTES
+    assert caches[0].rows == 1 < caches[2].rows < caches[3].rows == len(PROMPTS)
+    assert completed(model, PROMPTS[2:5], mesh, sampling, num_samples=2)[::2] == expected[2:5]
+    for done in complete(model, PROMPTS, mesh, sampling):
+        assert done.stopped == (done.ids[-1] in STOPS) and done.log_prob == 0
+
+
+def test_a_sample_depends_only_on_the_seed_and_its_indices(model, mesh):
+    sampling = Sampling(10, temperature=1.5, seed=3, stop_ids=STOPS[:20])
+    together = completed(model, PROMPTS, mesh, sampling, num_samples=3)
+    assert len({tuple(ids) for ids in together}) == len(together), "also those of the prompt that is given twice"
+    assert completed(model, PROMPTS, mesh, sampling, num_samples=3, cache_bytes=170 * TOKEN_BYTES) == together
+    assert completed(model, [PROMPTS[4]], mesh, sampling, prompt_indices=[4]) == [together[12]]
+    assert completed(model, PROMPTS[:1], mesh, Sampling(10, temperature=1.5, seed=4)) != together[:1]
+
+
+def test_log_prob_is_the_models_at_the_sampling_temperature(llama, model, mesh):
+    reference = load_reference(llama)
+    for done in complete(model, PROMPTS[:4], mesh, Sampling(8, 0.7, top_k=20, stop_ids=STOPS), num_samples=2):
+        logits = reference(torch.tensor([PROMPTS[done.prompt] + done.ids])).logits[0, -len(done.ids) - 1 : -1]
+        expected = (logits / 0.7).log_softmax(1)[range(len(done.ids)), done.ids].sum()
+        assert done.log_prob == pytest.approx(expected.item(), abs=1e-3)
+
+
+def test_a_shared_prefix_is_computed_once_and_stored_once_for_a_long_queue(model, mesh, caches, monkeypatch):
+    computed = []
+    monkeypatch.setattr(batch, "Prefill", lambda *args: computed.append(cache.Prefill(*args)) or computed[-1])
+    prompts = [list(range(10, 170)) + [index, index] for index in range(20)]
+    completed(model, prompts, mesh, Sampling(2), num_samples=2, cache_bytes=(160 + 4 * 4) * TOKEN_BYTES)
+    assert (caches[0].blocks, caches[0].rows) == (10, 4)
+    assert sum(len(prefill.input_ids) for prefill in computed) == 160 + 20 * 2
+
+
+def test_generating_changes_no_weight_mode_or_random_state(llama, mesh):
+    model = load_patched(llama, Lora(4, 8, dropout=0.5)).train()
+
+    def state():
+        tensors = [torch.get_rng_state(), *model.state_dict().values()]
+        return [x.tolist() for x in tensors], np.random.get_state()[1].tolist(), random.getstate(), repr(model)
+
+    before = state()
+    for _ in complete(model, PROMPTS[:2], mesh, Sampling(3, temperature=1)):
+        assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    assert state() == before and all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_lora_is_merged_from_the_current_weights(tmp_path, mesh, family):
+    from libs.data import Branch, Forest
+
+    targets = ("all-linear", "lm_head") + ("embed_tokens",) * (family == "llama")
+    model = load_patched(save_tiny_model(tmp_path, family), Lora(4, 8, targets=targets)).eval()
+    answers = []
+    for seed in range(2):
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data.normal_(0, 0.3, generator=torch.Generator().manual_seed(seed))
+        answers += completed(model, PROMPTS[:1], mesh, Sampling(6))
+        ids = np.array(PROMPTS[0] + answers[-1])
+        logits = model(Forest.of([Branch(ids, np.arange(len(ids)) >= len(PROMPTS[0]))]), "logits")
+        assert logits.argmax(1).tolist() == answers[-1]
+    assert answers[0] != answers[1]
+
+
+def test_generate_yields_each_token_before_it_computes_the_next(model, mesh, monkeypatch):
+    steps = []
+    monkeypatch.setattr(batch, "Decode", lambda *args: steps.append(0) or cache.Decode(*args))
+    assert [len(steps) for _ in generate(model, PROMPTS[0], mesh, max_new_tokens=4)] == [0, 1, 2, 3]
+
+
+def test_a_model_with_learned_positions_stops_at_its_last_one(tmp_path, mesh):
+    folder = save_tiny_model(tmp_path, "gpt2", max_position_embeddings=20)
+    model, prompts = load_patched(folder, seq_len=20), [[5] * 20, [6] * 17, [7]]
+    expected = [greedy(load_reference(folder), prompt, count) for prompt, count in zip(prompts, (1, 4, 6), strict=True)]
+    assert completed(model, prompts, mesh, Sampling(6)) == expected
+    with pytest.raises(UserError, match="Prompt 7 has 21 tokens, and the model only 20 positions"):
+        complete(model, [[5] * 21], mesh, Sampling(6), prompt_indices=[7])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[1], []], {}, "Prompt 1 must be a list of at least one token id"),
+        ([1, 2], {}, "Prompt 0 must be a list"),
+        ([[1, 99_999]], {}, "token id 99999"),
+        ([[1]], {"prompt_indices": [1, 2]}, "1 prompts and 2 prompt_indices"),
+        ([[1]], {"num_samples": 0}, "num_samples is 0"),
+        ([[1]], {"cache_bytes": 100}, "cannot hold one sequence"),
+    ],
+)
+def test_bad_arguments_are_refused(model, mesh, prompts, options, message):
+    with pytest.raises(UserError, match=message):
+        completed(model, prompts, mesh, Sampling(4), **options)
