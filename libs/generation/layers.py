@@ -1,6 +1,5 @@
 """Layers for the snapshot that generates. They have no backward pass."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 

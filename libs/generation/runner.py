@@ -34,7 +34,7 @@ class Runner:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """The modes that `logits` needs. Leave the block before yielding to the caller, whose code must not be in it."""
+        """The modes that `logits` needs. Leave the block before a yield, or the caller would run in them too."""
         dtype = self.model.dtype
         autocast = torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
         with torch.inference_mode(), autocast, fastest_matmuls(self.device):
@@ -70,5 +70,14 @@ class Runner:
     def _forward(self, row: Pass) -> Tensor:
         if not isinstance(self.model, CausalLM):
             return self.model.next_logits(row).float()
+        if not hasattr(self.model, "path"):
+            from libs.models.probe import run_body
+
+            body, row.kept = self.model.get_submodule(self.model._body_name), row.target_positions
+            rotary = getattr(body, "rotary_emb", None)
+            row.inv_freq, row.rope_scale = getattr(rotary, "inv_freq", None), getattr(rotary, "attention_scaling", 1.0)
+            hidden = run_body(body, row.input_ids, row, self.model.dtype)  # type: ignore[arg-type]
+            hidden = hidden if self.model._drops_unkept else hidden[row.kept]
+            return self.model.get_submodule(self.model.head_name)(hidden).float() * self.model.logit_scale
         forest = replace(self._forest, input_ids=row.input_ids, target_positions=row.target_positions)
         return self.model(forest, "logits", row=row)

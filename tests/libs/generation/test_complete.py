@@ -66,7 +66,7 @@ def test_log_prob_is_the_models_at_the_sampling_temperature(llama, model, mesh):
 def test_a_shared_prefix_is_computed_once_and_stored_once_for_a_long_queue(model, mesh, caches, monkeypatch):
     computed = []
     monkeypatch.setattr(batch, "Prefill", lambda *args: computed.append(cache.Prefill(*args)) or computed[-1])
-    prompts = [list(range(10, 170)) + [index, index] for index in range(20)]
+    prompts = [[*range(10, 170), index, index] for index in range(20)]
     completed(model, prompts, mesh, Sampling(2), num_samples=2, cache_bytes=(160 + 4 * 4) * TOKEN_BYTES)
     assert (caches[0].blocks, caches[0].rows) == (10, 4)
     assert sum(len(prefill.input_ids) for prefill in computed) == 160 + 20 * 2
