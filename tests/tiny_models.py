@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from libs.data.forest import Branch
+from libs.data.forest import Branch, Forest
 from libs.kernels import Kernels
 from libs.models import CausalLM, Pretrained, add_lora, weight_reader
 from libs.parallel import allocate, fill
@@ -76,6 +76,14 @@ def load_patched(folder, lora=None, device="cpu", kernels="torch", **options):
     return model
 
 
+def with_weights_of(reference, **options):
+    """Ladle's model, in evaluation mode, with the config and the weights of the transformers model `reference`."""
+    model = CausalLM(reference.config, Kernels("torch"), **options)
+    allocate(model, torch.device("cpu"))
+    model.load_state_dict(reference.state_dict())
+    return model.eval()
+
+
 def random_branches(seed=0, count=6, length=24):
     """Sequences that share prefixes of many lengths. One repeats another, and one is a prefix of another."""
     random = np.random.default_rng(seed)
@@ -102,3 +110,17 @@ def assert_near(actual, expected, tolerance=1e-5, name=""):
     assert actual.shape == expected.shape, name
     error = (actual.detach().double() - expected.detach().double()).norm()
     assert error <= tolerance * expected.detach().double().norm(), f"{name}: {error} of {expected.norm()}"
+
+
+def assert_same_loss_and_gradients(model, reference, branches, share_prefixes=True):
+    model.zero_grad()
+    reference.zero_grad()
+    loss, expected = model(Forest.of(branches, share_prefixes)), reference_loss(reference, branches)
+    assert_near(loss, expected)
+    loss.backward()
+    expected.backward()
+    gradients = {name: parameter.grad for name, parameter in reference.named_parameters()}
+    assert gradients.keys() == dict(model.named_parameters()).keys()
+    scale = torch.nn.utils.get_total_norm(gradients.values())
+    for name, parameter in model.named_parameters():
+        assert (parameter.grad - gradients[name]).norm() <= 1e-5 * scale, name

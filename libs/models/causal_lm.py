@@ -6,6 +6,7 @@ pass, so the loss has to be computed there rather than in the training loop.
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import torch
@@ -15,17 +16,21 @@ from torch import Tensor, nn
 from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels, training_flops
-from libs.models.layers import ATTENTION_NAME, Block, Head, KeyValueCache, Row, SwiGLU
-from libs.models.probe import build_skeleton, probe, run_body, swap_modules
+from libs.models.layers import Block, Head, KeyValueCache, Row, SwiGLU, run_body
+from libs.models.paths.stock import run_each_alone
+from libs.models.probe import Path, probe
+from libs.models.probe.skeleton import body_name, build_skeleton, layers_name, name_of
 
 Output = Literal["loss", "log_probs", "logits", "all_logits", "hidden"]
+
+_CONTENTS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
 class CausalLM(nn.Module):
     """The model of `config`, under transformers' own parameter names, with Ladle's kernels where they fit.
 
     Parameters start on the meta device, in fp32. `dtype` is the type of the activations, and `seq_len` the
-    length of the longest example.
+    length of the longest example. `path` says how the model runs: see probe/findings.py.
     """
 
     def __init__(
@@ -39,26 +44,27 @@ class CausalLM(nn.Module):
     ) -> None:
         super().__init__()
         findings = probe(config, seq_len, trust_remote_code)
-        original = build_skeleton(config, trust_remote_code, ATTENTION_NAME)
+        original = build_skeleton(config, trust_remote_code, findings.attention)
         self.config = original.config
-        self.dtype, self.seq_len, self.logit_scale = dtype, seq_len, findings.logit_scale
-        self.kernels = kernels
+        self.dtype, self.seq_len, self.kernels = dtype, seq_len, kernels
+        self.logit_scale, self.logit_cap = findings.logit_scale, findings.logit_cap
+        self.path: Path = findings.path
+        self._findings = findings
 
-        names = {module: name for name, module in original.named_modules()}
-        layers = (m for m in names if isinstance(m, nn.ModuleList) and len(m) == config.num_hidden_layers)
-        self._layers_name, self._body_name = names[next(layers)], names[original.base_model]
-        self.embedding_name = names[original.get_input_embeddings()]
-        self.head_name = names[original.get_output_embeddings()]
-        inside = {name: module for module, name in names.items() if name.startswith(f"{self._layers_name}.")}
-        self._classes = {name: type(module).__name__ for name, module in inside.items()}
+        self._layers_name, self._body_name = layers_name(original), body_name(original)
+        self.embedding_name = name_of(original.get_input_embeddings(), original)
+        self.head_name = name_of(original.get_output_embeddings(), original)
+        inside = (pair for pair in original.named_modules() if pair[0].startswith(f"{self._layers_name}."))
+        self._classes = {name: type(module).__name__ for name, module in inside}
 
         self._stand_ins = dict(findings.stand_ins)
-        if getattr(original.get_output_embeddings(), "bias", None) is None:
-            self._stand_ins[self.head_name] = Head
-        swap_modules(original, self._stand_ins, kernels)
-        for name, child in original.named_children():
-            self.add_module(name, child)
-        last = self.blocks[-1]
+        if self.path != "stock":
+            if original.get_output_embeddings().bias is None:
+                self._stand_ins[self.head_name] = Head
+            replace(findings, stand_ins=self._stand_ins).apply(original, kernels)
+        # This module takes over the original's contents, so that parameters keep transformers' names.
+        vars(self).update({name: getattr(original, name) for name in _CONTENTS}, _original=original)
+        last = next(reversed(self.blocks), None)
         # The last block's MLP is needed only where a token is predicted. An MoE must still see every token, because
         # its router's statistics are over all of them.
         self._drops_unkept = isinstance(last, Block) and isinstance(last.mlp, SwiGLU)
@@ -66,8 +72,25 @@ class CausalLM(nn.Module):
             last.drops_unkept = self._drops_unkept
 
     @property
+    def body(self) -> nn.Module:
+        """transformers' decoder: everything before the head."""
+        return self.get_submodule(self._body_name)
+
+    @property
     def blocks(self) -> list[nn.Module]:
-        return list(self.get_submodule(self._layers_name).children())
+        return list(self.get_submodule(self._layers_name).children()) if self._layers_name else []
+
+    @property
+    def mixers(self) -> list[nn.Module]:
+        """The modules of a hybrid model that mix tokens by a recurrence or a convolution."""
+        return [self.get_submodule(name) for name in self._findings.mixers]
+
+    @property
+    def stock(self) -> Any:
+        """transformers' own model on this one's weights. It can be called only on the stock path."""
+        original = vars(self)["_original"]
+        vars(original).update({name: getattr(self, name) for name in (*_CONTENTS, "training")})
+        return original
 
     def modules_of_class(self, classes: Collection[str]) -> list[nn.Module]:
         """The blocks, or parts of blocks, whose class in transformers is one of `classes`. Children come first."""
@@ -78,7 +101,13 @@ class CausalLM(nn.Module):
         return [modules[name] for name, kind in reversed(self._classes.items()) if kind in classes and name in modules]
 
     def forward(
-        self, forest: Forest, output: Output = "loss", cache: KeyValueCache | None = None, *, temperature: float = 1.0
+        self,
+        forest: Forest,
+        output: Output = "loss",
+        cache: KeyValueCache | None = None,
+        *,
+        temperature: float = 1.0,
+        row: Row | None = None,
     ) -> Tensor:
         """Run the model on a packed row. `output` chooses the result:
 
@@ -88,13 +117,20 @@ class CausalLM(nn.Module):
         `all_logits`  [tokens, vocabulary]
         `hidden`      [tokens, d_model] The input of the head
 
-        `loss` and `log_probs` never hold all the logits at once. The logits are divided by `temperature`. With a
-        `cache`, the forest is a single sequence that continues the tokens of the earlier calls.
+        `loss` and `log_probs` do not hold all the logits at once, except on the stock path. The logits are divided by
+        `temperature`. With a `cache`, the forest is a single sequence that continues the tokens of the earlier calls.
+        A `row` replaces the forest's own positions and attention, as a generator's cache does.
         """
         if output not in get_args(Output):
             raise ValueError(f'output="{output}" is not one of {", ".join(get_args(Output))}.')
-        body, head = self.get_submodule(self._body_name), self.get_submodule(self.head_name)
-        row = Row(body, forest, self.kernels, cache)
+        body, head = self.body, self.get_submodule(self.head_name)
+        if self.path == "stock":
+            if row is not None:
+                raise ValueError("A model on the stock path runs transformers' own attention, so it takes no `row`.")
+            earlier = cache.extend(self, forest.input_ids)[0][: -len(forest)] if cache else forest.input_ids[:0]
+            return run_each_alone(self.stock, head, forest, output, temperature, earlier, in_step=self._is_sharded())
+        if row is None:
+            row = Row(body, forest, self.kernels, cache)
         row.kept = None if output in ("all_logits", "hidden") else forest.target_positions
         hidden = run_body(body, forest.input_ids, row, self.dtype)
         if output == "hidden":
@@ -103,19 +139,27 @@ class CausalLM(nn.Module):
             hidden = hidden.index_select(0, row.kept)
 
         counts, scale = forest.target_counts.float(), self.logit_scale / temperature
+        cap = self.logit_cap and self.logit_cap / temperature
+        options = {"logit_scale": scale} | ({"logit_cap": cap} if cap else {})
         if output == "loss" and isinstance(head, Head):
-            return head(hidden.to(self.dtype), forest.target_ids, target_weights=counts, logit_scale=scale)
+            return head(hidden.to(self.dtype), forest.target_ids, target_weights=counts, **options)
         if output == "log_probs" and isinstance(head, Head):
-            log_probs = head(hidden.to(self.dtype), forest.target_ids, log_probs=True, logit_scale=scale)
+            log_probs = head(hidden.to(self.dtype), forest.target_ids, log_probs=True, **options)
             return log_probs.index_select(0, forest.trained_targets)
         logits = head(hidden).float()
         if scale != 1:
             logits = logits * scale
+        if cap:
+            logits = cap * (logits / cap).tanh()
         if output in ("logits", "all_logits"):
             return logits
         # The head has a bias or a LoRA adapter, which the fused operations would leave out.
         losses = F.cross_entropy(logits, forest.target_ids, reduction="none")
         return (losses * counts).sum() if output == "loss" else -losses.index_select(0, forest.trained_targets)
+
+    def _is_sharded(self) -> bool:
+        """Whether FSDP2 or ZeRO-3 makes the ranks communicate in every pass through the model."""
+        return hasattr(self, "reshard") or hasattr(next(self.parameters()), "ds_id")
 
     def cast_frozen(self) -> None:
         """Put the weights that do not train in the compute type. Call it before sharding."""
@@ -134,7 +178,16 @@ class CausalLM(nn.Module):
         return float(training_flops(trained, sum(size for size, _ in sizes) - trained))
 
     def describe(self) -> str:
-        """One line for the log: the model's type, and which of its modules Ladle replaced with faster ones."""
+        """One line for the log: the model's type, its path, and which modules Ladle replaced with faster ones."""
+        name = f"{self.config.model_type}, {len(self.blocks)} layers"
+        if self.path == "stock":
+            return (
+                f"{name}; runs transformers' own forward on one sequence at a time. This is slower and shares no "
+                f"prefixes. The reason is that {self._findings.obstacle}"
+            )
+        path = "forest attention"
+        if self.mixers:
+            path += f", with {len(self.mixers)} {type(self.mixers[0]).__name__} mixers on whole sequences"
         counts = Counter(stand_in.__name__ for stand_in in self._stand_ins.values())
         swapped = ", ".join(f"{count} {name}" for name, count in counts.items())
-        return f"{self.config.model_type}, {len(self.blocks)} layers; swapped in: {swapped or 'nothing'}"
+        return f"{name}; {path}; swapped in: {swapped or 'nothing'}"

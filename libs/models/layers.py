@@ -1,9 +1,11 @@
 """Faster replacements ("stand-ins") for transformers' own modules.
 
 A stand-in takes over the children of the module that it replaces, so parameter names do not change. It does not check
-that it fits that module. `probe.py` does, by running both on the same input and comparing the results.
+that it fits that module. The probe does, by running both on the same input and comparing the results.
 """
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,16 +15,25 @@ from torch import Tensor, nn
 from libs.data.forest import Forest
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
+from libs.kernels.attention.sdpa import grouped_sdpa
+from libs.models.paths.mixers import Sequences
 
 ATTENTION_NAME = "ladle"
 
 
 class KeyValueCache:
-    """Each layer's keys and values so far, for generating one sequence token by token."""
+    """What each layer has seen so far, for generating one sequence token by token."""
 
     def __init__(self) -> None:
         self.length = 0
-        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._layers: dict[nn.Module, tuple[Tensor, ...]] = {}
+
+    def extend(self, layer: nn.Module, *new: Tensor) -> tuple[Tensor, ...]:
+        """Appends each of `new`, which are [tokens, ...], to what `layer` has stored, and returns the whole."""
+        if layer in self._layers:
+            new = tuple(torch.cat(pair) for pair in zip(self._layers[layer], new, strict=True))
+        self._layers[layer] = new
+        return new
 
     def attend(
         self,
@@ -33,20 +44,33 @@ class KeyValueCache:
         scale: float | None,
         window: int | None,
         dropout: float = 0.0,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        chunk: int | None = None,
     ) -> Tensor:
-        if layer in self._layers:
-            k, v = (torch.cat(pair) for pair in zip(self._layers[layer], (k, v), strict=True))
-        self._layers[layer] = k, v
-        positions = torch.arange(len(k), device=k.device)
-        distance = positions[-len(q) :, None] - positions  # [queries, keys]
-        visible = (distance >= 0) & (distance < (window or len(k)))
+        k, v = self.extend(layer, k, v)
+        keys = torch.arange(len(k), device=k.device)
+        queries = keys[-len(q) :, None]
+        visible = (keys <= queries) & (queries - keys < (window or len(k)))  # [queries, keys]
+        if chunk:
+            visible &= queries // chunk == keys // chunk
         q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, visible, dropout, scale=scale, enable_gqa=True)
-        return out[0].transpose(0, 1)
+        if softcap is None and sinks is None:
+            out = grouped_sdpa(q, k, v, visible, dropout_p=dropout, scale=scale)
+            return out[0].transpose(0, 1)
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+        scores = (q @ k.mT).float() * (q.shape[-1] ** -0.5 if scale is None else scale)
+        scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if sinks is None else total.logaddexp(sinks[:, None, None].float())
+        return (F.dropout((scores - total).exp(), dropout).to(v.dtype) @ v)[0].transpose(0, 1)
 
 
 class Row:
-    """What the layers need to know about the packed row. transformers passes it down to them as `row=`."""
+    """What the layers need to know about the packed row. transformers passes it down to them as `row=`.
+
+    Tokens meet only in `attend` and `mix`, so another object with those two methods can give the row another meaning.
+    """
 
     def __init__(self, body: nn.Module, forest: Forest, kernels: Kernels, cache: KeyValueCache | None = None) -> None:
         rotary = getattr(body, "rotary_emb", None)
@@ -56,7 +80,7 @@ class Row:
         self.kept: Tensor | None = None
         """The only positions whose final hidden state is wanted; None for all."""
         self._attention = ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, kernels=kernels)
-        self._cache = cache
+        self._segments, self._cache = forest.segments, cache
         if cache is not None:
             self.position_ids = self.position_ids + cache.length
             cache.length += len(forest)
@@ -67,9 +91,37 @@ class Row:
             return self._cache.attend(layer, q, k, v, **options)
         return self._attention(q, k, v, **options)
 
+    def mix(self, mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """x: [tokens, d_model] -> the same. `run` is the mixer's own forward, on [sequences, length, d_model]."""
+        if self._cache is not None:
+            return run(self._cache.extend(mixer, x)[0][None])[0, -len(x) :]
+        return self._sequences.mix(mixer, run, x)
+
+    @cached_property
+    def _sequences(self) -> Sequences:
+        return Sequences(self._segments, self.position_ids.device)
+
+
+def run_body(body: Any, input_ids: Tensor, row: Row, dtype: torch.dtype) -> Tensor:
+    """input_ids: [tokens] -> final hidden states: [tokens, d_model]"""
+    # The ids go in, and not their embeddings, because some models look them up again for each layer.
+    with body.get_input_embeddings().register_forward_hook(lambda module, args, embedded: embedded.to(dtype)):
+        outputs = body(input_ids=input_ids[None], position_ids=row.position_ids[None], use_cache=False, row=row)
+    return outputs[0].squeeze(0)
+
+
+def prepare_attention(module: Any, limit: str | None, config: Any) -> None:
+    """Leave on an attention module what `transformers_attention` needs to know, and is not told by the module."""
+    if limit is not None:
+        size = getattr(config, {"window": "sliding_window", "chunk": "attention_chunk_size"}[limit], None)
+        module.mask_limit = {limit: size}
+    if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", True):
+        # The module would scale each query by its index in the row, which is not its position in its sequence.
+        module.attn_temperature_tuning, module.scales_by_position = False, True
+
 
 def transformers_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -79,15 +131,20 @@ def transformers_attention(
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """What transformers calls from an attention module that has no stand-in. Inputs: [1, heads, tokens, d]."""
-    for name, feature in (("softcap", "capped attention scores"), ("s_aux", "attention sinks")):
-        if others.get(name) is not None:
-            raise NotImplementedError(f"it uses {feature}")
+    if attention_mask is not None:
+        raise NotImplementedError("its attention builds a mask of its own")
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    out = row.attend(module, q, k, v, scale=scaling, window=sliding_window, dropout=dropout)
-    return out[None].contiguous(), None
+    if getattr(module, "scales_by_position", False):
+        steps = ((row.position_ids + 1) // module.floor_scale).float()
+        q = (q * (steps.log1p() * module.attn_scale + 1)[:, None, None]).to(v.dtype)
+    given = {"window": sliding_window, "softcap": softcap, "sinks": s_aux}
+    options = {"window": None} | getattr(module, "mask_limit", {}) | {n: x for n, x in given.items() if x is not None}
+    return row.attend(module, q, k, v, scale=scaling, dropout=dropout, **options)[None].contiguous(), None
 
 
 class RMSNorm(nn.Module):
@@ -100,8 +157,18 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of `x`; or, with a residual, the norm of their sum and the sum."""
         if residual is None:
-            return self.kernels.rms_norm(x, self.weight, self.eps)
-        return self.kernels.add_rms_norm(x, residual, self.weight, self.eps)
+            return self.kernels.rms_norm(x, self._gain(), self.eps)
+        return self.kernels.add_rms_norm(x, residual, self._gain(), self.eps)
+
+    def _gain(self) -> Tensor:
+        return self.weight
+
+
+class OffsetRMSNorm(RMSNorm):
+    """A norm whose weight is stored as its difference from 1."""
+
+    def _gain(self) -> Tensor:
+        return 1 + self.weight.float()
 
 
 class SwiGLU(nn.Module):
@@ -184,4 +251,4 @@ class Head(nn.Linear):
         return fused(input, self.weight, targets, **options)
 
 
-STAND_INS: tuple[type[nn.Module], ...] = (RMSNorm, SwiGLU, Attention, InterleavedAttention, Block)
+STAND_INS: tuple[type[nn.Module], ...] = (RMSNorm, OffsetRMSNorm, SwiGLU, Attention, InterleavedAttention, Block)

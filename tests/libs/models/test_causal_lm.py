@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from libs.data.forest import Branch, Forest
-from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM, generate, layers
 from libs.parallel import Mesh, optimize_blocks
 from tests.tiny_models import (
     FAMILIES,
     assert_near,
+    assert_same_loss_and_gradients,
     load_patched,
     load_reference,
     random_branches,
@@ -42,7 +42,7 @@ ARCHITECTURES = {
         {"logits_scaling": 6.0, "residual_multiplier": 0.3, "embedding_multiplier": 4.0},
         ALL - {"Block"},
     ),
-    "gemma_norm": ("gemma", {"head_dim": 8}, {"Attention", "Head"}),
+    "gemma_norm": ("gemma", {"head_dim": 8}, {"OffsetRMSNorm", "Attention", "Block", "Head"}),
     "clamped_qkv": ("olmo", {"clip_qkv": 8.0}, {"SwiGLU", "Head"}),
     "interleaved_rope": ("cohere", {}, {"SwiGLU", "InterleavedAttention", "Head"}),
     "head_bias": ("phi", {}, set()),
@@ -52,20 +52,6 @@ ARCHITECTURES = {
 
 def build(config, **options):
     return CausalLM(config, Kernels("torch"), **options)
-
-
-def assert_same_loss_and_gradients(model, reference, branches, share_prefixes=True):
-    model.zero_grad()
-    reference.zero_grad()
-    loss, expected = model(Forest.of(branches, share_prefixes)), reference_loss(reference, branches)
-    assert_near(loss, expected)
-    loss.backward()
-    expected.backward()
-    gradients = {name: parameter.grad for name, parameter in reference.named_parameters()}
-    assert gradients.keys() == dict(model.named_parameters()).keys()
-    scale = torch.nn.utils.get_total_norm(gradients.values())
-    for name, parameter in model.named_parameters():
-        assert (parameter.grad - gradients[name]).norm() <= 1e-5 * scale, name
 
 
 @pytest.fixture(scope="module")
@@ -163,26 +149,6 @@ def test_rope_is_right_at_position_8191_in_bf16(tmp_path):
     with torch.autocast("cpu", torch.bfloat16):
         logits = load_patched(folder, dtype=torch.bfloat16, seq_len=8192)(forest, output="all_logits")
     assert_near(logits, expected, tolerance=0.03)
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "cause"),
-    [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "its tokens mix"),
-        ("bloom", {}, "cannot be trained on packed examples"),
-        ("gemma2", {"head_dim": 8}, "capped attention scores"),
-        ("gemma2", {"head_dim": 8, "attn_logit_softcapping": None}, "not a multiple of its head's output"),
-        ("gpt2", {"max_position_embeddings": 64}, "--seq_len 2048 is more positions .* at most 64"),
-        (
-            "llama",
-            {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
-            "rescale RoPE.* at most 64",
-        ),
-    ],
-)
-def test_an_architecture_that_packing_would_break_is_refused(family, changes, cause):
-    with pytest.raises(UserError, match=cause):
-        build(tiny_config(family, **changes))
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma_norm", "clamped_qkv"])

@@ -1,0 +1,61 @@
+"""The stock path: transformers' own forward, on one sequence at a time. It is slow, and right for any causal model."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from libs.data.forest import Forest
+
+
+def run_each_alone(
+    model: Any, head: nn.Module, forest: Forest, output: str, temperature: float, earlier: Tensor, *, in_step: bool
+) -> Tensor:
+    """What `CausalLM.forward` returns for `output`, from one pass through `model` for each branch of `forest`.
+
+    The ids `earlier` come before every branch. With `in_step`, all ranks make the same number of passes.
+    """
+    masks = forest.branch_mask()
+    if not len(masks):  # A padding forest still has one token and one target.
+        masks = masks.new_ones(1, len(forest))
+    passes = torch.tensor(len(masks), device=masks.device)
+    if in_step and dist.is_initialized():
+        dist.all_reduce(passes, dist.ReduceOp.MAX)
+
+    # `wanted` lists the tokens of the row whose results are needed, and `owners` the branch that computes each.
+    scores = output in ("loss", "log_probs")
+    if scores:
+        wanted, owners = forest.target_positions[forest.trained_targets], forest.trained_branches
+    else:
+        wanted = forest.target_positions if output == "logits" else torch.arange(len(forest), device=masks.device)
+        owners = masks[:, wanted].byte().argmax(0)
+
+    results = []
+    for branch in range(int(passes)):
+        # A rank that is out of branches runs a dummy one, and selects nothing from it. That empty result still joins
+        # the others, so that the collectives of the backward pass match too.
+        ids = forest.input_ids[masks[branch]] if branch < len(masks) else forest.input_ids[:1]
+        mine = owners == branch
+        result = _run(model, head, torch.cat([earlier, ids]), output == "hidden")
+        result = result.index_select(0, forest.position_ids[wanted[mine]] + len(earlier))
+        if output != "hidden":
+            result = result.float() if temperature == 1 else result.float() / temperature
+        if scores:
+            result = -F.cross_entropy(result, forest.target_ids[forest.trained_targets[mine]], reduction="none")
+        results.append(result)
+    joined = torch.cat(results)
+    if scores:  # Trained tokens are listed branch after branch already.
+        return -joined.sum() if output == "loss" else joined
+    return joined.index_select(0, owners.argsort(stable=True).argsort())
+
+
+def _run(model: Any, head: nn.Module, ids: Tensor, hidden: bool) -> Tensor:
+    """ids: [length] -> the logits or the head's input, for at least those tokens."""
+    if len(ids) == 1:  # Some models take a single token for a step of generation, which runs other code.
+        ids = ids.repeat(2)
+    inputs = []
+    with head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+        logits = model(input_ids=ids[None], use_cache=False).logits
+    return (inputs[0] if hidden else logits).flatten(0, -2)

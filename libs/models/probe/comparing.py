@@ -1,0 +1,84 @@
+"""Comparing a packed row with transformers' own forward on each of its sequences alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from libs.data.forest import Branch, Forest
+from libs.kernels import Kernels
+from libs.models.layers import Row, run_body
+from libs.models.probe.skeleton import body_name
+from libs.models.probe.twin import VOCABULARY
+
+TOKENS = 12
+
+
+def agree(actual: Any, expected: Any, tolerance: float = 1e-4) -> bool:
+    if isinstance(expected, tuple):  # Attention also returns its weights.
+        return isinstance(actual, tuple) and len(actual) == len(expected) and agree(actual[0], expected[0])
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
+def forest_of(sequences: Iterable[Tensor]) -> Forest:
+    return Forest.of([Branch(ids.numpy(), np.ones(len(ids), dtype=bool)) for ids in sequences])
+
+
+@contextmanager
+def watching(model: nn.Module, names: Iterable[str], hook: Callable[..., Any]) -> Iterator[None]:
+    """Calls `hook(name, module, args, kwargs, output)` whenever one of the named modules returns."""
+    handles = [model.get_submodule(name).register_forward_hook(partial(hook, name), with_kwargs=True) for name in names]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kernels) -> list[str]:
+    """Which of the modules `names`, and of the whole decoder, give other outputs in `patched` on a packed row.
+
+    Each module's output is replaced with the right one after it has been compared. So a wrong module does not put the
+    blame on later ones, and rounding errors do not grow from layer to layer.
+    """
+    trunk, other, tail = torch.randint(VOCABULARY, (3, TOKENS))
+    sequences = [trunk, other, torch.cat([trunk[:4], tail[4:]]), torch.cat([trunk[:7], tail[:3]])]
+    forest, body = forest_of(sequences), body_name(twin)
+    # For each module, each sequence, and each time that the module is called: [tokens of the sequence, ...]
+    recorded: dict[str, list[list[Tensor | None]]] = defaultdict(lambda: [[] for _ in sequences])
+
+    def record(index: int, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        hidden = _hidden_states(output, len(sequences[index]))
+        recorded[name][index].append(None if hidden is None else hidden.clone())
+
+    for index, ids in enumerate(sequences):
+        with watching(twin, [*names, body], partial(record, index)):
+            twin(ids[None], use_cache=False)
+
+    differing, masks = [], forest.branch_mask()
+
+    def correct(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        hidden, expected = _hidden_states(output, len(forest)), [calls.pop(0) for calls in recorded[name]]
+        if hidden is None or any(each is None for each in expected):
+            differing.extend([name] * (name == body))
+            return
+        if not all(agree(hidden[mask], each, 2e-4) for mask, each in zip(masks, expected, strict=True)):
+            differing.append(name)
+        for mask, each in zip(masks, expected, strict=True):
+            hidden[mask] = each
+
+    decoder = patched.get_submodule(body)
+    with watching(patched, [*names, body], correct):
+        run_body(decoder, forest.input_ids, Row(decoder, forest, kernels), torch.float32)
+    return list(dict.fromkeys(differing))
+
+
+def _hidden_states(output: Any, tokens: int) -> Tensor | None:
+    """A module's first output as [tokens, ...], or None if it does not have one entry for each token."""
+    first = output if isinstance(output, Tensor) or output is None else output[0]
+    return first[0] if isinstance(first, Tensor) and first.shape[:2] == (1, tokens) else None

@@ -1,0 +1,220 @@
+"""Choosing a model's path: the fastest of three ways to run it that gives transformers' own results.
+
+| path | for |
+|---|---|
+| `forest` | models whose tokens mix only in attention. A packed row runs in one pass |
+| `mixers` | hybrids. The same, except that each recurrent or convolutional module runs on whole sequences |
+| `stock` | everything else. transformers' own forward runs on one sequence at a time |
+
+The real model has no weights yet, and may be too large for one process. So the probe runs a twin (twin.py). A path is
+taken only if a packed row gives in the twin what each sequence gives alone. Any failure leads to the stock path, and
+only a model that no path could train is refused. Nothing here depends on the name of a model family.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.models.layers import ATTENTION_NAME, prepare_attention
+from libs.models.paths.mixers import route_through_row
+from libs.models.pretrained import first_line
+from libs.models.probe.comparing import TOKENS, agree, modules_that_differ
+from libs.models.probe.head import logit_transform
+from libs.models.probe.matching import masked_attention, match_modules
+from libs.models.probe.skeleton import body_name, build_skeleton, layers_name
+from libs.models.probe.twin import VOCABULARY, build_twin
+
+Path = Literal["forest", "mixers", "stock"]
+
+_NOT_CAUSAL = (
+    "is not causal: a token's output depends on the tokens after it, as in an encoder. Training it to predict the next "
+    "token would teach it to copy. Use a decoder-only model."
+)
+
+
+@dataclass(frozen=True)
+class Findings:
+    stand_ins: dict[str, type[nn.Module]] = field(default_factory=dict)
+    """The stand-in for each module that can be replaced, by the module's name. Children come before their parents."""
+    logit_scale: float = 1.0
+    """The factor by which the model multiplies its head's output."""
+    logit_cap: float | None = None
+    """If set, the scaled logits then go through cap * tanh(logits / cap)."""
+    mixers: tuple[str, ...] = ()
+    """The names of the modules that mix tokens by other means than attention."""
+    limits: dict[str, str] = field(default_factory=dict)
+    """The attention modules that see only a "window" or a "chunk", by name."""
+    attention: str = ATTENTION_NAME
+    """The attention implementation to build the model with."""
+    obstacle: str | None = None
+    """Why the model takes the stock path. None if it does not."""
+
+    @property
+    def path(self) -> Path:
+        return "stock" if self.obstacle else "mixers" if self.mixers else "forest"
+
+    def apply(self, model: Any, kernels: Kernels) -> None:
+        """Change transformers' `model` so that its decoder runs on a packed row. No parameter is renamed."""
+        model.config._attn_implementation = ATTENTION_NAME
+        for name, module in model.named_modules():
+            prepare_attention(module, self.limits.get(name), model.config.get_text_config())
+        for name in self.mixers:
+            route_through_row(model.get_submodule(name))
+        for name, stand_in in self.stand_ins.items():
+            model.set_submodule(name, stand_in(model.get_submodule(name), kernels))
+
+
+def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
+    """Find the fastest right way to train the model of `config`. Raises a `UserError` if there is none."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False), _quietly():
+        torch.default_generator.manual_seed(0)
+        skeleton = _decoder_skeleton(config, trust_remote_code)
+        try:
+            twin = build_twin(skeleton.config, trust_remote_code)
+        except NotImplementedError as error:
+            _refuse_likely_encoder(skeleton.config)
+            return Findings(attention="eager", obstacle=str(error))
+        try:
+            _check_positions(twin, seq_len)
+            findings = _packing(twin, seq_len)
+            scale, cap = logit_transform(skeleton, twin)
+            return replace(findings, logit_scale=scale, logit_cap=cap)
+        except UserError:
+            raise
+        except NotImplementedError as error:
+            obstacle = first_line(error)
+        except Exception as error:  # An unknown architecture can fail in any way.
+            obstacle = f"its layers do not run on a packed row ({first_line(error)})"
+        # Try twice, because rounding can change a router's choice between two nearly equal experts.
+        if not any(_is_causal(twin) for _ in range(2)):
+            raise UserError(f"This {config.model_type} model {_NOT_CAUSAL}")
+        return Findings(attention=_stock_attention(twin, trust_remote_code), obstacle=obstacle)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers' warnings about the twin, such as that it runs without GPU kernels, are not about the real model."""
+    from transformers.utils import logging as their_logging
+
+    level = their_logging.get_verbosity()
+    their_logging.set_verbosity(logging.ERROR)
+    try:
+        yield
+    finally:
+        their_logging.set_verbosity(level)
+        their_logging.warning_once.cache_clear()
+
+
+def _decoder_skeleton(config: Any, trust_remote_code: bool) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    name = f"This {config.model_type} model"
+    if getattr(config, "is_encoder_decoder", False):
+        raise UserError(f"{name} has an encoder and a decoder. Ladle trains decoder-only models.")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
+        config, "auto_map", ()
+    ):
+        raise UserError(f"{name} is not a causal language model in transformers. Use a decoder-only model.")
+    try:
+        return build_skeleton(config, trust_remote_code)
+    except Exception as error:  # A config's values can be wrong in any way.
+        raise UserError(f"{name} cannot be built from its config.json: {first_line(error)}") from None
+
+
+def _refuse_likely_encoder(config: Any) -> None:
+    """Without a twin to run, only the config can tell."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if encoder or not getattr(config, "is_causal", True):
+        raise UserError(f"This {config.model_type} model {_NOT_CAUSAL}")
+
+
+def _packing(twin: Any, seq_len: int) -> Findings:
+    """What it takes to run `twin` on a packed row. Raises `NotImplementedError` if nothing is enough."""
+    kernels, layers = Kernels("torch", torch.device("cpu")), layers_name(twin)
+    if layers is None or not body_name(twin):
+        raise NotImplementedError("it is not a list of blocks followed by a head")
+    blocks = [f"{layers}.{name}" for name, _ in twin.get_submodule(layers).named_children()]
+    parts = [f"{block}.{name}" for block in blocks for name, _ in twin.get_submodule(block).named_children()]
+
+    def differing(findings: Findings, names: list[str]) -> list[str]:
+        patched = copy.deepcopy(twin, {id(parameter): parameter for parameter in twin.parameters()})
+        findings.apply(patched, kernels)
+        found = modules_that_differ(twin, patched, names, kernels)
+        # A second row, because rounding can change a router's choice between two nearly equal experts.
+        again = modules_that_differ(twin, patched, names, kernels) if found else []
+        return [name for name in found if name in again]
+
+    plain = Findings(limits=masked_attention(twin, parts))
+    try:
+        findings = replace(plain, stand_ins=match_modules(twin, seq_len, kernels))
+        if not differing(findings, blocks):
+            return findings
+        mixers = tuple(name for name in differing(plain, parts + blocks) if name in parts)
+    except TypeError as error:
+        if "row" not in str(error):
+            raise
+        raise NotImplementedError("its blocks do not hand keyword arguments down to their attention") from None
+    # A mixer runs transformers' own code, so nothing inside it is replaced.
+    inside = tuple(f"{name}." for name in mixers)
+    stand_ins = {name: kind for name, kind in findings.stand_ins.items() if not f"{name}.".startswith(inside)}
+    findings = replace(findings, stand_ins=stand_ins, mixers=mixers)
+    try:
+        if mixers and not differing(findings, blocks):
+            return findings
+    except Exception:  # What differed was not a mixer, but attention of an unknown kind.
+        pass
+    raise NotImplementedError("its attention or its positions work in a way that a packed row does not reproduce")
+
+
+def _check_positions(twin: Any, seq_len: int) -> None:
+    """Refuse a `seq_len` beyond the model's positions. Rule out packing if RoPE's frequencies change before it."""
+    input_ids, near = torch.randint(VOCABULARY, (1, TOKENS)), torch.arange(TOKENS).clamp(max=seq_len - 1)[None]
+    far = torch.cat([near[:, :-1], torch.tensor([[seq_len - 1]])], dim=1)
+    options = {"attention_mask": torch.ones_like(input_ids), "use_cache": False}
+    config = twin.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    limit = rope.get("original_max_position_embeddings", getattr(config, "max_position_embeddings", None))
+
+    try:
+        # The far one first, so that the twin is left with the frequencies that it started with.
+        late, early = (twin(input_ids, position_ids=ids, **options).logits[:, :-1] for ids in (far, near))
+    except (IndexError, RuntimeError):
+        if limit and seq_len > limit:
+            raise UserError(
+                f"--seq_len {seq_len} is more positions than this model has. Use at most {limit}."
+            ) from None
+        raise
+    if not agree(late, early):
+        raise NotImplementedError(
+            f"it rescales RoPE for sequences of more than {limit} tokens, so one long example would change the others "
+            f"in its row (--seq_len {limit} avoids this)"
+        )
+
+
+def _is_causal(twin: Any) -> bool:
+    first = torch.randint(VOCABULARY, (1, TOKENS))
+    second = torch.cat([first[:, : TOKENS // 2], (first[:, TOKENS // 2 :] + 1) % VOCABULARY], dim=1)
+    logits = [twin(ids, use_cache=False).logits[:, : TOKENS // 2] for ids in (first, second)]
+    return agree(*logits, 1e-3)
+
+
+def _stock_attention(twin: Any, trust_remote_code: bool) -> str:
+    """PyTorch's fused attention if it gives the same logits. Some models leave a feature out when they use it."""
+    input_ids = torch.randint(VOCABULARY, (1, TOKENS))
+    expected = twin(input_ids, use_cache=False).logits
+    try:
+        fused = build_skeleton(twin.config, trust_remote_code, "sdpa").eval()
+        fused.load_state_dict(twin.state_dict(), assign=True)
+        return "sdpa" if agree(fused(input_ids, use_cache=False).logits, expected) else "eager"
+    except Exception:  # This model has no such implementation.
+        return "eager"

@@ -1,0 +1,74 @@
+"""A skeleton is transformers' model for a config, with shapes in place of weights. This file builds and reads one."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from libs.models.layers import ATTENTION_NAME, transformers_attention
+from libs.parallel import meta_parameters
+
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+_LARGE = 2**24
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """`meta_parameters` moves a weight only after it has been made, and one stack of experts can take 30 GB."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES and args:
+            shape = args[0] if isinstance(args[0], tuple | list) else args
+            if math.prod(shape) > _LARGE:
+                kwargs = kwargs | {"device": "meta"}
+        return func(*args, **kwargs)
+
+
+def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager") -> Any:
+    """transformers' model for `config`, with fp32 parameters on the meta device and real buffers."""
+    from transformers import AttentionInterface, AutoModelForCausalLM
+
+    AttentionInterface.register(ATTENTION_NAME, transformers_attention)
+    for mode in (_LargeTensorsOnMeta(), nullcontext()):
+        with meta_parameters(), mode:
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config),
+                dtype=torch.float32,
+                attn_implementation="eager" if attention == ATTENTION_NAME else attention,
+                experts_implementation="eager",
+                trust_remote_code=trust_remote_code,
+            )
+        held = [*model.buffers(), *(value for module in model.modules() for value in vars(module).values())]
+        if not any(isinstance(value, Tensor) and value.is_meta for value in held):
+            break  # Otherwise a large tensor was not a weight, and its values are needed.
+    model.config._attn_implementation = attention
+    return model
+
+
+def layers_name(model: nn.Module) -> str | None:
+    """The name of the list of blocks: of the outermost lists of modules, the one with the most weight tensors."""
+    lists: dict[str, int] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and not name.startswith(tuple(f"{outer}." for outer in lists)):
+            lists[name] = len(list(module.parameters()))
+    # A vision tower's blocks are not the language model's.
+    body = f"{body_name(model)}."
+    return max(lists, key=lambda name: (name.startswith(body), lists[name]), default=None)
+
+
+def body_name(model: Any) -> str:
+    """The name of the decoder without its head: the innermost transformers model that holds the token embedding."""
+    from transformers import PreTrainedModel
+
+    embedding = model.get_input_embeddings()
+    holders = [n for n, m in model.named_modules() if isinstance(m, PreTrainedModel) and embedding in m.modules()]
+    return holders[-1]
+
+
+def name_of(module: nn.Module, model: nn.Module) -> str:
+    return next(name for name, candidate in model.named_modules() if candidate is module)
