@@ -134,16 +134,17 @@ def up_kernel(
 
 
 @triton.jit(do_not_specialize=_COUNTS)
-def scatter_kernel(
-    sorted_ptr, out_ptr,
+def linear_kernel(
+    in_ptr, out_ptr,
     frozen_ptr, trained_ptr, order_ptr, offsets_ptr, first_expert, frozen, experts,
-    WIDTH: tl.constexpr, K: tl.constexpr, TRANSPOSE: tl.constexpr,
+    WIDTH: tl.constexpr, K: tl.constexpr, TRANSPOSE: tl.constexpr, GATHER_TOP_K: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_E: tl.constexpr,
     WIDEN: tl.constexpr,
 ):  # fmt: skip
     """Multiplies sorted rows by their expert's matrix, and stores the results in token order.
 
-    Forward uses it for the output, and backward for the input's gradient.
+    Forward uses it for the output, and backward for the input's gradient. If GATHER_TOP_K is not 0, it goes the other
+    way: it reads tokens, and stores sorted rows.
     """
     across: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
     tile, first_column = tl.program_id(0) // across, tl.program_id(0) % across * BLOCK_N
@@ -152,15 +153,17 @@ def scatter_kernel(
         return
     rows = start + tl.arange(0, BLOCK_M)
     read = tl.minimum(rows, end - 1).to(tl.int64)
+    if GATHER_TOP_K:
+        read = tl.load(order_ptr + read) // GATHER_TOP_K
     columns = first_column + tl.arange(0, BLOCK_N)
     weight = _matrix(frozen_ptr, trained_ptr, expert, frozen, WIDTH * K)
     if TRANSPOSE:
-        total = _product(sorted_ptr + read * K, weight + columns % WIDTH * K, K, 1, BLOCK_K, WIDEN)
+        total = _product(in_ptr + read * K, weight + columns % WIDTH * K, K, 1, BLOCK_K, WIDEN)
     else:
-        total = _product(sorted_ptr + read * K, weight + columns % WIDTH, K, WIDTH, BLOCK_K, WIDEN)
-    pairs = tl.load(order_ptr + read)
+        total = _product(in_ptr + read * K, weight + columns % WIDTH, K, WIDTH, BLOCK_K, WIDEN)
+    written = rows.to(tl.int64) if GATHER_TOP_K else tl.load(order_ptr + read)
     inside = (rows < end)[:, None] & (columns < WIDTH)[None, :]
-    tl.store(out_ptr + pairs[:, None] * WIDTH + columns[None, :], total.to(out_ptr.dtype.element_ty), mask=inside)
+    tl.store(out_ptr + written[:, None] * WIDTH + columns[None, :], total.to(out_ptr.dtype.element_ty), mask=inside)
 
 
 @triton.jit

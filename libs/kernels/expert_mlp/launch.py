@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from libs.kernels.expert_mlp.kernel import down_backward_kernel, scatter_kernel, up_kernel, weight_gradient_kernel
+from libs.kernels.expert_mlp.kernel import down_backward_kernel, linear_kernel, up_kernel, weight_gradient_kernel
 from libs.kernels.launch import launch, power_of_two
 
 
@@ -70,22 +70,20 @@ class Groups(NamedTuple):
             BLOCK_E=max(_MOST_EXPERTS, power_of_two(experts)), WIDEN=self.order.is_cpu, **tile._asdict(), **constants,
         )  # fmt: skip
 
-    def scatter(self, tile: Tile, rows: Tensor, weights: list[Tensor], top_k: int, transpose: bool) -> Tensor:
-        """[tokens, width]: each sorted row times its expert's matrix, summed over a token's experts."""
+    def linear(
+        self, tile: Tile, x: Tensor, weights: list[Tensor], top_k: int, transpose: bool, gather: bool = False
+    ) -> Tensor:
+        """Each sorted row of `x` times its expert's matrix, summed over a token's experts: [tokens, width].
+
+        With `gather`, `x` holds tokens and the result holds sorted rows: [rows, width].
+        """
         width = weights[0].shape[1 if transpose else 2]
-        out = rows.new_empty(len(rows), width)
+        out = x.new_empty(len(self.order), width)
         self.run(
-            scatter_kernel,
-            tile,
-            width,
-            rows,
-            out,
-            *weights,
-            WIDTH=width,
-            K=rows.shape[1],
-            TRANSPOSE=transpose,
-        )
-        return out if top_k == 1 else out.view(-1, top_k, width).sum(1, dtype=out.dtype)
+            linear_kernel, tile, width, x, out, *weights,
+            WIDTH=width, K=x.shape[1], TRANSPOSE=transpose, GATHER_TOP_K=top_k if gather else 0,
+        )  # fmt: skip
+        return out if gather or top_k == 1 else out.view(-1, top_k, width).sum(1, dtype=out.dtype)
 
     def weight_gradient(self, tile: Tile, left: Tensor, right: Tensor, top_k: int, gather_left: bool) -> Tensor:
         trained, m, n = len(self.offsets) - 1 - self.frozen, left.shape[1], right.shape[1]
@@ -109,7 +107,7 @@ def forward(
         up_kernel, tiles.up, 2 * inner, hidden, routing, gate_up, activation, *gate_ups,
         WIDTH=width, INNER=inner, TOP_K=top_k, KEEP=keep,
     )  # fmt: skip
-    return groups.scatter(tiles.down, activation, downs, top_k, transpose=True), gate_up
+    return groups.linear(tiles.down, activation, downs, top_k, transpose=True), gate_up
 
 
 def backward(
@@ -133,7 +131,7 @@ def backward(
         WIDTH=width, INNER=inner, TOP_K=top_k,
     )  # fmt: skip
     if inputs:
-        grad_hidden = groups.scatter(tiles.up_backward, grad_gate_up, gate_ups, top_k, transpose=False)
+        grad_hidden = groups.linear(tiles.up_backward, grad_gate_up, gate_ups, top_k, transpose=False)
         grad_routing = partial.sum(2).to(routing.dtype)
     else:
         grad_hidden, grad_routing = hidden.new_empty(0), routing.new_empty(0)

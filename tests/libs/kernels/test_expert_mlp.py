@@ -40,7 +40,8 @@ def sample(tokens=37, width=40, inner=24, frozen=3, trained=2, top_k=2, dtype=to
 
 def results(function, inputs, grad, **options):
     out = function(**inputs, **options)
-    leaves = [t for t in (inputs["hidden"], inputs["routing_weights"], *inputs["trained"]) if t.requires_grad]
+    tensors = [inputs[name] for name in ("hidden", "routing_weights", "gate_up", "down")] + inputs["trained"]
+    leaves = [tensor for tensor in tensors if tensor.requires_grad]
     return [out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))]
 
 
@@ -84,7 +85,7 @@ def test_output_and_gradients_equal_the_float64_reference(sizes, use_triton):
 @pytest.mark.parametrize("sizes", [{}, {"tokens": 150}, {"tokens": 3}, {"frozen": 0, "trained": 7}], ids=str)
 @pytest.mark.parametrize("lowest", [False, True])
 def test_rows_rounded_up_for_onednn_change_no_result(sizes, lowest, monkeypatch):
-    monkeypatch.setattr("libs.kernels.expert_mlp.op.uses_onednn", lambda _: True)
+    monkeypatch.setattr("libs.kernels.expert_mlp.loops.uses_onednn", lambda _: True)
     inputs = sample(**sizes)
     inputs["hidden"].requires_grad_(not lowest)
     inputs["routing_weights"].requires_grad_(not lowest)
@@ -169,11 +170,25 @@ def test_builds_at_real_sizes_use_tensor_cores_and_spill_nothing(capability, mon
         assert capability == 90 or kernel.shared_bytes <= 99 * 1024, kernel.name
 
 
-def test_stacked_experts_that_ask_for_a_gradient_are_refused():
-    inputs = sample()
-    inputs["down"].requires_grad_()
-    with pytest.raises(ValueError, match="frozen"):
-        expert_mlp(**inputs, use_triton=False)
+def with_trained_stacks(inputs, names=("gate_up", "down")):
+    return inputs | {name: inputs[name].float().requires_grad_() for name in names}
+
+
+@PATHS
+@pytest.mark.parametrize("sizes", [{}, {"tokens": 1}, {"tokens": 9, "dtype": torch.bfloat16}, {"trained": 1}], ids=str)
+def test_stacked_experts_get_the_reference_gradient(sizes, use_triton):
+    assert_matches_reference(with_trained_stacks(sample(**{"trained": 0} | sizes)), use_triton)
+
+
+def test_one_stack_can_train_alone_in_a_compiled_graph():
+    compiled = torch.compile(expert_mlp, fullgraph=True, backend="aot_eager")
+    assert_matches_reference(with_trained_stacks(sample(trained=0), ["down"]), False, function=compiled)
+
+
+@pytest.mark.gpu
+def test_stacked_experts_train_on_a_gpu():
+    inputs = sample(2048, 1024, 512, frozen=32, trained=0, top_k=8, dtype=torch.bfloat16)
+    assert_matches_reference(with_trained_stacks(inputs), use_triton=True)
 
 
 @pytest.mark.gpu
