@@ -1,0 +1,177 @@
+"""A rank's memory: the bytes of the tensors that are alive at its peak, on its device and on the host."""
+
+import torch
+
+from libs.kernels.cross_entropy.op import _chunk_rows
+from libs.training.planning.job import Job, Share
+from libs.training.planning.machines import GIB
+from libs.training.planning.shapes import FP32, Block, Weights
+
+Parts = dict[str, float]
+
+RESERVED = 1.0 * GIB
+"""What a process needs besides tensors: on a GPU, CUDA's context and NCCL's buffers; on a CPU, Python and torch."""
+SLACK = 0.08
+"""The share that the allocator holds beyond what is in use."""
+
+# For each trained element. Muon leaves the tables to AdamW.
+_STATE_BYTES = {"adamw": 8, "muon": 4, "adafactor": 0}
+# On a CPU, attention over short packed examples keeps its probabilities, for up to this many keys a query.
+_KEPT_KEYS = 320
+
+
+def needed(job: Job) -> float:
+    """The bytes that the job needs of one device. Ranks on a CPU share the machine's memory, with the host's parts."""
+    if job.device.is_gpu:
+        return peak(job) * (1 + SLACK) + RESERVED
+    return job.ranks_per_node * ((peak(job) + sum(host_memory(job).values())) * (1 + SLACK) + RESERVED)
+
+
+def fits(job: Job) -> bool | None:
+    """None if the device's size is not known."""
+    return None if job.device.memory_gib is None else needed(job) <= job.device.memory_gib * GIB
+
+
+def peak(job: Job) -> float:
+    return max(sum(device_memory(job, rank).values()) for rank in range(job.pp))
+
+
+def device_memory(job: Job, pp_rank: int) -> Parts:
+    share = job.shares[pp_rank]
+    parts = {name: size * (not _on_host(job, name)) for name, size in _state(job, share).items()}
+    if copies := getattr(job.settings, "frozen_copies", 0):
+        parts["weights"] += copies * job.shapes.weights.total * job.item
+    activations, lasting = _activations(job, pp_rank), _communication_buffers(job, share)
+    during_passes = parts | {"activations": activations, "buffers": lasting + _largest_temporary(job, share)}
+    if job.micro_batches == 1 and job.sharding != "zero1" and not _uses_ddp(job):
+        during_passes["gradients"] = 0  # With nothing to accumulate, they appear only as the activations are freed.
+    at_the_end = parts | {"activations": 0.0, "buffers": _temporary_at_the_end(job, share, lasting)}
+    return max(during_passes, at_the_end, key=lambda moment: sum(moment.values()))
+
+
+def host_memory(job: Job) -> Parts:
+    """The host memory of the rank that needs most."""
+    share = max(job.shares, key=lambda share: share.held.total)
+    state = _state(job, share)
+    parts = {name: size for name, size in state.items() if size and _on_host(job, name)}
+    # A save copies the state to the host and writes it in the background. Ranks with the same state split that work.
+    saved = (FP32 + _STATE_BYTES[job.settings.optimizer]) * share.held.trained / job.replicas
+    if job.sharding in ("zero1", "zero2"):
+        saved += job.item * share.held.trained
+    return parts | {"saving and loading": max(saved, FP32 * job.shapes.largest_weight)}
+
+
+def in_flight(job: Job, pp_rank: int) -> list[int]:
+    """For each of the rank's stages, how many micro-batches are waiting for their backward pass at the peak."""
+    count, chunks, later_ranks = job.micro_batches, len(job.stages) // job.pp, job.pp - 1 - pp_rank
+    if chunks == 1:
+        return [count if job.pp_engine == "afab" and job.pp > 1 else min(count, later_ranks + 1)]
+    # The interleaved schedule runs a round of micro-batches through one stage, then through the next.
+    per_round = job.slots // max(1, job.slots // job.pp)
+    passes = min((chunks - 1) * per_round + 2 * later_ranks + 1, chunks * job.slots)
+    return [min(count, sum(i // per_round % chunks == chunk for i in range(passes))) for chunk in range(chunks)]
+
+
+def _state(job: Job, share: Share) -> Parts:
+    """What lasts from step to step, wherever it is kept."""
+    trained, frozen, optimizer = share.held.trained, share.held.frozen, job.settings.optimizer
+    moments = _STATE_BYTES[optimizer] * trained + FP32 * share.outside.trained * (optimizer == "muon")
+    if not job.sharding.startswith("zero"):
+        weights, gradients = (FP32 * trained + job.item * frozen) / job.shards, FP32 * trained / job.shards
+        return {"weights": weights, "gradients": gradients, "optimizer": moments / job.shards}
+    # ZeRO computes with weights in the compute type, and its optimizer has a shard of an fp32 copy.
+    return {
+        "weights": job.item * share.held.total / (job.shards if job.sharding == "zero3" else 1),
+        "gradients": trained * (job.item if job.sharding == "zero1" else FP32 / job.shards),
+        "optimizer": (moments + FP32 * trained) / job.shards,
+    }
+
+
+def _on_host(job: Job, part: str) -> bool:
+    if part == "weights":
+        return job.offloads_weights
+    return job.offloads_optimizer and not (part == "gradients" and job.sharding == "zero1")
+
+
+def _uses_ddp(job: Job) -> bool:
+    return job.sharding == "replicate" and job.replicas > 1 and job.tp == job.pp == 1 and not _sums_by_itself(job)
+
+
+def _sums_by_itself(job: Job) -> bool:
+    """A recipe with expert parallelism sums its gradients after the last pass, without DDP."""
+    return job.ep > 1 or (hasattr(job.settings, "ep_size") and not hasattr(job.settings, "fsdp"))
+
+
+def _kept(job: Job, block: Block) -> float:
+    """What one pass through `block` keeps for backward."""
+    per_token = block.kept / job.tp + block.kept_inputs + block.kept_adapter_inputs * job.autocasts
+    if job.ep > 1:  # The rows that arrive for this rank's experts, and those that come back.
+        per_token += 2 * block.top_k * job.shapes.width * job.item
+    if block.attention_width and not job.device.is_gpu and job.item == FP32 and hasattr(job.settings, "share_prefixes"):
+        per_token += job.shapes.heads * min(job.settings.seq_len / 2, _KEPT_KEYS) * FP32
+    return job.tokens * per_token + _casts(job, job.on_rank(block))
+
+
+def _casts(job: Job, weights: Weights) -> float:
+    return weights.trained * job.item * job.autocasts
+
+
+def _activations(job: Job, pp_rank: int) -> float:
+    shapes, share, waiting = job.shapes, job.shares[pp_rank], in_flight(job, pp_rank)
+    # Backward stops at the lowest weight that trains, so the blocks below that keep nothing.
+    trains = [shapes.embedding.trained + shapes.others.trained, *((b.dense + b.routed).trained for b in shapes.blocks)]
+    lowest = next((index - 1 for index, count in enumerate(trains) if count), 0)
+    total, between_blocks = 0.0, job.hidden_bytes / job.tp
+    for passes, stage in zip(waiting, share.stages, strict=True):
+        for block in shapes.blocks[max(stage.layers.start, lowest) : stage.layers.stop]:
+            total += passes * (between_blocks if job.settings.activation_checkpointing else _kept(job, block))
+    if share.last:  # The fused loss works out its gradients in the forward pass, and keeps them in fp32.
+        total += waiting[-1] * (between_blocks + FP32 * (job.hidden_bytes / job.item + shapes.head.trained / job.tp))
+    return total
+
+
+def _largest_temporary(job: Job, share: Share) -> float:
+    """What the one block or table that is being computed needs for a moment."""
+    shapes, recomputed = job.shapes, job.settings.activation_checkpointing
+    sizes = [_kept(job, block) * recomputed + job.tokens * block.working / job.tp for block in share.blocks]
+    if share.first and job.pp > 1:
+        sizes.append(FP32 * shapes.embedding.trained / job.tp)
+    if share.last:
+        columns = -(-shapes.vocabulary // job.tp)
+        hidden = torch.empty(job.tokens, 0, device="meta" if job.device.is_gpu else "cpu")
+        logits = _chunk_rows(hidden, 2**15 if job.tp > 1 else columns, None) * columns * job.item
+        if not shapes.fused_loss:  # Their log-softmax, its gradient and theirs, all in fp32.
+            logits = 3 * FP32 * job.tokens * columns
+        # Autocast holds its copies of the weights until the forward pass ends, even those of recomputed blocks.
+        cast = share.held if recomputed else shapes.head * (1 / job.tp)
+        sizes.append(logits + job.hidden_bytes + _casts(job, cast))
+    return max(sizes, default=0)
+
+
+def _communication_buffers(job: Job, share: Share) -> float:
+    item, held = job.item, share.held
+    block = max(map(job.on_rank, share.blocks), key=lambda weights: weights.total, default=Weights())
+    # torch keeps a buffer for every message that a rank of a pipeline receives in a step.
+    total = job.slots * (2 * len(share.stages) - share.first - share.last) * job.hidden_bytes / job.tp
+    if job.sharding == "replicate":  # DDP's buckets, beside the gradients that accumulate.
+        return total + FP32 * held.trained * (_uses_ddp(job) and job.micro_batches > 1)
+    if job.sharding.startswith("zero"):
+        return total + (share.outside.total + 2 * block.total) * item * (job.sharding == "zero3")
+    if job.pp > 1:  # Unsharded weights and gradients are kept for the whole step.
+        return total + held.total * item + held.trained * FP32
+    if job.sharding in ("shard_grad_op", "no_shard"):
+        return total + held.total * item + block.trained * (item + FP32)
+    # The gathered tables, and two gathered blocks with their communication buffers.
+    return total + (share.outside.total + 2 * block.total) * item + block.trained * (item + FP32)
+
+
+def _temporary_at_the_end(job: Job, share: Share, lasting: float) -> float:
+    """After the activations are gone: reducing the tables' gradients, and then the optimizer's step."""
+    reduced = share.outside.trained * (job.item + FP32) * (job.sharding != "replicate")
+    backward = lasting + max(reduced, FP32 * job.shapes.embedding.trained * share.first / job.tp)
+    if job.sharding.startswith("zero"):  # It makes a flat fp32 copy of its shard of the gradient.
+        return max(backward, FP32 * share.held.trained / job.shards * (not job.offloads_optimizer))
+    if job.settings.optimizer == "adafactor":  # Its update is as large as the weights that it works on at once.
+        all_at_once = job.shards == job.tp == 1 and not job.settings.adafactor_low_memory
+        return max(backward, FP32 * (share.held.trained if all_at_once else 3 * job.shapes.largest_weight))
+    return backward

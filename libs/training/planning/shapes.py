@@ -1,0 +1,224 @@
+"""What the planner needs to know of a model: how many weights each block has, and what it keeps for backward.
+
+All of it is read from the model's structure, so the model can be on the meta device, and its family does not matter.
+A "table" is the embedding matrix or the output head's matrix. A "sublayer" is a child of a block, such as its MLP.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+FP32 = 4
+
+_ATTENTION = re.compile(r"(?<!linear_)(attn|attention)$")
+_KEYS_AND_VALUES = re.compile(r"\b[kv]_proj\.")
+_TRACED_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Numbers of elements."""
+
+    trained: float = 0
+    frozen: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.trained + self.frozen
+
+    def __add__(self, other: "Weights") -> "Weights":
+        return Weights(self.trained + other.trained, self.frozen + other.frozen)
+
+    def __mul__(self, factor: float) -> "Weights":
+        return Weights(self.trained * factor, self.frozen * factor)
+
+
+@dataclass
+class Block:
+    """One transformer block. What it keeps for the backward pass is in bytes for each token."""
+
+    dense: Weights = Weights()
+    routed: Weights = Weights()
+    """The weights of the routed experts, of which a token visits `top_k` out of `experts`."""
+    experts: int = 1
+    top_k: int = 0
+    vectors: int = 0
+    """The elements of norms and biases, which tensor parallelism does not split."""
+    kv_weights: int = 0
+    kv_width: int = 0
+    attention_width: int = 0
+    kept: float = 0
+    """The activations that tensor parallelism splits."""
+    kept_inputs: float = 0
+    """The sublayers' inputs, which every tensor-parallel rank keeps whole."""
+    kept_adapter_inputs: float = 0
+    """Under autocast, each fp32 LoRA adapter keeps a 16-bit copy of its input."""
+    working: float = 0
+    """What the backward pass of the widest sublayer needs for a moment."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    blocks: list[Block]
+    width: int
+    vocabulary: int
+    embedding: Weights
+    head: Weights
+    tied: bool
+    fused_loss: bool
+    """False if the head has a bias or an adapter, so that all the logits are held at once."""
+    others: Weights
+    """Everything else outside the blocks: the last norm, learned positions, and adapters on the tables."""
+    largest_weight: int
+    heads: int
+    kv_heads: int
+
+    @property
+    def weights(self) -> Weights:
+        outside = self.embedding + self.others + self.head * (not self.tied)
+        return sum((block.dense + block.routed for block in self.blocks), outside)
+
+    @classmethod
+    def of(cls, model: Any, dtype: torch.dtype, lora_rank: int = 0) -> Self:
+        """With a `lora_rank`, the shapes that `model` would have if it were frozen and its blocks had adapters."""
+        lists = (module for module in model.modules() if isinstance(module, nn.ModuleList | nn.ModuleDict))
+        blocks = list(getattr(model, "blocks", None) or max(lists, key=len, default=nn.ModuleList()).children())
+        inside = {id(parameter) for block in blocks for parameter in block.parameters()}
+        outside = {name: p for name, p in model.named_parameters() if id(p) not in inside}
+        tables = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and id(m.weight) not in inside]
+        embedding = tables[0] if tables else max(model.parameters(), key=_size)
+        head = next((p for p in outside.values() if p is not embedding and _shape(p) == _shape(embedding)), embedding)
+        vocabulary, width = _shape(embedding)[0], _shape(embedding)[-1]
+        config = getattr(model, "config", None)
+        heads = getattr(config, "num_attention_heads", None) or 1
+        reader = _Reader(width, dtype, lora_rank, getattr(config, "num_experts_per_tok", None) or 1)
+        return cls(
+            [reader.block(block) for block in blocks],
+            width,
+            vocabulary,
+            reader.weights(embedding),
+            reader.weights(head),
+            tied=head is embedding,
+            fused_loss=not any(re.search(r"head\..*(bias|lora_)", name) for name in outside),
+            others=reader.weights(*(p for p in outside.values() if p is not embedding and p is not head)),
+            largest_weight=max(map(_size, model.parameters())),
+            heads=heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+        )
+
+
+class _Reader:
+    def __init__(self, width: int, dtype: torch.dtype, lora_rank: int, top_k: int) -> None:
+        self.width, self.dtype, self.item, self.lora_rank, self.top_k = width, dtype, dtype.itemsize, lora_rank, top_k
+        self._traces: dict[Any, tuple[float, float] | None] = {}
+
+    def weights(self, *parameters: Tensor) -> Weights:
+        trained = sum(_size(p) for p in parameters if p.requires_grad and not self.lora_rank)
+        return Weights(trained, sum(map(_size, parameters)) - trained)
+
+    def block(self, module: nn.Module) -> Block:
+        block, routed = Block(), set()
+        for name, child in module.named_modules():
+            if name.rpartition(".")[2] == "experts":
+                routed |= set(map(id, child.parameters()))
+                self._add_experts(block, child, module)
+        dense = [parameter for parameter in module.parameters() if id(parameter) not in routed]
+        block.dense += self.weights(*dense)
+        block.vectors = sum(_size(parameter) for parameter in dense if len(_shape(parameter)) < 2)
+        for name, child in module.named_children():
+            parameters = {name: p for name, p in child.named_parameters() if id(p) not in routed}
+            if parameters:
+                has_experts = len(parameters) < len(list(child.parameters()))
+                self._add_sublayer(block, child, parameters, bool(_ATTENTION.search(name)), has_experts)
+        return block
+
+    def _add_experts(self, block: Block, experts: Any, parent: nn.Module) -> None:
+        stacks = [_shape(p) for name, p in experts.named_parameters() if len(_shape(p)) == 3 and "lora" not in name]
+        count = getattr(experts, "count", None) or (stacks[0][0] if stacks else len(list(experts.children())))
+        block.experts = max(1, count)
+        block.top_k = next((m.top_k for m in parent.modules() if hasattr(m, "top_k")), self.top_k)
+        # A model that is already spread over ranks has only this rank's experts.
+        block.routed = self.weights(*experts.parameters()) * (block.experts / getattr(experts, "per_rank", count or 1))
+        inner = block.routed.total / (3 * block.experts * self.width)
+        block.routed += Weights(self.lora_rank * 3 * (self.width + inner) * block.experts)
+        # The router's fp32 input and scores, and the gate and up projections of each expert that a token visits.
+        block.kept += FP32 * (self.width + block.experts) + self.item * 2 * block.top_k * inner
+        block.working = max(block.working, self.item * block.top_k * (self.width + 3 * inner))
+
+    def _add_sublayer(
+        self, block: Block, module: nn.Module, parameters: dict[str, Tensor], is_attention: bool, has_experts: bool
+    ) -> None:
+        width, item = self.width, self.item
+        matrices = {name: _shape(p) for name, p in parameters.items() if len(_shape(p)) == 2 and "lora_" not in name}
+        adapters = [_shape(p) for name, p in parameters.items() if "lora_A" in name]
+        if self.lora_rank:
+            adapters = [(self.lora_rank, shape[1]) for shape in matrices.values()]
+            block.dense += Weights(self.lora_rank * sum(map(sum, matrices.values())))
+        trains = bool(adapters) or self.weights(*parameters.values()).trained > 0
+
+        # Each matrix has the residual stream on one side, and its other side is kept. A frozen MLP does not keep the
+        # input of its last matrix, while attention always keeps its output.
+        inner = [sum(shape) - width * (width in shape) for shape in matrices.values()]
+        last_inputs = sum(columns for rows, columns in matrices.values() if rows == width != columns)
+        kept = sum(inner) - last_inputs * (not trains and not is_attention)
+        inputs = width * (trains or has_experts) if matrices else 0
+        if is_attention and matrices:
+            block.attention_width = last_inputs or width
+            block.kv_weights = sum(math.prod(s) for name, s in matrices.items() if _KEYS_AND_VALUES.search(name))
+            block.kv_width = block.kv_weights // (2 * width) or block.attention_width
+            if any("norm" in name for name in parameters):
+                kept += block.attention_width + block.kv_width
+        kept += sum(shape[0] for shape in adapters) if matrices else width  # A norm keeps its input.
+        if adapters:
+            block.kept_adapter_inputs += item * (sum(shape[-1] for shape in adapters) - inputs)
+            block.kept_adapter_inputs -= item * last_inputs * (not is_attention)
+
+        kept_bytes, working = item * kept, 2.0 * item * max(inner, default=width)
+        is_stock = type(module).__module__.startswith("transformers")
+        if is_stock and not (is_attention or has_experts) and (traced := self._trace(module)):
+            kept_bytes, working = max(kept_bytes, traced[0] - item * inputs), max(working, 2 * traced[1])
+        block.kept += kept_bytes
+        block.kept_inputs += item * inputs
+        block.working = max(block.working, working)
+
+    def _trace(self, module: nn.Module) -> tuple[float, float] | None:
+        """The bytes that `module` saves for each token, in all and in its largest tensor, from a run without data.
+
+        Ladle's own layers keep what their widths say. One of transformers', such as a state-space layer, can keep many
+        times more. Returns None if the module cannot run on the meta device.
+        """
+        parameters = dict(module.named_parameters())
+        key = (type(module), *((p.shape, p.requires_grad) for p in parameters.values()))
+        if key in self._traces or not all(parameter.is_meta for parameter in parameters.values()):
+            return self._traces.get(key)
+        state = {name: buffer.to("meta") for name, buffer in module.named_buffers()}
+        for name, parameter in parameters.items():
+            trains = parameter.requires_grad and not self.lora_rank
+            state[name] = torch.empty(parameter.shape, dtype=self.dtype, device="meta", requires_grad=trains)
+        weights, saved = {tensor.untyped_storage() for tensor in state.values()}, set()
+
+        def note(tensor: Tensor) -> Tensor:
+            saved.add(tensor.untyped_storage())
+            return tensor
+
+        hidden = torch.empty(1, _TRACED_TOKENS, self.width, dtype=self.dtype, device="meta", requires_grad=True)
+        try:
+            with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                torch.func.functional_call(module, state, (hidden,))
+            sizes = [storage.nbytes() / _TRACED_TOKENS for storage in saved - weights]
+            self._traces[key] = sum(sizes), max(sizes, default=0)
+        except Exception:  # It needs more arguments, real values, or a kernel that only runs on a GPU.
+            self._traces[key] = None
+        return self._traces[key]
+
+
+def _shape(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 empties a parameter.
+
+
+def _size(parameter: Tensor) -> int:
+    return math.prod(_shape(parameter))

@@ -1,0 +1,109 @@
+"""What a rank sends in one optimizer step, and how long the step takes. Collectives are counted as rings."""
+
+from libs.kernels import training_flops
+from libs.training.planning.job import Job, Share
+from libs.training.planning.shapes import FP32, Weights
+
+EFFICIENCY = 0.4
+"""The share of a GPU's peak rate that training reaches."""
+NETWORK_GB_S = 25
+"""For each GPU, between nodes: one link of 200 Gbit/s."""
+HOST_GB_S = 12
+"""Between a GPU and its host."""
+_HOST_UPDATES_PER_S = 5e8
+
+
+def bytes_sent(job: Job, passes: int) -> dict[str, float]:
+    """By the busiest rank on each axis, in a step of `passes` micro-batches. The reduction over dp and cp is dp's."""
+    by_rank = [_bytes_sent(job, share, passes) for share in job.shares]
+    return {axis: max(sent[axis] for sent in by_rank) for axis in by_rank[0]}
+
+
+def bubble(job: Job) -> float:
+    """The share of a step that a rank spends waiting for the pipeline to fill and drain, if stages are equal."""
+    chunks, count = len(job.stages) // job.pp, job.micro_batches
+    # With fewer micro-batches than ranks, each of a rank's stages waits for the whole round trip.
+    return 1 - chunks * count / (chunks * max(count, job.pp) + min(count, job.pp) - 1)
+
+
+def step_seconds(job: Job, tokens: int, length: float, passes: int) -> tuple[float, float] | None:
+    """The time to compute a step of `tokens` in sequences of `length`, and the time to move its data.
+
+    None if the device's speed is not known.
+    """
+    tflops = job.device.fp32_tflops if job.item == FP32 else job.device.tflops
+    if tflops is None:
+        return None
+    computing = tokens * _flops_per_token(job, length) / (job.ranks * tflops * 1e12 * EFFICIENCY) / (1 - bubble(job))
+
+    # An axis whose groups fit in a node uses the fast links. Ranks are numbered by tp, then cp, pp and dp.
+    spans = {"tp": job.tp, "cp": job.tp * job.cp, "pp": job.ranks // job.dp, "dp": job.ranks}
+    spans["ep"] = job.ep * spans["pp"]
+    link, sent = job.device.link_gb_s, bytes_sent(job, passes)
+    rates = {axis: link if span <= job.ranks_per_node else min(link, NETWORK_GB_S) for axis, span in spans.items()}
+    # A ring crosses the network once for each node, and the node's GPUs share that crossing among their links.
+    rates["dp"] = min(link, rates["dp"] * max(1, job.ranks_per_node // spans["pp"]))
+    moving = sum(count / (1e9 * rates.get(axis, HOST_GB_S)) for axis, count in sent.items())
+    if job.offloads_optimizer:
+        computing += max(share.held.trained for share in job.shares) / job.shards / _HOST_UPDATES_PER_S
+    return computing, moving
+
+
+def _flops_per_token(job: Job, length: float) -> float:
+    blocks, head = job.shapes.blocks, job.shapes.head
+    visited = sum((block.dense + block.routed * (block.top_k / block.experts) for block in blocks), Weights())
+    width = sum(block.attention_width for block in blocks)
+    total = visited + head
+    flops = training_flops(total.trained, total.frozen, attention_width=width, seq_len=round(length))
+    forward = 2 * visited.total + 2 * width * length
+    copies = getattr(job.settings, "frozen_copies", 0)
+    return flops + forward * job.settings.activation_checkpointing + (forward + 2 * head.total) * copies
+
+
+def _bytes_sent(job: Job, share: Share, passes: int) -> dict[str, float]:
+    item, again, layers = job.item, job.settings.activation_checkpointing, len(share.blocks)
+
+    # Two all-gathers and two reduce-scatters in each pass over a block. Recomputing stops before the last.
+    collectives = layers * (8 + 3 * again) + 2 * share.last + 2 * share.first * FP32 / item
+    replicated = sum(map(job.unsplit, share.blocks)) * FP32 / job.shards
+    tp = (passes * collectives * job.hidden_bytes + 2 * replicated) * (1 - 1 / job.tp)
+
+    # Keys and values travel round the ring in each pass. In backward their gradients do too, in fp32.
+    own_heads = -(-job.shapes.kv_heads // job.tp) / job.shapes.kv_heads
+    keys_and_values = 2 * job.tokens * sum(block.kv_width for block in share.blocks) * own_heads
+    cp = passes * keys_and_values * ((2 + again) * (job.cp - 1) * item + job.cp * FP32) * (job.cp > 1)
+
+    pp = job.slots * (2 * len(share.stages) - share.first - share.last) * job.hidden_bytes / job.tp
+    if job.shapes.tied and share.first != share.last:
+        pp += job.shapes.head.trained / job.tp * FP32 / job.shards
+
+    sent = {"dp": _data_parallel_bytes(job, share, passes), "pp": pp, "cp": cp, "tp": tp}
+    if job.ep > 1:  # Each token goes to its experts and comes back, in forward and in backward.
+        visits = sum(block.top_k for block in share.blocks)
+        sent["ep"] = passes * visits * (4 + 2 * again) * job.hidden_bytes / job.tp * (1 - 1 / job.ep)
+    if job.offloads_optimizer or job.offloads_weights:
+        weights = _gathered(job, share, passes) if job.offloads_weights else share.held.trained
+        sent["host"] = (weights * item + passes * share.held.trained * FP32 * job.offloads_optimizer) / job.shards
+    return sent
+
+
+def _gathered(job: Job, share: Share, passes: int) -> float:
+    """The elements of weights that are all-gathered in a step."""
+    if job.sharding in ("zero1", "zero2"):
+        return share.held.trained
+    if job.pp > 1 or job.sharding in ("shard_grad_op", "no_shard"):
+        return share.held.total
+    # Each micro-batch gathers a block twice. FSDP2 keeps the tables from forward to backward.
+    return passes * (2 * share.held.total - share.outside.total * (job.sharding != "zero3"))
+
+
+def _data_parallel_bytes(job: Job, share: Share, passes: int) -> float:
+    gradients = FP32 * share.held.trained
+    if job.sharding == "replicate":  # One all-reduce. An expert's gradient goes only to the ranks with that expert.
+        experts = FP32 * sum(block.routed.trained for block in share.blocks) / job.ep / job.tp
+        return 2 * (gradients - experts) * (1 - 1 / job.replicas) + 2 * experts * (1 - job.ep / job.replicas)
+    scatters = 1 if job.pp > 1 or job.sharding == "zero1" else passes
+    if job.sharding in ("zero1", "zero2"):
+        scatters *= 2  # DeepSpeed all-reduces each bucket.
+    among_shards = (_gathered(job, share, passes) * job.item + scatters * gradients) * (1 - 1 / job.shards)
+    return among_shards + 2 * gradients / job.shards * (1 - job.shards / job.replicas)
