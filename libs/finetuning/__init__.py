@@ -4,6 +4,7 @@ from libs.finetuning.engine import build_engine
 from libs.finetuning.evaluation import preview, reload_split
 from libs.finetuning.export import ExportFlags, run_export
 from libs.finetuning.frozen import load_frozen
+from libs.finetuning.plan import plan_finetuning
 from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource
@@ -17,6 +18,7 @@ __all__ = [
     "build_engine",
     "load_frozen",
     "max_positions",
+    "plan_finetuning",
     "preview",
     "reload_split",
     "run_chat",

@@ -12,6 +12,7 @@ from libs.training.flags.settings import ComputeType, ExportType, KernelChoice, 
 from libs.training.held_out import held_out_batches, require_training_data
 from libs.training.loss import Loss, Term, model_loss, per_example, per_token
 from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
+from libs.training.planning.dry_run import print_plan
 from libs.training.run.file import read_run_file
 from libs.training.run.folder import new_folder
 from libs.training.run.metrics import perplexity
@@ -55,6 +56,7 @@ __all__ = [
     "per_example",
     "per_token",
     "perplexity",
+    "print_plan",
     "read_run_file",
     "require_training_data",
     "verify_model",

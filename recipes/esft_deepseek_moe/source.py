@@ -16,14 +16,14 @@ from toy import DEFAULT_STEPS, toy_folder
 logger = logging.getLogger(__name__)
 
 
-def open_base(path: str | None, mesh: Mesh, toy_steps: int = DEFAULT_STEPS) -> Pretrained:
+def open_base(path: str | None, mesh: Mesh, toy_steps: int = DEFAULT_STEPS, weights: bool = True) -> Pretrained:
     """The model at `path`, or the toy model if that is None."""
     with mesh.main_first():  # Rank 0 downloads or pretrains the model, and the others then find it in the cache.
         if path is None:
             logger.info("The base model is a toy, which shows the pipeline only. Give a real one as --base_model_path.")
             torch.set_num_threads(1)  # The toy is so small that threads would mostly wait for each other.
         try:
-            return Pretrained(path or toy_folder(toy_steps))
+            return Pretrained(path or toy_folder(toy_steps), weights=weights)
         except UserError as error:
             if "--trust_remote_code" not in str(error):
                 raise

@@ -20,7 +20,6 @@ from libs.models import (
     AdapterOrigin,
     ExpertAdapter,
     ExpertConfig,
-    ExpertScores,
     MoeLM,
     Pretrained,
     balance_loss,
@@ -30,6 +29,7 @@ from libs.models import (
 )
 from libs.parallel import ExpertParallel, Mesh, optimize_blocks
 from libs.training import Loss, Run, Schedule, TorchEngine, build_optimizer, count_parameters, main, model_loss
+from plan import dry_run
 from select_experts import choose, score
 from source import earlier_run, open_base
 from task import Task, with_batch_in_examples
@@ -38,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    if settings.dry_run:
+        return dry_run(settings)
     mesh = Mesh.from_env(settings.device, ep=settings.ep_size)
     if settings.full_micro_batches:
         tokenizer = open_base(settings.base_model_path, mesh, toy_steps=0).tokenizer()
@@ -47,8 +49,7 @@ def train(settings: Settings) -> None:
         settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
-        shapes_only = settings.dry_run and run.fresh and not settings.init_from
-        base = open_base(settings.base_model_path, mesh, 0 if shapes_only else settings.toy_steps)
+        base = open_base(settings.base_model_path, mesh, settings.toy_steps)
         warn_if_too_long(base, settings.seq_len)
         # The model starts on the meta device, so that each rank can later read its own experts and no others.
         model = MoeLM(base.config, kernels, ep=mesh.ep, dtype=settings.compute_dtype, seq_len=settings.seq_len)
@@ -58,8 +59,9 @@ def train(settings: Settings) -> None:
 
         select(model, base, task, run)
         logger.info("%s", model.describe_selection())
-        if not settings.dry_run:
-            model.load(base, mesh.device)
+        if run.plan(model) is not settings:  # What --micro_batch_size auto chooses depends on which experts train.
+            settings, task = run.settings, Task(run.settings, base.tokenizer(), mesh)
+        model.load(base, mesh.device)
         optimize_blocks(
             model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
         )
@@ -77,7 +79,7 @@ def train(settings: Settings) -> None:
             return {f"eval_{name}": value for name, value in terms.items()} | {"general_loss": general_loss}
 
         # Until run.start() loads a checkpoint, the weights are the base model's, even in a run that resumes.
-        before, after = {} if settings.dry_run else evaluate(), None
+        before, after = evaluate(), None
         done = run.start(engine, task.batches, schedule, flops_per_token=model.flops_per_token())
         if not dev_batches:
             run.evaluate_before_training(None)  # This refuses --patience, which needs validation data.
@@ -124,9 +126,6 @@ def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> No
     earlier = earlier_run(run, base)
     if file := settings.expert_config or (earlier and earlier / ExpertAdapter.CONFIG_FILE):
         config = ExpertConfig.read(file)
-    elif settings.dry_run:
-        logger.info("A dry run scores nothing. It plans for even routing, which selects the most experts.")
-        config = choose(ExpertScores.even(model.expert_counts), model.expert_counts, settings, settings.seed)
     else:
         scores = score(model, base, task.data.train, settings, mesh)
         config = choose(scores, model.expert_counts, settings, settings.seed)

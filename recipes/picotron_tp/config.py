@@ -125,8 +125,8 @@ class Settings(TrainSettings):
     def layout(self) -> Layout:
         """The four parallel sizes, including dp. A dry run on one process plans for as many ranks as they need."""
         pp, cp, tp = self.pp_size, self.cp_size, self.tp_size
-        if self.dry_run and launched_world_size() == 1:
+        if self.dry_run and not self.plan_ranks and launched_world_size() == 1:
             dp = self.dp_size or 1
         else:
-            dp = data_parallel_size(launched_world_size(), self.dp_size, pp, cp, tp)
+            dp = data_parallel_size(self.plan_ranks or launched_world_size(), self.dp_size, pp, cp, tp)
         return Layout(dp, pp, cp, tp, self.fsdp, self.pp_engine, self.pp_chunks)

@@ -18,17 +18,16 @@ from libs.kernels import Kernels
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, TorchEngine, build_optimizer, main
 from parallelize import parallelize
-from plan import print_plan
+from plan import dry_run, fit
 from source import Source
 
 logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
-    layout = settings.layout()
     if settings.dry_run:  # No ranks have been joined yet, so one process can plan for a cluster of any size.
-        print_plan(settings, layout)
-        return
+        return dry_run(settings)
+    layout = settings.layout()
     if settings.cpu_threads:
         torch.set_num_threads(settings.cpu_threads)
     mesh = Mesh.from_env(settings.device, tp=layout.tp, pp=layout.pp, cp=layout.cp)
@@ -41,6 +40,7 @@ def train(settings: Settings) -> None:
             data = source.read_data()
         if run.fresh and settings.init_from:
             source.require_same_tokenizer()
+        settings = fit(run, source.config)
         # Only data-parallel ranks read different rows. A pipeline sends activations through buffers of a fixed
         # shape, so its micro-batches are padded to the same size.
         batches, dev_batches = data.batches(settings.batching(mesh), same_shape=layout.pp > 1)

@@ -12,7 +12,7 @@ from libs.data import TokenData, prepare_lightgpt
 from libs.errors import printable
 from libs.kernels import Kernels
 from libs.parallel import Mesh, data_parallel, initialize, optimize_blocks
-from libs.training import Run, Schedule, TorchEngine, build_optimizer, main
+from libs.training import Run, Schedule, TorchEngine, build_optimizer, main, print_plan
 from model import GPT
 from originals import import_original
 from sample import sample_text
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    if settings.dry_run:
+        return dry_run(settings)
     mesh = Mesh.from_env(settings.device)
 
     with Run(settings, mesh) as run:  # Locks --output_dir. If the folder holds this run already, it will continue.
@@ -33,19 +35,20 @@ def train(settings: Settings) -> None:
             data = load_data(settings)
         if run.fresh and settings.init_from:
             require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
-        batches, dev_batches = data.batches(settings.batching(mesh), random_windows=settings.random_windows)
         logger.info("data: %s", data.summary())
         settings = run.resolve(vocab_size=data.vocab_size)
 
         # The model is built on the meta device and sharded there, so no rank needs memory for the whole of it.
         # Each rank then initializes its own shards. The weights are the same on any number of ranks.
         model = GPT(settings.gpt_config(data.vocab_size), kernels, settings.compute_dtype)
+        settings = run.plan(model)  # This chooses --micro_batch_size auto.
+        batches, dev_batches = data.batches(settings.batching(mesh), random_windows=settings.random_windows)
         optimize_blocks(
             model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
         )
         optimize_blocks([model.norm], compile=settings.compile)
         parallel = data_parallel(model, model.blocks, mesh, settings.sharding, settings.compute_dtype)
-        if run.fresh and not settings.dry_run:
+        if run.fresh:
             initialize(model, settings.seed, model.init_std)
             if data.tokenizer and mesh.is_main:
                 data.tokenizer.save(run.folder)  # Saved now, so that sample.py works on any checkpoint.
@@ -59,7 +62,7 @@ def train(settings: Settings) -> None:
             resumed_optimizer = optimizer if settings.init_mode == "full" else None
             return import_original(file, model, resumed_optimizer, settings.lightgpt_epoch_steps)
 
-        # This loads the newest checkpoint or --init_from, and opens the logs. A --dry_run ends here.
+        # This loads the newest checkpoint or --init_from, and opens the logs.
         flops = model.flops_per_token()
         run.start(engine, batches, schedule, flops_per_token=flops, import_checkpoint=import_checkpoint)
         if settings.eval_interval or settings.init_from:  # The loss of random weights is of use only to start a curve.
@@ -81,6 +84,16 @@ def train(settings: Settings) -> None:
                 run.save_sample(sample)
     if sample:
         print(printable(sample))
+
+
+def dry_run(settings: Settings) -> None:
+    data = load_data(settings)
+    logger.info("data: %s", data.summary())
+    if settings.init_from:
+        require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
+    settings = settings.model_copy(update={"vocab_size": data.vocab_size})
+    model = GPT(settings.gpt_config(data.vocab_size), Kernels("torch"))
+    print_plan(settings, model, lambda batching: data.batches(batching, random_windows=settings.random_windows)[0])
 
 
 def load_data(settings: Settings) -> TokenData:

@@ -10,7 +10,7 @@ import logging
 from config import Settings
 from data import load_data
 from evaluate import evaluate_held_out
-from libs.finetuning import ModelSource, build_engine, preview
+from libs.finetuning import ModelSource, build_engine, plan_finetuning, preview
 from libs.kernels import Kernels
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    if settings.dry_run and not settings.eval_only:
+        return plan_finetuning(settings, lambda tokenizer: load_data(settings, tokenizer)[0])
     mesh = Mesh.from_env(settings.device)
     if settings.eval_only:
         return evaluate_held_out(settings, mesh)
@@ -32,6 +34,7 @@ def train(settings: Settings) -> None:
         # The model has no weights yet. build_engine shards it, and each rank then reads only its own slices.
         model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
         logger.info("model: %s", model.describe())
+        settings = run.plan(model)  # This chooses --micro_batch_size auto.
 
         data, task = load_data(settings, source.tokenizer)
         logger.info("%s", data.summary())

@@ -97,7 +97,9 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
 
     layers = [written, typed]
     if original:
-        layers, typed = _translate(original, written, typed, world_size)
+        planned = str((written | typed).get("plan_ranks"))  # An original's batch size may depend on the ranks.
+        ranks = max(1, int(planned)) if planned.isdecimal() else world_size
+        layers, typed = _translate(original, written, typed, ranks)
     values = _merge(cls, layers)
     settings = _validate(cls, values)
 

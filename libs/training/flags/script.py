@@ -30,8 +30,8 @@ F = TypeVar("F", bound=Flags)
 _QUIET_EXIT_SECONDS = 1.0
 _SLOWEST_IMPORT_SECONDS = 15.0
 
-_OUT_OF_MEMORY = (
-    "out of memory. Lower --micro_batch_size (the result stays the same), add --activation_checkpointing, use "
+_WAYS_TO_SAVE_MEMORY = (
+    "Lower --micro_batch_size (the result stays the same), add --activation_checkpointing, use "
     "--dtype bfloat16, or shard the model over more ranks. --dry_run estimates the memory that a setting needs."
 )
 
@@ -70,8 +70,9 @@ def main(
     except KeyboardInterrupt:
         _fail("interrupted", 130)
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-            _fail(f"error: {_OUT_OF_MEMORY}", 2)
+        if is_out_of_memory(error):  # `Run` adds a note with flags that would help this job.
+            notes = getattr(error, "__notes__", None)
+            _fail(f"error: out of memory. {notes[-1] if notes else _WAYS_TO_SAVE_MEMORY}", 2)
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             _fail(f"error: {error.filename or 'a file'}: {error.strerror}.", 2)
         if system := re.search(r"I/O error: (.*) \(os error \d+\)", str(error)):  # The wording of safetensors.
@@ -84,6 +85,10 @@ def main(
         # Do this only after success: destroying a process group hangs if one of its ranks has failed.
         dist.all_reduce(torch.zeros(1, device="cpu" if "gloo" in dist.get_backend() else "cuda"))
         dist.destroy_process_group()
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def claim_first_error() -> bool:

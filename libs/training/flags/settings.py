@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sized
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import (
@@ -18,6 +18,7 @@ from pydantic import (
 from libs.data import Batching
 from libs.parallel import Mesh
 from libs.training.flags.parsing import Alternatives, Flags
+from libs.training.planning.machines import find_gpu
 
 ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
 ExportType = Literal["float32", "bfloat16", "float16"]
@@ -74,7 +75,7 @@ class TrainSettings(Flags):
     result. The micro-batch size and the number of GPUs change only speed and memory."""
     micro_batch_size: PositiveInt = 1
     """The number of rows of --seq_len tokens in one forward pass on one rank. Lower it to save memory. For a given
-    --global_batch_size, it does not affect the result."""
+    --global_batch_size, it does not affect the result. auto takes the largest that is estimated to fit the device."""
     gradient_accumulation_steps: PositiveInt | None = None
     """An alternative to --global_batch_size, which is then this number × --micro_batch_size × the number of
     data-parallel ranks."""
@@ -146,8 +147,15 @@ class TrainSettings(Flags):
     """Profile up to three steps. The trace, and a table of the ten slowest operations, go to profile/ in the run's
     folder."""
     dry_run: bool = False
-    """Check the settings and the data, print the numbers of parameters and tokens and the memory needed on each rank,
-    and exit without training."""
+    """Check the settings and the data, print the job's memory, communication and time and whether it fits, and exit
+    without training."""
+    plan_ranks: PositiveInt | None = None
+    """With --dry_run, plan for this many GPUs. The dry run itself needs only one process."""
+    plan_gpu: str | None = None
+    """With --dry_run, plan for this GPU instead of this machine's device. Give a name such as H100, A100-40GB or
+    RTX4090, or only a size such as 24GB."""
+
+    _auto_micro_batch: bool = False
 
     has_presets = True
     alternatives: ClassVar[Alternatives] = (
@@ -156,7 +164,9 @@ class TrainSettings(Flags):
         (("warmup_ratio",), ("warmup_steps",)),
         (("decay_ratio",), ("decay_steps",)),
     )
-    not_stored: ClassVar[frozenset[str]] = frozenset({"stop_after_steps", "stop_after_minutes", "dry_run", "profile"})
+    not_stored: ClassVar[frozenset[str]] = frozenset(
+        {"stop_after_steps", "stop_after_minutes", "dry_run", "plan_ranks", "plan_gpu", "profile"}
+    )
     """Flags that apply to one command and not to the whole run. They are left out of run.yaml."""
     resolved_later: ClassVar[frozenset[str]] = frozenset()
     """Flags whose values the recipe passes to `Run.resolve`. If a resuming command omits one, its old value holds."""
@@ -170,6 +180,7 @@ class TrainSettings(Flags):
     largest: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size", "gradient_accumulation_steps"), 2**24),
         **dict.fromkeys(("train_steps", "num_epochs"), 10**10),
+        "plan_ranks": 2**20,
     }
     """The largest value of each size flag. Anything above is a typing error that would hang or exhaust the machine."""
 
@@ -177,6 +188,25 @@ class TrainSettings(Flags):
     @classmethod
     def _expand_home(cls, path: str | None) -> str | None:
         return path and os.path.expanduser(path)  # A shell leaves the ~ alone in --flag=~/x, and so does YAML.
+
+    @field_validator("plan_gpu")
+    @classmethod
+    def _require_known_gpu(cls, name: str | None) -> str | None:
+        if name is not None:
+            find_gpu(name)
+        return name
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read_auto_micro_batch(cls, values: Any, validate: Any) -> Self:
+        """The field stays a number, which is 1 until `Run.plan` has chosen it."""
+        if not isinstance(values, dict) or str(values.get("micro_batch_size")).lower() != "auto":
+            return validate(values)
+        settings = validate(values | {"micro_batch_size": 1})
+        if not settings.global_batch_size:
+            raise ValueError("--micro_batch_size auto needs --global_batch_size, or the device would decide the result")
+        settings._auto_micro_batch = True
+        return settings
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -208,6 +238,7 @@ class TrainSettings(Flags):
                 "it is for --optimizer adafactor",
             ),
             (not self.init_from, ["init_mode"], "it is for --init_from"),
+            (not self.dry_run, ["plan_ranks", "plan_gpu"], "it is for --dry_run"),
             (not self.tensorboard, ["tensorboard_dir"], "add --tensorboard"),
             (not self.wandb_project, ["wandb_run_name", "wandb_watch", "wandb_log_model"], "add --wandb_project"),
         ]
@@ -217,6 +248,16 @@ class TrainSettings(Flags):
     def compute_dtype(self) -> torch.dtype:
         """`dtype` as a `torch.dtype`. Read it from `run.settings`, where "auto" has been replaced by a real type."""
         return getattr(torch, self.dtype)
+
+    @property
+    def wants_auto_micro_batch(self) -> bool:
+        """Whether --micro_batch_size is auto, and has not been chosen yet."""
+        return self._auto_micro_batch
+
+    def with_micro_batch(self, rows: int) -> Self:
+        settings = self.model_copy(update={"micro_batch_size": rows})
+        settings._auto_micro_batch = False
+        return settings
 
     def batch_size_on(self, ranks: int) -> int:
         """The global batch size that these settings give on `ranks` data-parallel ranks."""

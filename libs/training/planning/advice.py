@@ -91,7 +91,7 @@ class Suggestion:
 
 
 def suggestions(planner: Planner, settings: TrainSettings, budget: float) -> list[Suggestion]:
-    """A few ways to make the job need at most `budget` bytes. Those that keep the result and the hardware come first."""
+    """A few ways to make the job need at most `budget` bytes. They change the result only if they must."""
     search = _Search(planner, settings, budget)
     levers = [lever for lever in LEVERS if lever.flag in type(settings).model_fields]
     free, costly = [lever for lever in levers if not lever.cost], [lever for lever in levers if lever.cost]

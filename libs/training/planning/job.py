@@ -7,6 +7,7 @@ the value that turns the feature off.
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,7 +69,10 @@ class Planner:
     def __init__(self, model: torch.nn.Module, device: Device, stages: Stages | None = None) -> None:
         self.model, self.device, self._stages = model, device, stages
         self._shapes: dict[tuple[torch.dtype, int], Shapes] = {}
-        self._has_adapters = any("lora_" in name for name, _ in model.named_parameters())
+
+    @cached_property
+    def _has_adapters(self) -> bool:
+        return any("lora_" in name for name, _ in self.model.named_parameters())
 
     def job(self, settings: TrainSettings) -> "Job":
         """Raises a `UserError` if the real job would refuse these settings."""

@@ -88,7 +88,10 @@ def advice_after_running_out(planner: Planner, settings: TrainSettings) -> str:
     less = overhead + (memory.needed(job) - overhead) * (1 - _LEAST_SAVING)
     advice = suggestions(planner, settings, min(less, (job.device.memory_gib or 0) * GIB))
     lines = [_suggestion(each, each.flags.replace("--plan_ranks", "--nproc")) for each in advice]
-    start = f"This job is estimated to need {size(memory.needed(job))}. Each of these lines would need less:"
+    start = (
+        f"With --micro_batch_size {settings.micro_batch_size}, this job is estimated to need "
+        f"{size(memory.needed(job))}. Each of these lines would need less:"
+    )
     return "\n".join([start, *lines]) if lines else ""
 
 
@@ -166,7 +169,9 @@ def _assumptions(job: Job, timed: bool) -> list[str]:
     if any(block.top_k for block in job.shapes.blocks):
         lines.append("The routers spread the tokens evenly over the experts.")
     if timed:
-        lines.append(f"A GPU reaches {speed.EFFICIENCY:.0%} of its data sheet's rate. Evaluation and saving take no time.")
+        lines.append(
+            f"A GPU reaches {speed.EFFICIENCY:.0%} of its data sheet's rate. Evaluation and saving take no time."
+        )
     if timed and job.ranks > 1:
         network = f", and {speed.NETWORK_GB_S} GB/s to other nodes" * (job.ranks > job.ranks_per_node)
         lines.append(f"A node has {job.ranks_per_node} GPUs. Each sends {job.device.link_gb_s:g} GB/s in it{network}.")

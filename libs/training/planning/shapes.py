@@ -85,8 +85,7 @@ class Shapes:
     @classmethod
     def of(cls, model: Any, dtype: torch.dtype, lora_rank: int = 0) -> Self:
         """With a `lora_rank`, the shapes that `model` would have if it were frozen and its blocks had adapters."""
-        lists = (module for module in model.modules() if isinstance(module, nn.ModuleList | nn.ModuleDict))
-        blocks = list(getattr(model, "blocks", None) or max(lists, key=len, default=nn.ModuleList()).children())
+        blocks = _blocks(model)
         inside = {id(parameter) for block in blocks for parameter in block.parameters()}
         outside = {name: p for name, p in model.named_parameters() if id(p) not in inside}
         tables = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and id(m.weight) not in inside]
@@ -214,6 +213,14 @@ class _Reader:
         except Exception:  # It needs more arguments, real values, or a kernel that only runs on a GPU.
             self._traces[key] = None
         return self._traces[key]
+
+
+def _blocks(model: Any) -> list[nn.Module]:
+    """The model's `blocks` if it lists them, and otherwise the members of its longest list of modules."""
+    if isinstance(blocks := getattr(model, "blocks", None), list | nn.ModuleList):
+        return list(blocks)
+    lists = (module for module in model.modules() if isinstance(module, nn.ModuleList | nn.ModuleDict))
+    return list(max(lists, key=len, default=nn.ModuleList()).children())
 
 
 def _shape(parameter: Tensor) -> tuple[int, ...]:

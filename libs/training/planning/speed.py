@@ -11,6 +11,7 @@ NETWORK_GB_S = 25
 HOST_GB_S = 12
 """Between a GPU and its host."""
 _HOST_UPDATES_PER_S = 5e8
+_LAUNCH_SECONDS = 1e-3  # However small a block is, starting its kernels for one pass takes the host about this long.
 
 
 def bytes_sent(job: Job, passes: int) -> dict[str, float]:
@@ -35,6 +36,7 @@ def step_seconds(job: Job, tokens: int, length: float, passes: int) -> tuple[flo
     if tflops is None:
         return None
     computing = tokens * _flops_per_token(job, length) / (job.ranks * tflops * 1e12 * EFFICIENCY) / (1 - bubble(job))
+    computing = max(computing, passes * len(job.shapes.blocks) / job.pp * _LAUNCH_SECONDS)
 
     # An axis whose groups fit in a node uses the fast links. Ranks are numbered by tp, then cp, pp and dp.
     spans = {"tp": job.tp, "cp": job.tp * job.cp, "pp": job.ranks // job.dp, "dp": job.ranks}

@@ -18,9 +18,10 @@ from libs.parallel.shards import derive_seed
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, Checkpoint
 from libs.training.checkpoints.saver import Saver
 from libs.training.engine import Engine, NotFiniteError
-from libs.training.flags.script import claim_first_error
+from libs.training.flags.script import claim_first_error, is_out_of_memory
 from libs.training.flags.settings import TrainSettings
 from libs.training.loss import model_loss
+from libs.training.planning.job import Planner, Stages
 from libs.training.run.file import RUNNING, write_run_file
 from libs.training.run.folder import SAMPLE_FILE, RunFolder, default_folder, staging_folder, stored_form
 from libs.training.run.logs.trackers import require_trackers
@@ -28,7 +29,7 @@ from libs.training.run.logs.writer import Logs, log_folders
 from libs.training.run.metrics import Row
 from libs.training.run.origin import Origin, resolve_settings
 from libs.training.run.stopping import StopRequests, describe_error
-from libs.training.run.summary import announce_plan
+from libs.training.run.summary import announce_plan, choose_micro_batch, explain_running_out, planner_for
 from libs.training.run.validation import Validation, best_undamaged, name_validation_set
 from libs.training.schedule import Schedule
 
@@ -65,6 +66,8 @@ class Run(Generic[S]):
         self._saver: Saver | None = None
         """None until the run has started."""
         self._finished = False
+        self._given = settings
+        self._planner: Planner | None = None
 
     def __enter__(self) -> Self:
         require_trackers(self.settings)
@@ -84,6 +87,8 @@ class Run(Generic[S]):
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: TracebackType | None) -> None:
         failed = isinstance(error, Exception)
+        if error and self._planner and is_out_of_memory(error):
+            explain_running_out(error, self._planner, self.settings)
         with self._cleanup:
             self._logs.close_progress()
             try:
@@ -110,6 +115,16 @@ class Run(Generic[S]):
     def resolve(self, **values: Any) -> S:
         """Before building the engine: record settings that depend on the data or the model, such as `vocab_size`."""
         self.settings = self.settings.model_copy(update=values)
+        return self.settings
+
+    def plan(self, model: torch.nn.Module, *, stages: Stages | None = None) -> S:
+        """Before making the batches: returns the settings with a number in place of `--micro_batch_size auto`.
+
+        The arguments are those of `print_plan`. If memory runs out later, the message suggests flags for this model.
+        """
+        self._planner = planner_for(model, self.mesh, stages)
+        if self.settings.wants_auto_micro_batch:
+            self.settings = choose_micro_batch(self._planner, self.settings, self.mesh)
         return self.settings
 
     def write_files(self, write: Callable[[Path], object]) -> None:
@@ -143,7 +158,8 @@ class Run(Generic[S]):
         settings, mesh, resumed = self.settings, self.mesh, self._origin.resumed
         self._engine, self._batches, self._schedule = engine, batches, schedule
         self._origin.require_same_data(batches.fingerprint, self._stamp)
-        announce_plan(engine, batches, schedule, settings)
+        self._planner = self._planner or planner_for(engine.module, mesh)
+        announce_plan(engine, batches, schedule, settings, self._given)
         if settings.dry_run:
             raise SystemExit(0)
 

@@ -1,24 +1,50 @@
-"""What a run is about to do: its parameters, tokens and memory. `--dry_run` prints this and stops."""
+"""What a run says about its size: its parameters at the start, and what the planner finds about its memory."""
 
 import logging
-import re
+from contextlib import suppress
+from typing import TypeVar
 
 import torch
 
-from libs.data import Batch, Batches
+from libs.data import Batches
+from libs.errors import UserError
+from libs.parallel import Mesh
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
+from libs.training.planning import memory
+from libs.training.planning.advice import largest_micro_batch
+from libs.training.planning.job import Planner, Stages, planned_device
+from libs.training.planning.machines import GIB, real_device
+from libs.training.planning.report import advice_after_running_out, describe_plan, size
 from libs.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
-_STATE_COPIES = {"adamw": 2, "muon": 1, "adafactor": 0}
+S = TypeVar("S", bound=TrainSettings)
 
 
-def announce_plan(engine: Engine, batches: Batches, schedule: Schedule, settings: TrainSettings) -> None:
-    """Log the model's size or, in a dry run, print the whole plan. Every rank must call this."""
+def announce_plan(
+    engine: Engine, batches: Batches, schedule: Schedule, settings: TrainSettings, given: TrainSettings
+) -> None:
+    """Log the model's size. Every rank must call this. `given` are the settings before `Run` resolved them.
+
+    A dry run gets this far only in a recipe that does not call `print_plan`. Its plan is then printed here.
+    """
     mesh, (parameters, trained) = engine.mesh, count_parameters(engine)
-    size = f"parameters: {parameters:,} ({trained:,} trained)"
+    if settings.wants_auto_micro_batch:
+        raise UserError("--micro_batch_size auto needs train.py to call run.plan(model). Add that, or give a number.")
+    warn_of_schedule(schedule, settings)
+    counts = f"parameters: {parameters:,} ({trained:,} trained)"
+    if not settings.dry_run:
+        logger.info("%s; %d rank(s) on %s, in %s", counts, mesh.world_size, mesh.device.type, settings.dtype)
+    elif mesh.is_main:
+        if settings.plan_gpu or settings.plan_ranks:  # `Run` chose the type for this machine.
+            settings = settings.model_copy(update={"dtype": given.dtype})
+        plan = describe_plan(Planner(engine.module, planned_device(settings)), settings, batches)
+        print(counts, plan.partition("\n")[2], sep="\n")  # With experts on other ranks, only `counts` is exact.
+
+
+def warn_of_schedule(schedule: Schedule, settings: TrainSettings) -> None:
     if schedule.warmup_steps > schedule.total_steps:
         logger.warning(
             "The warm-up of %d steps is longer than the run's %d, so the learning rate never reaches --learning_rate. "
@@ -33,12 +59,6 @@ def announce_plan(engine: Engine, batches: Batches, schedule: Schedule, settings
             "--patience %d cannot end this run early: it has only %d evaluation(s). The best step is still exported.",
             *(settings.patience, evaluations),
         )
-    if settings.dry_run:
-        plan = describe_plan(engine, batches[1], schedule.total_steps, len(batches))
-        if mesh.is_main:
-            print(size, plan, sep="\n")
-    else:
-        logger.info("%s; %d rank(s) on %s, in %s", size, mesh.world_size, mesh.device.type, settings.dtype)
 
 
 def count_parameters(engine: Engine) -> tuple[int, int]:
@@ -51,41 +71,23 @@ def count_parameters(engine: Engine) -> tuple[int, int]:
     return sum(count for count, _ in every), sum(count for count, trains in every if trains)
 
 
-def describe_plan(engine: Engine, batch: Batch, total_steps: int, steps_per_epoch: int) -> str:
-    """Token counts estimated from the first batch, and the memory of the fullest rank. Every rank must call this."""
-    memory = max(engine.mesh.gather(_estimate_memory(engine)), key=lambda parts: sum(parts.values()))
-    parts = ", ".join(f"{name} {size / 2**30:.3g}" for name, size in memory.items())
-    return (
-        f"tokens: {batch.input_tokens:,} in the first step ({batch.tokens:,} trained), about "
-        f"{batch.input_tokens * total_steps:,} in {total_steps:,} steps, {total_steps / steps_per_epoch:.3g} epochs\n"
-        f"memory per rank: about {sum(memory.values()) / 2**30:.3g} GiB ({parts})"
-    )
+def planner_for(model: torch.nn.Module, mesh: Mesh, stages: Stages | None = None) -> Planner:
+    return Planner(model, real_device(mesh.device), stages)
 
 
-def _estimate_memory(engine: Engine) -> dict[str, float]:
-    settings, parameters = engine.settings, dict(engine.module.named_parameters())
-    sizes = engine.parameter_sizes()
-    trained = sum(held for name, (_, held) in sizes.items() if parameters[name].requires_grad)
-    frozen = sum(
-        held * parameters[n].element_size() for n, (_, held) in sizes.items() if not parameters[n].requires_grad
-    )
+def choose_micro_batch(planner: Planner, settings: S, mesh: Mesh) -> S:
+    """Resolve `--micro_batch_size auto` for the rank with the least memory. Every rank must call this."""
+    settings = settings.with_micro_batch(min(mesh.gather(largest_micro_batch(planner, settings))))
+    job, available = planner.job(settings), (planner.device.memory_gib or 0) * GIB
+    needs = f"needs about {size(memory.needed(job))} of {size(available)}"
+    logger.info("--micro_batch_size auto chose %d, which %s.", settings.micro_batch_size, needs)
+    if not memory.fits(job):
+        logger.warning("Even --micro_batch_size 1 may not fit. Add --dry_run to see which flags would make it fit.")
+    return settings
 
-    # For the backward pass, a block keeps roughly the input and the output of each of its linear layers.
-    widths: dict[str, list[torch.Size]] = {}
-    for name, (shape, _) in sizes.items():
-        if len(shape) == 2 and "experts." not in name and (block := re.search(r"\.(\d+)\.", name)):
-            widths.setdefault(block[1], []).append(shape)
-    # A mixture of experts also keeps the gate and up projections of each expert that a token visits.
-    config = getattr(engine.module, "config", None)
-    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", 0)
-    routed = 2 * inner * getattr(config, "num_experts_per_tok", 0)
-    kept = [sum(map(sum, shapes)) + routed for shapes in widths.values()]
-    if settings.activation_checkpointing and kept:
-        kept = [max(kept), *(shapes[0][1] for shapes in widths.values())]
-    tokens = settings.micro_batch_size * settings.seq_len
-    return {
-        "weights": 4 * trained + frozen,
-        "gradients": 4 * trained,
-        "optimizer": 4 * trained * _STATE_COPIES[settings.optimizer],
-        "activations": tokens * sum(kept) * settings.compute_dtype.itemsize,
-    }
+
+def explain_running_out(error: BaseException, planner: Planner, settings: TrainSettings) -> None:
+    """Add the planner's suggestions to an out-of-memory error."""
+    with suppress(Exception):  # Memory is short, and no second error may hide the first.
+        if advice := advice_after_running_out(planner, settings):
+            error.add_note(advice)

@@ -64,7 +64,7 @@ def _measure(nproc, flags):
     layout = settings.layout()
     mesh = Mesh.from_env("cpu", tp=layout.tp, pp=layout.pp, cp=layout.cp)
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        recipe.print_plan(settings, layout)
+        recipe.dry_run(settings)
     plan = json.loads(mesh.broadcast(printed.getvalue()).splitlines()[-1])
     source = recipe.Source(settings, layout)
     batch = source.read_data().batches(settings.batching(mesh), same_shape=layout.pp > 1)[0][1]

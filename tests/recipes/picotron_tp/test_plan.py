@@ -1,9 +1,13 @@
 import platform
+from functools import partial
 
 import pytest
 import torch
 
 from libs.parallel import schedule_length
+from libs.training.planning import memory, speed
+from libs.training.planning.job import Planner
+from libs.training.planning.machines import ANY_GPU
 from tests.launch import load_recipe, on_ranks, run_script
 from tests.recipes.picotron_tp import measure
 from tests.recipes.picotron_tp.reference import SCRIPT
@@ -35,9 +39,9 @@ def test_the_interleaved_bubble_and_activations_are_those_of_torchs_schedule(mic
     """Each rank's passes, in torch's order, are played out with one tick to a pass."""
     from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
-    layout = plan.Layout(pp=4, pp_engine="interleaved")
-    settings = plan.Settings(global_batch_size=micro_batches)
-    costs = plan.Costs(tiny_config(num_hidden_layers=8), layout, settings, torch.float32, on_gpu=False)
+    settings = plan.Settings(global_batch_size=micro_batches, pp_size=4, pp_engine="interleaved", dry_run=True)
+    config = tiny_config(num_hidden_layers=8)
+    job = Planner(plan.whole_model(config), ANY_GPU, partial(plan.stages, config)).job(settings)
     length = schedule_length("interleaved", micro_batches, 4)
     orders = [
         [(a.stage_index, a.microbatch_index, a.computation_type.value == "F") for a in actions if a and a.is_compute_op]
@@ -45,7 +49,7 @@ def test_the_interleaved_bubble_and_activations_are_those_of_torchs_schedule(mic
     ]
     for rank, order in enumerate(orders):
         alive = torch.tensor([1 if forward else -1 for _, _, forward in order]).cumsum(0).max()
-        assert sum(costs.in_flight(rank)) == alive
+        assert sum(memory.in_flight(job, rank)) == alive
 
     done, ticks = set(), 0
     while any(orders):
@@ -57,7 +61,7 @@ def test_the_interleaved_bubble_and_activations_are_those_of_torchs_schedule(mic
                 ready.append(order.pop(0))
         assert ready
         done, ticks = done | set(ready), ticks + 1
-    assert costs.bubble() == pytest.approx(1 - 4 * micro_batches / ticks)
+    assert speed.bubble(job) == pytest.approx(1 - 4 * micro_batches / ticks)
 
 
 _SIZES = "--device cpu --dtype float32 --num_hidden_layers 6 --vocab_size 4096 --seq_len 256 --val_fraction 0"
