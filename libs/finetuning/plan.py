@@ -10,6 +10,7 @@ from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import CausalLM, Pretrained, add_lora
+from libs.models.stored.quantized import require_known_format
 from libs.training import print_plan
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ def plan_finetuning(settings: FinetuneSettings, load_data: Callable[[Any], Any])
         base = source.base
     else:
         logger.warning("Planning without the data: %s has no tokenizer.", base.name)
+    require_known_format(base.name, base.quantization)
     warn_if_too_long(base, settings.seq_len)
     model = CausalLM(base.config, Kernels("torch"), seq_len=settings.seq_len, trust_remote_code=trust)
     if lora := source.lora if source else settings.lora:
