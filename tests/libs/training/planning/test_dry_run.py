@@ -129,8 +129,8 @@ def test_a_suggested_lora_has_the_shapes_of_a_real_one():
 
 
 def test_the_type_is_the_planned_cards_and_a_cpu_plan_says_so(plan):
-    assert plan(GPT, "--depth 1 --plan_gpu T4")["dtype"] == "float16"
-    unnamed = plan(GPT, "--depth 1 --plan_ranks 2")
+    assert plan(GPT, "--depth 1 --dtype auto --plan_gpu T4")["dtype"] == "float16"
+    unnamed = plan(GPT, "--depth 1 --dtype auto --plan_ranks 2")
     assert unnamed["dtype"] == "bfloat16" or torch.cuda.is_available()
     assert "this machine's CPU, in float32" in plan(GPT, "--depth 1 --device cpu --dtype float32")["text"]
 
@@ -170,6 +170,7 @@ def test_auto_needs_a_batch_size_that_does_not_depend_on_it():
         parse_flags(TrainSettings, ["--micro_batch_size", "auto"])
 
 
+@pytest.mark.slow
 def test_auto_is_the_same_on_every_rank_and_may_change_on_resume_without_changing_the_losses(tmp_path):
     def give_rank_1_little_memory():
         import os

@@ -53,6 +53,7 @@ def _planned_and_measured(family, flags, seq_len):
 def _measure(cases):
     for case in cases:  # Short runs first, so that imports and the matmul library's scratch space are not counted.
         _planned_and_measured(*case, seq_len=16)
+    _planned_and_measured(*cases[0], seq_len=_SEQ_LEN)
     return [_planned_and_measured(*case, seq_len=_SEQ_LEN) for case in cases]
 
 
