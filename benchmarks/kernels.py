@@ -6,6 +6,7 @@ comes next, and keeps the card busy while the host queues the call: the times ar
 
 import functools
 import importlib.util
+import operator
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Bench, Measurement, synchronize
-from libs.kernels import Kernels, training_flops
+from libs.kernels import Kernels, grouped_sdpa, training_flops
+from libs.kernels.decode_attention import op as decoding
 from libs.kernels.op import Op
 
 Function = Callable[..., Any]
@@ -203,6 +205,30 @@ def linear_cross_entropy(bench: Bench, tokens: int, width: int, vocab_size: int)
     )
 
 
+def decode_attention(bench: Bench, rows: int, shared: int, own: int, heads: int, kv_heads: int, head_dim: int) -> None:
+    """One decode step of rows that share a prefix. SDPA gets a copy of the prefix for each row, as in transformers."""
+    q, device = _random(bench, rows, heads, head_dim), bench.device
+    owned = [_random(bench, rows, kv_heads, own, head_dim) for _ in "kv"]
+    prefix = [_random(bench, kv_heads, shared, head_dim) for _ in "kv"]
+    k, v = (torch.cat([a.expand(rows, -1, -1, -1), b], 2) for a, b in zip(prefix, owned, strict=True))
+    sequences, positions = torch.arange(rows, device=device), torch.arange(shared, device=device)
+    lengths, first = torch.full_like(sequences, own), torch.zeros_like(positions)
+    layout = decoding.Layout(shared + lengths - 1, lengths, sequences, first, first + rows, positions)
+    args: Any = q, *owned, *prefix, layout, head_dim**-0.5, None, None, None, None
+    ladle = _kernels(bench).pick(decoding.OP, q.dtype, heads, kv_heads, head_dim, head_dim, *[False] * 4)
+    sides: dict[str, Function] = {"ladle": lambda: ladle(*args), "SDPA": lambda: grouped_sdpa(q[:, :, None], k, v)}
+    if device.type == "cuda":
+        sides["ladle, PyTorch path"] = lambda: decoding.pytorch(*args)
+    measurements = {side: Measurement() for side in sides}
+    for side, function in sides.items():
+        measurements[side].losses = [float(function().norm(dtype=torch.float32))]
+    for _ in range(1 if bench.toy else 20):
+        for side, function in sides.items():
+            measurements[side].seconds.append(_time(operator.call, function, device))
+    name = f"decode attention, {rows} x ({shared} shared + {own}) x ({heads} + {kv_heads}) x {head_dim}"
+    bench.record(name, measurements, tolerance=1e-2, dtype=q.dtype)
+
+
 class _LeftToInductor(Kernels):
     """Triton for every operation but those named."""
 
@@ -229,7 +255,7 @@ def compiled_block(bench: Bench, tokens: int, width: int) -> None:
         q, k, v = heads.split([2 * width // head_dim, width // head_dim, width // head_dim], -2)
         q, k = kernels.rms_norm(q, q_norm, EPS), kernels.rms_norm(k, k_norm, EPS)
         q, k, v = (t.transpose(1, 2) for t in (*kernels.rope(q, k, position_ids, inv_freq), v))
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        attended = grouped_sdpa(q, k, v, is_causal=True)
         y, x = kernels.add_rms_norm(F.linear(attended.transpose(1, 2).flatten(2), out), x, norm2, EPS)
         return x + F.linear(kernels.swiglu(*F.linear(y, gate_up).chunk(2, -1)), down)
 
@@ -261,6 +287,7 @@ _GPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
     rope: [(32768, 32, 8, 64), (16384, 32, 8, 128)],
     swiglu: [(16384, 8192), (8192, 14336)],
     linear_cross_entropy: [(16384, 2048, 128256), (16384, 4096, 128256), (32768, 768, 50304), (32768, 768, 50257)],
+    decode_attention: [(256, 2048, 256, 32, 8, 64), (64, 4096, 512, 32, 8, 128), (1, 0, 8192, 32, 8, 128)],
 }
 # SmolLM2-135M.
 _CPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
@@ -269,6 +296,7 @@ _CPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
     rope: [(2048, 9, 3, 64)],
     swiglu: [(2048, 1536)],
     linear_cross_entropy: [(512, 576, 49152)],
+    decode_attention: [(64, 320, 96, 9, 3, 64)],
 }
 
 

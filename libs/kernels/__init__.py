@@ -1,6 +1,7 @@
 """Fused operations, each with a Triton kernel and a tuned PyTorch path. `Kernels` chooses between the two."""
 
+from libs.kernels.attention.sdpa import grouped_sdpa
 from libs.kernels.flops import training_flops
 from libs.kernels.selection import Kernels
 
-__all__ = ["Kernels", "training_flops"]
+__all__ = ["Kernels", "grouped_sdpa", "training_flops"]

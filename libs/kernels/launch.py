@@ -14,6 +14,8 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: An
     """Runs `kernel[grid](*args, **options)` on the device of the first argument. An empty grid does nothing."""
     if 0 in grid:
         return
+    if torch.version.hip:
+        options = _for_rocm(options)
     if not args[0].is_cuda:
         _interpret(kernel, grid, args, options)
     elif args[0].get_device() == torch.cuda.current_device():
@@ -21,6 +23,15 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: An
     else:
         with torch.cuda.device(args[0].device):
             kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def _for_rocm(options: dict[str, Any]) -> dict[str, Any]:
+    """The nearest launch options that an AMD GPU accepts. The kernels' own were chosen on NVIDIA's."""
+    options = {name: x for name, x in options.items() if name != "maxnreg"}
+    # Its warps have up to 64 threads instead of 32, and a program may have 1,024 threads.
+    options["num_warps"] = max(1, options.get("num_warps", 4) // 2)
+    # Its 64 KiB of shared memory holds two pipeline stages.
+    return options | {name: min(options[name], 2) for name in ("num_stages", "STAGES") if name in options}
 
 
 def as_rows(x: Tensor) -> Tensor:

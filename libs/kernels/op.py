@@ -31,6 +31,8 @@ class Op:
     sizes that a kernel is compiled for, so the check runs the same compiled kernel as the real call."""
     inductor_is_faster: bool = False
     """If true, `--kernels auto` uses the plain formula under torch.compile, which fuses it with its neighbours."""
+    has_backward: bool = True
+    """If false, the operation is only for inference, and the self-check compares only its outputs."""
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -63,6 +65,7 @@ def self_check(
     example: Callable[..., tuple[Any, ...]],
     shape_class: Sequence[Any],
     device: torch.device,
+    has_backward: bool = True,
 ) -> None:
     """Raises `ArithmeticError` unless the candidate's outputs and gradients agree with the reference's."""
 
@@ -79,7 +82,7 @@ def self_check(
         tolerance = max(_TOLERANCE[arg.dtype] for arg in args if _takes_gradient(arg))
         if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             tolerance = max(tolerance, _TOLERANCE[torch.float16])  # tf32 is as precise as float16
-        results, expected = _results(candidate, args), _results(reference, exact)
+        results, expected = _results(candidate, args, has_backward), _results(reference, exact, has_backward)
         for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
             error = float((result.double() - wanted).norm() / wanted.norm().clamp(min=1e-30))
             if not error <= tolerance:
@@ -95,10 +98,13 @@ def _takes_gradient(arg: Any) -> bool:
     return isinstance(arg, Tensor) and arg.requires_grad
 
 
-def _results(function: Callable[..., Any], args: Sequence[Any]) -> list[Tensor]:
+def _results(function: Callable[..., Any], args: Sequence[Any], has_backward: bool) -> list[Tensor]:
     """The outputs, then the gradient of each differentiable argument."""
-    returned = function(*args)
+    with torch.set_grad_enabled(has_backward):
+        returned = function(*args)
     outputs = [returned] if isinstance(returned, Tensor) else list(returned)
+    if not has_backward:
+        return outputs
     generator = torch.Generator().manual_seed(1)
     incoming = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
     gradients = torch.autograd.grad(outputs, [arg for arg in args if _takes_gradient(arg)], incoming)

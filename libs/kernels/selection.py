@@ -3,6 +3,8 @@
 import importlib.util
 import logging
 import operator
+import os
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,8 @@ from libs.kernels.rope import op as rope
 from libs.kernels.swiglu import op as swiglu
 
 logger = logging.getLogger(__name__)
+# Ranks other than 0 usually log only errors. But a kernel can fail on one rank alone, which then slows all of them.
+logger.setLevel(logging.WARNING)
 
 
 class Kernels:
@@ -159,7 +163,7 @@ class Kernels:
             shape_class = tuple(
                 item if isinstance(item, (torch.dtype, bool)) else operator.index(item) for item in shape_class
             )
-        passed = self._passes(op.name, op.triton, op.reference, op.example, shape_class)
+        passed = self._passes(op.name, op.triton, op.reference, op.example, shape_class, op.has_backward)
         return op.triton if passed else op.pytorch
 
     def _passes(
@@ -169,14 +173,21 @@ class Kernels:
         reference: Callable[..., Any],
         example: Callable[..., tuple[Any, ...]],
         shape_class: tuple[Any, ...],
+        has_backward: bool,
     ) -> bool:
         key = (name, shape_class)
         if key not in self._verdicts:
             try:
-                self_check(candidate, reference, example, shape_class, self.device)
+                self_check(candidate, reference, example, shape_class, self.device, has_backward)
                 self._verdicts[key] = True
             except Exception as error:  # a compiler or a driver can fail in any way
-                failure = f"The Triton kernel {name}{shape_class} failed its check on {self.device}: {error}"
+                kernel, place = f"Triton kernel {name}{shape_class}", str(self.device)
+                if "RANK" in os.environ:
+                    place += f" (rank {os.environ['RANK']}, on {platform.node()})"
+                if _is_out_of_memory(error):
+                    # That says nothing about the kernel, so there is no verdict, and the next call checks again.
+                    raise torch.OutOfMemoryError(f"{place} ran out of memory checking the {kernel}: {error}") from error
+                failure = f"The {kernel} failed its check on {place}: {error}"
                 if self.choice == "triton":
                     raise UserError(f"{failure}. Use --kernels auto or --kernels torch.") from error
                 logger.warning("%s. Using PyTorch for it.", failure)
@@ -186,6 +197,19 @@ class Kernels:
     # torch.compile runs the check for real while it traces, and keeps only the verdict. This mark is all
     # that torch.compiler.assume_constant_result sets, but calling that would import torch._dynamo.
     _passes._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Only torch's GPU allocator has a class for this. Drivers raise RuntimeError, and compilers wrap any error."""
+    if error is None:
+        return False
+    phrases = ("out of memory", "allocate memory", "alloc_failed")
+    named = any(phrase in str(error).lower() for phrase in phrases)
+    return (
+        named
+        or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+        or _is_out_of_memory(error.__cause__ or error.__context__)
+    )
 
 
 def _head_input(operation: str, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from libs.kernels import Kernels
+from libs.kernels import Kernels, grouped_sdpa
 
 if TYPE_CHECKING:
     from transformers import LlamaConfig
@@ -64,9 +64,7 @@ class Rotary(nn.Module):
 class CausalAttention(nn.Module):
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """q and the result: [rows, heads, seq, head_dim]. k and v may have fewer heads."""
-        if q.is_cuda and q.dtype == torch.float32:  # With shared heads, torch would build the [seq, seq] scores.
-            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return grouped_sdpa(q, k, v, is_causal=True)
 
 
 class Attention(nn.Module):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from libs.kernels import Kernels, training_flops
+from libs.kernels import Kernels, grouped_sdpa, training_flops
 from libs.parallel import meta_parameters
 
 
@@ -111,13 +111,12 @@ class Attention(nn.Module):
             if cache:
                 k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
             cache[:] = k, v
-        y = F.scaled_dot_product_attention(
+        y = grouped_sdpa(
             q,
             k,
             v,
             dropout_p=config.attention_dropout if self.training else 0.0,
             is_causal=cache is None or q.shape[2] > 1,  # One new token sees the whole cache.
-            enable_gqa=config.num_kv_heads != config.num_heads,
         )
         return self.out(y.transpose(1, 2).flatten(2))
 

@@ -94,7 +94,8 @@ class _BlockAttention(torch.autograd.Function):
             by_head[..., -mask.shape[2] :].add_(mask)
             highest = None if sinks is None else by_head.amax(3, keepdim=True)
             probabilities = torch.softmax(scores, 2, out=scores)
-            if sinks is not None:  # The keys keep their share of a softmax that also has the sink in it.
+            if sinks is not None and highest is not None:
+                # The keys keep their share of a softmax that also has the sink in it.
                 log_sum = highest - by_head.amax(3, keepdim=True).log_()
                 by_head.mul_(torch.sigmoid(log_sum - sinks.view(kv_heads, 1, group, 1)))
             grouped_out[:, queries] = torch.bmm(probabilities, values[:, seen]).view(kv_heads, len(mask), group, -1)

@@ -49,8 +49,8 @@ _Reach = tuple[int | None, int | None]  # window, chunk
 _SHORT_ROW = 256
 # The blocks path saves every attention probability. Past this mean position, its speed is not worth that memory.
 _SHALLOW_ROW = 320
-# The tiles path may hold this many query-key pairs for each token. A row of under 2^15 tokens counts as that long.
-_PAIRS_PER_TOKEN = 2048
+# The most query-key pairs that the tiles path may hold. A pair of its masks takes up to 5 bytes.
+_MOST_STORED_PAIRS = 2**26
 
 
 class ForestAttention:
@@ -139,7 +139,7 @@ class ForestAttention:
         key = reach, q.is_mps or (q.is_cpu and "dropout" in options)
         if key not in self._stored_pairs:
             self._stored_pairs[key] = stored_pairs(Visibility.of(self._segments, *reach), stores_scores=key[1])
-        return "tiles" if self._stored_pairs[key] <= _PAIRS_PER_TOKEN * max(len(q), 2**15) else "streamed"
+        return "tiles" if self._stored_pairs[key] <= _MOST_STORED_PAIRS else "streamed"
 
     def _choose_fused(self, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, options: dict[str, Any]) -> _Path | None:
         path: _Path

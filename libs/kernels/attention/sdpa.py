@@ -27,4 +27,4 @@ def flash_takes(q: Tensor, v: Tensor) -> bool:
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else q.dtype
     size = max(q.shape[-1], v.shape[-1])
     half = dtype in (torch.float16, torch.bfloat16)
-    return half and size % 8 == 0 and size <= 192 and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    return half and size % 8 == 0 and size <= 192 and torch.cuda.get_device_properties(q.device).major >= 8

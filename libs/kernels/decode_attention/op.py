@@ -229,4 +229,4 @@ def example(
     return q, *own, *shared, layout, size**-0.5, *options, random(heads, dtype=dtype) if has_sinks else None
 
 
-OP = Op("decode_attention", reference, pytorch, triton, example)
+OP = Op("decode_attention", reference, pytorch, triton, example, has_backward=False)

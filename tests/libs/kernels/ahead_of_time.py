@@ -12,20 +12,20 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, "gfx942": 64 * 1024}
 
 
 @dataclass
 class Build:
     name: str
-    ptx: str
+    ptx: str  # or AMD's assembly
     registers: int
     stack_bytes: int  # spilled registers go to the stack
     shared_bytes: int
 
     @property
     def has_16_byte_loads(self):
-        return bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\S* .*, (16|0x10)\b", self.ptx))
+        return bool(re.search(r"_load_dwordx4|ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\S* .*, (16|0x10)\b", self.ptx))
 
     @property
     def two_byte_accesses(self):
@@ -37,7 +37,7 @@ class Build:
 
     @property
     def uses_tensor_cores(self):
-        return "wgmma" in self.ptx or "mma.sync" in self.ptx
+        return "wgmma" in self.ptx or "mma.sync" in self.ptx or "v_mfma" in self.ptx
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -46,20 +46,24 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def build(capability, function, *args):
-    """The kernels that function(*args) and its backward launch on meta tensors, built for sm<capability>."""
-    builds = {}
+    """The kernels that function(*args) and its backward launch on meta tensors, built for sm<capability> or gfx942."""
+    builds, rocm = {}, capability == "gfx942"
 
     def compile_instead(kernel, grid, args, options):
-        target = GPUTarget("cuda", capability, 32)
+        target = GPUTarget("hip", capability, 64) if rocm else GPUTarget("cuda", capability, 32)
         backend = make_backend(target)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         parsed, signature, constants, attributes = kernel._pack_args(backend, options, *bind(*args, **options))
         compiled = triton.compile(ASTSource(kernel, signature, constants, attributes), target, parsed.__dict__)
         if compiled.hash not in builds:
-            builds[compiled.hash] = _inspect(compiled)
-            assert compiled.metadata.shared <= SHARED_MEMORY[capability]
+            builds[compiled.hash] = _inspect_rocm(compiled) if rocm else _inspect(compiled)
+            assert compiled.metadata.num_warps * target.warp_size <= 1024, compiled.name
+            assert compiled.metadata.shared <= SHARED_MEMORY[capability], compiled.name
 
-    with mock.patch("libs.kernels.launch._interpret", compile_instead):
+    with (
+        mock.patch("libs.kernels.launch._interpret", compile_instead),
+        mock.patch("torch.version.hip", "7.0" if rocm else None),
+    ):
         outputs = function(*args)
         outputs = [out for out in ([outputs] if torch.is_tensor(outputs) else outputs) if out.requires_grad]
         torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
@@ -74,3 +78,11 @@ def _inspect(compiled):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return Build(compiled.name, compiled.asm["ptx"], registers, stack, compiled.metadata.shared)
+
+
+def _inspect_rocm(compiled):
+    code = compiled.asm["amdgcn"]
+    registers, stack = (
+        int(re.search(rf"\.{name}:\s+(\d+)", code)[1]) for name in ("vgpr_count", "private_segment_fixed_size")
+    )
+    return Build(compiled.name, code, registers, stack, compiled.metadata.shared)

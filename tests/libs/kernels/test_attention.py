@@ -180,6 +180,19 @@ def test_backward_can_run_twice(cpu_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("window", "chunk"), [(None, None), (9, None), (None, 23), (9, 23)])
+def test_varlen_gets_each_chunk_as_a_sequence(window, chunk, monkeypatch):
+    def plain_varlen(q, k, v, *, cu_seq_q, cu_seq_k, max_q, max_k, window_size, scale):
+        lengths = cu_seq_q.diff().tolist()
+        assert torch.equal(cu_seq_q, cu_seq_k) and max_q == max_k == max(lengths) and window_size[1] == 0
+        sequences = forest_of([[0] * length for length in lengths], share=False)
+        return each_branch_alone(sequences, q, k, v, scale, window_size[0] + 1)
+
+    monkeypatch.setattr("libs.kernels.attention.forest._varlen_attention", lambda: plain_varlen)
+    monkeypatch.setattr(ForestAttention, "_choose", lambda *_: "varlen")
+    check(random_forest(0, share=False), (4, 2, 24, 16, window), chunk=chunk)
+
+
 def test_positions_follow_from_the_segments():
     for seed in range(20):
         forest = random_forest(seed)
@@ -278,6 +291,21 @@ def test_compiled_flex_forward_is_right_on_the_cpu_and_traces_once_for_all_lengt
         expected = each_branch_alone(forest, q, k, v, 0.11, *reach, **options).float()
         torch.testing.assert_close(plan(q, k, v, scale=0.11, **options), expected)
     assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_uncompiled_flex_has_the_right_gradients_and_passes_its_self_check(monkeypatch):
+    from libs.kernels.attention import flex
+
+    # torch has no compiled backward for a CPU, and so refuses the uncompiled one too.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    monkeypatch.setattr(flex, "_compiled", lambda: flex.attend)
+    forest, kernels = fan(100, 2, 100), Kernels("triton")
+    attend = attention_of(forest, kernels=kernels)
+    attend._fused = True  # As on a GPU.
+    check(forest, (4, 2, 16, 16, 70), torch.float32, 1e-5, attend=attend, chunk=150, softcap=0.7, sinks=True)
+    assert [path for path, _ in attend._plans] == ["flex"]
 
 
 @pytest.mark.slow

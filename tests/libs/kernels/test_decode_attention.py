@@ -1,7 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 
+from libs.errors import UserError
+from libs.kernels import Kernels
 from libs.kernels.decode_attention import op
+from tests.libs.kernels.cases import TOLERANCE, error, every_dtype, padded_rows, randn
 
 
 @pytest.mark.parametrize("static", [True, False])
@@ -18,3 +23,70 @@ def test_the_merged_parts_equal_one_softmax_over_all_keys(monkeypatch, static, v
     args[5].static = static
     assert len(args[5].tiles) == (1 if static else 2)
     torch.testing.assert_close(op.pytorch(*args), op.reference(*args))
+
+
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def step(device, dtype, heads=4, kv_heads=2, size=24, value_size=16, features=()):
+    """The arguments of one decode step, as views with NaN between their rows."""
+    seeds = iter(range(9))
+
+    def random(*shape, dtype):
+        values = randn(*shape, device=device, dtype=dtype, seed=1000 * next(seeds))
+        return padded_rows(values)
+
+    return list(op.example(random, dtype, heads, kv_heads, size, value_size, *(n in features for n in range(4))))
+
+
+def assert_right(result, args):
+    exact = [arg.double() if torch.is_tensor(arg) else arg for arg in args]
+    assert result.dtype == args[0].dtype
+    assert error(result, op.reference(*exact)) <= TOLERANCE[result.dtype]
+
+
+@every_device
+@pytest.mark.parametrize("features", [(), (0,), (1,), (2, 3)], ids=["plain", "window", "chunk", "cap and sinks"])
+def test_the_kernel_equals_one_softmax_over_all_keys(device, features):
+    args = step(device, torch.float32, features=features)
+    assert_right(op.triton(*args), args)
+
+
+@every_device
+@every_dtype
+def test_the_kernel_is_right_with_many_parts_and_several_tiles_of_queries(device, dtype, monkeypatch):
+    monkeypatch.setattr("libs.kernels.decode_attention.kernel._PROGRAMS_PER_MULTIPROCESSOR", 8)
+    monkeypatch.setattr("libs.kernels.decode_attention.kernel._TILE_BYTES", 0)
+    args = step(device, dtype, 5, 1, 8, 40, features=(0, 1, 2, 3))
+    assert_right(op.triton(*args), args)
+
+
+@every_device
+def test_the_kernel_is_right_with_no_shared_tokens_and_huge_scores(device):
+    args = step(device, torch.float32, 1, 1, features=(3,))
+    layout, args[6] = args[5], 10.0
+    none = {name: getattr(layout, name)[:0] for name in ("first", "stop", "shared_positions")}
+    args[3:6] = args[3][:, :0], args[4][:, :0], dataclasses.replace(layout, **none)
+    assert_right(op.triton(*args), args)
+
+
+def test_the_self_check_compares_outputs_only_and_still_finds_a_fault():
+    shape_class = torch.float32, 1, 1, 16, 16, False, False, False, True
+    assert Kernels("triton").pick(op.OP, *shape_class) is op.triton
+    without_sinks = dataclasses.replace(op.OP, triton=lambda *args: op.pytorch(*args[:-1], None))
+    with pytest.raises(UserError, match=r"decode_attention.*off by"):
+        Kernels("triton").pick(without_sinks, *shape_class)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(32, 8, 128, 128), (64, 8, 64, 64), (8, 4, 256, 256), (16, 16, 192, 128)])
+def test_a_cuda_graph_of_the_kernel_follows_the_layout(sizes):
+    args, graph = step("cuda", torch.bfloat16, *sizes, features=(0, 1, 2, 3)), torch.cuda.CUDAGraph()
+    assert_right(op.triton(*args), args)  # This compiles it.
+    with torch.cuda.graph(graph):
+        result = op.triton(*args)
+    layout = args[5]
+    for tensor in layout.positions, layout.lengths, layout.sequences:
+        tensor.copy_(tensor.roll(1))
+    graph.replay()
+    assert_right(result, args)

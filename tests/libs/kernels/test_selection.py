@@ -2,6 +2,7 @@ import dataclasses
 import logging
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.kernels.swiglu import op as swiglu
+from libs.training.flags import script
 from tests.libs.kernels.cases import (
     assert_matches,
     every_path,
@@ -116,6 +118,54 @@ def test_a_broken_kernel_is_an_error_under_triton_and_one_warning_under_auto(fau
     assert ["Using PyTorch" in message for message in caplog.messages] == [True, True]  # one for each width
 
 
+def wrapped(error):
+    outer = RuntimeError("the backend compiler failed")
+    outer.__cause__ = error
+    return outer
+
+
+@pytest.mark.parametrize("choice", ["auto", "triton"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        wrapped(MemoryError()),
+    ],
+)
+def test_running_out_of_memory_in_the_check_does_not_turn_the_kernel_off(choice, error, caplog):
+    errors = [error]
+
+    def short_of_memory_once(gate, up):
+        if errors:
+            raise errors.pop()
+        return plain_swiglu(gate, up)
+
+    kernels, op = Kernels(choice), dataclasses.replace(swiglu.OP, triton=short_of_memory_once)
+    kernels._triton = True  # as on a GPU
+    with pytest.raises(torch.OutOfMemoryError, match="swiglu"):
+        kernels.pick(op, torch.float32, 8)
+    assert kernels.pick(op, torch.float32, 8) is op.triton
+    assert not caplog.messages
+
+
+def test_every_rank_reports_its_fallbacks(monkeypatch, capsys):
+    logger = logging.getLogger("libs")
+    for name in "handlers", "propagate":
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.setattr(script, "logging", SimpleNamespace(**vars(logging) | {"getLogger": lambda name: logger}))
+    kernels, level = Kernels("auto"), logger.level
+    kernels._triton = True  # as on a GPU
+    try:
+        script._start_log(block)
+        kernels.pick(dataclasses.replace(swiglu.OP, triton=fails_to_compile), torch.float32, 8)
+    finally:
+        logger.setLevel(level)
+    assert "failed its check on cpu (rank 3, on " in capsys.readouterr().err
+
+
 def test_auto_leaves_an_operation_to_the_compiler_only_where_that_is_faster(monkeypatch):
     auto, insisting = Kernels("auto"), Kernels("triton")
     auto._triton = True  # as on a GPU
@@ -139,7 +189,7 @@ def test_the_description_names_the_path():
 
 
 def test_the_cpu_path_imports_neither_triton_nor_the_compiler():
-    script = """
+    code = """
 import sys, torch
 from libs.kernels import Kernels
 kernels, x = Kernels(), torch.randn(2, 4, 8, requires_grad=True)
@@ -147,7 +197,7 @@ x = kernels.swiglu(*kernels.rope(*kernels.add_rms_norm(x, x, x[0, 0], 1e-5), tor
 kernels.linear_cross_entropy(x[0], x[1], torch.arange(4)).backward()
 print([name for name in ("triton", "torch._dynamo") if name in sys.modules])
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 @pytest.mark.gpu
