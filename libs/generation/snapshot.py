@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from libs.generation.layers import prepare_linear
+from libs.generation.layers import linear, should_pack
 from libs.models.layers import Head
 from libs.parallel.shards import is_dtensor, whole
 
@@ -31,6 +31,7 @@ def snapshot(model: Any) -> nn.Module:
 class _Copier:
     def __init__(self, model: Any) -> None:
         self._dtype, self._device = model.dtype, model.kernels.device
+        self._pack = should_pack(model, self._device, self._dtype)
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
@@ -54,8 +55,8 @@ class _Copier:
         return value
 
     def _module(self, module: Any) -> nn.Module:
-        if linear := self._linear(module):
-            return self._copies.setdefault(id(module), linear)
+        if (merged := self._linear(module)) is not None:
+            return self._copies.setdefault(id(module), merged)
         # `fully_shard` gives a module a new class, which inherits from FSDPModule and from the module's own.
         kind = next(kind for kind in inspect.getmro(type(module)) if not kind.__module__.startswith("torch.distrib"))
         copy = self._copies[id(module)] = object.__new__(kind)
@@ -78,7 +79,7 @@ class _Copier:
                 a, b = (self._gather(x[name]._parameters["weight"]).float() for x in (module.lora_A, module.lora_B))
                 weight = torch.addmm(weight.float(), b, a, alpha=module.scaling[name])
         bias = base._parameters.get("bias")
-        return prepare_linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True))
+        return linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True), self._pack)
 
     def _gather(self, parameter: Any, cast: bool = False) -> Tensor:
         dtype = self._dtype if cast and parameter.is_floating_point() else parameter.dtype
