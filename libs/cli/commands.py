@@ -76,10 +76,11 @@ def _parser() -> argparse.ArgumentParser:
     new.add_argument("--template", metavar="NAME", default="pretrain_gpt", help="the recipe (default: %(default)s)")
     new.set_defaults(command=_new)
 
-    doctor = add("doctor", "Check this machine and its kernels, or check stored files for damage.")
-    about_paths = "a run's folder, a checkpoint, or a token file or folder, to compare with its checksums"
-    doctor.add_argument("paths", metavar="RUN_OR_TOKEN_FILE", type=Path, nargs="*", help=about_paths)
+    doctor = add("doctor", "Check this machine and its kernels, whether a model will train, or stored files.")
+    about_paths = "a model's folder or Hub name; or a run, checkpoint or token file, to compare with its checksums"
+    doctor.add_argument("paths", metavar="MODEL_OR_PATH", type=Path, nargs="*", help=about_paths)
     doctor.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: %(default)s)")
+    doctor.add_argument("--trust_remote_code", action="store_true", help="run the Python code that comes with MODEL")
     ranks = doctor.add_argument_group("several GPUs")
     about = "train briefly with each parallel layout, and compare with one process; also works under torchrun"
     ranks.add_argument("--distributed", action="store_true", help=about)
@@ -145,21 +146,27 @@ def _new(folder: Path, template: str) -> None:
     print(f"Copied {recipe.folder.name} to {folder}. To train it: ladle run {shlex.quote(str(folder))}")
 
 
-def _doctor(paths: list[Path], device: str, distributed: bool, **of_ranks: Any) -> None:
+def _doctor(paths: list[Path], device: str, distributed: bool, trust_remote_code: bool, **of_ranks: Any) -> None:
+    if trust_remote_code and not paths:
+        raise UserError("--trust_remote_code would have no effect: it is for checking a model.")
     if not distributed and (given := [name for name, value in of_ranks.items() if value is not None]):
         raise UserError(f"--{given[0]} would have no effect: it is for --distributed.")
     if distributed and paths:
         raise UserError(f"--distributed trains tiny models of its own. Check {paths[0]} in a separate command.")
     if paths and device != "auto":
-        raise UserError("--device would have no effect: checking stored files uses no device.")
+        raise UserError("--device would have no effect: checking a model or stored files uses no device.")
     if distributed:
         from libs.cli.distributed.command import examine_ranks
 
         passed = examine_ranks(device, **of_ranks)
     elif paths:
+        from libs.cli.model_check import examine_model, names_a_model
         from libs.cli.verify import verify_paths
 
-        passed = verify_paths([path.expanduser() for path in paths])
+        paths = [path.expanduser() for path in paths]
+        verdicts = [examine_model(str(path), trust_remote_code) for path in paths if names_a_model(path)]
+        stored = [path for path in paths if not names_a_model(path)]
+        passed = (not stored or verify_paths(stored)) and all(verdicts)
     else:
         from libs.cli.doctor import examine
 

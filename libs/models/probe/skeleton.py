@@ -13,19 +13,22 @@ from torch.overrides import TorchFunctionMode
 from libs.models.layers import ATTENTION_NAME, transformers_attention
 from libs.parallel import meta_parameters
 
-_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
-_LARGE = 2**24
+# The largest tensor that each function may really make. Buffers are seldom made empty, and seldom this large.
+_FACTORIES = {torch.empty: 2**16} | dict.fromkeys((torch.zeros, torch.ones, torch.rand, torch.randn), 2**24)
+_RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
-class _LargeTensorsOnMeta(TorchFunctionMode):
+class _WithoutWeights(TorchFunctionMode):
     """`meta_parameters` moves a weight only after it has been made, and one stack of experts can take 30 GB."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _FACTORIES and args:
             shape = args[0] if isinstance(args[0], tuple | list) else args
-            if math.prod(shape) > _LARGE:
+            if math.prod(shape) > _FACTORIES[func]:
                 kwargs = kwargs | {"device": "meta"}
+        elif getattr(func, "__name__", "") in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor  # This does nothing on the meta device, yet it would take most of the time.
         return func(*args, **kwargs)
 
 
@@ -34,7 +37,7 @@ def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager
     from transformers import AttentionInterface, AutoModelForCausalLM
 
     AttentionInterface.register(ATTENTION_NAME, transformers_attention)
-    for mode in (_LargeTensorsOnMeta(), nullcontext()):
+    for mode in (_WithoutWeights(), nullcontext()):
         with meta_parameters(), mode:
             model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config),

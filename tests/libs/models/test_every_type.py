@@ -1,0 +1,132 @@
+"""Every causal language model type in the installed transformers either trains rightly or is refused for a true reason.
+
+Each test also writes its type's row in the table of docs/models.md, so the sweep can run in pieces, with `-k`.
+"""
+
+import contextlib
+import copy
+import re
+import resource
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_TYPES
+
+from libs.data.forest import Branch, Forest
+from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.models import CausalLM
+from libs.models.probe.twin import CHUNK, VOCABULARY, WINDOW, small_config
+from tests.launch import ROOT
+from tests.tiny_models import assert_near, random_branches, reference_loss, with_weights_of
+
+pytestmark = pytest.mark.slow
+
+PAGE = ROOT / "docs/models.md"
+SEQ_LEN = 64
+BRANCHES = [Branch(branch.ids % (VOCABULARY - 4) + 4, branch.trained) for branch in random_branches()]
+
+# Values that a real checkpoint's config has, where transformers' defaults alone do not make a model that runs.
+COMPLETIONS = {}
+UNCHECKED = {}
+
+
+@pytest.fixture(autouse=True)
+def at_most_3_gib_more():
+    """A type whose sizes were not recognised then fails its own test, instead of exhausting the machine."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if sys.platform == "linux":
+        in_use = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+        resource.setrlimit(resource.RLIMIT_DATA, (in_use + 3 * 2**30, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def default_config(model_type):
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(COMPLETIONS.get(model_type, {})))
+    text = config.get_text_config()
+    # A multimodal checkpoint trains its language model.
+    return first_layers(text if text.model_type in CAUSAL_TYPES else config)
+
+
+def first_layers(config):
+    """`config` with only as many layers as it takes to have one of each kind, if it lists its layers' kinds."""
+    depth = getattr(config, "num_hidden_layers", None)
+    lists = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == depth}
+    if not depth or any(re.search("shared_layers|_period|_layer_index|per_stack|_ids$|heterog", n) and v for n, v in vars(config).items()):
+        return config
+    kinds = list(zip(*lists.values(), strict=True))
+    depth = min(depth, max([4, *(kinds.index(kind) + 1 for kind in kinds)]))
+    config = copy.deepcopy(config)
+    vars(config).update({name: value[:depth] for name, value in lists.items()})
+    with contextlib.suppress(AttributeError, NotImplementedError):  # Some configs compute it from other values.
+        config.num_hidden_layers = depth
+    return config
+
+
+def tiny_reference(config):
+    """transformers' own model at a tiny width. Its windows are not the size of the twin's."""
+    config = small_config(config)
+    for name, size in (("sliding_window", WINDOW), ("attention_chunk_size", CHUNK)):
+        if vars(config).get(name) == size:
+            setattr(config, name, size + 2)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():  # A weight that starts at zero would hide whatever it multiplies.
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def sees_later_tokens(model):
+    ids = torch.from_numpy(BRANCHES[0].ids)[None]
+    first, second = (model(x, use_cache=False).logits[0, :8] for x in (ids, torch.cat([ids[:, :8], ids[:, :16]], 1)))
+    return (first - second).norm() > 1e-5 * first.norm()
+
+
+def write_row(model_type, path, note=""):
+    text = PAGE.read_text(encoding="utf-8")
+    before, table = re.split(r"(?<=\| type \| path \| why \|\n\|---\|---\|---\|\n)", text)
+    rows = {row.split("`")[1]: row for row in table.splitlines()}
+    rows[model_type] = f"| `{model_type}` | {path} | {note} |".replace("|  |", "| |")
+    before = re.sub(r"(?<=types in transformers )\d+\.\d+", transformers.__version__.rpartition(".")[0], before)
+    PAGE.write_text(before + "".join(f"{rows[name]}\n" for name in sorted(rows) if name in CAUSAL_TYPES), "utf-8")
+
+
+@pytest.mark.parametrize("model_type", sorted(CAUSAL_TYPES))
+def test_a_type_trains_with_transformers_gradient_or_is_refused_for_a_true_reason(model_type):
+    if model_type in UNCHECKED:
+        with pytest.raises(Exception):  # noqa: B017  If this starts to run, take the type off the list.
+            reference_loss(tiny_reference(default_config(model_type)), BRANCHES).backward()
+        return write_row(model_type, "not checked", UNCHECKED[model_type])
+    config = default_config(model_type)
+    try:
+        full_size = CausalLM(config, Kernels("torch"), seq_len=SEQ_LEN)
+    except UserError as error:
+        if "has an encoder and a decoder" in str(error):
+            assert config.is_encoder_decoder
+            return write_row(model_type, "refused", "an encoder-decoder")
+        assert "is not causal" in str(error) and sees_later_tokens(tiny_reference(config)), error
+        return write_row(model_type, "refused", "not causal: tokens see later tokens, as in an encoder")
+
+    reference = tiny_reference(config)
+    assert not sees_later_tokens(reference)
+    model = with_weights_of(reference, seq_len=SEQ_LEN)
+    assert model.path == full_size.path, f"{model.describe()}\n{full_size.describe()}"
+    loss, expected = model(Forest.of(BRANCHES)), reference_loss(reference, BRANCHES)
+    assert_near(loss, expected)
+    loss.backward()
+    expected.backward()
+    gradients = {name: p.grad for name, p in reference.named_parameters() if p.grad is not None}
+    total = torch.nn.utils.get_total_norm(gradients.values())
+    for name, parameter in model.named_parameters():
+        actual = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        wanted = gradients.get(name, torch.zeros_like(parameter))
+        assert (actual - wanted).norm() <= 1e-3 * wanted.norm() + 1e-6 * total, name
+    write_row(model_type, full_size.path, re.sub(r" \(.*", "", full_size._findings.obstacle or ""))
