@@ -1,4 +1,4 @@
-"""`ladle doctor MODEL`: say whether and how a model will train. Only its config is read, and no weight is downloaded."""
+"""`ladle doctor MODEL`: say whether and how a model will train. It reads the config, and downloads no weights."""
 
 from pathlib import Path
 

@@ -5,7 +5,6 @@ that it fits that module. The probe does, by running both on the same input and 
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -81,6 +80,7 @@ class Row:
         """The only positions whose final hidden state is wanted; None for all."""
         self._attention = ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, kernels=kernels)
         self._segments, self._cache = forest.segments, cache
+        self._sequences: dict[bool, Sequences] = {}
         if cache is not None:
             self.position_ids = self.position_ids + cache.length
             cache.length += len(forest)
@@ -91,15 +91,13 @@ class Row:
             return self._cache.attend(layer, q, k, v, **options)
         return self._attention(q, k, v, **options)
 
-    def mix(self, mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> Tensor:
+    def mix(self, mixer: Any, run: Callable[..., Tensor], x: Tensor) -> Tensor:
         """x: [tokens, d_model] -> the same. `run` is the mixer's own forward, on [sequences, length, d_model]."""
         if self._cache is not None:
             return run(self._cache.extend(mixer, x)[0][None])[0, -len(x) :]
-        return self._sequences.mix(mixer, run, x)
-
-    @cached_property
-    def _sequences(self) -> Sequences:
-        return Sequences(self._segments, self.position_ids.device)
+        if mixer.continues not in self._sequences:
+            self._sequences[mixer.continues] = Sequences(self._segments, x.device, mixer.continues)
+        return self._sequences[mixer.continues].mix(mixer, run, x)
 
 
 def run_body(body: Any, input_ids: Tensor, row: Row, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,9 @@ convolution. It needs each sequence whole and in order, so the row is spread out
 
 The padding is on the right, where a causal module cannot see it. Most of a mixer's work is in its first and last linear
 layers, and those still run once on the row. Only what lies between them is repeated for a shared prefix.
+
+That is cheap on a GPU, where the recurrence is one fused kernel. On a CPU the recurrence takes most of the time. So
+there a long prefix runs once, and the sequences that share it continue from its final state, as they do in generation.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,13 +23,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from libs.models.paths.schedule import schedule
+
 # What one more call of a mixer costs, in tokens of padding. A GPU does little in a small call but launch kernels.
-_CALL_COST = {"cpu": 96}
-_GPU_CALL_COST = 4096
+_CPU_CALL_COST, _GPU_CALL_COST = 64, 4096
 
 
-def route_through_row(mixer: Any) -> None:
-    """Make `mixer` hand its work to the `row` that it is called with."""
+def route_through_row(mixer: Any, continues: bool) -> None:
+    """Make `mixer` hand its work to the `row` that it is called with. `continues`: whether it works with `_States`."""
+    mixer.continues = continues
     mixer.forward = partial(_forward, mixer)
     # ZeRO-3 then gathers all its weights at once. Ranks run its parts different numbers of times.
     mixer._z3_leaf = True
@@ -43,6 +48,9 @@ def _on_row(mixer: nn.Module, *args: Any, row: Any, **kwargs: Any) -> Any:
     others = [None if isinstance(value, Tensor | tuple) else value for value in others]
     kwargs = {name: None if isinstance(value, Tensor | tuple) else value for name, value in kwargs.items()}
     extra_outputs: list[None] = []
+    if hasattr(getattr(mixer, "out_proj", None), "lora_A"):
+        # In training mode, Mamba's fused GPU kernel multiplies by this layer's weight itself, and skips the adapter.
+        mixer.training = False
 
     def run(hidden: Tensor, **extra: Any) -> Tensor:
         output = type(mixer).forward(mixer, hidden, *others, **(kwargs | extra))
@@ -55,17 +63,53 @@ def _on_row(mixer: nn.Module, *args: Any, row: Any, **kwargs: Any) -> Any:
     return (mixed, *extra_outputs) if extra_outputs else mixed
 
 
-class Sequences:
-    """The whole sequences of one row, in batches of similar length. `segments` is the `Forest`'s."""
+class _States:
+    """A stand-in for transformers' cache, for one call of one mixer. Unlike that cache, it keeps the autograd graph.
 
-    def __init__(self, segments: np.ndarray, device: torch.device) -> None:
-        sequences = sorted(_root_to_leaf(segments), key=len, reverse=True)
-        batches = [
-            np.stack([np.pad(tokens, (0, len(batch[0]) - len(tokens)), "edge") for tokens in batch])
-            for batch in _by_length(sequences, _CALL_COST.get(device.type, _GPU_CALL_COST))
-        ]
-        self._shapes = [batch.shape for batch in batches]
-        spread = np.concatenate([batch.ravel() for batch in batches])
+    The call's `rows` sequences all start from the final state of the one sequence in `before`.
+    """
+
+    def __init__(self, before: "_States | None", rows: int) -> None:
+        held = before._final if before else {}
+        self._first: dict[Any, Tensor] = {key: state.expand(rows, *state.shape[1:]) for key, state in held.items()}
+        self._final: dict[Any, Tensor] = {}
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._first.get(("conv", state_idx))
+
+    def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
+        """x: [rows, channels, length] -> the same, after the last inputs of the earlier call."""
+        if (earlier := self.get_conv_state(layer_idx, state_idx)) is not None:
+            x = torch.cat([earlier, x], dim=-1)
+        self._final["conv", state_idx] = x[..., -conv_kernel_size:]
+        return x
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._first.get(("recurrent", state_idx))
+
+    def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> None:
+        self._final["recurrent", state_idx] = state
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        return 0
+
+
+class Sequences:
+    """The sequences of one row, in batches of similar length. `segments` is the `Forest`'s."""
+
+    def __init__(
+        self, segments: np.ndarray, device: torch.device, continuing: bool = False, call_cost: int | None = None
+    ) -> None:
+        # The probe checks the gradient through a state only in PyTorch's code, and a GPU may run other kernels.
+        on_cpu = device.type == "cpu"
+        if call_cost is None:
+            call_cost = _CPU_CALL_COST if on_cpu else _GPU_CALL_COST
+        self._calls = schedule(segments, call_cost, continuing and on_cpu)
+        self._shapes = [call.tokens.shape for call in self._calls]
+        spread = np.concatenate([call.tokens.ravel() for call in self._calls])
         # A token's first copy is never padding, because padding repeats the token before it.
         first = np.unique(spread, return_index=True)[1]
         self._spread, self._first = (torch.from_numpy(x).to(device, non_blocking=True) for x in (spread, first))
@@ -88,9 +132,14 @@ class Sequences:
                 return input
             return forward(input)
 
-        for batch, given in enumerate(self._spread_out(x)):
+        continued = {call.after for call in self._calls}
+        states: dict[int | None, _States] = {}
+        for batch, (call, given) in enumerate(zip(self._calls, self._spread_out(x), strict=True)):
+            cache = {}
+            if call.after is not None or batch in continued:
+                cache["cache"] = states[batch] = _States(states.get(call.after), len(given))
             with _intercepting(linears, partial(linear, batch, given)):
-                outputs.append(run(given))
+                outputs.append(run(given, **cache))
         mixed = torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, self._first)
         return last(mixed) if last is not None and deferred else mixed
 
@@ -112,26 +161,3 @@ def _intercepting(layers: list[nn.Module], instead: Callable[..., Tensor]) -> It
         for layer, forward in own.items():
             del vars(layer)["forward"]
             vars(layer).update({"forward": forward} if forward else {})
-
-
-def _root_to_leaf(segments: np.ndarray) -> Iterator[np.ndarray]:
-    """The row's indices along each sequence that is not the start of a longer one."""
-    ancestors: list[tuple[np.ndarray, int]] = []
-    for start, stop, subtree_end in segments.tolist():
-        ancestors = [*(each for each in ancestors if each[1] > start), (np.arange(start, stop), subtree_end)]
-        if stop == subtree_end:
-            yield np.concatenate([tokens for tokens, _ in ancestors])
-
-
-def _by_length(sequences: list[np.ndarray], call_cost: int) -> list[list[np.ndarray]]:
-    """Cuts `sequences`, longest first, into the batches that cost least in padding and calls."""
-    lengths, count = np.array([len(tokens) for tokens in sequences]), len(sequences)
-    costs, starts = np.zeros(count + 1), [0] * (count + 1)
-    for stop in range(1, count + 1):
-        options = costs[:stop] + call_cost + lengths[:stop] * (stop - np.arange(stop))
-        starts[stop], costs[stop] = int(options.argmin()), options.min()
-    batches = []
-    while count:
-        batches.append(sequences[starts[count] : count])
-        count = starts[count]
-    return batches[::-1]

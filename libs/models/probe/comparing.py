@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from libs.data.forest import Branch, Forest
 from libs.kernels import Kernels
 from libs.models.layers import Row, run_body
+from libs.models.paths.mixers import Sequences
 from libs.models.probe.skeleton import body_name
 from libs.models.probe.twin import VOCABULARY
 
@@ -46,8 +47,7 @@ def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kern
     Each module's output is replaced with the right one after it has been compared. So a wrong module does not put the
     blame on later ones, and rounding errors do not grow from layer to layer.
     """
-    trunk, other, tail = torch.randint(VOCABULARY, (3, TOKENS))
-    sequences = [trunk, other, torch.cat([trunk[:4], tail[4:]]), torch.cat([trunk[:7], tail[:3]])]
+    sequences = _forking_sequences()
     forest, body = forest_of(sequences), body_name(twin)
     # For each module, each sequence, and each time that the module is called: [tokens of the sequence, ...]
     recorded: dict[str, list[list[Tensor | None]]] = defaultdict(lambda: [[] for _ in sequences])
@@ -76,6 +76,36 @@ def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kern
     with watching(patched, [*names, body], correct):
         run_body(decoder, forest.input_ids, Row(decoder, forest, kernels), torch.float32)
     return list(dict.fromkeys(differing))
+
+
+def mixers_continue(patched: Any, kernels: Kernels) -> bool:
+    """Whether each mixer gives the same output and gradient when sequences continue from their prefix's state."""
+    forest, body = forest_of(_forking_sequences()), patched.get_submodule(body_name(patched))
+    whole, continuing = (Sequences(forest.segments, kernels.device, each, call_cost=0) for each in (False, True))
+    verdicts: dict[type, bool] = {}
+
+    def results(sequences: Sequences, mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> list[Tensor]:
+        with torch.enable_grad():
+            output = sequences.mix(mixer, run, x := x.detach().requires_grad_())
+            return [output.detach(), *torch.autograd.grad(output.square().sum(), x)]
+
+    class Comparing(Row):
+        def mix(self, mixer: Any, run: Callable[..., Tensor], x: Tensor) -> Tensor:
+            if type(mixer) not in verdicts:
+                pair = results(continuing, mixer, run, x), results(whole, mixer, run, x)
+                verdicts[type(mixer)] = all(map(agree, *pair))
+            return x
+
+    try:
+        run_body(body, forest.input_ids, Comparing(body, forest, kernels), torch.float32)
+    except Exception:  # This mixer uses its cache in another way.
+        return False
+    return all(verdicts.values())
+
+
+def _forking_sequences() -> list[Tensor]:
+    trunk, other, tail = torch.randint(VOCABULARY, (3, TOKENS))
+    return [trunk, other, torch.cat([trunk[:4], tail[4:]]), torch.cat([trunk[:7], tail[:3]])]
 
 
 def _hidden_states(output: Any, tokens: int) -> Tensor | None:

@@ -26,7 +26,7 @@ from libs.kernels import Kernels
 from libs.models.layers import ATTENTION_NAME, prepare_attention
 from libs.models.paths.mixers import route_through_row
 from libs.models.pretrained import first_line
-from libs.models.probe.comparing import TOKENS, agree, modules_that_differ
+from libs.models.probe.comparing import TOKENS, agree, mixers_continue, modules_that_differ
 from libs.models.probe.head import logit_transform
 from libs.models.probe.matching import masked_attention, match_modules
 from libs.models.probe.skeleton import body_name, build_skeleton, layers_name
@@ -50,6 +50,8 @@ class Findings:
     """If set, the scaled logits then go through cap * tanh(logits / cap)."""
     mixers: tuple[str, ...] = ()
     """The names of the modules that mix tokens by other means than attention."""
+    mixers_continue: bool = False
+    """Whether the mixers can continue several sequences from the state that their shared prefix left."""
     limits: dict[str, str] = field(default_factory=dict)
     """The attention modules that see only a "window" or a "chunk", by name."""
     attention: str = ATTENTION_NAME
@@ -67,7 +69,7 @@ class Findings:
         for name, module in model.named_modules():
             prepare_attention(module, self.limits.get(name), model.config.get_text_config())
         for name in self.mixers:
-            route_through_row(model.get_submodule(name))
+            route_through_row(model.get_submodule(name), self.mixers_continue)
         for name, stand_in in self.stand_ins.items():
             model.set_submodule(name, stand_in(model.get_submodule(name), kernels))
 
@@ -146,9 +148,13 @@ def _packing(twin: Any, seq_len: int) -> Findings:
     blocks = [f"{layers}.{name}" for name, _ in twin.get_submodule(layers).named_children()]
     parts = [f"{block}.{name}" for block in blocks for name, _ in twin.get_submodule(block).named_children()]
 
-    def differing(findings: Findings, names: list[str]) -> list[str]:
+    def with_applied(findings: Findings) -> Any:
         patched = copy.deepcopy(twin, {id(parameter): parameter for parameter in twin.parameters()})
         findings.apply(patched, kernels)
+        return patched
+
+    def differing(findings: Findings, names: list[str]) -> list[str]:
+        patched = with_applied(findings)
         found = modules_that_differ(twin, patched, names, kernels)
         # A second row, because rounding can change a router's choice between two nearly equal experts.
         again = modules_that_differ(twin, patched, names, kernels) if found else []
@@ -170,7 +176,7 @@ def _packing(twin: Any, seq_len: int) -> Findings:
     findings = replace(findings, stand_ins=stand_ins, mixers=mixers)
     try:
         if mixers and not differing(findings, blocks):
-            return findings
+            return replace(findings, mixers_continue=mixers_continue(with_applied(findings), kernels))
     except Exception:  # What differed was not a mixer, but attention of an unknown kind.
         pass
     raise NotImplementedError("its attention or its positions work in a way that a packed row does not reproduce")

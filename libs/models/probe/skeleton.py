@@ -27,7 +27,9 @@ class _WithoutWeights(TorchFunctionMode):
             shape = args[0] if isinstance(args[0], tuple | list) else args
             if math.prod(shape) > _FACTORIES[func]:
                 kwargs = kwargs | {"device": "meta"}
-        elif getattr(func, "__name__", "") in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+        elif (
+            getattr(func, "__name__", "") in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta
+        ):
             return tensor  # This does nothing on the meta device, yet it would take most of the time.
         return func(*args, **kwargs)
 

@@ -57,7 +57,10 @@ def first_layers(config):
     """`config` with only as many layers as it takes to have one of each kind, if it lists its layers' kinds."""
     depth = getattr(config, "num_hidden_layers", None)
     lists = {name: value for name, value in vars(config).items() if isinstance(value, list) and len(value) == depth}
-    if not depth or any(re.search("shared_layers|_period|_layer_index|per_stack|_ids$|heterog", n) and v for n, v in vars(config).items()):
+    if not depth or any(
+        re.search("shared_layers|_period|_layer_index|per_stack|_ids$|heterog", n) and v
+        for n, v in vars(config).items()
+    ):
         return config
     kinds = list(zip(*lists.values(), strict=True))
     depth = min(depth, max([4, *(kinds.index(kind) + 1 for kind in kinds)]))

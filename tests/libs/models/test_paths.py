@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from libs.data.forest import Branch, Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM, generate
+from libs.models.paths.schedule import schedule
 from libs.models.probe import twin
 from libs.parallel import Mesh, optimize_blocks
 from tests.tiny_families import FAMILIES, HYBRIDS, family_model
@@ -99,6 +102,38 @@ def test_a_mixers_linear_layers_see_each_token_of_the_row_once(pairs):
     assert rows == [(len(Forest.of(branches)),)] * 2
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "nemotron_h"])
+def test_on_a_cpu_a_mixer_runs_a_long_shared_prefix_once(family):
+    reference = family_model(family, text_only=True)
+    model, random = with_weights_of(reference), np.random.default_rng(0)
+    # A prompt, a longer one inside it, a sequence that shares nothing, and an answer of one token.
+    prompt = random.integers(200, size=220)
+    starts = [prompt[:70], prompt[:70], prompt, prompt, prompt[:0]]
+    sequences = [np.append(start, 201 + n + np.arange(1 + 3 * n)) for n, start in enumerate(starts)]
+    branches = [Branch(ids, ids >= 0) for ids in sequences]
+    calls = schedule(Forest.of(branches).segments, 64, continuing=True)
+    assert [(call.tokens.shape, call.after) for call in calls[:2]] == [((1, 70), None), ((1, 150), 0)]
+    assert all(mixer.continues for mixer in model.mixers)
+    assert_same_loss_and_gradients(model, reference, branches)
+
+
+@given(
+    sequences=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12), min_size=1, max_size=8),
+    call_cost=st.integers(0, 4),
+    continuing=st.booleans(),
+)
+def test_a_mixers_calls_give_every_token_exactly_its_own_past(sequences, call_cost, continuing):
+    forest = Forest.of([Branch(ids, [True] * len(ids)) for ids in sequences])
+    calls, pasts, found = schedule(forest.segments, call_cost, continuing), {None: []}, {}
+    for index, call in enumerate(calls):
+        for row in call.tokens.tolist():
+            pasts[index] = pasts[call.after] + row
+            for place, token in enumerate(row, start=len(pasts[call.after])):
+                found.setdefault(token, pasts[index][: place + 1])
+    ends = forest.subtree_end.tolist()
+    assert found == {q: [k for k in range(q + 1) if q < ends[k]] for q in range(len(forest))}
+
+
 def test_longrope_is_packed_up_to_the_length_at_which_it_switches():
     reference = family_model("phi3", **SHORT_LONGROPE)
     short, long = with_weights_of(reference, seq_len=16), with_weights_of(reference, seq_len=17)
@@ -138,6 +173,7 @@ def test_a_model_that_no_path_can_train_is_refused_with_the_reason(family, chang
         CausalLM(tiny_config(family, **changes), Kernels("torch"))
 
 
+@pytest.mark.slow
 def test_the_probe_allocates_little_for_a_model_of_671b_parameters():
     config = AutoConfig.for_model("deepseek_v3", num_hidden_layers=5)
     with torch.profiler.profile(profile_memory=True) as profile:
