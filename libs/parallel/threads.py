@@ -4,8 +4,6 @@ import os
 
 import torch
 
-from libs.data.files.workers import usable_cores
-
 
 def use_share_of_cores() -> None:
     """If torchrun has limited this rank to one thread, give it an equal share of the machine's cores instead."""
@@ -19,5 +17,7 @@ def use_share_of_cores() -> None:
             return
     except psutil.Error:
         return
-    cores = min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):  # Under Slurm, a job may have fewer cores than its machine.
+        cores = min(cores, len(os.sched_getaffinity(0)))
     torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
