@@ -12,6 +12,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,13 @@ import torch
 from torch import Tensor
 
 from libs.data.batches import Batch, Batching, MicroBatch
-from libs.data.forest import Branch, Forest, trie_order
+from libs.data.forest import Branch, Forest
 from libs.data.order import Order
-from libs.data.packing import pack
+from libs.data.packing import pack_trie
+from libs.data.trie import SortedTrie
 from libs.errors import UserError
 
 _OWN_KEYS = ("forest", "group_ids")
-_FIRST_FILLER_ID = 2**31  # Above every vocabulary.
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,7 @@ def pack_groups(groups: Sequence[Group], batching: Batching, share_prefixes: boo
     A rank with no group left gets a micro-batch with no branches, so that the ranks' collectives still match.
     """
     _check(groups)
-    sequences = [[np.asarray(branch.ids, np.int64) for branch in group.branches] for group in groups]
-    outlines = [_outline(ids, _FIRST_FILLER_ID + index, share_prefixes) for index, ids in enumerate(sequences)]
-    rows = pack(outlines, batching.micro_batch_size * batching.seq_len, batching.ranks, share_prefixes).rows
-    branches = [branch for group in groups for branch in group.branches]
-    return Batch(
-        micro_batches=[_micro_batch(groups, sorted(row), share_prefixes) for row in rows[batching.rank]],
-        tokens=sum(int(np.count_nonzero(np.asarray(branch.trained)[1:])) for branch in branches),
-        examples=len(groups),
-        input_tokens=sum(len(branch.ids) for branch in branches),
-        computed_tokens=sum(
-            _size([ids for index in row for ids in sequences[index]], share_prefixes)
-            for rank_rows in rows
-            for row in rank_rows
-        ),
-    )
+    return _pack_checked(groups, batching, share_prefixes)
 
 
 class GroupBatches:
@@ -91,7 +78,7 @@ class GroupBatches:
         return self._order.steps_per_epoch(self.batching.global_batch_size)
 
     def __getitem__(self, step: int) -> Batch:
-        return pack_groups([self.groups[index] for index in self.indices(step)], self.batching, self.share_prefixes)
+        return _pack_checked([self.groups[index] for index in self.indices(step)], self.batching, self.share_prefixes)
 
     def indices(self, step: int) -> list[int]:
         """Which groups are in `step`, over all ranks."""
@@ -105,9 +92,12 @@ def _check(groups: Sequence[Group]) -> None:
     if taken := names.intersection(_OWN_KEYS):
         raise UserError(f'A group\'s value cannot be called "{min(taken)}", which the micro-batch uses. Rename it.')
     for index, group in enumerate(groups):
-        if not len(group.branches) or not all(0 < len(ids) == len(trained) for ids, trained, _ in group.branches):
+        is_sound = len(group.branches) > 0
+        for branch in group.branches:
+            is_sound &= 0 < len(branch.ids) == len(branch.trained)
+        if not is_sound:
             raise UserError(f"Group {index} needs branches that have at least one id, and one `trained` flag for each.")
-        if set(group.values) != names:
+        if group.values.keys() != names:
             raise UserError(f"Group {index} has the values {sorted(group.values)}, but group 0 has {sorted(names)}.")
         for name, entries in group.values.items():
             if not hasattr(entries, "__len__") or len(entries) != len(group.branches):
@@ -117,22 +107,37 @@ def _check(groups: Sequence[Group]) -> None:
                 )
 
 
-def _outline(sequences: list[np.ndarray], filler_id: int, share_prefixes: bool) -> np.ndarray:
-    """A single sequence that the packer can place instead of the group, because it needs as much room.
+def _pack_checked(groups: Sequence[Group], batching: Batching, share_prefixes: bool) -> Batch:
+    branches = [branch for group in groups for branch in group.branches]
+    group_of = np.repeat(np.arange(len(groups)), [len(group.branches) for group in groups])
+    trie = SortedTrie.of([branch.ids for branch in branches], share_prefixes)
+    rows = pack_trie(_outlines(trie, group_of), batching.micro_batch_size * batching.seq_len, batching.ranks).rows
 
-    It starts with the group's common prefix, which other groups may share. The rest is an id that no other has.
+    every_row = [row for rank_rows in rows for row in rank_rows]
+    row_of = np.empty(len(groups), np.int64)
+    row_of[list(chain.from_iterable(every_row))] = np.repeat(np.arange(len(every_row)), list(map(len, every_row)))
+    trained = np.frombuffer(b"".join([np.ascontiguousarray(branch.trained, bool) for branch in branches]), bool)
+    lengths = np.empty_like(trie.lengths)
+    lengths[trie.order] = trie.lengths
+    return Batch(
+        micro_batches=[_micro_batch(groups, sorted(row), share_prefixes) for row in rows[batching.rank]],
+        tokens=int(np.count_nonzero(trained) - np.count_nonzero(trained[np.cumsum(lengths) - lengths])),
+        examples=len(groups),
+        input_tokens=len(trained),
+        computed_tokens=int(trie.tokens(row_of[group_of])[0].sum()),
+    )
+
+
+def _outlines(branches: SortedTrie, group_of: np.ndarray) -> SortedTrie:
+    """For each group, a single sequence that the packer can place instead, because it needs as much room.
+
+    It starts with the group's common prefix, which other groups may share. The rest is shared with no other.
     """
-    if len(sequences) == 1:
-        return sequences[0]
-    _, shared = trie_order(sequences, share_prefixes)
-    outline = np.full(sum(map(len, sequences)) - sum(shared), filler_id, np.int64)
-    common = min(shared[1:])
-    outline[:common] = sequences[0][:common]
-    return outline
-
-
-def _size(sequences: list[np.ndarray], share_prefixes: bool) -> int:
-    return sum(map(len, sequences)) - sum(trie_order(sequences, share_prefixes)[1])
+    sizes, places, prefixes = branches.tokens(group_of)
+    order = np.argsort(places)
+    places, prefixes = places[order], prefixes[order]
+    shared = np.minimum(branches.common(places[:-1], places[1:]), np.minimum(prefixes[:-1], prefixes[1:]))
+    return SortedTrie(order, sizes[order], np.append(0, shared))
 
 
 def _micro_batch(groups: Sequence[Group], row: list[int], share_prefixes: bool) -> MicroBatch:

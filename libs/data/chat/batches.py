@@ -5,11 +5,12 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from libs.data.batches import Batch, Batching
-from libs.data.chat.cache import TokenizedChats
+from libs.data.chat.cache import TokenizedChats, ranges
 from libs.data.chat.tokenizing import TRAINED_BIT
 from libs.data.forest import Branch, Forest
 from libs.data.order import Order, permute
@@ -140,11 +141,28 @@ class Examples:
     def batches(self, batching: Batching) -> "ChatBatches":
         return ChatBatches(self, batching)
 
+    def _read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The branches of many examples at once: their stored tokens end to end, their lengths, and their `parts`."""
+        chain_lengths = self.starts[indices + 1] - self.starts[indices]
+        stores, records = self.records[ranges(self.starts[indices], chain_lengths)].T
+        pieces, counts = [], np.zeros(len(records), np.int64)
+        for store in np.unique(stores).tolist():
+            of_store, counts[stores == store] = self.stores[store].read_many(records[stores == store], self.seq_len)
+            pieces += of_store
+        pieces = [pieces[at] for at in np.argsort(np.argsort(np.repeat(stores, counts), kind="stable")).tolist()]
+
+        # In a chain, each record is one piece, and together they are one branch.
+        continues = np.repeat(ranges(np.zeros_like(indices), chain_lengths) > 0, counts)
+        for at in np.flatnonzero(continues).tolist():
+            if pieces[at][0] == self.start_token_id:
+                pieces[at] = pieces[at][1:]
+        lengths = np.add.reduceat(np.fromiter(map(len, pieces), np.int64), np.flatnonzero(~continues))
+        return np.concatenate(pieces), lengths, np.repeat(counts, counts)[~continues]
+
     def _select(self, indices: np.ndarray) -> "Examples":
         counts = np.diff(self.starts)[indices]
         starts = np.concatenate([[0], np.cumsum(counts)])
-        rows = np.repeat(self.starts[indices] - starts[:-1], counts) + np.arange(starts[-1])
-        records, lengths = self.records[rows], self.lengths[indices]
+        records, lengths = self.records[ranges(self.starts[indices], counts)], self.lengths[indices]
         return replace(self, records=records, starts=starts, lengths=lengths, mix=(), candidates=None)
 
 
@@ -180,15 +198,18 @@ class ChatBatches:
 
     def __getitem__(self, step: int) -> Batch:
         indices = self.indices(step)
-        branches = [branch for index in indices for branch in self.examples[index]]
-        share = self.examples.share_prefixes
-        packing = pack([branch.ids for branch in branches], self._capacity, self.batching.ranks, share)
-        rows = [[branches[index] for index in row] for row in packing.rows[self.batching.rank]]
+        ids, lengths, parts = self.examples._read(np.array(indices))
+        trained, share = ids >= TRAINED_BIT, self.examples.share_prefixes
+        ids &= ~TRAINED_BIT
+        spans = [slice(*bounds) for bounds in pairwise([0, *np.cumsum(lengths).tolist()])]
+        packing = pack([ids[span] for span in spans], self._capacity, self.batching.ranks, share)
+        mine = packing.rows[self.batching.rank]
+        rows = [[Branch(ids[spans[at]], trained[spans[at]], int(parts[at])) for at in row] for row in mine]
         return Batch(
             micro_batches=[{"forest": Forest.of(row, share)} for row in rows],
-            tokens=sum(int(np.count_nonzero(branch.trained)) for branch in branches),
+            tokens=int(np.count_nonzero(trained)),
             examples=len(indices),
-            input_tokens=sum(len(branch.ids) for branch in branches),
+            input_tokens=len(ids),
             computed_tokens=packing.tokens,
         )
 

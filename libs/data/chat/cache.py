@@ -70,6 +70,17 @@ class TokenizedChats:
             if self.first_trained[branch] < seq_len
         ]
 
+    def read_many(self, indices: np.ndarray, seq_len: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """What `branches` gives for each of `indices`, in one list, and how many of those branches each one has."""
+        counts = self.branch_starts[indices + 1] - self.branch_starts[indices]
+        owners = np.repeat(np.arange(len(indices)), counts)
+        branches = ranges(self.branch_starts[indices], counts)
+        kept = self.first_trained[branches] < seq_len
+        starts = self._token_starts[branches[kept]]
+        stops = starts + np.minimum(self.branch_lengths[branches[kept]], seq_len)
+        tokens = [self._tokens[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        return tokens, np.bincount(owners[kept], minlength=len(indices))
+
     def per_example(self, reduce: np.ufunc, branch_values: np.ndarray) -> np.ndarray:
         return reduce.reduceat(branch_values, self.branch_starts[:-1])
 
@@ -81,6 +92,11 @@ class TokenizedChats:
         if not path.is_file() or path.stat().st_size != size:
             raise UserError(f"{folder}: this cache entry is damaged. Delete the folder, and run again.")
         return np.asarray(np.memmap(path, DTYPES[name], "r")) if size else np.zeros(0, DTYPES[name])
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`range(start, start + count)` for each pair, joined."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
 @dataclass

@@ -6,6 +6,7 @@ import torch
 
 from libs.data.forest import Branch, Forest
 from libs.data.packing import pack
+from libs.data.trie import SortedTrie
 
 
 def random_branches(seed, longest=12, most=20, vocabulary=3):
@@ -22,6 +23,10 @@ def random_branches(seed, longest=12, most=20, vocabulary=3):
 
 def prefixes(sequences):
     return Counter(tuple(ids[:stop]) for ids in sequences for stop in range(1, len(ids) + 1))
+
+
+def common_length(sequences):
+    return sum(count == len(sequences) for count in prefixes(sequences).values())
 
 
 def seen_by(forest, query):
@@ -108,3 +113,26 @@ def test_ranks_get_even_shares_even_when_one_row_would_hold_everything():
     sequences = [np.array([0] * 30 + [1 + index] * length) for index, length in enumerate(lengths)]
     sizes = np.array(row_sizes(pack(sequences, 10_000, 4), sequences))
     assert sizes.shape == (4, 1) and sizes.max() <= 1.02 * sizes.mean()
+
+
+def test_the_trie_knows_what_any_two_sequences_and_any_set_have_in_common():
+    for seed in range(10):
+        sequences = [ids for ids, *_ in random_branches(seed, longest=150, most=12)]
+        trie = SortedTrie.of(sequences)
+        first, second = np.triu_indices(len(sequences), 1)
+        pairs = zip(trie.order[first], trie.order[second], strict=True)
+        expected = [common_length([sequences[a].tolist(), sequences[b].tolist()]) for a, b in pairs]
+        assert trie.common(first, second).tolist() == expected
+        sets = [[ids.tolist() for ids in sequences[start::3]] for start in range(min(3, len(sequences)))]
+        tokens, _, common = trie.tokens(np.arange(len(sequences)) % 3)
+        assert tokens.tolist() == [len(prefixes(members)) for members in sets]
+        assert common.tolist() == [common_length(members) for members in sets]
+
+
+def test_the_rows_of_a_large_job_seldom_mix_long_system_prompts():
+    random = np.random.default_rng(0)
+    lengths = random.integers(20, 200, 2048)
+    sequences = [np.array([index % 4] * 500 + [9 + index] * length) for index, length in enumerate(lengths)]
+    packing = pack(sequences, 4096, 128)
+    sizes = [len(Forest.of([Branch(sequences[at], [0]) for at in row])) for (row,) in packing.rows]
+    assert sum(sizes) == packing.tokens <= 140 * 500 + lengths.sum()  # Rows that mixed all four would hold 512 prompts.

@@ -222,6 +222,18 @@ def test_chains_join_neighbours_without_their_start_token():
     assert chained.lengths.max() <= 64
 
 
+def test_a_step_holds_its_examples_as_they_are_read_one_by_one():
+    tokenizer = tiny_tokenizer(chat_template=None, eos_token="<|im_end|>")
+    files = f"{write(pairs(30), 'a.jsonl')},{write(pairs(20, 'b'), 'b.jsonl')}"
+    examples = load(files, tokenizer, random_concat_ratio=0.5).train
+    batches = examples.batches(Batching(25, 100, examples.seq_len))
+    (micro_batch,) = batches[1].micro_batches
+    forest, expected = micro_batch["forest"], [branch for index in batches.indices(1) for branch in examples[index]]
+    found = [forest.input_ids[mask].tolist() for mask in forest.branch_mask()]
+    assert len(examples) < 50 and sorted(found) == sorted(branch.ids.tolist() for branch in expected)
+    assert batches[1].tokens == forest.target_counts.sum() == sum(branch.trained.sum() for branch in expected)
+
+
 def test_chains_keep_a_start_token_that_opens_every_turn():
     path = write(pairs(2))
     chained = load(path, tiny_tokenizer(bos_token="<|im_start|>"), random_concat_ratio=1).train
