@@ -133,13 +133,26 @@ class HubCorpus(Corpus):
     ) -> None:
         super().__init__(dataset, text_column, skip_bad_records)
         self.subset, self.split = subset, split
+        self.start: dict[str, Any] | None = None
+        """A `position` that `pieces` starts from, instead of the beginning."""
+        self._stream: Any = None
+        self._row = 0
+
+    def position(self) -> dict[str, Any] | None:
+        """A JSON value for the place after the document that was read last."""
+        if self._stream is None:
+            return None
+        stream = {"shards": self._stream.n_shards, "state": self._stream.state_dict()}
+        return stream | {"row": self._row, "bad_records": self.bad.count}
 
     def _identity(self) -> object:
         return [self.name, self.subset, self.split]
 
     def _pieces(self) -> Iterator[Piece]:
-        for row, record in enumerate(self._rows(), start=1):
-            yield from self._record_pieces(record, f"{self.name}:{row}")
+        self._row, self.bad.count = (self.start["row"], self.start["bad_records"]) if self.start else (0, 0)
+        for record in self._rows():
+            self._row += 1
+            yield from self._record_pieces(record, f"{self.name}:{self._row}")
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         try:
@@ -152,7 +165,17 @@ class HubCorpus(Corpus):
             rows = datasets.load_dataset(self.name, self.subset, split=self.split, streaming=True)
             if self.text_column in (rows.column_names or ()):
                 rows = rows.select_columns([self.text_column])
+            if self.start and self.start["shards"] != rows.n_shards:
+                raise UserError(
+                    f"{self.name}: has changed on the Hub since its preparation began. To start again, delete the "
+                    "hidden folder .ladle.partial in the output folder."
+                )
+            if self.start:
+                rows.load_state_dict(self.start["state"])
+            self._stream = rows
             yield from rows
+        except UserError:
+            raise
         except Exception as error:  # datasets, fsspec, pyarrow and the HTTP client raise different types.
             cause = str(error).strip().partition("\n")[0]
             raise UserError(

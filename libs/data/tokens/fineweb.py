@@ -6,6 +6,7 @@ from pathlib import Path
 
 from libs.data.tokens.documents import HubCorpus, Piece
 from libs.data.tokens.files import TokenFile
+from libs.data.tokens.progress import Progress
 from libs.data.tokens.vocabularies import ENCODINGS, load_tokenizer
 from libs.data.tokens.writer import publish, staging_folder, tokenize, write_tokens
 from libs.errors import UserError
@@ -23,6 +24,7 @@ def prepare_lightgpt(
     """The paths of the train and test token files. If they do not exist, FineWeb is streamed from the Hub to make them.
 
     The test file has the data set's first `test_documents` documents. Every rank may call this at the same time.
+    If it is interrupted, the next call continues.
     """
     if encoding not in ENCODINGS:
         raise UserError(f"--token_encoding {encoding}: is not one of {', '.join(ENCODINGS)}.")
@@ -44,9 +46,13 @@ def prepare_lightgpt(
                 )
             if not train.exists():  # Another rank may have written them while this one waited.
                 logger.info("Streaming %s (%s) into %s.", _DATASET, subset or "all of it", folder)
-                tokenizer, pieces = load_tokenizer(encoding), HubCorpus(_DATASET, subset).pieces()
-                for path, part in ((test, _first_documents(pieces, test_documents)), (train, pieces)):
-                    write_tokens(staging / path.name, tokenize(part, tokenizer, workers), tokenizer, header=wide)
+                progress = Progress(staging / train.name, [HubCorpus(_DATASET, subset)], test_documents)
+                tokenizer, pieces = load_tokenizer(encoding), progress.pieces()
+                if not progress.tokens:
+                    blocks = tokenize(_first_documents(pieces, test_documents), tokenizer, workers)
+                    write_tokens(staging / test.name, blocks, tokenizer, header=wide)
+                blocks = tokenize(pieces, tokenizer, workers, progress=progress)
+                write_tokens(staging / train.name, blocks, tokenizer, header=wide, kept=progress.tokens)
                 publish(staging, [test.name, train.name])
     for path in paths:
         _require_finished(TokenFile.open(path))

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,9 +17,10 @@ from numpy.typing import NDArray
 
 from libs.data.files.cache import cache_entry, flush_to_disk, locked
 from libs.data.files.workers import map_in_order
-from libs.data.tokens.checksums import TableWriter, finish_table, table_path
+from libs.data.tokens.checksums import TableWriter, finish_table, read_chunks, table_path
 from libs.data.tokens.documents import PIECE_CHARS, Corpus, Piece
 from libs.data.tokens.files import FORMAT_VERSION, HEADER_BYTES, TokenFile, pack_header, unpack_header
+from libs.data.tokens.progress import PROGRESS_FILE, Progress
 from libs.data.tokens.tokenizer import ByteTokenizer, Tokenizer, is_saved_in
 from libs.errors import UserError
 
@@ -70,10 +72,11 @@ def prepare_folder(
             logger.info("%s is prepared already.", folder)
         else:
             is_saved_in(tokenizer, folder)  # Refuses a tokenizer/ that is in the way now, before the long work.
-            pieces = (piece for corpus in corpora for piece in corpus.pieces())
+            progress = Progress(staging / TRAIN_FILE, corpora, source)
             sizes = [corpus.chars() or 0 for corpus in corpora]
-            blocks = tokenize(pieces, tokenizer, workers, sum(sizes) if all(sizes) else None, max_tokens)
-            write_tokens(staging / TRAIN_FILE, blocks, tokenizer)
+            chars = sum(sizes) if all(sizes) and not progress.tokens else None
+            blocks = tokenize(progress.pieces(), tokenizer, workers, chars, max_tokens, progress)
+            write_tokens(staging / TRAIN_FILE, blocks, tokenizer, kept=progress.tokens)
             _require_tokens(staging / TRAIN_FILE, corpora[0].name)
             skipped = sum(corpus.bad.count for corpus in corpora)
             _amend_header(staging / TRAIN_FILE, source=source, skipped_records=skipped)
@@ -88,16 +91,22 @@ def prepare_folder(
 
 @contextmanager
 def staging_folder(folder: Path) -> Iterator[Path]:
-    """An empty, hidden folder inside `folder` for unfinished files. One process holds it at a time, then removes it."""
+    """A hidden folder inside `folder` for unfinished files. One process holds it at a time, and then removes it.
+
+    After an error or an interruption the folder stays, if it has a record of `Progress` to continue from.
+    """
     staging = folder / ".ladle.partial"
     try:
         with locked(folder / ".ladle.lock"):
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
+            staging.mkdir(exist_ok=True)
             try:
                 yield staging
+                (staging / PROGRESS_FILE).unlink(missing_ok=True)
             finally:
-                shutil.rmtree(staging, ignore_errors=True)
+                if (staging / PROGRESS_FILE).exists():
+                    logger.info("The work so far is kept in %s. The same command continues it.", staging)
+                else:
+                    shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise UserError(f"{folder}: cannot be written: {error.strerror or error}.") from None
 
@@ -118,8 +127,12 @@ def tokenize(
     workers: int | None = None,
     chars: int | None = None,
     max_tokens: int | None = None,
+    progress: Progress | None = None,
 ) -> Iterator[NDArray[np.integer]]:
-    """Arrays of ids, with the end-of-text token after each document. `chars` is used only to estimate progress."""
+    """Arrays of ids, with the end-of-text token after each document. `chars` is used only to estimate the time left.
+
+    With `progress`, the `pieces` must be its own, and each array must be written before the next is asked for.
+    """
     dtype = _dtype(tokenizer)
     end = np.array([tokenizer.eot_id], dtype)
 
@@ -131,35 +144,56 @@ def tokenize(
 
     if isinstance(tokenizer, ByteTokenizer):
         workers = 1  # Sending text to a worker would cost more than encoding it.
-    tokens = chars_done = 0
+    bookmarks: deque[dict[str, Any] | None] = deque()  # The reader runs ahead of the writer.
+
+    def groups() -> Iterator[list[Piece]]:
+        for group in _groups(pieces):
+            bookmarks.append(progress.bookmark() if progress and group[-1].ends_document else None)
+            yield group
+
+    tokens = earlier = progress.tokens if progress else 0
+    chars_done = 0
     began = reported = time.monotonic()
     # The encoders release the GIL, but threads would still wait for it while the reader parses. So use processes.
-    for ids, length in map_in_order(encode, _groups(pieces), workers=workers, processes=True):
+    for ids, length in map_in_order(encode, groups(), workers=workers, processes=True):
         if max_tokens is not None and tokens + len(ids) >= max_tokens:
             yield ids[: max_tokens - tokens]
             return
         yield ids
         tokens, chars_done, now = tokens + len(ids), chars_done + length, time.monotonic()
+        if (bookmark := bookmarks.popleft()) and progress:
+            progress.save_if_due(tokens, bookmark)
         if now - reported > _PROGRESS_SECONDS:
+            rate = (tokens - earlier) / (now - began)
             done = min(max(chars_done / chars if chars else 0, tokens / max_tokens if max_tokens else 0), 0.99)
-            left = f", {done:.0%}, about {(now - began) * (1 / done - 1):,.0f} s left" if done else ""
-            logger.info("Tokenizing: %s tokens at %s a second%s", f"{tokens:,}", f"{tokens / (now - began):,.0f}", left)
+            left = f", {done:.0%}, about {tokens / rate * (1 / done - 1):,.0f} s left" if done and rate else ""
+            logger.info("Tokenizing: %s tokens at %s a second%s", f"{tokens:,}", f"{rate:,.0f}", left)
             reported = now
 
 
 def write_tokens(
-    path: Path, blocks: Iterable[NDArray[np.integer]], tokenizer: Tokenizer, *, header: bool = True
+    path: Path, blocks: Iterable[NDArray[np.integer]], tokenizer: Tokenizer, *, header: bool = True, kept: int = 0
 ) -> None:
-    """Writes ids as uint16, or as uint32 if the vocabulary needs it. The header is completed last."""
-    dtype, tokens, digest = _dtype(tokenizer), 0, hashlib.sha256()
+    """Writes ids as uint16, or as uint32 if the vocabulary needs it. The header is completed last.
+
+    `kept` continues an unfinished file, after that many of its ids.
+    """
+    dtype, tokens, digest = _dtype(tokenizer), kept, hashlib.sha256()
     if not header and dtype.itemsize > 2:
         raise ValueError(f"{tokenizer.name}'s ids do not fit in a headerless uint16 file.")
-    with open(path, "wb") as file, ExitStack() as stack:
+    with open(path, "r+b" if kept else "w+b") as file, ExitStack() as stack:
         table = TableWriter(stack.enter_context(open(table_path(path), "wb"))) if header else None
         file.write(pack_header() if header else b"")
+        file.truncate(file.tell() + kept * dtype.itemsize)
+        if table:
+            for data in read_chunks(file):
+                table.add(data)
+                digest.update(data)
+        file.seek(0, os.SEEK_END)
         for block in blocks:
             data = block.astype(dtype, copy=False).tobytes()
             file.write(data)
+            file.flush()
             if table:
                 table.add(data)
                 digest.update(data)
