@@ -26,6 +26,9 @@ from libs.training.flags.parsing import Flags, parse_flags
 
 F = TypeVar("F", bound=Flags)
 
+FIRST_ERROR = "first-error"
+"""The key, in the ranks' store, under which the first rank to fail leaves its number."""
+
 # torchrun kills all ranks as soon as one fails. So the other ranks wait this long for one rank to print the error.
 _QUIET_EXIT_SECONDS = 1.0
 _SLOWEST_IMPORT_SECONDS = 15.0
@@ -97,7 +100,7 @@ def claim_first_error() -> bool:
         return True
     try:
         rank = str(dist.get_rank())
-        return dist.distributed_c10d._get_default_store().compare_set("first-error", "", rank).decode() == rank
+        return dist.distributed_c10d._get_default_store().compare_set(FIRST_ERROR, "", rank).decode() == rank
     except dist.DistError:  # Rank 0 holds the store, so it has already printed its error and exited.
         return False
 

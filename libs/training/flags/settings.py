@@ -70,6 +70,9 @@ class TrainSettings(Flags):
     """Save a checkpoint and exit after this step. The schedule does not change, so the run can be continued."""
     stop_after_minutes: PositiveFloat | None = None
     """Save a checkpoint and exit after this many minutes. The schedule does not change, so the run can be continued."""
+    timeout_minutes: PositiveFloat = 30
+    """With several ranks: end the job, and print every rank's stack, once a rank has kept the others waiting for this
+    long. Downloading, tokenizing, compiling, saving and exporting do not count."""
     global_batch_size: PositiveInt | None = None
     """The number of sequences or examples in one optimizer step, over all ranks. Only this batch setting affects the
     result. The micro-batch size and the number of GPUs change only speed and memory."""
@@ -174,7 +177,7 @@ class TrainSettings(Flags):
         *("output_dir", "dev_path", "device", "kernels", "compile", "activation_checkpointing", "export_dtype"),
         *("micro_batch_size", "adafactor_low_memory", "eval_interval", "eval_iters", "save_interval"),
         *("keep_checkpoints", "log_interval", "tensorboard", "tensorboard_dir", "wandb_project", "wandb_run_name"),
-        *("wandb_watch", "wandb_log_model", "patience"),
+        *("wandb_watch", "wandb_log_model", "patience", "timeout_minutes"),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
     largest: ClassVar[dict[str, int]] = {

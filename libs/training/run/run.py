@@ -31,6 +31,7 @@ from libs.training.run.origin import Origin, resolve_settings
 from libs.training.run.stopping import StopRequests, describe_error
 from libs.training.run.summary import announce_plan, choose_micro_batch, explain_running_out, planner_for
 from libs.training.run.validation import Validation, best_undamaged, name_validation_set
+from libs.training.run.watchdog import Watchdog, side_store
 from libs.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class Run(Generic[S]):
         self._finished = False
         self._given = settings
         self._planner: Planner | None = None
+        self._watchdog = Watchdog(settings.timeout_minutes, mesh, self._record_timeout)
 
     def __enter__(self) -> Self:
         require_trackers(self.settings)
@@ -79,7 +81,10 @@ class Run(Generic[S]):
                     "%s is finished, so there is nothing to do. To train further, use --init_from.", self.folder
                 )
                 raise SystemExit(0)
-            self._stop_requests.catch_warning()
+            store = side_store(self.mesh)
+            self._watchdog.start(store)
+            cleanup.callback(self._watchdog.stop)
+            self._stop_requests.catch_warning(store)
             cleanup.callback(self._stop_requests.restore_handlers)
             self._origin = Origin(self.settings, self.mesh)
             self.fresh, self._cleanup = self._origin.resumed is None, cleanup.pop_all()
@@ -206,12 +211,15 @@ class Run(Generic[S]):
             if self._validation.out_of_patience:
                 logger.info("Stopping early: the last %d evaluation(s) did not improve.", self.settings.patience)
                 break
-            self._step, self._weights_step = step, None
+            self._step, self._weights_step, self._watchdog.step = step, None, step
             # Seeding from the step means that no generator's state is saved, and that evaluation cannot disturb it.
             _seed_generators(mesh.device, derive_seed(self.settings.seed, step, mesh.dp_cp.rank, mesh.pp.rank))
             self._logs.begin_step(step)
             self._batch = next(ahead) if ahead else self._batches[step].to(mesh.device)
-            yield step, self._batch
+            try:
+                yield step, self._batch
+            finally:  # The loop may end with a `break`.
+                self._watchdog.step = None
         self._batch = None
         self._restore_best_for_patience()
 
@@ -293,6 +301,7 @@ class Run(Generic[S]):
     @contextmanager
     def finish(self) -> Iterator[Path]:
         """Gives an empty folder to export the model into. Its files then move into the run's, which is finished."""
+        self._watchdog.step = None
         self._logs.close_progress()
         if self._saver:
             self._saver.wait()
@@ -362,6 +371,10 @@ class Run(Generic[S]):
         self._stamp |= values
         if self.mesh.is_main:
             write_run_file(self.folder, stored_form(self.settings), self._stamp)
+
+    def _record_timeout(self, status: str) -> None:
+        if self._saver is not None and not self._finished:
+            write_run_file(self.folder, stored_form(self.settings), self._stamp | {"status": status})
 
     def _record_ending(self, error: BaseException | None) -> None:
         """Write to run.yaml why the run ended, for `ladle report`, unless a stop or `finish` has done so."""

@@ -4,6 +4,8 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -14,8 +16,10 @@ from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training.engine import NotFiniteError
 from libs.training.flags.settings import TrainSettings
+from libs.training.run.watchdog import in_background
 
 _LONGEST_MESSAGE = 500
+_STORE_SECONDS = 1.0
 
 
 class StopRequests:
@@ -42,15 +46,28 @@ class StopRequests:
         dist.all_reduce(votes, group=self._mesh.host_group)
         return next(filter(None, self._mesh.gather(mine))) if votes else None
 
-    def catch_warning(self) -> None:
+    def catch_warning(self, store: Any) -> None:
         """Catch SIGUSR1, Slurm's time-limit warning. Even if it comes while the model loads, the run stops cleanly."""
         self._catch(signal.SIGUSR1)
+        if self._previous:
+            # Python runs a handler only once the main thread is back from a collective or a kernel. But it writes
+            # the signal's number to this pipe at once, so another thread can tell the user.
+            reader, self._pipe = os.pipe()
+            os.set_blocking(self._pipe, False)
+            self._previous_pipe = signal.set_wakeup_fd(self._pipe)
+            os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # A worker's signals are its own.
+            threading.Thread(target=_acknowledge, args=(reader, store), name="signals", daemon=True).start()
 
     def catch_all(self) -> None:
         """Also catch SIGTERM and Ctrl-C. Before training starts there is nothing to save, so they end the process."""
         self._catch(signal.SIGTERM, signal.SIGINT)
 
     def restore_handlers(self) -> None:
+        if self._previous:
+            signal.set_wakeup_fd(self._previous_pipe)
+            with suppress(OSError):
+                os.write(self._pipe, b"\0")  # This ends the thread.
+            os.close(self._pipe)
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         self._previous = {}
@@ -67,6 +84,20 @@ class StopRequests:
         self._received = signal.Signals(number)
         if self._mesh.is_main and number == signal.SIGINT:
             os.write(2, b"\nSaving after this step. Ctrl-C again exits at once.\n")
+
+
+def _acknowledge(pipe: int, store: Any) -> None:
+    """Print one line for the whole job when SIGTERM or SIGUSR1 arrives. One for each rank if the store is frozen."""
+    with open(pipe, "rb", buffering=0) as numbers:
+        while number := int.from_bytes(numbers.read(1)):
+            if number not in (signal.SIGTERM, signal.SIGUSR1):
+                continue
+            name, is_first = signal.Signals(number).name, True
+            if store is not None:
+                with suppress(TimeoutError, dist.DistError):
+                    is_first = in_background(partial(store.add, name, 1)).result(_STORE_SECONDS) == 1
+            if is_first:
+                os.write(2, f"Got {name}. The run will save and exit as soon as this step has ended.\n".encode())
 
 
 def describe_error(error: BaseException, step: int) -> str:
