@@ -156,7 +156,7 @@ def test_the_distillation_example_minimises_the_divergence_from_the_teacher(tmp_
     script = Path("pairs/train.py")
     text = script.read_text().replace("        schedule = ", example + "        schedule = ")
     imports = "import torch\nfrom libs.finetuning import load_frozen\nfrom libs.training import per_token\n"
-    script.write_text(imports + text.replace("engine.accumulate(batch)", "engine.accumulate(batch, distill)"))
+    script.write_text(imports + text.replace("engine.accumulate(batch, loss_fn)", "engine.accumulate(batch, distill)"))
     run_script(
         script.absolute(),
         *FLAGS["pairs"],

@@ -72,7 +72,7 @@ def routing_of(reference, ids):
     """{layer: (logits, weights, expert ids)} of one sequence."""
     routes, hooks = {}, []
     for name, module in reference.named_modules():
-        if match := re.fullmatch(r"model\.layers\.(\d+)\.\w+\.(gate|router)", name):
+        if match := re.fullmatch(r".*\.layers\.(\d+)\.(\w+\.)?(gate|router)", name):
             hooks.append(module.register_forward_hook(lambda _, __, out, at=int(match[1]): routes.update({at: out})))
     reference(torch.as_tensor(np.array(ids)).long()[None], use_cache=False)
     for hook in hooks:
@@ -82,14 +82,17 @@ def routing_of(reference, ids):
 
 def reference_balance(reference, branches):
     """DeepSeek's per-sequence balance loss written out, summed over layers and examples."""
-    total = 0
+    total, config = 0, reference.config.get_text_config()
+    family, top_k = config.model_type, getattr(config, "num_experts_per_tok", None)
     for branch in branches:
-        for logits, _, chosen in routing_of(reference, branch.ids).values():
-            if reference.config.model_type == "deepseek_v3":
+        for route in routing_of(reference, branch.ids).values():
+            # Llama 4's router returns each expert's weight, which is 0 unless it was chosen, and then the logits.
+            logits, chosen = route[::2] if len(route) == 3 else (route[1], route[0].topk(top_k).indices)
+            if family in ("deepseek_v3", "glm4_moe", "nemotron_h"):
                 scores = logits.sigmoid() / logits.sigmoid().sum(1, keepdim=True)
             else:
-                scores = logits.softmax(1)
-            for expert in range(EXPERTS):
-                f = EXPERTS / (TOP_K * len(branch.ids)) * (chosen == expert).sum()
+                scores = logits if family == "gemma4_text" else logits.softmax(1)
+            for expert in range(experts := logits.shape[1]):
+                f = experts / chosen.numel() * (chosen == expert).sum()
                 total = total + f * scores[:, expert].mean() / branch.parts
     return total

@@ -1,5 +1,6 @@
 """What every fine-tuning recipe needs: flags for the model, LoRA and sharding; loading; the engine; exporting."""
 
+from libs.finetuning.balance import with_balance_loss
 from libs.finetuning.engine import build_engine
 from libs.finetuning.evaluation import preview, reload_split
 from libs.finetuning.export import ExportFlags, run_export
@@ -24,4 +25,5 @@ __all__ = [
     "run_chat",
     "run_export",
     "warn_if_too_long",
+    "with_balance_loss",
 ]

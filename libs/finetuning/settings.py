@@ -1,9 +1,9 @@
 """The flags that every fine-tuning recipe has: which model to start from, LoRA, and how to shard it."""
 
 from dataclasses import replace
-from typing import Annotated, cast
+from typing import Annotated, Literal, cast
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from libs.data import Batching
 from libs.models import Lora
@@ -29,6 +29,9 @@ class FinetuneSettings(ChatTrainSettings):
     smart_embedding: bool = False
     """Add the special tokens that the tokenizer lacks, and give an embedding row to every token that has none. A new
     row starts as the mean of the existing rows."""
+    balance_loss_weight: NonNegativeFloat | Literal["auto"] = 0.0
+    """For a mixture of experts: the weight of a loss that keeps the routers from sending most tokens to a few experts.
+    auto takes the weight from the model's config, and 0 turns this loss off."""
 
     lora_rank: NonNegativeInt = 0
     """Freeze the model and train LoRA adapters of this rank. With 0, all weights are trained."""
@@ -38,7 +41,7 @@ class FinetuneSettings(ChatTrainSettings):
     """The dropout probability on the input of each LoRA adapter."""
     lora_targets: Annotated[list[str], Field(min_length=1)] = ["all-linear"]
     """The modules that get an adapter, such as q_proj,v_proj,lm_head. all-linear means every linear layer in the
-    transformer blocks."""
+    transformer blocks. For a mixture of experts, all-linear,experts also adapts every routed expert."""
     lora_adapter: str | None = None
     """An existing LoRA adapter to train further: its folder or its Hub name. The adapter sets the rank, alpha,
     dropout and targets."""

@@ -179,10 +179,14 @@ class ModelSource:
     def load(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
         """The whole model on `kernels.device`, frozen and in evaluation mode."""
         if has_experts(self.base.config) and not (self.lora or self.checkpoint):
-            warn_if_too_long(self.base, seq_len)
-            mixture = MoeLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len)
-            mixture.load(self.base, kernels.device)
-            return mixture.eval()
+            try:  # This may be a merged ESFT run, so run it as that recipe does.
+                mixture = MoeLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len)
+            except UserError:
+                pass  # ESFT does not take this model.
+            else:
+                warn_if_too_long(self.base, seq_len)
+                mixture.load(self.base, kernels.device)
+                return mixture.eval()
         model, read = self.build(kernels, dtype, seq_len)
         model.requires_grad_(False).cast_frozen()
         allocate(model, kernels.device)

@@ -11,8 +11,9 @@ from libs.models.export.hub import HubRepository
 from libs.models.export.model import export_model, export_new_model
 from libs.models.export.trained import export_trained
 from libs.models.lora import Adapter, Lora, add_lora
+from libs.models.moe.mixture import balance_loss
 from libs.models.moe.model import MoeLM
-from libs.models.moe.routing import balance_loss, score_experts
+from libs.models.moe.routing import score_experts
 from libs.models.pretrained import Pretrained
 from libs.models.vocabulary import add_special_tokens, require_same_tokenizer, require_trained_tokens
 from libs.models.weights import weight_reader

@@ -6,6 +6,7 @@ pass, so the loss has to be computed there rather than in the training loop.
 
 from collections import Counter
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -17,6 +18,7 @@ from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels, training_flops
 from libs.models.layers import Block, Head, KeyValueCache, Row, SwiGLU, run_body
+from libs.models.moe.mixture import Mixture, Route
 from libs.models.paths.stock import run_each_alone
 from libs.models.probe import Path, probe
 from libs.models.probe.skeleton import body_name, build_skeleton, layers_name, name_of
@@ -62,6 +64,7 @@ class CausalLM(nn.Module):
             if original.get_output_embeddings().bias is None:
                 self._stand_ins[self.head_name] = Head
             replace(findings, stand_ins=self._stand_ins).apply(original, kernels)
+        self.mixture = Mixture(original, kernels)
         # This module takes over the original's contents, so that parameters keep transformers' names.
         vars(self).update({name: getattr(original, name) for name in _CONTENTS}, _original=original)
         last = next(reversed(self.blocks), None)
@@ -128,7 +131,9 @@ class CausalLM(nn.Module):
             if row is not None:
                 raise ValueError("A model on the stock path runs transformers' own attention, so it takes no `row`.")
             earlier = cache.extend(self, forest.input_ids)[0][: -len(forest)] if cache else forest.input_ids[:0]
-            return run_each_alone(self.stock, head, forest, output, temperature, earlier, in_step=self._is_sharded())
+            result = run_each_alone(self.stock, head, forest, output, temperature, earlier, in_step=self._is_sharded())
+            self.mixture.join_branches(forest)
+            return result
         if row is None:
             row = Row(body, forest, self.kernels, cache)
         row.kept = None if output in ("all_logits", "hidden") else forest.target_positions
@@ -157,6 +162,10 @@ class CausalLM(nn.Module):
         losses = F.cross_entropy(logits, forest.target_ids, reduction="none")
         return (losses * counts).sum() if output == "loss" else -losses.index_select(0, forest.trained_targets)
 
+    def recording(self) -> AbstractContextManager[dict[int, Route]]:
+        """Gives a dictionary that a forward pass fills with the routing of each MoE layer, for `balance_loss`."""
+        return self.mixture.recording()
+
     def _is_sharded(self) -> bool:
         """Whether FSDP2 or ZeRO-3 makes the ranks communicate in every pass through the model."""
         return hasattr(self, "reshard") or hasattr(next(self.parameters()), "ds_id")
@@ -171,9 +180,9 @@ class CausalLM(nn.Module):
         """`training_flops` for one trained token. Attention is left out, because examples differ in length."""
         embedding = self.get_submodule(self.embedding_name).parameters()
         lookups = set(embedding) - set(self.get_submodule(self.head_name).parameters())
-        matrices = [p for p in self.parameters() if p.ndim > 1 and p not in lookups]
+        matrices = [(name, p) for name, p in self.named_parameters() if p.ndim > 1 and p not in lookups]
         # ZeRO-3 empties a parameter, and keeps its size in ds_numel.
-        sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in matrices]
+        sizes = [(getattr(p, "ds_numel", p.numel()) * self.mixture.share_used(n), p.requires_grad) for n, p in matrices]
         trained = sum(size for size, trains in sizes if trains)
         return float(training_flops(trained, sum(size for size, _ in sizes) - trained))
 
@@ -190,4 +199,4 @@ class CausalLM(nn.Module):
             path += f", with {len(self.mixers)} {type(self.mixers[0]).__name__} mixers on whole sequences"
         counts = Counter(stand_in.__name__ for stand_in in self._stand_ins.values())
         swapped = ", ".join(f"{count} {name}" for name, count in counts.items())
-        return f"{name}; {path}; swapped in: {swapped or 'nothing'}"
+        return f"{name}; {path}; swapped in: {swapped or 'nothing'}{self.mixture.describe()}"

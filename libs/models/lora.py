@@ -2,9 +2,12 @@
 
 import difflib
 import json
+import logging
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,13 +18,19 @@ from torch import Tensor, nn
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
 from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has_tokenizer
+from libs.models.moe.stacked import StackedExperts
 from libs.models.pretrained import Pretrained, load_tokenizer, stop_token_ids
 from libs.models.weight_files import WeightFiles, model_files
 from libs.parallel.shards import derive_seed
 
+logger = logging.getLogger(__name__)
+
 ALL_LINEAR = "all-linear"
+EXPERTS = "experts"
 
 _PREFIX = "base_model.model."
+# In some mixtures of experts, peft reads these names as meaning the routed experts too, and at another rank.
+_MLP_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 # Options of peft's that Ladle does not implement. Ignoring one would give a different model from the same tensors.
 _VARIANTS = (
     "use_dora",
@@ -40,7 +49,8 @@ class Lora:
     alpha: float
     dropout: float = 0.0
     targets: tuple[str, ...] = (ALL_LINEAR,)
-    """The modules to adapt, such as q_proj. `all-linear` stands for every linear layer in the blocks."""
+    """The modules to adapt, such as q_proj. `all-linear` stands for every linear layer in the blocks, and `experts`
+    for both projections of every routed expert."""
     rslora: bool = False
     """Scale the adapter by alpha / sqrt(rank), as rank-stabilized LoRA does, instead of by alpha / rank."""
 
@@ -49,38 +59,80 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
     """Freeze `model` and add an adapter to each target module. `weight_reader` gives the adapters their values."""
     from peft import LoraConfig, inject_adapter_in_model
 
+    modules, stacks = _resolve_targets(model, lora.targets)
+    if stacks and lora.dropout:
+        raise UserError("--lora_dropout cannot be used with LoRA on the experts: peft would not load that adapter.")
+    if model.mixture.layers and not stacks:
+        logger.info("The routed experts have no adapter. To give them one, add %s to --lora_targets.", EXPERTS)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         use_rslora=lora.rslora,
-        target_modules=_resolve_targets(model, lora.targets),
+        target_modules=modules,
+        target_parameters=stacks or None,
     )
     with warnings.catch_warnings():
         # peft warns that an adapter on a tied weight is hard to merge. Ladle's merge unties the weight.
         warnings.simplefilter("ignore")
         inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    for layer in adapted_layers(model).values():
+        if isinstance(layer.get_base_layer(), StackedExperts):
+            layer.forward = partial(_pass_factors_down, layer)
+    model.mixture.watch(model)
     model.cast_frozen()
 
 
-def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> list[str]:
+def _pass_factors_down(layer: Any, *args: Tensor, factors: Mapping[str, Any] | None = None) -> Tensor:
+    """Replaces the forward of peft's wrapper around a stack of experts, which would add the adapter to the stack."""
+    factors = dict(factors or {})
+    if not layer.disable_adapters:
+        a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        factors[layer.parameter_name] = _stack_factors(layer, a, b * layer.scaling["default"])
+    return layer.base_layer(*args, factors=factors)
+
+
+def _stack_factors(layer: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """peft's a: [experts * rank, n] and b: [m, rank * experts] as two stacks, whose product has the stack's shape."""
+    a, b = a.unflatten(0, (layer.num_experts, -1)), b.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1)
+    return (b, a) if getattr(layer, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+
+
+def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """peft's `target_modules`, and its `target_parameters`, which are stacks of experts."""
     from transformers.pytorch_utils import Conv1D
 
     def is_linear(module: nn.Module) -> bool:
         return isinstance(module, nn.Linear | Conv1D)
 
+    def matching(target: str, among: list[str]) -> list[str]:
+        return [name for name in among if f".{name}".endswith(f".{target}")]
+
+    def tails(among: list[str], parts: int) -> set[str]:
+        return {".".join(name.split(".")[-parts:]) for name in among}
+
     names = [name for name, module in model.named_modules() if is_linear(module)] + [model.embedding_name]
-    resolved = set(targets) - {ALL_LINEAR}
-    for target in resolved:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            choices = sorted({name.rpartition(".")[2] for name in names} | {ALL_LINEAR})
+    experts = {layer.experts: model.get_submodule(layer.experts) for layer in model.mixture.layers.values()}
+    all_stacks = [name for path, each in experts.items() for name, p in each.named_parameters(path) if p.ndim == 3]
+    modules, stacks = set(), set()
+    for target in targets:
+        if target == ALL_LINEAR:
+            inside = (pair for block in model.blocks for pair in block.named_modules())
+            modules |= tails([name for name, module in inside if is_linear(module)], 1)
+        elif target == EXPERTS and all_stacks:
+            stacks |= tails(all_stacks, 2)
+        elif matching(target, names):
+            modules.add(target)
+        elif "." in target and matching(target, all_stacks):
+            stacks.add(target)
+        else:
+            choices = sorted(tails(names, 1) | {ALL_LINEAR} | tails(all_stacks, 2) | tails(list(experts), 1))
             nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(target, choices, 1))
             raise UserError(f"--lora_targets: this model has no {target}.{nearest} It has {', '.join(choices)}.")
-    if ALL_LINEAR in targets:
-        modules = (pair for block in model.blocks for pair in block.named_modules())
-        resolved |= {name.rpartition(".")[2] for name, module in modules if is_linear(module)}
-    return sorted(resolved)
+    for target in modules.intersection(_MLP_NAMES) if experts else ():
+        modules = modules - {target} | tails(matching(target, names), 2)
+    return sorted(modules), sorted(stacks)
 
 
 def adapted_layers(model: CausalLM) -> dict[str, Any]:
@@ -96,10 +148,17 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.randn(shape, generator=generator) if ".lora_embedding_B." in name else torch.zeros(shape)
 
 
+def adapted_weight(name: str, layer: Any) -> str:
+    """The name, in the model without LoRA, of the weight that the adapted `layer` changes."""
+    return f"{name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
+
+
 def weight_change(name: str, layer: Any, weights: dict[str, Tensor]) -> Tensor:
     """What merging adds to the weight of the adapted `layer`, which is called `name`."""
     if f"{name}.lora_embedding_A.default" in weights:
         change = (weights[f"{name}.lora_embedding_B.default"] @ weights[f"{name}.lora_embedding_A.default"]).T
+    elif hasattr(layer, "parameter_name"):
+        change = torch.bmm(*_stack_factors(layer, *(weights[f"{name}.lora_{x}.default.weight"] for x in "AB")))
     else:
         change = weights[f"{name}.lora_B.default.weight"] @ weights[f"{name}.lora_A.default.weight"]
         change = change.T if layer.fan_in_fan_out else change
@@ -126,8 +185,9 @@ class Adapter:
         try:
             config = json.loads((self.folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
             self.base_name: str = str(self.folder.resolve()) if self.holds_base else config["base_model_name_or_path"]
-            targets = config["target_modules"]
-            targets = (targets,) if isinstance(targets, str) else tuple(targets)
+            stacks = [name if "." in name else f"{EXPERTS}.{name}" for name in config.get("target_parameters") or ()]
+            targets = (config["target_modules"] or ()) if stacks else config["target_modules"]
+            targets = (targets, *stacks) if isinstance(targets, str) else (*targets, *stacks)
             dropout, rslora = config.get("lora_dropout", 0.0), bool(config.get("use_rslora"))
             self.lora = Lora(config["r"], config["lora_alpha"], dropout, targets, rslora)
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -10,10 +10,10 @@ import logging
 from config import Settings
 from data import load_data
 from evaluate import evaluate_held_out
-from libs.finetuning import ModelSource, build_engine, plan_finetuning, preview
+from libs.finetuning import ModelSource, build_engine, plan_finetuning, preview, with_balance_loss
 from libs.kernels import Kernels
 from libs.parallel import Mesh
-from libs.training import Run, Schedule, main
+from libs.training import Run, Schedule, main, model_loss
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ def train(settings: Settings) -> None:
         model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
         logger.info("model: %s", model.describe())
         settings = run.plan(model)  # This chooses --micro_batch_size auto.
+        # For another objective, replace model_loss with a function of your own: loss_fn(model, micro_batch).
+        loss_fn = with_balance_loss(model_loss, model, settings)
 
         data, task = load_data(settings, source.tokenizer)
         logger.info("%s", data.summary())
@@ -50,7 +52,7 @@ def train(settings: Settings) -> None:
         run.evaluate_before_training(dev_batches)  # Logged as step 0.
 
         for step, batch in run.steps():
-            engine.accumulate(batch)  # For another objective, also pass a function loss_fn(model, micro_batch).
+            engine.accumulate(batch, loss_fn)
             run.log(step, **engine.update(schedule(step)))
             if dev_batches and run.is_due(step, settings.eval_interval):
                 run.evaluate(step, dev_batches)

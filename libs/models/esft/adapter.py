@@ -133,14 +133,17 @@ class ExpertAdapter:
 
     def merged(self, base: Pretrained, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """Each of the base's tensors that the adapter changes, by its name on disk, one at a time."""
+        return self._merged(MoeLM(base.config, Kernels("torch"), seq_len=16), base, dtype)
+
+    def _merged(self, model: MoeLM, base: Pretrained, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
         changes = defaultdict(list)
         for key in self.weights:
-            place = moe_storage.require(base, key)
+            place = moe_storage.require(base, key, model.expert_parts)
             changes[place.name].append((key, place))
         for name, parts in changes.items():
             tensor = base.read(name).to(dtype or base.dtype_of(name), copy=True)
             for key, place in parts:
-                tensor[place.slices] = self.weights[key]
+                place.of(tensor).copy_(self.weights[key])
             yield name, tensor
 
     def export(
@@ -153,15 +156,15 @@ class ExpertAdapter:
         step: int | None = None,
     ) -> None:
         """Write `base` with this adapter merged in, and with the chat template and stop token of its training."""
-        self.apply(MoeLM(base.config, Kernels("torch"), seq_len=16), base)  # On the meta device, to check the fit.
+        model = MoeLM(base.config, Kernels("torch"), seq_len=16)  # It stays on the meta device.
+        self.apply(model, base)
         tokenizer = base.tokenizer()
         if self.origin and self.origin.chat_template:
             tokenizer.chat_template = self.origin.chat_template
         stop = self.origin.stop_token_id if self.origin else None
         options: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop}
-        export_model(
-            base, self.merged(base, dtype), folder, run_dir=run_dir or self.folder, step=step or self.step, **options
-        )
+        merged = self._merged(model, base, dtype)
+        export_model(base, merged, folder, run_dir=run_dir or self.folder, step=step or self.step, **options)
 
 
 def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:

@@ -19,7 +19,7 @@ from libs.models.export.keys import refuse_wrong_keys
 from libs.models.export.logits import Read, Runnable, check_logits, reader_of, transformers_runnable
 from libs.models.export.model import checking_export, export_model, reference_of, skeleton_of, writing_export
 from libs.models.export.tokenizer import write_tokenizer
-from libs.models.lora import adapted_layers, weight_change, write_adapter
+from libs.models.lora import adapted_layers, adapted_weight, weight_change, write_adapter
 from libs.models.pretrained import Pretrained
 from libs.models.weight_files import NamedTensors
 from libs.models.weights import read_grown
@@ -148,7 +148,7 @@ def _merged(
     trained = {name.replace(".base_layer", ""): tensor for name, tensor in adapter.items() if ".lora_" not in name}
     starts = {f"{name}.weight": table for name, table in tables} | trained
     for name, layer in layers.items():
-        key = f"{name}.weight"
+        key = adapted_weight(name, layer)
         weight = starts.pop(key) if key in starts else base.read_parameter(key).float()
         yield key, weight + weight_change(name, layer, adapter)
     yield from starts.items()

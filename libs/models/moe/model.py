@@ -1,15 +1,12 @@
 """A mixture-of-experts (MoE) language model in which only selected experts train.
 
-An MoE layer is recognised by its structure, not by the model's family: it has a router beside stacked `gate_up_proj`
-and `down_proj` weights. In transformers, DeepSeek-V2 and V3, Qwen3-MoE, Mixtral, OLMoE and Granite are all built so.
+It takes any model whose experts have a gate, an up and a down projection, behind a top-k router. mixture.py finds them.
 """
 
 import copy
 import logging
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,21 +15,21 @@ from torch import Tensor, nn
 
 from libs.errors import UserError
 from libs.kernels import Kernels, training_flops
-from libs.kernels.expert_mlp import op as expert_mlp
 from libs.models.causal_lm import CausalLM
 from libs.models.esft.selection import ExpertConfig
 from libs.models.layers import Row
 from libs.models.moe import storage as moe_storage
-from libs.models.moe.layers import PROJECTIONS, Experts, Route, Router
-from libs.models.moe.storage import adapter_key, is_shared_expert
+from libs.models.moe.grouped import Part
+from libs.models.moe.layers import Experts, Router
+from libs.models.moe.mixture import MoeLayer
+from libs.models.moe.storage import EXPERT_KEY, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained
 from libs.parallel import Axis, allocate
 
 logger = logging.getLogger(__name__)
 
 _ALONE = Axis((0,), 0, None)
-_DEEPSEEK_BALANCE_WEIGHT = 0.001
-_FAMILIES = "DeepSeek-V2 or V3, Qwen3-MoE, Mixtral, OLMoE or Granite MoE"
+_FAMILIES = "DeepSeek-V2 or V3, Qwen3-MoE, Qwen3.5-MoE, gpt-oss, GLM-4-MoE, Mixtral or Granite MoE"
 
 
 class MoeLM(CausalLM):
@@ -57,15 +54,20 @@ class MoeLM(CausalLM):
         self._ep = ep
         self._experts: dict[int, tuple[str, Experts]] = {}
         self._routers: list[Router] = []
-        for name, module in list(self.named_modules()):
-            if name.endswith(".experts"):
-                self._replace_mixture(name, module, kernels)
+        for index, layer in self.mixture.layers.items():
+            self._replace_layer(index, layer)
+        self.mixture.watch(self)
         if not self._experts:
             raise UserError(
                 f"This {config.model_type} model is dense: it has no experts to choose from. Give a mixture of "
                 f"experts, such as {_FAMILIES}, or fine-tune this one with the sft_llama_fsdp recipe."
             )
-        if last := self._experts.get(len(self.blocks) - 1):
+        if self.path == "stock" and ep.size > 1:
+            raise UserError(
+                f"This {config.model_type} model runs one sequence at a time, so its ranks cannot exchange tokens in "
+                "step. Use --ep_size 1."
+            )
+        if self.path != "stock" and (last := self._experts.get(len(self.blocks) - 1)):
             block = self.blocks[-1]
             block.forward = partial(_on_kept_tokens, last[1], block.forward)  # type: ignore[method-assign]
         routing = {parameter for router in self._routers for parameter in router.parameters()}
@@ -83,6 +85,11 @@ class MoeLM(CausalLM):
         return [name for path, experts in self._experts.values() for name, _ in experts.named_parameters(path)]
 
     @property
+    def expert_parts(self) -> dict[str, Part]:
+        """Where each tensor of an expert lies in its layer's stacks."""
+        return next(iter(self._experts.values()))[1].parts
+
+    @property
     def has_shared_experts(self) -> bool:
         return any(is_shared_expert(name) for name, _ in self.named_parameters())
 
@@ -93,12 +100,7 @@ class MoeLM(CausalLM):
     @property
     def balance_weight(self) -> float:
         """The weight that the model's config gives to `balance_loss`."""
-        if getattr(self.config, "aux_loss_alpha", None) is not None:
-            return self.config.aux_loss_alpha
-        if getattr(self.config, "router_aux_loss_coef", None) is not None:
-            # transformers' loss is a mean over layers, and its fractions add up to top_k instead of to 1.
-            return self.config.router_aux_loss_coef * self._routers[0].top_k / len(self._routers)
-        return _DEEPSEEK_BALANCE_WEIGHT
+        return self.mixture.balance_weight
 
     def select(self, selection: ExpertConfig, source: str = "The expert config") -> None:
         """Unfreeze the weights in `selection`. They become fp32, and have no values until the next `load`."""
@@ -120,16 +122,20 @@ class MoeLM(CausalLM):
     def load(self, base: Pretrained, device: torch.device, trained: Mapping[str, Tensor] | None = None) -> None:
         """Read what is still on the meta device: from `trained`, by adapter key, if it is there, else from `base`."""
         given = trained or {}
-        self.fill(lambda key, shape: given[key] if key in given else moe_storage.read(base, key, shape), device)
+
+        def read(key: str, shape: torch.Size) -> Tensor:
+            return given[key] if key in given else moe_storage.read(base, key, shape, self.expert_parts)
+
+        self.fill(read, device)
         for name, buffer in self.named_buffers():
-            if place := moe_storage.locate(base, adapter_key(name)):
+            if place := moe_storage.locate(base, adapter_key(name), {}):
                 buffer.copy_(base.read(place.name))
 
     @torch.no_grad()
     def fill(self, read: Callable[[str, torch.Size], Tensor], device: torch.device) -> None:
         """Give each weight that is still on the meta device the value `read(adapter key, shape)`."""
         empty = {name: parameter for name, parameter in self.named_parameters() if parameter.is_meta}
-        stacked = [(path, experts) for path, experts in self._experts.values() if experts.stacks[0].is_meta]
+        stacked = [(path, experts) for path, experts in self._experts.values() if experts.stacks["down_proj"].is_meta]
         allocate(self, device)
         stacks = {stack for _, experts in stacked for stack in experts.stacks}
         targets: list[tuple[str, Tensor]] = [(name, weight) for name, weight in empty.items() if weight not in stacks]
@@ -143,20 +149,8 @@ class MoeLM(CausalLM):
         shapes = {n: tuple(p.shape) for n, p in self.named_parameters() if p.requires_grad and n not in routed}
         for path, experts in self._experts.values():
             for expert in experts.trained:
-                shapes |= {f"{path}.{expert}.{n}.weight": s for n, s in zip(PROJECTIONS, experts.shapes, strict=True)}
+                shapes |= {f"{path}.{expert}.{key}": shape for key, shape in experts.shapes.items()}
         return {adapter_key(name): shape for name, shape in shapes.items()}
-
-    @contextmanager
-    def recording(self) -> Iterator[dict[int, Route]]:
-        """Gives a dictionary that a forward pass fills with each layer's routing."""
-        routes: dict[int, Route] = {}
-        for router in self._routers:
-            router.routes = routes
-        try:
-            yield routes
-        finally:
-            for router in self._routers:
-                router.routes = None
 
     def flops_per_token(self) -> float:
         """`training_flops` for one token and the experts it visits. Attention, which depends on length, is left out."""
@@ -168,9 +162,9 @@ class MoeLM(CausalLM):
             for p in self.parameters()
             if p.ndim > 1 and p not in routed and (p is not lookup or p is self.get_submodule(self.head_name).weight)
         ]
-        for router, (_, experts) in zip(self._routers, self._experts.values(), strict=True):
+        for router, (layer, (_, experts)) in zip(self._routers, self._experts.items(), strict=True):
             size = 3 * router.top_k * experts.inner * experts.width
-            work.append((router.layer, size, len(experts.trained) / experts.count))
+            work.append((layer, size, len(experts.trained) / experts.count))
         lowest = min((layer for layer, _, trained in work if trained), default=math.inf)
         return sum(
             training_flops(size * trained, size * (1 - trained))
@@ -195,26 +189,26 @@ class MoeLM(CausalLM):
             text += f". Trained experts in each expert-parallel group: {spread}"
         return text + "."
 
-    def _replace_mixture(self, name: str, original: nn.Module, kernels: Kernels) -> None:
-        block = self.get_submodule(name.removesuffix(".experts"))
-        router_name = next((child for child in ("gate", "router") if hasattr(block, child)), "")
-        router, layer = getattr(block, router_name, None), re.search(r"\.layers\.(\d+)\.", name)
-        if not (layer and _is_plain_router(router) and _is_stacked_swiglu(original)):
+    def _replace_layer(self, index: int, layer: MoeLayer) -> None:
+        router, count = self.get_submodule(layer.router) if layer.router else None, layer.count
+        original = self.get_submodule(layer.experts)
+        known = EXPERT_KEY.fullmatch(adapter_key(f"{layer.experts}.0.down_proj.weight"))
+        if not (known and layer.router and _is_plain_router(router) and layer.layout and layer.layout.gated):
             raise UserError(
-                f"The experts of this {self.config.model_type} model are not bias-free SwiGLU behind a top-k router, "
-                f"so they cannot be trained here. Use {_FAMILIES}."
+                f"The MoE layers of this {self.config.model_type} model are not gated MLPs behind a plain top-k "
+                f"router, so single experts cannot be trained. Use {_FAMILIES}, or fine-tune this model with the "
+                "sft_llama_fsdp recipe."
             )
-        count = original.down_proj.shape[0]  # type: ignore[index]
         if count % self._ep.size:
             fitting = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
             raise UserError(f"--ep_size {self._ep.size} does not divide the {count} experts. Use one of {fitting}.")
         normalizes = _deepseek_v2_normalizes(self.config)
         if normalizes and not self._routers:
             _warn_of_difference("norm_topk_prob")
-        self._routers.append(Router(router, int(layer[1]), normalizes))
-        self._experts[int(layer[1])] = name, Experts(original, kernels, self._ep, self.dtype)
-        block.add_module(router_name, self._routers[-1])
-        block.add_module("experts", self._experts[int(layer[1])][1])
+        self._routers.append(Router(router, normalizes))
+        self._experts[index] = layer.experts, Experts(original, self.kernels, self._ep, self.dtype)
+        self.set_submodule(layer.router, self._routers[-1])
+        self.set_submodule(layer.experts, self._experts[index][1])
 
 
 def _on_kept_tokens(experts: Experts, forward: Callable[..., Any], *args: Any, row: Row, **kwargs: Any) -> Any:
@@ -228,26 +222,6 @@ def _on_kept_tokens(experts: Experts, forward: Callable[..., Any], *args: Any, r
 
 def _is_plain_router(router: Any) -> bool:
     return hasattr(router, "top_k") and hasattr(router, "weight") and not list(router.children())
-
-
-def _is_stacked_swiglu(experts: nn.Module) -> bool:
-    """Whether the module computes what the grouped kernel does. Both are run on small random weights."""
-    shapes = {name: parameter.shape for name, parameter in experts.named_parameters()}
-    if shapes.keys() != {"gate_up_proj", "down_proj"}:
-        return False
-    count, generator = shapes["down_proj"][0], torch.Generator().manual_seed(0)
-    # Large enough for a clamp on the activation to show.
-    hidden, routing, gate_up, down = (
-        4 * torch.randn(shape, generator=generator) for shape in ((5, 6), (5, 1), (count, 8, 6), (count, 6, 4))
-    )
-    expert_ids = torch.randint(count, (5, 1), generator=generator)
-    try:
-        weights = {"gate_up_proj": gate_up, "down_proj": down}
-        actual = torch.func.functional_call(experts, weights, (hidden, expert_ids, routing))
-        expected = expert_mlp.reference(hidden, expert_ids, routing, gate_up, down)
-        return bool((actual - expected).norm() <= 1e-5 * expected.norm())
-    except (RuntimeError, TypeError):
-        return False
 
 
 def _deepseek_v2_normalizes(config: Any) -> bool:

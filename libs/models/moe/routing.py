@@ -1,20 +1,16 @@
-"""Statistics of routing: how much a task uses each expert, and how evenly each example uses the experts.
+"""ESFT's scores: how much a task uses each expert.
 
 A token in a prefix that several examples share is computed once, but is counted once for each of those examples.
 """
-
-from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from libs.data import Batch
-from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
 from libs.models.esft.selection import ExpertScores
-from libs.models.moe.layers import Route
 from libs.models.moe.model import MoeLM
 from libs.parallel import Mesh
 
@@ -53,18 +49,3 @@ def score_experts(model: MoeLM, batch: Batch, mesh: Mesh) -> ExpertScores:
         raise UserError("The model's routers give NaN on this data. Try --dtype float32, and check its weights.")
     chosen, gated = sums.unbind(1)
     return ExpertScores(token_scores=table(chosen / chosen.sum(1, keepdim=True)), gate_scores=table(gated / tokens))
-
-
-def balance_loss(routes: Mapping[int, Route], forest: Forest) -> Tensor:
-    """DeepSeek's per-sequence balance loss, summed over the layers and over the row's examples.
-
-    For one example and layer it is `experts * sum(f * p)`, where f is an expert's share of the example's routing
-    choices and p its mean probability. Even routing gives 1. Only p has a gradient.
-    """
-    probabilities, shares = [], []
-    for route in routes.values():
-        experts, top_k = route.logits.shape[1], route.expert_ids.shape[1]
-        probabilities.append(route.probabilities)
-        shares.append(torch.zeros_like(route.logits).scatter_(1, route.expert_ids, experts / top_k))
-    p, f = (forest.sum_along_branches(torch.cat(parts, 1)) for parts in (probabilities, shares))
-    return ((f * p).sum(1) / (forest.branch_lengths.square() * forest.branch_parts)).sum()

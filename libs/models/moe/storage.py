@@ -6,21 +6,20 @@ by its adapter key, which is the same for all: `model.layers.N.mlp.experts.E.gat
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from libs.errors import UserError
+from libs.models.moe.grouped import Part
 from libs.models.pretrained import Pretrained
 
-EXPERT_KEY = re.compile(r"(.*\.layers\.(\d+)\.mlp)\.experts\.(\d+)\.(gate|up|down)_proj\.weight")
+EXPERT_KEY = re.compile(r"(.*\.layers\.(\d+)\.mlp)\.experts\.(\d+)\.((gate|up|down)_proj\.(weight|bias))")
 
 _OTHER_BLOCK = ".block_sparse_moe."
 _MIXTRAL = {"gate": "w1", "up": "w3", "down": "w2"}
-# The names under which transformers and Granite stack all of a layer's experts. The gate's rows come before up's.
-_STACKS = (("experts.gate_up_proj", "experts.down_proj"), ("input_linear.weight", "output_linear.weight"))
 
 
 class Place(NamedTuple):
@@ -28,9 +27,13 @@ class Place(NamedTuple):
 
     name: str
     """The name of a tensor on disk."""
-    slices: tuple[slice, ...]
-    """The part of that tensor that is the weight. A slice of a stack keeps the experts' dimension, with size 1."""
-    shape: tuple[int, ...]
+    expert: int | None = None
+    part: Part | None = None
+    """If that tensor is a stack, the weight is `part.of(tensor[expert])`."""
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """A view of the weight in the whole stored tensor."""
+        return self.part.of(tensor[self.expert]) if self.part else tensor
 
 
 def adapter_key(parameter_name: str) -> str:
@@ -41,37 +44,38 @@ def is_shared_expert(key: str) -> bool:
     return ".shared_expert" in key or ".shared_mlp." in key
 
 
-def locate(base: Pretrained, key: str) -> Place | None:
-    def whole(*names: str) -> Place | None:
+def locate(base: Pretrained, key: str, parts: Mapping[str, Part]) -> Place | None:
+    """`parts` says where each tensor of an expert lies, in case the files stack the experts."""
+
+    def stored(*names: str) -> str | None:
         spellings = (spelling for name in names for spelling in (name, name.replace(".mlp.", _OTHER_BLOCK)))
-        found = next((stored for spelling in spellings for stored in base.stored_as(spelling)), None)
-        return Place(found, (), base.shapes[found]) if found else None
+        return next((found for spelling in spellings for found in base.stored_as(spelling)), None)
 
     if not (match := EXPERT_KEY.fullmatch(key)):
-        return whole(key, key.replace(".router.weight", ".router.layer.weight"))
-    block, expert, part = match[1], int(match[3]), match[4]
-    if place := whole(key, f"{block}.experts.{expert}.{_MIXTRAL[part]}.weight"):
-        return place
-    stack = whole(*(f"{block}.{names[part == 'down']}" for names in _STACKS))
-    if stack is None or len(stack.shape) != 3 or expert >= stack.shape[0]:
+        return Place(name) if (name := stored(key)) else None
+    block, expert, part = match[1], int(match[3]), parts.get(match[4])
+    if name := stored(key, f"{block}.experts.{expert}.{_MIXTRAL[match[5]]}.{match[6]}"):
+        return Place(name)
+    name = part and stored(f"{block}.experts.{part.stack}")
+    if not name or len(base.shapes[name]) != (3 if match[6] == "weight" else 2) or expert >= base.shapes[name][0]:
         return None
-    rows = stack.shape[1] if part == "down" else stack.shape[1] // 2
-    first = rows if part == "up" else 0
-    return Place(stack.name, (slice(expert, expert + 1), slice(first, first + rows)), (rows, stack.shape[2]))
+    return Place(name, expert, part)
 
 
-def require(base: Pretrained, key: str) -> Place:
-    place = locate(base, key)
+def require(base: Pretrained, key: str, parts: Mapping[str, Part]) -> Place:
+    place = locate(base, key, parts)
     if place is None:
         raise UserError(f"{base.name} has no tensor for {key}, which its config.json calls for. Download it again.")
     return place
 
 
-def read(base: Pretrained, key: str, shape: Sequence[int]) -> Tensor:
-    place = require(base, key)
-    if place.shape != tuple(shape):
-        raise UserError(f"{base.name}: {key} has shape {place.shape}, but its config.json calls for {tuple(shape)}.")
-    return base.read(place.name, place.slices).view(place.shape)
+def read(base: Pretrained, key: str, shape: Sequence[int], parts: Mapping[str, Part]) -> Tensor:
+    name, expert, part = require(base, key, parts)
+    value = base.read(name, () if expert is None else (slice(expert, expert + 1),))
+    value = part.of(value[0]) if part else value
+    if (found := tuple(value.shape)) != tuple(shape):
+        raise UserError(f"{base.name}: {key} has shape {found}, but its config.json calls for {tuple(shape)}.")
+    return value
 
 
 def fingerprint(base: Pretrained) -> str:
@@ -79,10 +83,10 @@ def fingerprint(base: Pretrained) -> str:
 
     Only the signs are hashed, so a copy in another type or file layout has the same fingerprint.
     """
-    routers = {}
-    for name in base.shapes:
+    routers: dict[int, str] = {}
+    for name in sorted(base.shapes):  # The model's own layers come before those of a multi-token prediction head.
         if match := re.search(r"layers\.(\d+)\.\w+\.(gate|router|router\.layer)\.weight$", name):
-            routers[int(match[1])] = name
+            routers.setdefault(int(match[1]), name)
     digest = hashlib.sha256()
     for _, name in sorted(routers.items()):
         digest.update(torch.signbit(base.read(name, (slice(0, 8),)).float()).numpy().tobytes())

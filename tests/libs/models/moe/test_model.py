@@ -12,6 +12,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import ExpertConfig, MoeLM, Pretrained, balance_loss, score_experts
 from libs.parallel import Axis, Mesh, optimize_blocks
+from tests.tiny_families import family_config
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss, tiny_config
 from tests.tiny_moe import (
     EXPERTS,
@@ -221,9 +222,9 @@ def test_a_dense_model_is_refused():
         MoeLM(tiny_config("llama"), Kernels("torch"))
 
 
-def test_experts_that_are_not_swiglu_are_refused():
-    with pytest.raises(UserError, match="not bias-free SwiGLU"):
-        MoeLM(tiny_config("mixtral", hidden_act="gelu"), Kernels("torch"))
+def test_experts_without_a_gate_are_refused():
+    with pytest.raises(UserError, match="not gated MLPs"):
+        MoeLM(family_config("nemotron_h"), Kernels("torch"))
 
 
 def test_an_ep_size_that_does_not_divide_the_experts_is_refused(saved):
