@@ -48,6 +48,7 @@ class CausalLM(nn.Module):
         findings = probe(config, seq_len, trust_remote_code)
         original = build_skeleton(config, trust_remote_code, findings.attention)
         self.config = original.config
+        self.base_model_prefix = original.base_model_prefix  # peft reads it.
         self.dtype, self.seq_len, self.kernels = dtype, seq_len, kernels
         self.logit_scale, self.logit_cap = findings.logit_scale, findings.logit_cap
         self.path: Path = findings.path

@@ -119,10 +119,13 @@ def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> tuple[list[st
     for target in targets:
         if target == ALL_LINEAR:
             inside = (pair for block in model.blocks for pair in block.named_modules())
-            modules |= tails([name for name, module in inside if is_linear(module)], 1)
+            linear = tails([name for name, module in inside if is_linear(module)], 1)
+            modules |= {name for name in linear if not _peft_refuses(model, name)}
         elif target == EXPERTS and all_stacks:
             stacks |= tails(all_stacks, 2)
         elif matching(target, names):
+            if _peft_refuses(model, target):
+                raise UserError(f"--lora_targets: peft allows no adapter on this model's {target}. Leave it out.")
             modules.add(target)
         elif "." in target and matching(target, all_stacks):
             stacks.add(target)
@@ -133,6 +136,18 @@ def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> tuple[list[st
     for target in modules.intersection(_MLP_NAMES) if experts else ():
         modules = modules - {target} | tails(matching(target, names), 2)
     return sorted(modules), sorted(stacks)
+
+
+def _peft_refuses(model: CausalLM, target: str) -> bool:
+    """Mamba's fused kernels read some layers' weights directly, and so would skip an adapter on those layers."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, target.rpartition(".")[2])
+    except ValueError:
+        return True
+    return False
 
 
 def adapted_layers(model: CausalLM) -> dict[str, Any]:

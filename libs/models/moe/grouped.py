@@ -17,7 +17,7 @@ from libs.kernels import Kernels
 from libs.kernels.expert_mlp import linear
 from libs.kernels.expert_mlp import op as expert_mlp
 
-_WIDTH, _INNER = 6, 4
+_WIDTH, _INNER = 12, 4
 
 
 @dataclass(frozen=True)

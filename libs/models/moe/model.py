@@ -137,7 +137,7 @@ class MoeLM(CausalLM):
         empty = {name: parameter for name, parameter in self.named_parameters() if parameter.is_meta}
         stacked = [(path, experts) for path, experts in self._experts.values() if experts.stacks["down_proj"].is_meta]
         allocate(self, device)
-        stacks = {stack for _, experts in stacked for stack in experts.stacks}
+        stacks = {stack for _, experts in stacked for stack in experts.stacks.values()}
         targets: list[tuple[str, Tensor]] = [(name, weight) for name, weight in empty.items() if weight not in stacks]
         targets += [(f"{path}.{name}", view) for path, experts in stacked for name, view in experts.frozen_matrices()]
         for name, target in targets:

@@ -14,7 +14,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Adapter, CausalLM, Lora, Pretrained, add_lora, balance_loss, export_trained
 from libs.models.moe.grouped import layout_of
-from libs.models.probe import probe
+from libs.models.probe.findings import Findings
 from libs.parallel import optimize_blocks
 from tests.tiny_families import family_model, load_family, save_family
 from tests.tiny_models import (
@@ -35,6 +35,9 @@ FUSED = ["deepseek_v3", "qwen3_5_moe", "qwen3_next", "glm4_moe", "granitemoehybr
 GROUPED = ["gpt_oss", "llama4", "nemotron_h", "gemma4"]
 # Gemma 4's larger models have experts, with GELU, behind a router that returns probabilities.
 CHANGES = {"gemma4": {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 16}}
+CHANGES["gemma4"]["initializer_range"] = (
+    0.05  # Its attention scores are not scaled, so larger weights magnify rounding.
+)
 
 
 def families(*fast):
@@ -96,7 +99,7 @@ def mixtral():
 
 
 def test_the_stock_path_gives_the_same_balance_loss(mixtral):
-    findings = dataclasses.replace(probe(mixtral.config, 64, False), path="stock", stand_ins={})
+    findings = Findings(attention="eager", obstacle="the test says so")
     with mock.patch("libs.models.causal_lm.probe", return_value=findings):
         model = with_weights_of(mixtral)
     one_token = BRANCHES[0]._replace(ids=BRANCHES[0].ids[1:2], trained=[False])
