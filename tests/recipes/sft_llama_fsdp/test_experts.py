@@ -3,6 +3,7 @@
 import pytest
 import torch
 from peft import PeftModel
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from libs.data import Branch
 from libs.errors import UserError
@@ -20,12 +21,18 @@ RECOMPUTED = {"activation_checkpointing": True}
 slow = pytest.mark.slow
 
 
+def branch_of(record):
+    """The template's newline after the last stop token is not part of an example, so it is not routed either."""
+    ids, trained = encode(record)
+    return Branch(ids[:-1], trained[:-1])
+
+
 def plain_loop(model, monkeypatch):
     """Trains `model`, and returns each step's loss, balance loss and gradient norm."""
     history, mean_loss = {"loss": [], "balance_loss": []}, cases.mean_loss
 
     def objective(model, records):
-        balance = reference_balance(model, [Branch(*encode(record)) for record in records])
+        balance = reference_balance(model, [branch_of(record) for record in records])
         terms = {"loss": mean_loss(model, records), "balance_loss": WEIGHT * balance / len(records)}
         for name, value in terms.items():
             history[name].append(value.item())
@@ -79,9 +86,7 @@ def test_auto_takes_the_configs_weight_and_a_dense_model_is_refused(tmp_path):
     flags = COMMON | {"data_path": write_records(tmp_path / "chats.jsonl", RECORDS[:1]), "train_steps": 1}
     call("train", **flags, base_model=base, balance_loss_weight="auto", output_dir=tmp_path / "run")
     # For one layer and one example, this is transformers' own auxiliary loss. Over layers, it is their mean.
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    layers = load_reference(base)(torch.tensor(encode(RECORDS[0])[:1]), output_router_logits=True).router_logits
+    layers = load_reference(base)(torch.tensor([branch_of(RECORDS[0]).ids]), output_router_logits=True).router_logits
     expected = 0.3 * sum(load_balancing_loss_func((logits,), 8, 2).item() for logits in layers) / len(layers)
     assert read_metrics(tmp_path / "run", "balance_loss") == pytest.approx([expected], rel=1e-5)
 
