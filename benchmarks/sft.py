@@ -1,4 +1,5 @@
-"""Fine-tuning against the Hugging Face Trainer and TRL: SmolLM2 on a CPU, Llama-3.2-1B's shape on a GPU.
+"""Fine-tuning against the Hugging Face Trainer and TRL: SmolLM2 on a CPU, Llama-3.2-1B's shape on a GPU, and a
+hybrid of Qwen3.5's shape on both.
 
 The peers get the same token ids, and their best case. Each step's examples are sorted by length, so that
 micro-batches carry next to no padding, and no mask is passed, so that attention takes its causal fast path. On the
@@ -11,7 +12,7 @@ The CPU parts read gsm8k/train.jsonl and semeval/train.txt from the folder that 
 import runpy
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,19 @@ _LLAMA_3_2_1B = {
     "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
     | {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192},
 }
+_QWEN3_5_0_8B = {
+    **{"vocab_size": 248320, "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24},
+    **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "tie_word_embeddings": True},
+    **{"linear_num_key_heads": 16, "linear_num_value_heads": 16, "max_position_embeddings": 262144},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+# The same at half the width, with SmolLM2's vocabulary: 150M parameters.
+_HYBRID_150M = _QWEN3_5_0_8B | {
+    **{"vocab_size": 49152, "hidden_size": 512, "intermediate_size": 1792},
+    **{"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8},
+}
+_TOY_HYBRID = {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_TOY_HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _TOY_SIZES = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 _TOY_SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 
@@ -87,10 +101,26 @@ def gsm8k(bench: Bench) -> None:
 
 
 def semeval(bench: Bench) -> None:
-    path = None if bench.toy else data_file("semeval/train.txt", "dataset/semeval/train.txt of zjunlp/KnowPrompt")
-    task = runpy.run_path(str(_RELATIONS))["RelationTask"].of(path and str(path), "listed")
-    work = _smollm2_work(path, task, bench)
+    work = _semeval_work(bench)
     _compare(bench, "SmolLM2-135M-Instruct on SemEval, with the relations listed", work, _CPU_PEERS, "4x")
+
+
+def hybrid_gsm8k(bench: Bench) -> None:
+    work = _on_hybrid(_smollm2_work(None if bench.toy else gsm8k_file(), None, bench), _HYBRID_150M, bench)
+    _compare(bench, "A 150M hybrid of Qwen3.5's shape on GSM8K", work, {"trl": trl}, "1.2x")
+
+
+def hybrid_semeval(bench: Bench) -> None:
+    work = _on_hybrid(_semeval_work(bench), _HYBRID_150M, bench)
+    name = "A 150M hybrid of Qwen3.5's shape on SemEval, with the relations listed"
+    _compare(bench, name, work, {"trl": trl}, "2.5x")
+
+
+def hybrid_on_gpu(bench: Bench) -> None:
+    for shared, own, target in ((0, 256, "1.2x"), (768, 128, "2.5x")):
+        work = _on_hybrid(_random_work(bench, shared, own, answer=own, row_tokens=4096), _QWEN3_5_0_8B, bench)
+        name = f"Qwen3.5-0.8B's shape, {shared} shared, {own} own prompt and {own} answer tokens"
+        _compare(bench, name, work, {"trl": trl}, target)
 
 
 def llama_plain(bench: Bench) -> None:
@@ -212,6 +242,20 @@ def _compare(bench: Bench, name: str, work: Work, peers: dict[str, Callable[...,
     )
 
 
+def _semeval_work(bench: Bench) -> Work:
+    path = None if bench.toy else data_file("semeval/train.txt", "dataset/semeval/train.txt of zjunlp/KnowPrompt")
+    task = runpy.run_path(str(_RELATIONS))["RelationTask"].of(path and str(path), "listed")
+    return _smollm2_work(path, task, bench)
+
+
+def _on_hybrid(work: Work, sizes: dict[str, Any], bench: Bench) -> Work:
+    """The same examples, for a model with random weights in which three layers of four use the gated delta rule."""
+    from transformers import Qwen3_5TextConfig
+
+    config = Qwen3_5TextConfig(**sizes | (_TOY_SIZES | _TOY_HYBRID if bench.toy else {}))
+    return replace(work, config=config, weights=None)
+
+
 def _smollm2_work(path: Path | None, task: Any, bench: Bench) -> Work:
     if bench.toy:
         return _random_work(bench, shared=256, own=256, answer=256, row_tokens=2048)
@@ -238,6 +282,8 @@ def _random_work(bench: Bench, shared: int, own: int, answer: int, row_tokens: i
 
 def _random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor:
     """A function of the name alone, so that the sides start alike with no file between them."""
+    if name.endswith("dt_bias"):  # The state then fades slowly. Otherwise it underflows, which is slow on a CPU.
+        return torch.full(shape, -4.0, device=device)
     if len(shape) == 1:
         return torch.ones(shape, device=device)
     generator = torch.Generator(device).manual_seed(derive_seed(name))
@@ -246,4 +292,5 @@ def _random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor
 
 _CPU_PEERS: dict[str, Callable[..., None]] = {"trainer": trainer, "trl": trl}
 CPU_PARTS = {"sft_gsm8k": gsm8k, "sft_semeval": semeval}
-GPU_PARTS = {"sft": llama_plain, "sft_shared_prefix": llama_shared_prefix}
+CPU_PARTS |= {"hybrid_gsm8k": hybrid_gsm8k, "hybrid_semeval": hybrid_semeval}
+GPU_PARTS = {"sft": llama_plain, "sft_shared_prefix": llama_shared_prefix, "sft_hybrid": hybrid_on_gpu}
