@@ -10,6 +10,7 @@ import os
 import re
 import resource
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -93,7 +94,7 @@ class Mesh:
         if launched_world_size() > 1 and not dist.is_initialized():
             store, rank, world_size = next(dist.rendezvous("env://"))
             # torchrun keeps its store over restarts, and the dead workers' addresses are still in it.
-            store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            store = dist.PrefixStore(f"attempt-{_agree_on_attempt(store, rank, world_size)}", store)
             _allow_more_open_files()
             # NCCL alone: every group inherits this choice, and with gloo each would open a socket to all its ranks.
             backend = "nccl" if chosen.type == "cuda" else "gloo"
@@ -193,6 +194,28 @@ def choose_device(name: str = "auto") -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, world_size: int) -> int:
+    """A number that these ranks share, and that no earlier start of the job has had.
+
+    TORCHELASTIC_RESTART_COUNT will not do: a node counts only the restarts in which one of its own workers failed.
+    Any value in the store may be an old one, so each rank takes a new ticket, and rank 0 answers every ticket.
+    """
+    if rank:
+        attempt = int(store.get(f"attempt-of-ticket-{store.add('tickets', 1)}"))
+        store.add(f"joined-{attempt}", 1)
+        return attempt
+    attempt, answered = store.add("attempts", 1), 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (joined := 1 + store.add(f"joined-{attempt}", 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise UserError(f"Only {joined} of the {world_size} ranks have started. See the logs of the other nodes.")
+        while answered < store.add("tickets", 0):
+            answered += 1
+            store.set(f"attempt-of-ticket-{answered}", str(attempt))
+        time.sleep(0.002)
+    return attempt
 
 
 def _allow_more_open_files() -> None:

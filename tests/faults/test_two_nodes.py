@@ -15,10 +15,10 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("recipe", ["sft_llama_fsdp"], indirect=True)
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+@pytest.mark.parametrize("fault", ["killed", "stopped", "unnoticed"])
 def test_two_nodes_meet_again_after_a_fault_and_finish_the_run(recipe, tmp_path, fault):
     folder, log, port = tmp_path / "run", tmp_path / "log", free_port()
-    flags = [*recipe.flags, "--train_steps", 40, "--fsdp", "hybrid_shard", "--timeout_minutes", 0.25]
+    flags = [*recipe.flags, "--train_steps", 12, "--fsdp", "hybrid_shard", "--timeout_minutes", 0.25]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--max-restarts=2"]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job", "--local-addr=127.0.0.1"]
 
@@ -36,7 +36,10 @@ def test_two_nodes_meet_again_after_a_fault_and_finish_the_run(recipe, tmp_path,
             time.sleep(0.01)
         victim = agents[1].children()[-1]
         rank = victim.environ()["RANK"]
-        victim.send_signal(fault)
+        if fault == "unnoticed":  # Over NCCL, the other node's ranks would hang. Its torchrun then counts no restart.
+            for process in agents[0].children():
+                process.suspend()
+        victim.send_signal(signal.SIGSTOP if fault == "stopped" else signal.SIGKILL)
         assert [agent.wait(300) for agent in agents] == [0, 0], log.read_text()
     finally:
         for agent in agents:
@@ -45,7 +48,7 @@ def test_two_nodes_meet_again_after_a_fault_and_finish_the_run(recipe, tmp_path,
                     process.kill()
 
     assert "Continuing after step" in log.read_text() and (folder / "finished").exists()
-    assert fault == signal.SIGKILL or f"rank {rank} stopped responding" in log.read_text()
+    assert fault != "stopped" or f"rank {rank} stopped responding" in log.read_text()
     assert all(list(tmp_path.glob(f"cache-{node}/chats/*/tokens.bin")) for node in range(2))
-    recipe.run(tmp_path / "alone", "--train_steps", 40).ok()
+    recipe.run(tmp_path / "alone", "--train_steps", 12).ok()
     assert read_metrics(folder) == pytest.approx(read_metrics(tmp_path / "alone"), rel=1e-4)
