@@ -9,8 +9,9 @@ from torch import nn
 from libs.errors import UserError
 from libs.generation.batch import Batch
 from libs.generation.prompts import Prompts
-from libs.generation.runner import Runner
+from libs.generation.runner import Runner, max_positions
 from libs.generation.sampling import Completion, Sampling
+from libs.generation.snapshot import is_sharded
 from libs.generation.stock import one_at_a_time
 from libs.parallel import Mesh
 
@@ -18,7 +19,7 @@ from libs.parallel import Mesh
 def complete(
     model: nn.Module,
     prompts: Sequence[Sequence[int]],
-    mesh: Mesh,
+    mesh: Mesh | None,
     sampling: Sampling,
     *,
     num_samples: int = 1,
@@ -27,9 +28,11 @@ def complete(
 ) -> Iterator[Completion]:
     """Yield `num_samples` completions of each prompt, as they finish. That is not in the order of `prompts`.
 
-    Every rank must call this, with its own prompts or with none, and iterate to the end. Do not update the weights
-    until then. A sample depends only on `sampling.seed`, its number, and its prompt's entry in `prompt_indices`, which
-    are 0, 1, 2, ... by default. So when ranks divide a list of prompts, give each prompt its index in the whole list.
+    If the model is sharded, every rank must call this, with its own prompts or with none, and iterate to the end. A
+    whole model needs no other rank, and `mesh` may be None. Do not update the weights before the iteration ends.
+
+    A sample depends only on `sampling.seed`, its number, and its prompt's entry in `prompt_indices`, which are 0, 1,
+    2, ... by default. So when ranks divide a list of prompts, give each prompt its index in the whole list.
 
     `cache_bytes` limits the memory of the keys, values and recurrent states. The default is half of the GPU's free
     memory, or 2 GiB on a CPU. Sequences that do not fit wait for others to finish.
@@ -39,8 +42,8 @@ def complete(
     indices = range(len(prompts)) if prompt_indices is None else prompt_indices
     if len(indices) != len(prompts):
         raise UserError(f"There are {len(prompts)} prompts and {len(indices)} prompt_indices. Give one for each.")
-    queue = Prompts(prompts, indices, num_samples, sampling, *_limits(model))
-    return _run(Runner(model, mesh), queue, sampling, cache_bytes)
+    queue = _queue(model, prompts, indices, num_samples, sampling, mesh)
+    return _run(Runner(model), queue, sampling, cache_bytes)
 
 
 def generate(
@@ -65,11 +68,32 @@ def generate(
         return
     seed = int(torch.randint(2**62, (), generator=generator)) if temperature else 0
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop_ids, vocab_size)
-    prompts = [prompt_ids] if mesh.is_main else []
-    queue = Prompts(prompts, range(len(prompts)), 1, sampling, *_limits(model))
-    growing = _run(Runner(model, mesh), queue, sampling, stream=True)
+    queue = _queue(model, [prompt_ids], [0], 1, sampling, mesh)
+    if not mesh.is_main:
+        queue.sorted.clear()
+    growing = _run(Runner(model), queue, sampling, stream=True)
     tokens = (so_far.ids[-1] for so_far in growing if not so_far.stopped)
     yield from tokens if mesh.world_size == 1 else mesh.broadcast(list(tokens))
+
+
+def _queue(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    indices: Sequence[int],
+    num_samples: int,
+    sampling: Sampling,
+    mesh: Mesh | None,
+) -> Prompts:
+    """Ranks that are about to gather weights together also refuse a bad prompt together, so that none waits."""
+    refusal = None
+    try:
+        queue = Prompts(prompts, indices, num_samples, sampling, max_positions(model), model.config.vocab_size)
+    except UserError as error:
+        refusal = str(error)
+    for message in mesh.gather(refusal) if mesh and is_sharded(model) else [refusal]:
+        if message:
+            raise UserError(message)
+    return queue
 
 
 def _run(
@@ -80,10 +104,3 @@ def _run(
     elif prompts.sorted:
         yield from Batch(runner, prompts, sampling, cache_bytes).run(stream)
     runner.finish()
-
-
-def _limits(model: Any) -> tuple[int | None, int]:
-    """The model's number of positions, if it cannot run past them, and its number of token ids."""
-    config = model.config
-    learned = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
-    return getattr(model, "max_positions", learned), config.vocab_size

@@ -11,18 +11,20 @@ from torch import Tensor, nn
 
 from libs.data.forest import Forest
 from libs.generation.cache import Cache, Entry, Pass, Prefill
+from libs.generation.layers import pack_for_cpu
 from libs.generation.prompts import Prompt
 from libs.generation.snapshot import snapshot
 from libs.kernels.matmul import fastest_matmuls
 from libs.models.causal_lm import CausalLM
-from libs.parallel import Axis, Mesh
+from libs.parallel import Axis
 
 
 class Runner:
     """Holds a snapshot of `model`. If the model is sharded, every rank must build one."""
 
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.model: Any = snapshot(model)
+        pack_for_cpu(self.model)
         self.device: torch.device = self.model.kernels.device
         self.static = self.device.type != "cpu"
         """Whether a decode step must keep its shapes and never wait for the host. A CPU is faster without that."""
@@ -30,7 +32,12 @@ class Runner:
         axes = (axis for module in self.model.modules() if isinstance(axis := getattr(module, "axis", None), Axis))
         self._partners = next((axis for axis in axes if axis.size > 1), None)
         self.captures = self.device.type == "cuda" and self._partners is None
-        self._original, self._forest = model, Forest.padding()
+        self._forest = Forest.padding()
+        if _rescales_rope(self.model):
+            # No sequence gets long enough for that, and transformers' check of the length would wait for the GPU.
+            for module in self.model.modules():
+                if isinstance(getattr(module, "rope_type", None), str):
+                    module.rope_type = "default"
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -70,14 +77,21 @@ class Runner:
     def _forward(self, row: Pass) -> Tensor:
         if not isinstance(self.model, CausalLM):
             return self.model.next_logits(row).float()
-        if not hasattr(self.model, "path"):
-            from libs.models.probe import run_body
-
-            body, row.kept = self.model.get_submodule(self.model._body_name), row.target_positions
-            rotary = getattr(body, "rotary_emb", None)
-            row.inv_freq, row.rope_scale = getattr(rotary, "inv_freq", None), getattr(rotary, "attention_scaling", 1.0)
-            hidden = run_body(body, row.input_ids, row, self.model.dtype)  # type: ignore[arg-type]
-            hidden = hidden if self.model._drops_unkept else hidden[row.kept]
-            return self.model.get_submodule(self.model.head_name)(hidden).float() * self.model.logit_scale
         forest = replace(self._forest, input_ids=row.input_ids, target_positions=row.target_positions)
         return self.model(forest, "logits", row=row)
+
+
+def max_positions(model: Any) -> int | None:
+    """The length of the longest sequence, if there is a limit. A model with plain RoPE can run past its config's."""
+    config = model.config
+    if not isinstance(model, CausalLM):
+        return config.seq_len
+    stated = getattr(config, "max_position_embeddings", None)
+    if _rescales_rope(model):  # Beyond this, one long sequence would change the others in its batch.
+        return config.rope_parameters.get("original_max_position_embeddings", stated)
+    return None if getattr(config, "rope_parameters", None) or not stated or stated < 0 else stated
+
+
+def _rescales_rope(model: Any) -> bool:
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    return rope.get("rope_type") in ("dynamic", "longrope") and model.path != "stock"

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from libs.generation.layers import linear, should_pack
+from libs.generation.layers import Linear
 from libs.models.layers import Head
 from libs.parallel.shards import is_dtensor, whole
 
@@ -28,10 +28,13 @@ def snapshot(model: Any) -> nn.Module:
         return _Copier(model).copy(model)
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return any(is_dtensor(parameter) or hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
 class _Copier:
     def __init__(self, model: Any) -> None:
         self._dtype, self._device = model.dtype, model.kernels.device
-        self._pack = should_pack(model, self._device, self._dtype)
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
@@ -60,6 +63,8 @@ class _Copier:
         # `fully_shard` gives a module a new class, which inherits from FSDPModule and from the module's own.
         kind = next(kind for kind in inspect.getmro(type(module)) if not kind.__module__.startswith("torch.distrib"))
         copy = self._copies[id(module)] = object.__new__(kind)
+        if isinstance(module, nn.Embedding) and id(weight := module._parameters.get("weight")) not in self._copies:
+            self._copies[id(weight)] = self._gather(weight, cast=True)  # It may be the head's weight too.
         # The order of a module's attributes is the same on every rank, and so is the order of the gathers.
         state = {name: value for name, value in vars(module).items() if name not in _HOOKS}
         state["_parameters"] = dict(module._parameters.items())  # ZeRO-3 has a dictionary that gathers when it is read.
@@ -72,14 +77,16 @@ class _Copier:
         if not _is_plain_linear(base):
             return None
         transposed = not isinstance(base, nn.Linear)
-        weight = self._gather(base._parameters["weight"], cast=base is module)
+        parameter = base._parameters["weight"]
+        tied = base is module and id(parameter) in self._copies
+        weight = self._copies[id(parameter)] if tied else self._gather(parameter, cast=base is module)
         weight = weight.T if transposed else weight
         if base is not module:
             for name in () if module.disable_adapters else module.active_adapters:
                 a, b = (self._gather(x[name]._parameters["weight"]).float() for x in (module.lora_A, module.lora_B))
                 weight = torch.addmm(weight.float(), b, a, alpha=module.scaling[name])
         bias = base._parameters.get("bias")
-        return linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True), self._pack)
+        return Linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True))
 
     def _gather(self, parameter: Any, cast: bool = False) -> Tensor:
         dtype = self._dtype if cast and parameter.is_floating_point() else parameter.dtype

@@ -11,14 +11,16 @@ from libs.generation.prompts import Prompts
 from libs.generation.runner import Runner
 from libs.generation.sampling import Completion, Sampler, Sampling
 
-# What transformers' models call their cache, as an argument and as an output.
-_CACHES = ("past_key_values", "cache_params", "state")
+# What transformers' models call their cache, as an argument and as an output. A model with none recomputes.
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
 
 
 def one_at_a_time(runner: Runner, prompts: Prompts, sampling: Sampling, stream: bool) -> Iterator[Completion]:
     """The same as `Batch.run`."""
     model, sampler = runner.model.stock, Sampler(sampling, runner.device, static=False)
-    options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    arguments = inspect.signature(model.forward).parameters
+    options = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
+    cache_names = [name for name in _CACHES if name in arguments][:1]
     for prompt, sample in product(prompts.sorted, range(prompts.num_samples)):
         ids: list[int] = []
         cache: dict[str, Any] = {}
@@ -27,7 +29,7 @@ def one_at_a_time(runner: Runner, prompts: Prompts, sampling: Sampling, stream: 
             with runner.computing():
                 input_ids = torch.tensor([ids[-1:] if cache else [*prompt.ids, *ids]], device=runner.device)
                 output = model(input_ids=input_ids, use_cache=True, **cache, **options)
-                cache = {name: output[name] for name in _CACHES if name in output}
+                cache = {name: output[key] for name in cache_names for key in _CACHES if key in output}
                 seed, count = torch.tensor([[prompt.seeds[sample]], [len(ids)]], device=runner.device)
                 token, token_log_prob = sampler(output.logits[:, -1].float(), seed, count)
             ids = [*ids, int(token)]

@@ -65,10 +65,6 @@ class GPTConfig:
         return self.d_model // self.num_heads
 
 
-KVCache = list[Tensor]
-"""One layer's keys and values so far, each [batch, kv_heads, tokens, head_dim]. It starts empty."""
-
-
 class Norm(nn.Module):
     def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
         super().__init__()
@@ -97,8 +93,8 @@ class Attention(nn.Module):
             self.q_norm = nn.Parameter(torch.ones(config.head_dim))
             self.k_norm = nn.Parameter(torch.ones(config.head_dim))
 
-    def forward(self, x: Tensor, position_ids: Tensor, inv_freq: Tensor, cache: KVCache | None) -> Tensor:
-        """x: [batch, tokens, d_model]."""
+    def forward(self, x: Tensor, position_ids: Tensor, inv_freq: Tensor, row: Any) -> Tensor:
+        """x: [batch, tokens, d_model]. `row` is None, except when sampling: see `GPT.next_logits`."""
         config, variant = self.config, self.config.variant
         q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)
         if variant.qk_norm:
@@ -106,18 +102,10 @@ class Attention(nn.Module):
             k = self.kernels.rms_norm(k, self.k_norm, variant.norm_eps)
         if variant.positions == "rope":
             q, k = self.kernels.rope(q, k, position_ids, inv_freq)
+        if row is not None:
+            return self.out(row.attend(self, q[0], k[0], v[0]).flatten(1)[None])
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, tokens, head_dim]
-        if cache is not None:
-            if cache:
-                k, v = torch.cat([cache[0], k], dim=2), torch.cat([cache[1], v], dim=2)
-            cache[:] = k, v
-        y = grouped_sdpa(
-            q,
-            k,
-            v,
-            dropout_p=config.attention_dropout if self.training else 0.0,
-            is_causal=cache is None or q.shape[2] > 1,  # One new token sees the whole cache.
-        )
+        y = grouped_sdpa(q, k, v, dropout_p=config.attention_dropout if self.training else 0.0, is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -146,11 +134,11 @@ class Block(nn.Module):
         self.ffn_norm, self.ffn = Norm(config, kernels), FeedForward(config, kernels)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, position_ids: Tensor, inv_freq: Tensor, cache: KVCache | None
+        self, x: Tensor, residual: Tensor | None, position_ids: Tensor, inv_freq: Tensor, row: Any
     ) -> tuple[Tensor, Tensor]:
         drops_tokens, dropout = self.config.variant.drops_tokens, self.config.dropout if self.training else 0.0
         x, residual = self.attention_norm(x, residual)
-        x = self.attention(x, position_ids, inv_freq, cache)
+        x = self.attention(x, position_ids, inv_freq, row)
         if dropout and not drops_tokens:
             x = F.dropout(x, dropout)
         x, residual = self.ffn_norm(x, residual)
@@ -177,39 +165,35 @@ class GPT(nn.Module):
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         self.register_buffer("inv_freq", 1 / config.rope_theta**exponents, persistent=False)
 
-    def forward(
-        self,
-        input_ids: Tensor,
-        targets: Tensor | None = None,
-        caches: list[KVCache] | None = None,
-        log_probs: bool = False,
-    ) -> Tensor:
+    def forward(self, input_ids: Tensor, targets: Tensor | None = None, log_probs: bool = False) -> Tensor:
         """input_ids, targets: [batch, tokens].
 
         Returns the loss summed over the targets that are not -100, or with `log_probs` each target's log-probability,
         [batch, tokens]. Without targets it returns the logits, [batch, tokens, vocab].
-
-        For sampling, pass `caches`, one for each layer. The first call then takes the prompt and each later call one
-        token, and only the last position's logits are computed.
         """
-        past = caches[0][0].shape[2] if caches and caches[0] else 0
-        position_ids = torch.arange(past, past + input_ids.shape[1], device=input_ids.device)
+        hidden = self._hidden(input_ids, torch.arange(input_ids.shape[1], device=input_ids.device))
+        head = self.embedding.weight if self.lm_head is None else self.lm_head.weight
+        if targets is not None and log_probs:
+            return self.kernels.linear_log_probs(hidden, head, targets)
+        if targets is not None:
+            return self.kernels.linear_cross_entropy(hidden, head, targets)
+        return F.linear(hidden, head)
+
+    def next_logits(self, row: Any) -> Tensor:
+        """What `libs.generation` calls. `row` has the new tokens of all its sequences, and their attention's cache."""
+        hidden = self._hidden(row.input_ids[None], row.position_ids, row)[0, row.target_positions]
+        return F.linear(hidden, self.embedding.weight) if self.lm_head is None else self.lm_head(hidden)
+
+    def _hidden(self, input_ids: Tensor, position_ids: Tensor, row: Any = None) -> Tensor:
         x = self.embedding(input_ids)
         if self.positions is not None:
             x = x + self.positions(position_ids)
         x, residual = x.to(self.dtype), None
         if self.config.dropout and not self.config.variant.drops_tokens:
             x = F.dropout(x, self.config.dropout, self.training)
-        for layer, block in enumerate(self.blocks):
-            x, residual = block(x, residual, position_ids, self.inv_freq, caches[layer] if caches else None)
-        hidden, _ = self.norm(x, residual)
-
-        head = self.embedding.weight if self.lm_head is None else self.lm_head.weight
-        if targets is not None and log_probs:
-            return self.kernels.linear_log_probs(hidden, head, targets)
-        if targets is not None:
-            return self.kernels.linear_cross_entropy(hidden, head, targets)
-        return F.linear(hidden[:, -1:] if caches else hidden, head)
+        for block in self.blocks:
+            x, residual = block(x, residual, position_ids, self.inv_freq, row)
+        return self.norm(x, residual)[0]
 
     def init_std(self, name: str) -> float:
         """The standard deviation of the initial weights of the matrix called `name`."""

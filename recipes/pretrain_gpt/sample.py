@@ -4,15 +4,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from libs.data import Tokenizer
 from libs.errors import UserError, printable
-from libs.generation import sample_token
+from libs.generation import Sampling, complete
 from libs.parallel import choose_device
 from libs.training import ComputeFlags, main
-from model import GPT, KVCache
+from model import GPT
 from storage import open_model
 
 
@@ -66,7 +65,6 @@ def sample_text(model: GPT, tokenizer: Tokenizer, prompt: str, **options: Any) -
     return tokenizer.decode([*prompt_ids, *generate(model, prompt_ids or [tokenizer.eot_id], tokenizer, **options)])
 
 
-@torch.no_grad()
 def generate(
     model: GPT,
     prompt_ids: Sequence[int],
@@ -79,23 +77,21 @@ def generate(
     seed: int = 0,
 ) -> Iterator[int]:
     """Yield new token ids until the end-of-text token, which is not yielded."""
-    config, device = model.config, model.kernels.device
-    generator = torch.Generator().manual_seed(seed)
-    ids = list(prompt_ids)
-    caches: list[KVCache] = []
-    for _ in range(max_new_tokens):
-        # Once the context is full, the window slides. That changes every key and value, so the cache is rebuilt.
-        cached = bool(caches) and len(ids) <= config.seq_len
-        caches = caches if cached else [[] for _ in model.blocks]
-        window = torch.tensor([ids[-1:] if cached else ids[-config.seq_len :]], device=device)
-        with torch.autocast(device.type, model.dtype, enabled=model.dtype != torch.float32):
-            logits = model(window, caches=caches)[0, -1].float().cpu()
-        if tokenizer:  # A padded vocabulary, and some encodings, have ids that belong to no token.
-            logits[tokenizer.vocab_size :] = logits[list(tokenizer.unassigned_ids)] = -torch.inf
-        ids.append(sample_token(logits, temperature, top_k or config.vocab_size, top_p, generator))
-        if tokenizer and ids[-1] == tokenizer.eot_id:
+    options: dict[str, Any] = {}
+    if tokenizer:  # A padded vocabulary, and some encodings, have ids that belong to no token.
+        options = {"vocab_size": tokenizer.vocab_size, "banned_ids": tokenizer.unassigned_ids}
+        options["stop_ids"] = [tokenizer.eot_id]
+    ids, end = list(prompt_ids), len(prompt_ids) + max_new_tokens
+    # A completion ends when the context is full. The window then slides, which changes every key and value. So each
+    # later token is a completion of its own, with random numbers of its own.
+    while len(ids) < end:
+        sampling = Sampling(end - len(ids), temperature, top_k, top_p, seed, **options)
+        (done,) = complete(model, [ids[-model.config.seq_len :]], None, sampling, prompt_indices=[len(ids)])
+        if done.stopped:
+            yield from done.ids[:-1]
             return
-        yield ids[-1]
+        yield from done.ids
+        ids += done.ids
 
 
 if __name__ == "__main__":

@@ -11,25 +11,32 @@ scores, and the parts are merged exactly from those, as in ring attention.
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from libs.kernels.op import Op, Random, accumulation_dtype
 
 # Added to the score of a hidden key. It is finite, so a row that sees nothing in one part gives that part no weight.
 _HIDDEN = -1e30
-# On a CPU, one more call to attention takes about as long as this many (row, key) pairs.
-_CALL_COST = 1500
+# On a CPU, one more level takes about as long as this many (row, key) pairs.
+_CALL_COST = 4000
+# torch's flash attention is one call on a CPU, but is slower than matmuls beyond this many scores.
+_FLASH_SCORES = 8192
 
 
-class _Tile(NamedTuple):
-    rows: Tensor | None
-    """None for all of them."""
-    keys: slice
+class _Level(NamedTuple):
+    """Sets of shared tokens that no row sees two of, padded to one size, so that a batched matmul serves them all."""
+
+    rows: Tensor
+    """[sets, rows] The rows that see each set."""
+    keys: Tensor
+    """[sets, tokens] Padded with -1."""
+    places: Tensor
+    """[rows] Where each row is in `rows.flatten()`. -1 for a row that sees none of the sets."""
 
 
 @dataclass
@@ -54,7 +61,7 @@ class Layout:
     """[shared tokens]"""
     static: bool = True
     """If true, nothing reads a tensor's values on the host and no shape depends on them, as a CUDA graph needs."""
-    _biases: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    _plans: dict[tuple[Any, ...], Any] = field(default_factory=dict)
 
     def own_visible(self, capacity: int, window: int | None, chunk: int | None) -> Tensor:
         """[rows, capacity]"""
@@ -68,38 +75,67 @@ class Layout:
         return below & _in_reach(positions, positions - self.shared_positions, window, chunk)
 
     @cached_property
-    def tiles(self) -> list[_Tile]:
-        """The shared tokens, cut into stretches that are each seen by about the same rows."""
-        if self.static or not len(self.stop):
-            return [_Tile(None, slice(None))] if len(self.stop) else []
-        first, stop, sequences = self.first.numpy(), self.stop.numpy(), self.sequences.numpy()
-        cuts = np.flatnonzero(np.diff(first) | np.diff(stop)) + 1
-        tiles: list[tuple[np.ndarray, int, int]] = []
-        for start, end in pairwise([0, *cuts.tolist(), len(stop)]):
-            rows = (first[start] <= sequences) & (sequences < stop[start])
-            if not rows.any():
-                continue
-            if tiles:
-                before, begin, until = tiles[-1]
-                apart = before.sum() * (until - begin) + rows.sum() * (end - start) + _CALL_COST
-                if (before | rows).sum() * (end - begin) <= apart:
-                    rows, start = rows | tiles.pop()[0], begin
-            tiles.append((rows, start, end))
-        return [_Tile(None if r.all() else torch.from_numpy(np.flatnonzero(r)), slice(a, b)) for r, a, b in tiles]
+    def levels(self) -> list[_Level]:
+        """The shared tokens, grouped by the rows that see them. This reads the tensors on the host."""
+        first, stop, sequences = (x.numpy(force=True) for x in (self.first, self.stop, self.sequences))
+        ranges = first << 32 | stop
+        sets = [
+            (
+                np.flatnonzero((each >> 32 <= sequences) & (sequences < each & 0xFFFFFFFF)),
+                np.flatnonzero(ranges == each),
+            )
+            for each in np.unique(ranges)
+        ]
+        levels: list[tuple[list[Any], set[int]]] = []
+        for rows, keys in sorted((x for x in sets if len(x[0])), key=lambda x: -_pairs([x])):
+            for members, taken in levels:
+                added = _pairs([*members, (rows, keys)]) - _pairs(members)
+                if taken.isdisjoint(rows) and added <= len(rows) * len(keys) + _CALL_COST:
+                    break
+            else:
+                levels.append((members := [], taken := set()))
+            members.append((rows, keys))
+            taken.update(rows)
+        return [self._level(members) for members, _ in levels]
 
-    def biases(self, capacity: int, group: int, window: int | None, chunk: int | None) -> list[Any]:
-        """The number of own tokens to read, and what to add to the scores of those and of each tile."""
-        key = capacity, group, window, chunk
-        if key not in self._biases:
-            length = capacity if self.static else int(self.lengths.max())
-            visible = [self.own_visible(length, window, chunk)[:, None, None]]
-            shared = self.shared_visible(window, chunk)
-            for rows, keys in self.tiles:
-                seen = shared[:, keys] if rows is None else shared[rows, keys]
-                visible.append(seen[:, None].expand(-1, group, -1).flatten(0, 1)[None, None])
-            biases = (None if not self.static and x.all() else torch.where(x, 0.0, _HIDDEN) for x in visible)
-            self._biases[key] = [length, *biases]
-        return self._biases[key]
+    def _level(self, sets: list[tuple[np.ndarray, np.ndarray]]) -> _Level:
+        rows, keys = (
+            pad_sequence([torch.from_numpy(x) for x in arrays], True, -1).to(self.stop.device)
+            for arrays in zip(*sets, strict=True)
+        )
+        places = rows.new_full((len(self.sequences) + 1,), -1)  # The padding lands in the last one.
+        places[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
+        return _Level(rows.clamp(min=0), keys, places[:-1])
+
+    def plan(self, capacity: int, group: int, window: int | None, chunk: int | None) -> tuple[Any, ...]:
+        """The number of own tokens to read, the bias of their scores, and what `pytorch` needs for each shared part."""
+        if (key := (capacity, group, window, chunk)) in self._plans:
+            return self._plans[key]
+
+        def bias(visible: Tensor) -> Tensor | None:
+            return None if not self.static and visible.all() else torch.where(visible, 0.0, _HIDDEN)
+
+        # oneDNN compiles a kernel for each shape, so the length grows in steps.
+        length = capacity if self.static else min(capacity, -(-int(self.lengths.max()) // 16) * 16)
+        parts: list[tuple[Any, ...]] = []
+        if len(self.stop):
+            visible = self.shared_visible(window, chunk)
+            if self.static:
+                parts.append(
+                    (None, None, None, None, bias(visible[:, None].expand(-1, group, -1).flatten(0, 1)[None, None]))
+                )
+            for rows, keys, places in () if self.static else self.levels:
+                seen = visible[rows[:, :, None], keys[:, None]] & (keys[:, None] >= 0)
+                absent = bias(places[:, None] >= 0)
+                seen = seen.repeat_interleave(group, 1)[None]
+                parts.append((rows, keys.clamp(min=0).flatten(), places.clamp(min=0), absent, bias(seen)))
+        self._plans[key] = length, bias(self.own_visible(length, window, chunk)[:, None, None]), parts
+        return self._plans[key]
+
+
+def _pairs(sets: list[tuple[np.ndarray, np.ndarray]]) -> int:
+    """The (row, key) pairs that a level of these sets computes, padding included."""
+    return len(sets) * max(len(rows) for rows, _ in sets) * max(len(keys) for _, keys in sets)
 
 
 def _in_reach(positions: Tensor, back: Tensor, window: int | None, chunk: int | None) -> Tensor | bool:
@@ -156,20 +192,25 @@ def pytorch(
     # The query heads that share a key head become the rows of one matmul.
     kv_heads, group = own_k.shape[1], q.shape[1] // own_k.shape[1]
     q = q.unflatten(1, (kv_heads, group))
-    length, own_bias, *biases = layout.biases(own_k.shape[2], group, window, chunk)
+    length, own_bias, parts = layout.plan(own_k.shape[2], group, window, chunk)
     out, lse = _attend(q, own_k[:, :, :length], own_v[:, :, :length], own_bias, scale, softcap)
-    if not biases and sinks is None:
+    if not parts and sinks is None:
         return out.flatten(1, 2)
 
     out, lse, q = out.to(lse.dtype).transpose(0, 1), lse.transpose(0, 1), q.transpose(0, 1)  # [kv_heads, rows, ...]
-    for (rows, keys), bias in zip(layout.tiles, biases, strict=True):
-        queries = (q if rows is None else q.index_select(1, rows)).reshape(1, kv_heads, -1, q.shape[3])
-        part, part_lse = _attend(queries, shared_k[None, :, keys], shared_v[None, :, keys], bias, scale, softcap)
-        part, part_lse = part[0].unflatten(1, (-1, group)).to(lse.dtype), part_lse[0].unflatten(1, (-1, group))
-        if rows is None:
-            out, lse = _merge(out, lse, part, part_lse)
-        else:
-            out[:, rows], lse[:, rows] = _merge(out[:, rows], lse[:, rows], part, part_lse)
+    for rows, keys, places, absent, bias in parts:
+        inputs = [q, shared_k, shared_v]
+        if rows is not None:
+            inputs = [x.index_select(1, index) for x, index in zip(inputs, (rows.flatten(), keys, keys), strict=True)]
+        sets = 1 if rows is None else len(rows)
+        queries, k, v = (x.reshape(kv_heads, sets, -1, x.shape[-1]) for x in inputs)
+        part, part_lse = _attend(queries, k, v, bias, scale, softcap)
+        part, part_lse = part.reshape(kv_heads, -1, group, v.shape[3]), part_lse.reshape(kv_heads, -1, group)
+        if places is not None:
+            part, part_lse = part.index_select(1, places), part_lse.index_select(1, places)
+        part_lse = part_lse if absent is None else part_lse + absent
+        out = out.lerp(part.to(lse.dtype), torch.sigmoid(part_lse - lse)[..., None])
+        lse = torch.logaddexp(lse, part_lse)
     if sinks is not None:
         out = out * torch.sigmoid(lse - sinks.view(kv_heads, 1, group))[..., None]
     return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
@@ -178,19 +219,26 @@ def pytorch(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """q: [batch, kv_heads, queries, d] -> the output, and the scores' log-sum-exp: [batch, kv_heads, queries]"""
-    if q.is_cpu and softcap is None and q.shape[3] == v.shape[3]:
+    """q: [a, b, queries, d]; k, v: [a, b, keys, d] -> the output, and the scores' log-sum-exp: [a, b, queries]"""
+    shape = q.shape[:3]
+    if q.is_cpu and softcap is None and q.shape[3] == v.shape[3] and shape.numel() * k.shape[2] <= _FLASH_SCORES:
         return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
-    scores = (q @ k.mT).to(accumulation_dtype(q.dtype)) * scale
+    q, k = q.flatten(0, 1), k.flatten(0, 1)
+    if (wide := accumulation_dtype(q.dtype)) == q.dtype:
+        scores = torch.bmm(q, k.mT)
+    else:
+        # In 16 bits a large score loses its fraction. A second matmul, which subtracts before it rounds, gives what
+        # was lost. That is faster than converting the keys to fp32.
+        k = k.contiguous()
+        rounded = torch.bmm(q, k.mT)
+        scores = rounded.to(wide).add_(torch.baddbmm(rounded, q, k.mT, beta=-1).to(wide))
+    scores = scores.view(*shape, -1).mul_(scale)
     if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
+        scores = scores.div_(softcap).tanh_().mul_(softcap)
     if bias is not None:
-        scores = scores + bias
-    return scores.softmax(3).to(v.dtype) @ v, scores.logsumexp(3)
-
-
-def _merge(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
-    return out.lerp(part, torch.sigmoid(part_lse - lse)[..., None]), torch.logaddexp(lse, part_lse)
+        scores = scores.add_(bias)
+    probabilities = scores.softmax(3)
+    return probabilities.to(v.dtype) @ v, scores.amax(3) - probabilities.amax(3).log()
 
 
 def triton(*args: Any) -> Tensor:

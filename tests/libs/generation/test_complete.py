@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from libs.data import Branch, Forest
 from libs.errors import UserError
 from libs.generation import Sampling, batch, cache, complete, generate
 from libs.models import Lora
@@ -87,8 +88,6 @@ def test_generating_changes_no_weight_mode_or_random_state(llama, mesh):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_lora_is_merged_from_the_current_weights(tmp_path, mesh, family):
-    from libs.data import Branch, Forest
-
     targets = ("all-linear", "lm_head") + ("embed_tokens",) * (family == "llama")
     model = load_patched(save_tiny_model(tmp_path, family), Lora(4, 8, targets=targets)).eval()
     answers = []

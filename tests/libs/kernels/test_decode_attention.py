@@ -12,17 +12,20 @@ from tests.libs.kernels.cases import TOLERANCE, error, every_dtype, padded_rows,
 @pytest.mark.parametrize("static", [True, False])
 @pytest.mark.parametrize("value_size", [16, 8])
 @pytest.mark.parametrize("features", [(), (0,), (1,), (2,), (3,), (0, 1, 2, 3)])
-def test_the_merged_parts_equal_one_softmax_over_all_keys(monkeypatch, static, value_size, features):
-    monkeypatch.setattr(op, "_CALL_COST", 0)  # Every stretch of shared tokens gets its own tile.
-    generator = torch.Generator().manual_seed(0)
+def test_the_merged_parts_equal_one_softmax_over_all_keys(static, value_size, features):
+    args = step("cpu", torch.float32, 6, 2, 16, value_size, features)
+    layout = args[5]
+    layout.static = static
+    layout.first[48:64], layout.stop[48:64] = 5, 6  # Another set beside the 48 tokens, with fewer rows and tokens.
+    assert [len(level.rows) for level in layout.levels] == [1, 2]
+    assert_right(op.pytorch(*args), args)
 
-    def random(*shape, dtype):
-        return torch.randn(shape, generator=generator, dtype=dtype)
 
-    args = op.example(random, torch.float32, 6, 2, 16, value_size, *(index in features for index in range(4)))
-    args[5].static = static
-    assert len(args[5].tiles) == (1 if static else 2)
-    torch.testing.assert_close(op.pytorch(*args), op.reference(*args))
+def test_the_pytorch_path_does_not_round_large_scores_to_16_bits(monkeypatch):
+    monkeypatch.setattr(op, "_FLASH_SCORES", 0)
+    args = step("cpu", torch.bfloat16)
+    args[0][..., 0] = args[1][..., 0] = args[3][..., 0] = 40  # This adds 1600 to every score.
+    assert_right(op.pytorch(*args), args)
 
 
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
