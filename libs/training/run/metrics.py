@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-Row = dict[str, Any]
+from libs.training.planning.machines import real_device
 
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets. A GPU gets the first entry whose key appears in its name.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312, "L40S": 362}
+Row = dict[str, Any]
 
 
 class MetricsFile:
@@ -90,5 +89,5 @@ def peak_memory_gib(device: torch.device) -> float:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     if device.type != "cuda" or dtype == torch.float32:
         return None
-    card = torch.cuda.get_device_name(device)
-    return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in card), None)
+    tflops = real_device(device).tflops
+    return tflops and tflops * 1e12

@@ -1,10 +1,12 @@
-"""The planned memory against the heap of real fine-tuning steps, and against the one figure from a GPU."""
+"""The planned memory against the live tensors of real fine-tuning steps, and against the one figure from a GPU."""
 
-import platform
+import weakref
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from libs.data import Batch, Branch, Forest
 from libs.finetuning import build_engine
@@ -15,7 +17,6 @@ from libs.training import parse_flags
 from libs.training.planning import memory, speed
 from libs.training.planning.job import Planner, planned_device
 from tests.launch import load_recipe, on_ranks
-from tests.recipes.picotron_tp.measure import HeapPeak
 from tests.tiny_families import family_config
 from tests.tiny_models import tiny_config
 
@@ -23,15 +24,32 @@ _SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "hea
 _SEQ_LEN = 512
 
 
+class LiveTensors(TorchDispatchMode):
+    """The most bytes that tensors have held after any operation. Unlike the heap, this leaves out the scratch space of
+    the CPU's matmul library, which a GPU does not have."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes, self._storages = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                self._storages.add(getattr(tensor, "_local_tensor", tensor).untyped_storage())
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self._storages))
+        return result
+
+
 def _config(family):
     if family in ("llama", "qwen3"):
-        return tiny_config(family, **_SIZES, num_hidden_layers=6)
+        return tiny_config(family, **_SIZES, num_hidden_layers=4)
     wider = {"linear_key_head_dim": 64, "linear_value_head_dim": 64} if family == "qwen3_5" else {}
     wider |= {"moe_intermediate_size": 256} if family == "glm4_moe" else {}
     return family_config(family, text_only=True, **_SIZES | wider)
 
 
-def _planned_and_measured(family, flags, seq_len):
+def _planned_and_measured(family, flags, seq_len=_SEQ_LEN):
     mesh = Mesh.from_env("cpu")
     flags = f"--device cpu --dtype float32 --seq_len {seq_len} --global_batch_size {2 * mesh.world_size} {flags}"
     settings = parse_flags(load_recipe("sft_llama_fsdp", "config").Settings, flags.split())
@@ -41,27 +59,24 @@ def _planned_and_measured(family, flags, seq_len):
     job = Planner(model, planned_device(settings)).job(settings)
     forest = Forest.of([Branch(np.random.default_rng(0).integers(4096, size=seq_len), np.ones(seq_len, bool))])
     batch = Batch([{"forest": forest}] * 2, 2 * seq_len, 2, 2 * seq_len)
+    short = Batch([{"forest": Forest.of([Branch(np.arange(8), np.ones(8, bool))])}], 8, 1, 8)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-    with HeapPeak() as peak:
+    with LiveTensors() as peak:
         engine = build_engine(model, lambda name, slices: 0.02 * torch.randn(shapes[name])[slices], settings, mesh)
-        for _ in range(2):  # The first step makes the optimizer's state.
-            engine.accumulate(batch)
+        for step in (short, batch):  # The first step only makes the optimizer's state.
+            engine.accumulate(step)
             engine.update()
     return memory.peak(job), peak.bytes
 
 
 def _measure(cases):
-    for case in cases:  # Short runs first, so that imports and the matmul library's scratch space are not counted.
-        _planned_and_measured(*case, seq_len=16)
-    _planned_and_measured(*cases[0], seq_len=_SEQ_LEN)
-    return [_planned_and_measured(*case, seq_len=_SEQ_LEN) for case in cases]
+    return [_planned_and_measured(*case) for case in cases]
 
 
 def _slow(nproc, *cases):
     return pytest.param(nproc, cases, marks=pytest.mark.slow)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc for the heap's size")
 @pytest.mark.parametrize(
     ("nproc", "cases"),
     [
