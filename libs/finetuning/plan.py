@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from libs.data import Batches, Batching
-from libs.finetuning.positions import warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
-from libs.finetuning.source import ModelSource
+from libs.finetuning.source import ModelSource, meta_model
 from libs.kernels import Kernels
-from libs.models import CausalLM, Pretrained, add_lora
+from libs.models import Pretrained
 from libs.models.stored.quantized import require_known_format
 from libs.training import print_plan
 
@@ -30,10 +31,9 @@ def plan_finetuning(settings: FinetuneSettings, load_data: Callable[[Any], Any])
     else:
         logger.warning("Planning without the data: %s has no tokenizer.", base.name)
     require_known_format(base.name, base.quantization)
-    warn_if_too_long(base, settings.seq_len)
-    model = CausalLM(base.config, Kernels("torch"), seq_len=settings.seq_len, trust_remote_code=trust)
-    if lora := source.lora if source else settings.lora:
-        add_lora(model, lora)
+    model = meta_model(
+        base, source.lora if source else settings.lora, Kernels("torch"), torch.float32, settings.seq_len
+    )
     model.modules_of_class(settings.fsdp_wrap or [])  # This refuses a class that the model does not have.
     logger.info("model: %s", model.describe())
 

@@ -20,6 +20,7 @@ from libs.kernels import Kernels
 from libs.models import (
     Adapter,
     CausalLM,
+    Lora,
     MoeLM,
     Pretrained,
     add_lora,
@@ -150,13 +151,7 @@ class ModelSource:
 
     def build(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> tuple[CausalLM, WeightReader]:
         """The model on the meta device (shapes without memory), and a function that reads any slice of its weights."""
-        warn_if_too_long(self.base, seq_len)
-        for line in self.base.describe():
-            logger.info("%s", line)
-        trust = self.settings.trust_remote_code
-        model = CausalLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
-        if self.lora:  # An adapter for a multimodal model may name its targets in the whole model.
-            add_lora(model, replace(self.lora, targets=tuple(map(self.base.text_name, self.lora.targets))))
+        model = meta_model(self.base, self.lora, kernels, dtype, seq_len)
         trained: Mapping[str, Tensor] = self.adapter.weights(model, self.base) if self.adapter else {}
         if self.checkpoint:
             trained = self.checkpoint.weights()
@@ -233,6 +228,18 @@ class ModelSource:
             stored = self.base.stored_as(name)
             if stored and not torch.equal(buffer.cpu(), self.base.read(stored[0]).to(buffer.dtype)):
                 yield name, buffer
+
+
+def meta_model(base: Pretrained, lora: Lora | None, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
+    """The model on the meta device, with its adapters. This needs only the config."""
+    warn_if_too_long(base, seq_len)
+    for line in base.describe():
+        logger.info("%s", line)
+    trust = base.trust_remote_code
+    model = CausalLM(base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
+    if lora:  # An adapter for a multimodal model may name its targets in the whole model.
+        add_lora(model, replace(lora, targets=tuple(map(base.text_name, lora.targets))))
+    return model
 
 
 def _open_adapter(name: str) -> Adapter:

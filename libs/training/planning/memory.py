@@ -159,6 +159,7 @@ def _communication_buffers(job: Job, share: Share) -> float:
         return total + (share.outside.total + 2 * block.total) * item * (job.sharding == "zero3")
     if job.pp > 1:  # Unsharded weights and gradients are kept for the whole step.
         return total + held.total * item + held.trained * FP32
+    total += held.trained * item * job.shapes.reduces_late
     if job.sharding in ("shard_grad_op", "no_shard"):
         return total + held.total * item + block.trained * (item + FP32)
     # The gathered tables, and two gathered blocks with their communication buffers.

@@ -4,6 +4,7 @@ All of it is read from the model's structure, so the model can be on the meta de
 A "table" is the embedding matrix or the output head's matrix. A "sublayer" is a child of a block, such as its MLP.
 """
 
+import copy
 import math
 import re
 from dataclasses import dataclass
@@ -70,7 +71,9 @@ class Shapes:
     head: Weights
     tied: bool
     fused_loss: bool
-    """False if the head has a bias or an adapter, so that all the logits are held at once."""
+    """False if all the logits are held at once, as when the head has a bias or an adapter."""
+    reduces_late: bool
+    """Whether FSDP2 holds every block's whole gradient until the backward pass ends."""
     others: Weights
     """Everything else outside the blocks: the last norm, learned positions, and adapters on the tables."""
     largest_weight: int
@@ -94,6 +97,7 @@ class Shapes:
         vocabulary, width = _shape(embedding)[0], _shape(embedding)[-1]
         config = getattr(model, "config", None)
         heads = getattr(config, "num_attention_heads", None) or 1
+        is_stock = getattr(model, "path", None) == "stock"  # It runs transformers' own forward on each sequence.
         reader = _Reader(width, dtype, lora_rank, getattr(config, "num_experts_per_tok", None) or 1)
         return cls(
             [reader.block(block) for block in blocks],
@@ -102,7 +106,8 @@ class Shapes:
             reader.weights(embedding),
             reader.weights(head),
             tied=head is embedding,
-            fused_loss=not any(re.search(r"head\..*(bias|lora_)", name) for name in outside),
+            reduces_late=is_stock,
+            fused_loss=not is_stock and not any(re.search(r"head\..*(bias|lora_)", name) for name in outside),
             others=reader.weights(*(p for p in outside.values() if p is not embedding and p is not head)),
             largest_weight=max(map(_size, model.parameters())),
             heads=heads,
@@ -204,10 +209,12 @@ class _Reader:
             saved.add(tensor.untyped_storage())
             return tensor
 
+        plain = copy.copy(module)
+        vars(plain).pop("forward", None)  # Ladle's wrapper, which would need a packed row.
         hidden = torch.empty(1, _TRACED_TOKENS, self.width, dtype=self.dtype, device="meta", requires_grad=True)
         try:
             with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                torch.func.functional_call(module, state, (hidden,))
+                torch.func.functional_call(plain, state, (hidden,))
             sizes = [storage.nbytes() / _TRACED_TOKENS for storage in saved - weights]
             self._traces[key] = sum(sizes), max(sizes, default=0)
         except Exception:  # It needs more arguments, real values, or a kernel that only runs on a GPU.

@@ -108,4 +108,5 @@ def _data_parallel_bytes(job: Job, share: Share, passes: int) -> float:
     if job.sharding in ("zero1", "zero2"):
         scatters *= 2  # DeepSpeed all-reduces each bucket.
     among_shards = (_gathered(job, share, passes) * job.item + scatters * gradients) * (1 - 1 / job.shards)
-    return among_shards + 2 * gradients / job.shards * (1 - job.shards / job.replicas)
+    reductions = passes if job.offloads_weights else 1  # Over the copies of a shard.
+    return among_shards + 2 * reductions * gradients / job.shards * (1 - job.shards / job.replicas)
