@@ -25,7 +25,7 @@ _SEQ_LEN = 512
 
 
 class LiveTensors(TorchDispatchMode):
-    """The most bytes that tensors have held after any operation. Unlike the heap, this leaves out the scratch space of
+    """The most bytes that tensors have held at once. Unlike the heap, this leaves out the scratch space of
     the CPU's matmul library, which a GPU does not have."""
 
     def __init__(self):
@@ -36,8 +36,11 @@ class LiveTensors(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                self._storages.add(getattr(tensor, "_local_tensor", tensor).untyped_storage())
-        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self._storages))
+                storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+                if storage not in self._storages:
+                    self._storages.add(storage)
+                    if storage.nbytes() >= 2**17:  # Adding up after every small tensor would take most of the time.
+                        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self._storages))
         return result
 
 
@@ -82,7 +85,7 @@ def _slow(nproc, *cases):
     [
         (1, [("llama", ""), ("llama", "--lora_rank 16")]),
         _slow(1, ("qwen3", ""), ("llama", "--activation_checkpointing"), ("llama", "--optimizer adafactor")),
-        _slow(1, ("llama", "--dtype bfloat16"), ("llama", "--dtype bfloat16 --lora_rank 16")),
+        _slow(1, ("llama", "--dtype bfloat16", 256), ("llama", "--dtype bfloat16 --lora_rank 16", 256)),
         _slow(1, ("gemma3", ""), ("qwen3_5", ""), ("lfm2", ""), ("glm4_moe", "")),
         _slow(2, *(("llama", f"--fsdp {name}") for name in ("none", "full_shard", "shard_grad_op", "no_shard"))),
         _slow(2, *(("llama", f"--deepspeed_config zero{stage}") for stage in (1, 2, 3))),
