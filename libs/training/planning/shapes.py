@@ -148,7 +148,6 @@ class _Reader:
         # A model that is already spread over ranks has only this rank's experts.
         block.routed = self.weights(*experts.parameters()) * (block.experts / getattr(experts, "per_rank", count or 1))
         inner = block.routed.total / (3 * block.experts * self.width)
-        block.routed += Weights(self.lora_rank * 3 * (self.width + inner) * block.experts)
         # The router's fp32 input and scores, and the gate and up projections of each expert that a token visits.
         block.kept += FP32 * (self.width + block.experts) + self.item * 2 * block.top_k * inner
         block.working = max(block.working, self.item * block.top_k * (self.width + 3 * inner))
