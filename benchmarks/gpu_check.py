@@ -14,9 +14,10 @@ from benchmarks.runner import ROOT, main
 # Time on a GPU may run out, so these parts run first, in this order. Any other part in a GPU_PARTS table follows them.
 _FIRST = (
     "tests",
+    *("nccl", "nccl_4", "nccl_rest"),
     *("sft", "sft_shared_prefix"),
     *("esft", "expert_mlp", "esft_whole"),
-    "gpt2",
+    *("gpt2_profile", "gpt2"),
 )
 _LIMIT_S = 470
 _KERNEL_TESTS = "tests/libs/kernels"

@@ -13,6 +13,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -140,6 +141,34 @@ class Bench:
             result["copy_bytes_per_s"] = copy_bandwidth(self.device, self.toy)
         self.save(result)
         return result
+
+    def profile(self, name: str, side: Side, warmup: int = 2) -> None:
+        """Profiles one step of `side`, in this process, and saves the time of each kernel (on a CPU, each operation)."""
+        on_gpu = self.device.type == "cuda"
+        ends: list[float] = []
+        kinds = torch.profiler.ProfilerActivity
+        profiler = torch.profiler.profile(activities=[kinds.CUDA if on_gpu else kinds.CPU])
+
+        def report(loss: Any) -> None:
+            synchronize(self.device)
+            if len(ends) + 1 == warmup:
+                profiler.start()
+            ends.append(time.perf_counter())
+            if len(ends) > warmup:
+                profiler.stop()
+                raise _Finished
+
+        with suppress(_Finished):
+            side(report)
+        rows = [
+            ((event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e3, event.count, event.key)
+            for event in profiler.key_averages()
+            if not event.is_user_annotation
+        ]
+        table = [f"{ms:9.2f} ms {calls:6} calls  {key[:120]}" for ms, calls, key in sorted(rows, reverse=True) if ms]
+        print(name, *table[:25], sep="\n")
+        times = {"step_ms": round(1e3 * (ends[-1] - ends[-2]), 1), "busy_ms": round(sum(row[0] for row in rows), 1)}
+        self.save({"name": name, **times, "details": table})
 
     def save(self, result: dict[str, Any]) -> None:
         """Adds any result that has a "name" to the file, at once, so that a later failure cannot lose it.

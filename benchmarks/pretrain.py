@@ -10,7 +10,8 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,17 @@ _ROOT = Path(__file__).resolve().parent.parent
 _RECIPE = _ROOT / "recipes" / "pretrain_gpt"
 _LEARNING_RATE = 1e-4
 _TARGET_LOSS = 1.88
+# The vocabulary is padded to a multiple of 128 on both sides: the peer's matmuls need that to be fast.
+_GPU_SIZES = {"rows": 512, "micro_rows": 64, "vocab_size": 50_304}
+_TOY_SIZES = {
+    "rows": 4,
+    "micro_rows": 2,
+    "vocab_size": 64,
+    "seq_len": 8,
+    "d_model": 16,
+    "num_layers": 1,
+    "num_heads": 2,
+}
 
 
 @dataclass(frozen=True)
@@ -64,28 +76,28 @@ def gpt2_on_cpu(bench: Bench) -> None:
 
 
 def gpt2_on_gpu(bench: Bench) -> None:
-    # The vocabulary is padded to a multiple of 128 on both sides: the peer's matmuls need that to be fast.
-    target = "1.15x; 500,000 tokens/s on an H100"
-    _compare(bench, {"compiled pytorch": compiled_gpt2}, target, steps=6, rows=512, micro_rows=64, vocab_size=50_304)
+    _compare(bench, {"compiled pytorch": compiled_gpt2}, "1.15x; 500,000 tokens/s on an H100", steps=6, **_GPU_SIZES)
+
+
+def gpt2_profile(bench: Bench) -> None:
+    with _work(bench, 3, _GPU_SIZES) as work:
+        for name, side in {"ladle": ladle, "compiled pytorch": compiled_gpt2}.items():
+            bench.profile(f"A step of GPT-2 124M: {name}", partial(side, work))
+
+
+@contextmanager
+def _work(bench: Bench, steps: int, sizes: dict[str, int]) -> Iterator[Work]:
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Work(Path(scratch, "tokens.bin"), bench.device.type, **(_TOY_SIZES if bench.toy else sizes))
+        ids = np.random.default_rng(0).zipf(1.2, (steps + 3) * work.rows * work.seq_len) % work.vocab_size
+        ids.astype("<u2").tofile(work.tokens)
+        yield work
 
 
 def _compare(
     bench: Bench, peers: dict[str, Callable[[Work, Report], None]], target: str, steps: int, **sizes: int
 ) -> None:
-    if bench.toy:
-        sizes = {
-            "rows": 4,
-            "micro_rows": 2,
-            "vocab_size": 64,
-            "seq_len": 8,
-            "d_model": 16,
-            "num_layers": 1,
-            "num_heads": 2,
-        }
-    with tempfile.TemporaryDirectory() as scratch:
-        work = Work(Path(scratch, "tokens.bin"), bench.device.type, **sizes)
-        ids = np.random.default_rng(0).zipf(1.2, (steps + 3) * work.rows * work.seq_len) % work.vocab_size
-        ids.astype("<u2").tofile(work.tokens)
+    with _work(bench, steps, sizes) as work:
         bench.compare(
             f"GPT-2 124M, {work.rows} rows of {work.seq_len} tokens a step",
             {name: partial(side, work) for name, side in ({"ladle": ladle} | peers).items()},
@@ -268,7 +280,7 @@ def nanogpt_example(text: Path, steps: int) -> float:
 
 
 CPU_PARTS = {"gpt2": gpt2_on_cpu, "shakespeare": shakespeare}
-GPU_PARTS = {"gpt2": gpt2_on_gpu}
+GPU_PARTS = {"gpt2": gpt2_on_gpu, "gpt2_profile": gpt2_profile}
 
 if __name__ == "__main__":
     print(nanogpt_example(Path(sys.argv[1]), int(sys.argv[2])))

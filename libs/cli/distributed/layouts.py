@@ -71,7 +71,7 @@ LAYOUTS = (
     Layout("ddp", _GPT),
     Layout("full_shard", _SFT, "--fsdp full_shard"),
     Layout("shard_grad_op", _SFT, "--fsdp shard_grad_op"),
-    Layout("hybrid_shard", _SFT, "--fsdp hybrid_shard", multiple=2, two_nodes=True),
+    Layout("hybrid_shard", _SFT, "--fsdp hybrid_shard", multiple=4, two_nodes=True),
     Layout("no_shard", _SFT, "--fsdp no_shard"),
     Layout("offload", _SFT, "--fsdp full_shard,offload"),
     Layout("lora", Run("sft_llama_fsdp", "--lora_rank 4"), "--fsdp full_shard"),
