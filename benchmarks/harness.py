@@ -143,7 +143,7 @@ class Bench:
         return result
 
     def profile(self, name: str, side: Side, warmup: int = 2) -> None:
-        """Profiles one step of `side`, in this process, and saves the time of each kernel (on a CPU, each operation)."""
+        """Runs `side` in this process, and for one step saves the time of each kernel (on a CPU, each operation)."""
         on_gpu = self.device.type == "cuda"
         ends: list[float] = []
         kinds = torch.profiler.ProfilerActivity

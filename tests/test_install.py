@@ -163,3 +163,8 @@ def test_make_run_finds_a_plain_copy(clone, tmp_path):
     call("make", "run", *in_this_environment, "RECIPE=mine", f"ARGS={arguments}", cwd=checkout).ok()
     (run,) = checkout.glob("runs/mine-*")
     assert (run / "finished").exists()
+
+
+def test_doctor_compares_ranks_with_one_process_from_a_wheel(from_wheel):
+    result = from_wheel.ladle("doctor", "--distributed", "--device", "cpu", "--layouts", "full_shard")
+    assert "1 passed, 0 failed" in result.ok().stdout

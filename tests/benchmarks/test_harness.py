@@ -100,3 +100,13 @@ def test_the_kernel_benchmarks_run_end_to_end_at_toy_sizes(tmp_path):
     (path,) = tmp_path.iterdir()
     parts = json.loads(path.read_text())["parts"]
     assert [len(part["results"]) for part in parts.values()] == [5, 1]
+
+
+def test_a_profile_covers_one_step_after_the_warm_up(bench):
+    def more_matmuls_each_step(report):
+        for count in itertools.count(1):
+            report(sum(torch.mm(torch.ones(8, 8), torch.ones(8, 8)) for _ in range(count)))
+
+    bench.profile("matmuls", more_matmuls_each_step)
+    (row,) = [row for row in json.loads(bench.results_path.read_text())["details"] if row.endswith("aten::mm")]
+    assert " 3 calls" in row

@@ -117,7 +117,7 @@ class _Recorder:
     """Starts the fake process group, and listens to it for the rest of the process."""
 
     def __init__(self, store, rank, world_size, simulated):
-        import torch.testing._internal.distributed.fake_pg  # noqa: F401  It registers the backend.
+        import torch.testing._internal.distributed.fake_pg  # It registers the backend.
 
         self.calls, self.step = [], None
         self._store, self._rank, self._simulated = store, rank, simulated
