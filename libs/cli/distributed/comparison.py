@@ -74,6 +74,8 @@ class Comparison:
     def _training(self, run: Run, name: str, flags: str = "") -> partial[None]:
         arguments = [*run.arguments(self._folder, self._ranks.size), *flags.split()]
         arguments += ["--device", self._ranks.device, "--output_dir", str(self._folder / name)]
+        # If ranks stall, the run's own report names the one at fault. So let it come before our limit.
+        arguments += ["--timeout_minutes", f"{0.6 * self._ranks.limit_s / 60:g}"]
         return partial(_train, RECIPES / run.recipe / "train.py", arguments, self._folder / "cache")
 
     def _run(self, job: Job) -> str:

@@ -51,7 +51,7 @@ class Ranks:
     def __init__(
         self, device: str, nproc: int, limit_s: float = 300, prepare: Callable[[], object] | None = None
     ) -> None:
-        self.device, self._limit_s, self._prepare, self._calls = device, limit_s, prepare, 0
+        self.device, self.limit_s, self._prepare, self._calls = device, limit_s, prepare, 0
         self._environment: dict[str, str] = {}
         store: Any
         if launched_world_size() > 1:
@@ -100,7 +100,7 @@ class Ranks:
         try:
             for rank in [0] * self.is_main if job.alone else self._own:
                 calls = [*([self._prepare] if self._prepare else []), job.function]
-                arguments = (calls, self._variables(job, rank), job.log / f"rank-{rank}.log", self._limit_s)
+                arguments = (calls, self._variables(job, rank), job.log / f"rank-{rank}.log", self.limit_s)
                 process = self._context.Process(target=_enter, args=arguments)
                 process.start()
                 processes[rank] = process
@@ -112,7 +112,7 @@ class Ranks:
         return self.first_problem(problem)
 
     def _watch(self, processes: dict[int, Any]) -> str:
-        deadline = time.monotonic() + self._limit_s + 2  # The ranks write their stacks first.
+        deadline = time.monotonic() + self.limit_s + 2  # The ranks write their stacks first.
         running = {process.sentinel: rank for rank, process in processes.items()}
         while running and not self._store.check([f"problem-{self._calls}"]):
             for rank in map(running.pop, wait(list(running), timeout=0.5)):
@@ -120,7 +120,7 @@ class Ranks:
                 if status := processes[rank].exitcode:
                     return f"rank {rank} " + (f"exited with status {status}" if status > 0 else f"got signal {-status}")
             if running and time.monotonic() > deadline:
-                return f"rank {min(running.values())} had not finished after {self._limit_s:g} s"
+                return f"rank {min(running.values())} had not finished after {self.limit_s:g} s"
         return ""
 
     def _variables(self, job: Job, rank: int) -> dict[str, str]:
