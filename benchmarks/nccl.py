@@ -2,7 +2,8 @@
 
 NCCL refuses two ranks on one GPU. It is reported to accept them if each claims to be on another host, and they then
 talk through the loopback interface. If it does not, NCCL runs with one rank, and the several ranks use gloo on CUDA
-tensors. Each result names the transport that it ran over. A toy run tries every transport, with gloo in NCCL's place.
+tensors. Each result names the transport that it ran over. A toy run puts gloo in NCCL's place, and also tries
+the fallback.
 """
 
 import os
@@ -49,7 +50,7 @@ def compare_layouts(size: int, names: Sequence[str], bench: Bench) -> None:
         attempts = [_check(bench, "NCCL, on one GPU", size, share_one_gpu, names)]
         if attempts[0] is None or bench.toy:
             alone = [name for name in names if name in _ON_ONE_RANK]
-            over_gloo = [name for name in names if name not in _NEED_SENDS]
+            over_gloo = [name for name in names if name not in _NEED_SENDS][: 1 if bench.toy else None]
             attempts = [passed for passed in attempts if passed is not None]
             attempts += [_check(bench, "NCCL", 1, None, alone)] if alone else []
             attempts += [_check(bench, "gloo, on one GPU", size, share_one_gpu_over_gloo, over_gloo)]

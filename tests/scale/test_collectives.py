@@ -170,8 +170,13 @@ def test_zero_ranks_make_matching_calls_and_send_what_their_stage_needs(stage, i
     replay(calls)
     model = needs.FP32 * needs.elements([*needs.llama_block() * 2, *needs.llama_root()])
     for rank in case.ranks:
-        sizes = {kind: (c, size / model) for (kind, _), (c, size) in traffic(calls[rank], case.world)[0].items()}
-        assert sizes == {}
+        sent = {kind: size / model for (kind, _), (_, size) in traffic(calls[rank], case.world)[0].items()}
+        gathered, reduced = sent.pop("all_gather"), sum(sent.values())
+        assert reduced == pytest.approx(1 if stage == 1 else MICRO_BATCHES, rel=0.01), sent
+        if stage < 3:
+            assert gathered == pytest.approx(1, rel=0.01)
+        else:  # At most for each forward and each backward pass. DeepSpeed keeps weights that it will soon need again.
+            assert 1 <= gathered <= 2 * MICRO_BATCHES
 
 
 def test_every_recipe_is_checked():
