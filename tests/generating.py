@@ -7,10 +7,11 @@ from libs.generation import complete
 
 
 def branching_prompts(vocabulary=200):
-    """Two trees, one of them nested. One prompt repeats another, one is a prefix of others, and two share nothing."""
+    """A nested tree. One prompt repeats another, one is a prefix of others, and two share nothing."""
     random = np.random.default_rng(0)
     trunk, limb, other, *tails = (random.integers(3, vocabulary, n).tolist() for n in (35, 20, 16, 3, 9, 5, 1, 18, 1))
     nested = [trunk + limb + tails[0], trunk + limb + tails[1], trunk + tails[2], trunk[:32]]
+    other = trunk[:21] + other[:11]  # It parts from the trunk inside a block of the cache.
     return [nested[0], other + tails[3], tails[4], nested[2], nested[1], other, tails[5], nested[3], nested[0]]
 
 

@@ -102,25 +102,25 @@ class Prefill(Pass):
         device = model.kernels.device
         forest = Forest.of([Branch(e.prompt.ids, np.zeros(len(e.prompt.ids), dtype=bool)) for e in entries])
         paths = [np.flatnonzero(mask) for mask in forest.branch_mask().numpy()]
-        # Cached tokens are not computed again, except by a recurrent layer, which has no state for them.
-        fresh, place = np.ones(len(forest), dtype=bool), np.full(len(forest), -1)
-        own = []
+        # The forest shares single tokens and the pool shares whole blocks, so a token may be stored in several places.
+        cached_at, sources, own = np.full(len(forest), -1), np.full(BLOCK * cache.blocks, -1), []
         for (prompt, rows, places, cached), path in zip(entries, paths, strict=True):
-            place[path[: BLOCK * len(places)]] = (BLOCK * places[:, None] + np.arange(BLOCK)).ravel()
-            fresh[path[: BLOCK * cached]] = bool(getattr(model, "mixers", None))
-            own += [(path[BLOCK * len(places) :], np.full(prompt.own, row), np.arange(prompt.own)) for row in rows]
+            pool, old = (BLOCK * places[:, None] + np.arange(BLOCK)).ravel(), BLOCK * cached
+            cached_at[path[:old]], sources[pool[old:]] = pool[:old], path[old : len(pool)]
+            own += [(path[len(pool) :], np.full(prompt.own, row), np.arange(prompt.own)) for row in rows]
+        # Cached tokens are not computed again, except in a model with recurrent layers, which has no state for them.
+        fresh = (cached_at < 0) | bool(getattr(model, "mixers", None))
         fresh[forest.branch_ends.numpy()] = True
-        index = np.cumsum(fresh) - 1  # Of a fresh token, among the fresh tokens.
-        tokens, own_rows, columns = (np.concatenate(parts) for parts in zip(*own, strict=True))
-        stored, read = np.flatnonzero(fresh & (place >= 0)), np.flatnonzero(~fresh)
+        stored, read = np.flatnonzero(sources >= 0), np.flatnonzero(~fresh)
 
         def tensors(*arrays: np.ndarray) -> list[Tensor]:
             return [torch.from_numpy(array).to(device) for array in arrays]
 
-        self._own, self._stored = tensors(index[tokens], own_rows, columns), tensors(index[stored], place[stored])
-        self._fresh, self._read, self._places = tensors(np.flatnonzero(fresh), read, place[read])
+        self._own = tensors(*(np.concatenate(parts) for parts in zip(*own, strict=True)))  # Tokens, rows, columns.
+        self._stored = tensors(sources[stored], stored)  # Tokens, and their places in the pool.
+        self._fresh, self._read, self._places = tensors(np.flatnonzero(fresh), read, cached_at[read])
         self._paths = list(zip(tensors(*paths), (entry.rows for entry in entries), strict=True))
-        (self.target_positions,) = tensors(index[forest.branch_ends.numpy()])
+        (self.target_positions,) = tensors(np.cumsum(fresh)[forest.branch_ends.numpy()] - 1)
         forest = forest.to(device)
         self.input_ids, self.position_ids = forest.input_ids[self._fresh], forest.position_ids[self._fresh]
         self._attention = ForestAttention(
@@ -130,16 +130,15 @@ class Prefill(Pass):
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         q, k, v = self._cast(q, k, v)
         layer = self._cache.layer(module, k, v)
+        if len(self._read):
+            size = len(self._fresh) + len(self._read)
+            q, k, v = (x.new_zeros(size, *x.shape[1:]).index_copy_(0, self._fresh, x) for x in (q, k, v))
         for x, own, shared in ((k, layer.own_k, layer.shared_k), (v, layer.own_v, layer.shared_v)):
+            x[self._read] = shared[:, self._places].transpose(0, 1)
             own[self._own[1], :, self._own[2]] = x.index_select(0, self._own[0])
             shared[:, self._stored[1]] = x.index_select(0, self._stored[0]).transpose(0, 1)
-        if not len(self._read):
-            return self._attention(q, k, v, **options)
-        size = len(self._fresh) + len(self._read)
-        q, k, v = (x.new_zeros(size, *x.shape[1:]).index_copy_(0, self._fresh, x) for x in (q, k, v))
-        for x, shared in ((k, layer.shared_k), (v, layer.shared_v)):
-            x[self._read] = shared[:, self._places].transpose(0, 1)
-        return self._attention(q, k, v, **options).index_select(0, self._fresh)
+        out = self._attention(q, k, v, **options)
+        return out.index_select(0, self._fresh) if len(self._read) else out
 
     def mix(self, mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> Tensor:
         from transformers import DynamicCache

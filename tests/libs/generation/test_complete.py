@@ -7,9 +7,10 @@ import torch
 from libs.data import Branch, Forest
 from libs.errors import UserError
 from libs.generation import Sampling, batch, cache, complete, generate
+from libs.kernels.decode_attention import op as decode_attention
 from libs.models import Lora
 from tests.generating import branching_prompts, completed, greedy
-from tests.tiny_models import load_patched, load_reference, save_tiny_model
+from tests.tiny_models import load_patched, load_reference, random_branches, save_tiny_model
 
 PROMPTS = branching_prompts()
 STOPS = tuple(range(3, 400, 9))
@@ -56,11 +57,17 @@ def test_a_sample_depends_only_on_the_seed_and_its_indices(model, mesh):
     assert completed(model, PROMPTS[:1], mesh, Sampling(10, temperature=1.5, seed=4)) != together[:1]
 
 
-def test_log_prob_is_the_models_at_the_sampling_temperature(llama, model, mesh):
-    reference = load_reference(llama)
-    for done in complete(model, PROMPTS[:4], mesh, Sampling(8, 0.7, top_k=20, stop_ids=STOPS), num_samples=2):
-        logits = reference(torch.tensor([PROMPTS[done.prompt] + done.ids])).logits[0, -len(done.ids) - 1 : -1]
-        expected = (logits / 0.7).log_softmax(1)[range(len(done.ids)), done.ids].sum()
+@pytest.mark.parametrize("seed", range(6))
+def test_log_prob_is_transformers_for_any_tree_of_prompts_while_sequences_come_and_go(
+    llama, model, mesh, monkeypatch, seed
+):
+    monkeypatch.setattr(batch, "_CPU_ROWS", (64, 9, 5)[seed % 3])
+    monkeypatch.setattr(decode_attention, "_FLASH_SCORES", (10**9, 0)[seed // 3])
+    reference, prompts = load_reference(llama), [b.ids.tolist() for b in random_branches(seed, count=8, length=50)]
+    sampling = Sampling(8, 0.8, top_k=200, stop_ids=range(0, 400, 5))
+    for done in complete(model, prompts, mesh, sampling, num_samples=1 + seed % 2 * 3):
+        logits = reference(torch.tensor([prompts[done.prompt] + done.ids])).logits[0, -len(done.ids) - 1 : -1]
+        expected = (logits / 0.8).log_softmax(1)[range(len(done.ids)), done.ids].sum()
         assert done.log_prob == pytest.approx(expected.item(), abs=1e-3)
 
 
