@@ -3,8 +3,11 @@
 from libs.data.batches import Batch, Batches, Batching, MicroBatch, prefetch
 from libs.data.builtin import builtin_task, builtin_text
 from libs.data.chat.batches import Examples
+from libs.data.chat.conversation import RecordError
 from libs.data.chat.dataset import ChatData, ChatOptions
-from libs.data.chat.schemas import RecordError, plain_keys
+from libs.data.chat.pairs import PairBatches
+from libs.data.chat.parsing.values import plain_keys
+from libs.data.chat.prompts import Prompt
 from libs.data.chat.template import ChatTemplate, read_template
 from libs.data.files.cache import cache_dir, cache_entry
 from libs.data.files.records import BadRecords, Record, read_records
@@ -37,6 +40,8 @@ __all__ = [
     "GroupBatches",
     "HubCorpus",
     "MicroBatch",
+    "PairBatches",
+    "Prompt",
     "Record",
     "RecordError",
     "TokenBatches",

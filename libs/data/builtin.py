@@ -4,6 +4,7 @@ The data is the same on every run with one version of Python, and differs a litt
 """
 
 import ast
+import random
 import sysconfig
 import textwrap
 from collections.abc import Iterator
@@ -14,6 +15,17 @@ from libs.data.order import Order
 _TEXT_CHARS = 2_000_000
 _MAX_FUNCTION_CHARS = 400
 _PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "logging", "unittest", "urllib", "xml")
+_CHATTER = (
+    "Sure! Here it is: {}",
+    "{} I hope this helps!",
+    "The first line could be: {}",
+    "{} Let me know if you want more.",
+)
+_WORDS = [
+    *("apple", "river", "chair", "cloud", "horse", "bread", "stone", "window", "garden", "pencil", "tiger", "ocean"),
+    *("candle", "forest", "button", "lemon", "train", "mirror", "rabbit", "island", "coffee", "bridge", "flower"),
+    *("hammer", "planet", "guitar", "winter", "basket", "doctor", "castle", "monkey", "silver", "engine", "pillow"),
+]
 
 
 def builtin_text() -> str:
@@ -49,6 +61,28 @@ def builtin_task(count: int = 1000) -> list[dict[str, str]]:
         if len(records) >= count:
             break
     return list(records.values())[:count]
+
+
+def builtin_pairs(count: int = 600) -> list[dict[str, str]]:
+    """Preference pairs on the prompts of `builtin_task`. The chosen answer is the docstring's real first line.
+
+    The rejected one has one of two faults: it describes another function, or it wraps the right line in chatter.
+    """
+    records, pairs = builtin_task(count), []
+    for index, record in enumerate(records):
+        wanted = record["completion"]
+        rejected = records[index - 1]["completion"] if index % 3 == 0 else _CHATTER[index % 4].format(wanted)
+        pairs.append({"prompt": record["prompt"], "chosen": wanted, "rejected": rejected})
+    return pairs
+
+
+def builtin_prompts(count: int = 2000) -> list[dict[str, str]]:
+    """Questions whose answer is one word, for learning from a reward: which word of a short list comes last."""
+    draw, prompts = random.Random(0), {}
+    while len(prompts) < count:
+        words = draw.sample(_WORDS, draw.randint(3, 5))
+        prompts[f"Reply with only the last word of this list: {', '.join(words)}"] = words[-1]
+    return [{"prompt": prompt, "answer": answer} for prompt, answer in prompts.items()]
 
 
 def _sources() -> Iterator[str]:

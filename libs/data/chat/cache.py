@@ -3,7 +3,8 @@
     tokens.bin     uint32 [tokens]        the id, with the top bit set if the token is trained
     branches.bin   int64  [branches, 2]   length, and position of the first trained token
     examples.bin   int64  [examples, 2]   number of branches, and a digest of the label
-    details.bin    int64  [examples, 6]   see `Details`
+    details.bin    int64  [examples, 9]   see `Details`
+    prompts.bin    bytes                  if asked for, each example's `Prompt` as JSON
     report.json    version, sizes, a digest of the tokens, and what was skipped, unused or odd
 
 A branch is one token sequence. Most examples have one; see `Branch` for those that have more. The cache does not
@@ -16,7 +17,7 @@ import json
 import logging
 import pickle
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
 from functools import cache
@@ -25,7 +26,7 @@ from typing import Any
 
 import numpy as np
 
-from libs.data.builtin import builtin_task
+from libs.data.builtin import builtin_pairs, builtin_prompts, builtin_task
 from libs.data.chat.parsing.tools import without_arrow_nulls
 from libs.data.chat.report import Finding, Place, Tally
 from libs.data.chat.tokenizing import DTYPES, Details, Item, RecordTokenizer
@@ -42,6 +43,11 @@ _VERSION = 1
 _IN_FINGERPRINT = ("tokens", "branches", "examples")  # Stored runs compare this digest, so it must not change.
 _CHUNK_RECORDS, _CHUNK_CHARS = 256, 2**19
 _PROGRESS_SECONDS = 15
+_BUILTIN: dict[str, Callable[[], list[Any]]] = {
+    "answers": builtin_task,
+    "pairs": builtin_pairs,
+    "prompts": builtin_prompts,
+}
 
 
 class TokenizedChats:
@@ -50,7 +56,7 @@ class TokenizedChats:
     def __init__(self, folder: Path) -> None:
         self.report = read_json(folder / "report.json")
         check_format_version(self.report["version"], _VERSION, folder)
-        self._tokens, branches, examples, details = (self._open(folder, name) for name in DTYPES)
+        self._tokens, branches, examples, details, self._prompts = (self._open(folder, name) for name in DTYPES)
         self.branch_lengths, self.first_trained = branches.reshape(-1, 2).T
         branch_counts, self.labels = examples.reshape(-1, 2).T
         self.details = Details(*details.reshape(-1, len(Details._fields)).T)
@@ -58,6 +64,7 @@ class TokenizedChats:
         self.findings = [Finding(**row | {"first": Place(*row["first"])}) for row in self.report["findings"]]
         self._token_starts = np.concatenate([[0], np.cumsum(self.branch_lengths)])
         self.branch_starts = np.concatenate([[0], np.cumsum(branch_counts)])
+        self._prompt_starts = np.concatenate([[0], np.cumsum(self.details.prompt_bytes)])
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -80,6 +87,14 @@ class TokenizedChats:
         stops = starts + np.minimum(self.branch_lengths[branches[kept]], seq_len)
         tokens = [self._tokens[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
         return tokens, np.bincount(owners[kept], minlength=len(indices))
+
+    def chosen_branches(self, index: int, seq_len: int) -> int:
+        """How many of a pair's `branches` are the chosen answer's."""
+        first = self.branch_starts[index]
+        return int((self.first_trained[first : first + self.details.chosen_branches[index]] < seq_len).sum())
+
+    def prompt_fields(self, index: int) -> list[Any]:
+        return json.loads(self._prompts[self._prompt_starts[index] : self._prompt_starts[index + 1]].tobytes())
 
     def per_example(self, reduce: np.ufunc, branch_values: np.ndarray) -> np.ndarray:
         return reduce.reduceat(branch_values, self.branch_starts[:-1])
@@ -115,7 +130,7 @@ class _PlacedBadRecords(BadRecords):
 
 def tokenize(tokenizer: RecordTokenizer, files: Sequence[Path] | None, skip_bad_records: bool) -> TokenizedChats:
     """The cache entry for `files`, or for the built-in task if that is None. It is written now if it is missing."""
-    builtin = builtin_task() if files is None else []
+    builtin = _BUILTIN[tokenizer.kind]() if files is None else []
     key = [_VERSION, builtin, stamp_files(files or []), _key(tokenizer), skip_bad_records]
 
     def build(folder: Path) -> None:
@@ -142,6 +157,7 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
         {name: str(token) for name, token in vocabulary.special_tokens_map.items() if name != "pad_token"},
         [vocabulary.chat_template, template.kwargs, tokenizer.encoder.last_turn_only],
         [dict(tokenizer.columns), sorted(tokenizer.ignored), tokenizer.token_limit],
+        [tokenizer.kind, tokenizer.plain_text, tokenizer.keeps_prompts],
     ]
 
 
@@ -156,7 +172,8 @@ def _library_digest() -> str:
 
 
 def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item], bad: _PlacedBadRecords) -> None:
-    digests = {name: hashlib.sha256() for name in _IN_FINGERPRINT}
+    # Rewards read the rest of a prompt's record, so there it decides the result as the tokens do.
+    digests = {name: hashlib.sha256() for name in (*_IN_FINGERPRINT, *["prompts"] * (tokenizer.kind == "prompts"))}
     findings = Tally()
     columns_seen: set[str] = set()
     added_ids: set[int] = set()

@@ -36,3 +36,21 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     untrained: Mapping[int, Sequence[Untrained]] = field(default_factory=dict)
     """For some indices in `trained`, the pieces of that message that stay out of the loss."""
+
+
+class Pair(NamedTuple):
+    """Two answers to one prompt. Each side is the whole conversation, or a plain text as (prompt, answer)."""
+
+    chosen: Conversation | tuple[str, str]
+    rejected: Conversation | tuple[str, str]
+
+
+class Question(NamedTuple):
+    """A record to generate an answer for."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None
+    reference: Message | None
+    """The record's own answer, if it has one."""
+    text: str | None
+    """The prompt as the record wrote it, if that was a string and not a list of messages."""

@@ -16,11 +16,12 @@ from libs.data.chat.batches import SAMPLE_STREAM, ChatBatches, Examples
 from libs.data.chat.cache import tokenize
 from libs.data.chat.encoding import ChatEncoder
 from libs.data.chat.loaded_source import LoadedSource
+from libs.data.chat.prompts import Prompts
 from libs.data.chat.report import quoted
 from libs.data.chat.schemas import FIELDS
 from libs.data.chat.shortening import token_limit
 from libs.data.chat.template import ChatTemplate
-from libs.data.chat.tokenizing import TRAINED_BIT, Converter, RecordTokenizer
+from libs.data.chat.tokenizing import TRAINED_BIT, Converter, Kind, RecordTokenizer
 from libs.data.files.sources import Source, parse_sources, source_names, weights_of
 from libs.data.forest import Branch
 from libs.data.order import permute, random_bits
@@ -65,6 +66,12 @@ class ChatOptions:
     data_version: Literal[1, 2] = 2
     """1 gives the split and the fingerprint of Ladle 0.1, for its runs: validation examples are drawn only from
     those that fit `seq_len`, and huge records are tokenized whole."""
+    kind: Kind = "answers"
+    """What a record is read as: answers to train on, a pair of a chosen and a rejected answer, or a prompt alone."""
+    plain_text: bool = False
+    """In pairs and prompts, a prompt that is a string is used as it is, without the chat template."""
+    keep_prompts: bool = False
+    """Also keep each example's prompt and record, for `ChatData.prompts`. The kind "prompts" always does."""
 
 
 class ChatData:
@@ -89,6 +96,9 @@ class ChatData:
             frozenset(key.strip().lower() for key in options.ignore_keys),
             convert,
             token_limit(options.seq_len) if options.data_version > 1 else None,
+            options.kind,
+            options.plain_text,
+            options.keep_prompts or options.kind == "prompts",
         )
         self._sources: list[LoadedSource] = []
         self._lines: list[str] = []
@@ -144,6 +154,12 @@ class ChatData:
         if self.options.share_prefixes and logger.isEnabledFor(logging.INFO):
             logger.info("%s", train.describe_sharing())
         return train, self.dev.batches(replace(batching, shuffle=False)) if self.dev else None
+
+    def prompts(self, examples: Examples) -> Prompts:
+        """What to generate from, and to score, for each of `examples`, which are `train`, `dev` or a part of them."""
+        if not self._tokenizer.keeps_prompts:
+            raise ValueError('Prompts need ChatOptions with kind="prompts" or keep_prompts=True.')
+        return Prompts(self._sources, examples.records[examples.starts[:-1]])
 
     def encode(self, record: dict[str, Any]) -> list[Branch]:
         """Tokenizes one more record as those in the files were, but at any length. A bad one raises RecordError."""

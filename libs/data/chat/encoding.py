@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from libs.data.chat.conversation import Conversation, RecordError
+from libs.data.chat.conversation import Conversation, Message, Question, RecordError
 from libs.data.chat.rendering.coverage import CoverageCheck
+from libs.data.chat.rendering.probes import ANSWER
 from libs.data.chat.rendering.turns import Layout, lay_out
 from libs.data.chat.template import ChatTemplate
-from libs.data.forest import Branch
+from libs.data.forest import Branch, common_prefix
 from libs.errors import UserError
 
 
@@ -52,6 +53,42 @@ class ChatEncoder:
         if notes is not None:
             notes += dict.fromkeys(found)
         return [self._encode_layout(layout, parts=len(layouts)) for layout in layouts]
+
+    def encode_prompt(self, question: Question, notes: list[str]) -> list[int]:
+        """The ids that a server would give the model for `question`, up to the header of the assistant's turn."""
+        example = _answered(question, ANSWER)
+        self._check_tools(example)
+        self._coverage.check(example, lay_out(self._renderer, example, []), notes)
+        text = self._renderer.render(question.messages, question.tools, True)
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def reference_text(self, question: Question) -> str | None:
+        """The record's own answer. Tool calls are in the form in which the model would write them."""
+        if question.reference is None:
+            return None
+        if "tool_calls" not in question.reference:
+            return question.reference["content"]
+        ids, trained, _ = self.encode(_answered(question, question.reference))[-1]
+        return self.template.tokenizer.decode(ids[trained].tolist(), skip_special_tokens=True)
+
+    def encode_plain_prompt(self, text: str) -> list[int]:
+        """The ids of a text that is to be continued, with no chat template and no end token."""
+        start = self.template.tokenizer.bos_token
+        ids = self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids
+        return ids[:-1] if ids[1:] and ids[-1] == self.template.tokenizer.eos_token_id else ids
+
+    def encode_plain_pair(self, chosen: tuple[str, str], rejected: tuple[str, str]) -> list[Branch]:
+        """Each side is (prompt, answer), with no chat template. With an empty prompt, what both start with is it."""
+        sides = [self._encode_text("".join(side)).ids for side in (chosen, rejected)]
+        prompts = [np.array(self.encode_plain_prompt(chosen[0]))] if chosen[0] else []
+        # A token that BPE merged across the end of the prompt belongs to the answer.
+        start = min(common_prefix(first, second) for first in sides for second in [*sides, *prompts])
+        if not start:
+            raise RecordError(
+                'it has no prompt, and "chosen" and "rejected" do not start alike. If another key holds the prompt, '
+                "pass --columns prompt=KEY"
+            )
+        return [Branch(ids, np.arange(len(ids)) >= min(start, len(ids) - 1)) for ids in sides]
 
     def oddities(self, example: Conversation | str) -> list[str]:
         """What is suspicious about an example's own text, each as a phrase that completes "N examples ..."."""
@@ -120,6 +157,10 @@ class ChatEncoder:
         if len(ids) < 2:
             raise RecordError('"text" is too short to train on')
         return Branch(np.array(ids, dtype=np.int64), np.arange(len(ids)) > 0)
+
+
+def _answered(question: Question, answer: Message) -> Conversation:
+    return Conversation([*question.messages, answer], [len(question.messages)], question.tools)
 
 
 def _overlapping_tokens(encoding: Any, start: int, stop: int) -> tuple[int, int]:

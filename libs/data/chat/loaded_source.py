@@ -8,11 +8,14 @@ import numpy as np
 from libs.data.chat.cache import TokenizedChats
 from libs.data.chat.report import Place, SourceTable, quoted
 from libs.data.chat.schemas import ALL_MASKED
+from libs.data.chat.tokenizing import NEVER
 from libs.data.files.records import BadRecords
 from libs.data.files.sources import Source
 from libs.errors import UserError, printable
 
 logger = logging.getLogger(__name__)
+
+_TIES = "have the same chosen and rejected answer, and were left out"
 
 
 class LoadedSource:
@@ -28,17 +31,18 @@ class LoadedSource:
         title = self.name + (f", weight {source.weight:g}" if source and source.weight else "")
         self.table = SourceTable(title, source.files, source.notes) if source else SourceTable(title, ())
         whole_lengths = store.per_example(np.maximum, store.branch_lengths)
-        too_long = whole_lengths > seq_len
+        self._is_tie = store.details.last_needed == NEVER
+        too_long = (whole_lengths > seq_len) & ~self._is_tie
         self.lengths = np.minimum(whole_lengths, seq_len)
         """[examples] Tokens in each example's longest branch, after any cut."""
-        self.kept = store.per_example(np.minimum, store.first_trained) < seq_len if overlong == "cut" else ~too_long
+        self.kept = store.details.last_needed < seq_len if overlong == "cut" else ~too_long & ~self._is_tie
         """[examples] Whether each example has something to train on within `seq_len`."""
         self._warn()
         if not self.kept.any():
             raise UserError(f"{self.name}: there is nothing to train on: {self._why_empty(seq_len, overlong)}.")
         self._count_left_out()
         if too_long.any():
-            self._count_overlong(too_long, seq_len)
+            self._count_overlong(too_long, seq_len, overlong)
 
     def candidates(self) -> np.ndarray:
         """For each record that any tokenizer could be given, its index in the store, or -1 if this one drops it."""
@@ -75,28 +79,38 @@ class LoadedSource:
             place, cause = report["first_bad"]
             self.table.add(report["bad_count"], f"skipped as bad. The first: {cause}", Place(*place))
         self.table.add_findings(left_out)
+        if len(ties := np.flatnonzero(self._is_tie)):
+            self.count(ties, _TIES)
+            logger.warning(
+                "%s", f"{self.name}: {len(ties):,} example(s) {_TIES}. The first is at {self.where(ties[0])}."
+            )
 
-    def _count_overlong(self, too_long: np.ndarray, seq_len: int) -> None:
+    def _count_overlong(self, too_long: np.ndarray, seq_len: int, overlong: str) -> None:
         longest = f"the longest has {self.store.details.length.max():,} tokens"
-        dropped, cut = np.flatnonzero(~self.kept), np.flatnonzero(too_long & self.kept)
+        dropped, cut = np.flatnonzero(too_long & ~self.kept), np.flatnonzero(too_long & self.kept)
         logger.warning(
             "%s",
             f"{self.name}: {too_long.sum():,} example(s) are longer than --seq_len {seq_len} ({longest}): "
             f"{len(dropped):,} dropped, {len(cut):,} cut.",
         )
-        self.count(dropped, f"dropped: longer than --seq_len {seq_len}" + ("" if len(cut) else f" ({longest})"))
+        if overlong == "cut" and self.store.details.chosen_branches.any():
+            self.count(dropped, f"dropped: chosen and rejected do not differ within --seq_len {seq_len}")
+        else:
+            self.count(dropped, f"dropped: longer than --seq_len {seq_len}" + ("" if len(cut) else f" ({longest})"))
         self.count(cut, f"cut to --seq_len {seq_len}, and kept ({longest})")
 
     def _why_empty(self, seq_len: int, overlong: str) -> str:
         store = self.store
         left_out = [finding.text for finding in store.findings if finding.kind == "left out"]
+        if len(store) and self._is_tie.all():
+            return f"its records {_TIES}"
         if len(store) and overlong == "drop":
             return (
                 f"all {len(store):,} examples are longer than --seq_len {seq_len} (the shortest has "
                 f"{store.details.length.min():,} tokens). Raise it, or pass --overlong cut"
             )
         if len(store):
-            return f"every answer starts past --seq_len {seq_len}. Raise it over {store.first_trained.min():,}"
+            return f"every answer starts past --seq_len {seq_len}. Raise it over {store.details.last_needed.min():,}"
         if store.report["bad_count"]:
             return f"no record is usable, such as {store.report['bad_examples'][0].rstrip('.')}"
         if left_out == [ALL_MASKED]:

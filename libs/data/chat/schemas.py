@@ -9,15 +9,13 @@ For example, these two records give the same `Conversation`:
 from collections.abc import Mapping
 from typing import Any
 
-from libs.data.chat.conversation import Conversation, Message, RecordError, Untrained
+from libs.data.chat.conversation import Conversation, RecordError
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.messages import MessageParser, Turn, is_conversation, is_messages
 from libs.data.chat.parsing.token_ids import TRAINED_MASKS, parse_token_ids
 from libs.data.chat.parsing.tools import ARROW_NULLS, CallParser, parse_tools, shows_arrow_nulls, without_arrow_nulls
 from libs.data.chat.parsing.values import as_list, as_switch, as_text, brief, json_list, plain_keys
 from libs.data.forest import Branch
-
-__all__ = ["FIELDS", "Conversation", "Message", "RecordError", "Untrained", "parse_record", "plain_keys"]
 
 MAX_MESSAGES = 4096
 """Some templates have to render each turn with all the turns before it, which takes time in the square of this."""
@@ -38,14 +36,15 @@ _SCHEMAS = (
     ("question", "response"),
     ("text",),
 )
-_TEXT, _TOKEN_IDS, _XLAM = ("text",), ("input_ids",), ("query", "answers")
+_TEXT, _TOKEN_IDS, XLAM = ("text",), ("input_ids",), ("query", "answers")
 _RECORD_FIELDS = {key for schema in _SCHEMAS for key in schema} | {
-    *("system", "history", "tools", "input", "context", "input_ids", "labels")
+    *("system", "history", "tools", "input", "context", "input_ids", "labels", "chosen", "rejected")
 }
 FIELDS = sorted(_RECORD_FIELDS | {"reasoning", "tool_calls", "arguments", "train", "mask", "role", "content"})
 """The names that `--columns FIELD=KEY` can map a user's own key to."""
 
 _OPENING_KEYS = {schema[0] for schema in _SCHEMAS} - {"text"}
+_PROMPT_KEYS = (*dict.fromkeys(schema[0] for schema in _SCHEMAS[:-1]), "problem", "query", "input")
 _GEMINI_SYSTEM = ("systeminstruction", "system_instruction")
 
 
@@ -58,12 +57,37 @@ def parse_record(
     used, and has its `left_out` set if the record must not be trained.
     """
     account = account or Account(columns)
-    keys = account.open(record)
+    fields, mapped = open_record(record, account)
+    is_preference = fields.keys() >= {"chosen", "rejected"} and not mapped
+    try:
+        return _parse_fields(record, fields, mapped, account)
+    except RecordError:
+        if not is_preference:
+            raise
+    raise RecordError(
+        'it is a preference pair, with "chosen" and "rejected" answers. Train on those with the dpo recipe: ladle run '
+        "dpo. To fine-tune on the chosen answers alone, pass --columns completion=chosen, or --columns "
+        'messages=chosen if "chosen" holds the whole conversation'
+    )
+
+
+def open_record(record: Mapping[str, Any], account: Account) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The record's fields under Ladle's names, and those among them that `--columns` named."""
+    columns, keys = account.columns, account.open(record)
     mapped = {field: keys[key] for field, key in columns.items() if field in _RECORD_FIELDS and key in keys}
     rest = {key: value for key, value in keys.items() if key not in {columns[field] for field in mapped}}
     account.unused("record", {key: rest[key] for key in rest if key in mapped})
     fields = rest | mapped
     switch = account.take_mapped_switch(fields)
+    if switch is False:
+        account.left_out = "are switched off by the key that --columns names, and were left out"
+    account.has_mapped_switch = switch is not None
+    return fields, mapped
+
+
+def _parse_fields(
+    record: Mapping[str, Any], fields: dict[str, Any], mapped: Mapping[str, Any], account: Account
+) -> Conversation | Branch | str:
     schema = _find_schema(record, fields, mapped, account)
     account.refuse_media(fields)
 
@@ -72,14 +96,12 @@ def parse_record(
         example = _plain_text(fields, account, on_request="text" in mapped)
     elif schema == _TOKEN_IDS:
         example = parse_token_ids(fields)
-        account.left_out = "" if example.trained.any() else NO_LABELS
+        account.left_out = account.left_out or ("" if example.trained.any() else NO_LABELS)
         account.unused("record", fields)
     else:
-        if switch is None:
+        if not account.has_mapped_switch:
             _honour_label(fields, account)
-        example = _conversation(fields, schema, mapped, account)
-    if switch is False:
-        account.left_out = "are switched off by the key that --columns names, and were left out"
+        example = parse_conversation(fields, schema, mapped, account)
     return example
 
 
@@ -102,8 +124,8 @@ def _find_schema(
     lists = [key for key, value in fields.items() if is_conversation(json_list(value), account)]
     if len(lists) == 1 and "rejected" not in lists[0]:
         return (lists[0],)
-    if "query" in fields and "tools" in fields and _are_calls(json_list(fields.get("answers"))):
-        return _XLAM
+    if is_xlam(fields):
+        return XLAM
     # A question whose answer is missing must not pass for plain text because the record has a "text" too.
     if best and not any(key.strip().lower() in _OPENING_KEYS - {*account.ignored} for key in record):
         return best
@@ -121,8 +143,17 @@ def _find_schema(
     )
 
 
-def _are_calls(value: list[Any] | None) -> bool:
-    return value is not None and all(isinstance(item, dict) and "name" in item for item in value)
+def find_prompt_key(fields: dict[str, Any], mapped: Mapping[str, Any], account: Account) -> str | None:
+    """The field that holds the prompt of a record whose answers are elsewhere. If it spells messages, they are read."""
+    key = max((key for key in _PROMPT_KEYS if key in fields), key=lambda key: key in mapped, default=None)
+    if key and (account.from_table or (key,) in _SCHEMAS):
+        fields[key] = read_cell(fields[key], account)
+    return key
+
+
+def is_xlam(fields: Mapping[str, Any]) -> bool:
+    calls = json_list(fields.get("answers")) if fields.keys() >= {"query", "tools"} else None
+    return calls is not None and all(isinstance(item, dict) and "name" in item for item in calls)
 
 
 def _honour_label(fields: dict[str, Any], account: Account) -> None:
@@ -151,40 +182,45 @@ def _plain_text(fields: dict[str, Any], account: Account, on_request: bool) -> s
     return text
 
 
-def _conversation(
-    fields: dict[str, Any], schema: tuple[str, ...], mapped: Mapping[str, Any], account: Account
+def parse_conversation(
+    fields: dict[str, Any],
+    schema: tuple[str, ...],
+    mapped: Mapping[str, Any],
+    account: Account,
+    needs_answer: bool = True,
 ) -> Conversation:
+    """`schema` is the key of a list of messages, or the keys of a prompt and of its answer."""
     is_pair = len(schema) == 2
     opening = fields.pop(schema[0])
     opening = opening if is_pair else as_list(opening, schema[0])
     # A list of messages has its answer inside, unless the user names another key, such as "chosen".
-    answer = fields.pop(schema[1]) if is_pair else fields.pop("completion") if "completion" in mapped else None
+    answer = fields.pop(schema[1], None) if is_pair else fields.pop("completion") if "completion" in mapped else None
     if account.from_table:  # Elsewhere, a string that spells a list of messages may really be the text.
-        opening, answer = _cell(opening, account), _cell(answer, account)
+        opening, answer = read_cell(opening, account), read_cell(answer, account)
 
     given_tools = account.take(fields, "", "tools", "functions")
     from_arrow = shows_arrow_nulls(opening if isinstance(opening, list) else [], given_tools)
     if from_arrow and (cleaned := without_arrow_nulls(given_tools)) != given_tools:
         given_tools = cleaned
         account.note(ARROW_NULLS)
-    tools = parse_tools(given_tools, flat_parameters=schema == _XLAM)
+    tools = parse_tools(given_tools, flat_parameters=schema == XLAM)
     parser = MessageParser(account, CallParser(account, tools, from_arrow))
 
     turns = _parsed(_history(fields), parser) if is_pair or "history" in mapped else []
     turns += _prompt(opening, schema[0], fields, parser, account) if is_pair else _parsed(opening, parser)
-    if schema == _XLAM:
+    if schema == XLAM:
         turns += parser.parse({"role": "assistant", "content": "", "tool_calls": answer})
     elif answer is not None:
         turns += _parsed(_answer(answer, schema[-1] if is_pair else "completion", account), parser)
     if len(turns) > MAX_MESSAGES:
         raise RecordError(f"it has {len(turns):,} messages, over the limit of {MAX_MESSAGES:,}")
     answers = [turn for turn in turns if turn.message["role"] == "assistant"]
-    if not answers:
+    if needs_answer and not answers:
         raise RecordError(
             "it has no assistant message, so there is nothing to train on. If another key holds the answer, "
             "pass --columns completion=KEY"
         )
-    if account.columns:
+    if account.columns and answers:
         parser.add_reasoning(answers[-1], account.take(fields, "reasoning"))
         parser.add_calls(answers[-1], account.take(fields, "tool_calls"))
     _add_system(turns, fields, parser, on_request="system" in mapped)
@@ -192,20 +228,22 @@ def _conversation(
     messages = [turn.message for turn in turns]
     if fields:
         missing = {name: name for name in ("system", "reasoning", "tool_calls", "tools", "history")}
-        missing["answer"] = schema[1] if is_pair else "completion"
+        if needs_answer and schema[-1] not in ("chosen", "rejected"):
+            missing["answer"] = schema[1] if is_pair else "completion"
         missing["context"] = ("input" if "context" in mapped else "context") if is_pair else "system"
         texts = [message.get(key) or "" for message in messages for key in ("content", "reasoning_content")]
         _account_for(fields, texts, missing, account)
     trained = [index for index, turn in enumerate(turns) if turn.has_trained_piece]
-    if not trained:
+    if needs_answer and not trained:
         account.left_out = account.left_out or ALL_MASKED
-    elif trained[-1] < len(turns) - 1:
+    elif needs_answer and trained[-1] < len(turns) - 1:
         account.remarks.append("end with messages that no trained answer follows, so the model never reads those")
     untrained = {index: turns[index].untrained for index in trained if turns[index].untrained}
     return Conversation(messages, trained, tools + parser.tools or None, untrained)
 
 
-def _cell(value: Any, account: Account) -> Any:
+def read_cell(value: Any, account: Account) -> Any:
+    """The list of messages that `value` spells in JSON, or else `value`."""
     items = json_list(value)
     return items if is_messages(items, account) else value
 

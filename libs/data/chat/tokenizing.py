@@ -2,29 +2,36 @@
 
 import copy
 import hashlib
+import json
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from libs.data.chat.conversation import Conversation, RecordError
+from libs.data.chat.conversation import Conversation, Pair, Question, RecordError
 from libs.data.chat.encoding import ChatEncoder
 from libs.data.chat.parsing.keys import Account
+from libs.data.chat.parsing.pairs import parse_pair
+from libs.data.chat.parsing.questions import parse_question
 from libs.data.chat.parsing.values import plain_keys
 from libs.data.chat.report import Finding, Place, Tally
 from libs.data.chat.schemas import parse_record
 from libs.data.chat.shortening import Shortener, count_chars, is_huge
 from libs.data.files.records import Record
-from libs.data.forest import Branch
+from libs.data.forest import Branch, common_prefix
 from libs.errors import UserError
 
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
 """Turns a record into one of a known schema, or raises RecordError. Its pickle is part of the cache's key."""
 
+Kind = Literal["answers", "pairs", "prompts"]
+Example = Conversation | Branch | str | Pair | Question
+
+NEVER = 2**62
 TRAINED_BIT = np.uint32(1 << 31)
-DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8"}
+DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8", "prompts": "u1"}
 
 _ESTIMATED = "are so long that only their start was tokenized, so their lengths are estimates"
 
@@ -54,6 +61,12 @@ class Details(NamedTuple):
     largest_id: Any
     digest: Any
     """Equal for examples that have the same tokens."""
+    chosen_branches: Any
+    """In a pair, how many of the branches are the chosen answer's. They come first."""
+    last_needed: Any
+    """A cut must keep the token at this position, or nothing is left to train on. `NEVER` for two equal answers."""
+    prompt_bytes: Any
+    """The size of its entry in prompts.bin."""
 
 
 @dataclass
@@ -77,18 +90,20 @@ class RecordTokenizer:
     convert: Converter | None
     token_limit: int | None
     """A huge record is tokenized only a little further than this. With None, every record is tokenized whole."""
+    kind: Kind = "answers"
+    plain_text: bool = False
+    keeps_prompts: bool = False
 
     def encode(self, record: dict[str, Any]) -> list[Branch]:
         """All of one record's tokens. The list is empty if the record is marked as not to be trained."""
         account = Account(self.columns, self.ignored)
         example, _ = self._parse(record, account)
-        if account.left_out:
-            return []
-        return [example] if isinstance(example, Branch) else self.encoder.encode(example)
+        return [] if account.left_out else self._encode(example, 0, [])[1]
 
     def encode_chunk(self, items: list[Item]) -> EncodedChunk:
         chunk = EncodedChunk()
         tokens, branches, examples, details = [np.zeros(0, np.uint32)], [], [], []
+        prompts = bytearray()
         template_reads: dict[tuple[str, str], bool] = {}
         converter_reads: dict[str, bool] = {}
         for record, place, from_table, chars in items:
@@ -102,14 +117,16 @@ class RecordTokenizer:
                     continue
                 chunk.candidates += 1
                 example, encoded, scale = self._encode(example, chars, account.notes)
+                prompt = self._stored_prompt(example, record.data, encoded) if self.keeps_prompts else b""
             except RecordError as error:
                 chunk.faults.append((record.where, str(error)))
                 continue
             except UserError as error:
                 raise UserError(f"{record.where}: {error}") from None
 
-            if isinstance(example, Conversation):
-                self._find_unread_keys(example, account, template_reads)
+            for side in example if isinstance(example, Pair) else [example]:
+                if isinstance(side, Conversation | Question):
+                    self._find_unread_keys(side, account, template_reads)
             for note in dict.fromkeys(account.notes):
                 chunk.findings.add(Finding("warning", note, "", 1, place))
             for remark in dict.fromkeys(account.remarks + [_ESTIMATED] * (scale > 1)):
@@ -125,7 +142,10 @@ class RecordTokenizer:
             examples.append((len(encoded), zlib.crc32(label.encode())))
             length = round(scale * max(len(branch.ids) for branch in encoded))
             largest_id = max(branch.ids.max() for branch in encoded)
-            details.append(Details(*place, chunk.candidates - 1, length, largest_id, int.from_bytes(digest.digest())))
+            chosen = encoded[0].parts if isinstance(example, Pair) else 0
+            facts = (length, largest_id, int.from_bytes(digest.digest()), chosen, _last_needed(encoded, chosen))
+            details.append(Details(*place, chunk.candidates - 1, *facts, len(prompt)))
+            prompts += prompt
             chunk.conversations += self._is_conversation(example)
 
         arrays: list[Any] = [
@@ -133,28 +153,38 @@ class RecordTokenizer:
             branches,
             examples,
             np.reshape(details, (-1, len(Details._fields))),
+            prompts,
         ]
         chunk.arrays = {name: np.asarray(array, DTYPES[name]) for name, array in zip(DTYPES, arrays, strict=True)}
         chunk.added_ids = set(np.unique(arrays[0] & ~TRAINED_BIT).tolist()) & self.encoder.template.added_ids
         return chunk
 
-    def _parse(self, record: dict[str, Any], account: Account) -> tuple[Conversation | Branch | str, str]:
+    def _parse(self, record: dict[str, Any], account: Account) -> tuple[Example, str]:
         """The example, and the label that the converter gave it for `max_per_label`."""
-        if not self.convert:
-            return parse_record(record, self.columns, account), ""
-        label_before = record.get("label")
-        data = self.convert(record)
-        label = data.get("label", "")
-        if label != label_before:  # The converter's own label is a class, never a verdict on the answer.
-            data = {key: value for key, value in data.items() if key != "label"}
-        return parse_record(data, self.columns, account), str(label)
+        label = ""
+        if self.convert:
+            label_before, record = record.get("label"), self.convert(record)
+            label = record.get("label", "")
+            if label != label_before:  # The converter's own label is a class, never a verdict on the answer.
+                record = {key: value for key, value in record.items() if key != "label"}
+        if self.kind == "answers":
+            return parse_record(record, self.columns, account), str(label)
+        parse = parse_pair if self.kind == "pairs" else parse_question
+        return parse(record, account, self.plain_text), str(label)
 
-    def _encode(
-        self, example: Conversation | Branch | str, chars: int, notes: list[str]
-    ) -> tuple[Conversation | Branch | str, list[Branch], float]:
+    def _encode(self, example: Example, chars: int, notes: list[str]) -> tuple[Example, list[Branch], float]:
         """The example as it was encoded, its branches, and how many times longer the whole record is than that."""
         if isinstance(example, Branch):
             return example, [example], 1
+        if isinstance(example, Question):
+            ids = np.array(self._prompt_ids(example, notes))
+            return example, [Branch(ids, np.zeros(len(ids), bool))], 1
+        if isinstance(example, Pair):
+            chosen, rejected = example
+            if isinstance(chosen, tuple) or isinstance(rejected, tuple):
+                return example, self.encoder.encode_plain_pair(chosen, rejected), 1  # type: ignore[arg-type]
+            _, branches, scales = zip(*(self._encode(side, chars, notes) for side in (chosen, rejected)), strict=True)
+            return example, [*branches[0], *branches[1]], max(scales)
         if self.token_limit and is_huge(chars, self.token_limit):
             short = Shortener(self.encoder.template.tokenizer, self.token_limit).shorten(example)
             short_notes: list[str] = []
@@ -170,7 +200,33 @@ class RecordTokenizer:
         notes += self.encoder.oddities(example)
         return encoded
 
-    def _is_conversation(self, example: Conversation | Branch | str) -> bool:
+    def _prompt_ids(self, question: Question, notes: list[str]) -> list[int]:
+        if self.plain_text and question.text is not None:
+            return self.encoder.encode_plain_prompt(question.text)
+        notes += self.encoder.oddities(Conversation(question.messages, [], question.tools))
+        return self.encoder.encode_prompt(question, notes)
+
+    def _stored_prompt(self, example: Example, record: dict[str, Any], encoded: list[Branch]) -> bytes:
+        """The fields of the example's `Prompt`, as JSON."""
+        if isinstance(example, Conversation):
+            last, first = example.trained[-1], example.messages[0]
+            is_text = last == 1 and not any(isinstance(value, list) for value in record.values())
+            text = first["content"] if is_text else None
+            question = Question(example.messages[:last], example.tools, example.messages[last], text)
+            ids = self._prompt_ids(question, []) if last else []
+        else:
+            question, ids = example, encoded[0].ids.tolist()  # type: ignore[assignment]
+        if not (isinstance(question, Question) and ids):
+            raise RecordError("it has no prompt for the model to answer, so a reward cannot score it")
+        calls = [call["function"] for call in (question.reference or {}).get("tool_calls", ())]
+        fields = [ids, question.messages, question.tools, question.text, self.encoder.reference_text(question)]
+        return json.dumps([*fields, calls, record], default=str).encode()
+
+    def _is_conversation(self, example: Example) -> bool:
+        if isinstance(example, Pair):
+            return isinstance(example.chosen, Conversation)
+        if isinstance(example, Question):
+            return not (self.plain_text and example.text is not None)
         if isinstance(example, Branch):  # Ids that teach the template's stop token were made with that template.
             return self.encoder.template.stop_token_id in example.ids[example.trained]
         return isinstance(example, Conversation)
@@ -194,7 +250,9 @@ class RecordTokenizer:
             names = (key for key in plain_keys(unread) if not account.ignores(key))
             account.unused_keys.update(dict.fromkeys((("record", key) for key in names), ""))
 
-    def _find_unread_keys(self, example: Conversation, account: Account, reads: dict[tuple[str, str], bool]) -> None:
+    def _find_unread_keys(
+        self, example: Conversation | Question, account: Account, reads: dict[tuple[str, str], bool]
+    ) -> None:
         """A message's extra keys go to the template. It reads a key if the text changes when the key is removed."""
         for (role, key), advice in account.template_keys.items():
             if (role, key) not in reads:
@@ -214,3 +272,17 @@ class RecordTokenizer:
             return self.encoder.template.render(messages, tools)
         except RecordError:
             return None
+
+
+def _last_needed(branches: list[Branch], chosen_branches: int) -> int:
+    """The position of the first trained token. In a pair, of the later answer's, or where the answers first differ."""
+    sides = [branches[:chosen_branches], branches[chosen_branches:]] if chosen_branches else [branches]
+    needed = max(min(int(branch.trained.argmax()) for branch in side) for side in sides)
+    if not chosen_branches:
+        return needed
+    same = min(map(len, sides))
+    differences = [int(branch.trained.argmax()) for side in sides for branch in side[same:]]
+    for first, second in zip(*sides, strict=False):
+        if not np.array_equal(first.ids, second.ids):
+            differences.append(common_prefix(first.ids, second.ids))
+    return max(needed, min(differences, default=NEVER))

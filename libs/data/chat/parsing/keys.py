@@ -62,6 +62,8 @@ class Account:
     """Such sentences that belong in the table, but are no cause for a warning."""
     left_out: str = ""
     """If the record must not be trained, such a sentence that says why."""
+    has_mapped_switch: bool = False
+    """Whether the record has the key of `--columns train=KEY` or `mask=KEY`, which then overrides any label."""
 
     def open(self, raw: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
         """A copy of `raw` for the parser to remove keys from, without the ignored keys that are not in `keep`."""

@@ -259,9 +259,14 @@ def is_conversation(value: Any, account: Account) -> bool:
     """A stricter test, for a key of unknown meaning: a list of flights has "from" too, but no assistant."""
     if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
         return False
+    return any(role_of(item, account) == "assistant" for item in value)
+
+
+def role_of(message: dict[str, Any], account: Account) -> str | None:
+    """The role of a message that has not been parsed, under its usual name."""
     role_keys = {"role", "from", account.columns.get("role")}
-    roles = (role for item in value for key, role in item.items() if key.strip().lower() in role_keys)
-    return any(isinstance(role, str) and _ROLES.get(role.strip().lower()) == "assistant" for role in roles)
+    written = (role for key, role in message.items() if key.strip().lower() in role_keys and isinstance(role, str))
+    return next(filter(None, (_ROLES.get(role.strip().lower()) for role in written)), None)
 
 
 def _has_result_parts(content: Any) -> bool:

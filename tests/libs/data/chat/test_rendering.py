@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken
 
+from libs.data.chat.conversation import RecordError
 from libs.data.chat.encoding import ChatEncoder
-from libs.data.chat.schemas import RecordError, parse_record
+from libs.data.chat.schemas import parse_record
 from libs.data.chat.template import ChatTemplate
 from libs.errors import UserError
 from tests.tiny_tokenizer import CHATML, tiny_tokenizer
