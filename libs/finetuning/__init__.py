@@ -1,12 +1,16 @@
 """What every fine-tuning recipe needs: flags for the model, LoRA and sharding; loading; the engine; exporting."""
 
 from libs.finetuning.balance import with_balance_loss
+from libs.finetuning.dropout import disable_dropout
 from libs.finetuning.engine import build_engine
 from libs.finetuning.evaluation import preview, reload_split
 from libs.finetuning.export import ExportFlags, run_export
 from libs.finetuning.frozen import load_frozen
 from libs.finetuning.plan import plan_finetuning
+from libs.finetuning.inspection import flags_without_effect_on_data, show_data
 from libs.finetuning.positions import max_positions, warn_if_too_long
+from libs.finetuning.reference.pairs import with_reference
+from libs.finetuning.reference.swap import InitialWeights
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource
 from libs.finetuning.talk import TalkFlags, run_chat
@@ -14,9 +18,12 @@ from libs.finetuning.talk import TalkFlags, run_chat
 __all__ = [
     "ExportFlags",
     "FinetuneSettings",
+    "InitialWeights",
     "ModelSource",
     "TalkFlags",
     "build_engine",
+    "disable_dropout",
+    "flags_without_effect_on_data",
     "load_frozen",
     "max_positions",
     "plan_finetuning",
@@ -24,6 +31,8 @@ __all__ = [
     "reload_split",
     "run_chat",
     "run_export",
+    "show_data",
     "warn_if_too_long",
     "with_balance_loss",
+    "with_reference",
 ]

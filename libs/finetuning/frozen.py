@@ -4,11 +4,12 @@ import copy
 import logging
 
 from libs.errors import UserError
-from libs.finetuning.source import ModelSource
+from libs.finetuning.reference.origin import starting_checkpoint
+from libs.finetuning.settings import FinetuneSettings
+from libs.finetuning.source import ModelSource, WeightReader
 from libs.kernels import Kernels
 from libs.models import CausalLM
 from libs.parallel import Mesh, allocate, data_parallel, fill
-from libs.training import open_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -28,23 +29,34 @@ def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, sha
     they do if you call it once in the loss function.
     """
     settings = source.settings
+    kernels = Kernels(settings.kernels, mesh.device)
+    model, read = frozen_source(source, mesh, name).build(kernels, settings.compute_dtype, settings.seq_len)
+    load_weights(model, read, settings, mesh, shard=shard)
+    return model
+
+
+def frozen_source(source: ModelSource, mesh: Mesh, name: str | None) -> ModelSource:
+    """Where the weights of the model called `name` come from or, without a name, those that the run began with."""
     if name is None:
         frozen = copy.copy(source)
-        frozen.checkpoint = open_checkpoint(settings.init_from) if settings.init_from else source.checkpoint
-    else:
-        with mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
-            frozen = ModelSource.open(name, trust_remote_code=settings.trust_remote_code)
-        _require_same_token_ids(source, frozen, name)
+        frozen.checkpoint = starting_checkpoint(source.settings) or source.checkpoint
+        return frozen
+    with mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
+        frozen = ModelSource.open(name, trust_remote_code=source.settings.trust_remote_code)
+    _require_same_token_ids(source, frozen, name)
+    return frozen
 
-    model, read = frozen.build(Kernels(settings.kernels, mesh.device), settings.compute_dtype, settings.seq_len)
+
+def load_weights(model: CausalLM, read: WeightReader, settings: FinetuneSettings, mesh: Mesh, shard: bool) -> None:
+    """Freeze `model`, which is on the meta device, give it its weights, and put it in evaluation mode."""
     model.requires_grad_(False).cast_frozen()
-    if shard and mesh.dp_cp.size > 1:
-        data_parallel(model, model.blocks, mesh, "full_shard", settings.compute_dtype)
+    if shard and (mesh.dp_cp.size > 1 or settings.offload):
+        data_parallel(model, model.blocks, mesh, "full_shard", settings.compute_dtype, offload=settings.offload)
     else:
         allocate(model, mesh.device)
     if not settings.dry_run:
         fill(model, read)
-    return model.eval()
+    model.eval()
 
 
 def _require_same_token_ids(trained: ModelSource, frozen: ModelSource, name: str) -> None:

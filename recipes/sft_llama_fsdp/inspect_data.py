@@ -5,28 +5,12 @@ read, trained and left out. It takes train.py's presets, and train.py's flags fo
 batch, so what you inspect is what you train on.
 """
 
-import json
-from itertools import groupby
-from typing import Any
-
-import numpy as np
 from pydantic import NonNegativeInt
-from rich.console import Console
-from rich.text import Text
 
 from config import Settings
 from data import load_data
-from libs.data import Batching, Branch
-from libs.errors import printable
-from libs.finetuning import ModelSource
-from libs.training import ChatFlags, main
-
-_BINS, _BAR_WIDTH = 12, 50
-_SHAPE_THE_DATA = {
-    *("base_model", "trust_remote_code", "lora_adapter", "smart_embedding", "data_path", "dev_path", "val_set_size"),
-    *("relation_prompt", "max_per_relation", "random_concat_ratio", "seq_len", "seed", "shuffle", "examples"),
-    *("global_batch_size", "micro_batch_size", "gradient_accumulation_steps", "data_version"),
-}
+from libs.finetuning import ModelSource, flags_without_effect_on_data, show_data
+from libs.training import main
 
 
 class InspectSettings(Settings):
@@ -34,76 +18,12 @@ class InspectSettings(Settings):
     """How many examples to show. They are the first ones that training would read."""
 
     def unused(self) -> dict[str, str]:
-        idle = type(self).model_fields.keys() - _SHAPE_THE_DATA - ChatFlags.model_fields.keys()
-        return dict.fromkeys(sorted(idle), "it does not change the data") | super().unused()
+        return flags_without_effect_on_data(self, "examples", "relation_prompt", "max_per_relation") | super().unused()
 
 
 def inspect_data(settings: InspectSettings) -> None:
-    source = ModelSource(settings, weights=False)
-    data, _ = load_data(settings, source.tokenizer)
-    size = settings.batch_size_on(ranks=1)
-    batching = Batching(size, settings.micro_batch_size, settings.seq_len, settings.seed, settings.shuffle)
-    batches = data.train.batches(batching)
-
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    steps = range(1, min(len(batches), -(-settings.examples // size)) + 1)
-    for index in [index for step in steps for index in batches.indices(step)][: settings.examples]:
-        for number, branch in enumerate(data.train[index], 1):
-            part = f", sequence {number} of {branch.parts}" if branch.parts > 1 else ""
-            title = f"example {index + 1}{part}: {len(branch.ids)} tokens, {branch.trained.sum()} ⟦trained⟧"
-            console.rule(title, align="left")
-            console.print(highlighted(branch, source.tokenizer))
-
-    lengths, uncut = data.train.lengths, data.uncut_lengths
-    console.rule("tokens in a training example", align="left")
-    console.print(histogram(lengths))
-    if len(too_long := uncut[uncut > settings.seq_len]):
-        fate = "dropped" if settings.overlong == "drop" else "cut or dropped"
-        console.rule(f"tokens in an example that was {fate} as too long", align="left")
-        console.print(histogram(too_long))
-    for_most, for_all = int(np.percentile(uncut, 95, method="inverted_cdf")), int(uncut.max())
-    console.print(
-        f"--seq_len {settings.seq_len} keeps {len(uncut) - len(too_long):,} of the {len(uncut):,} examples whole. "
-        f"--seq_len {for_most} would keep 95% of them, and --seq_len {for_all} all of them."
-    )
-    console.rule("records", align="left")
-    console.print(data.summary())
-    console.print(batches.describe_sharing())
-    result = {
-        "examples": len(lengths),
-        "dev_examples": len(data.dev or ()),
-        "mean_tokens": round(float(lengths.mean()), 1),
-        "max_tokens": int(lengths.max()),
-        "overlong_examples": len(too_long),
-        "seq_len_for_95_percent": for_most,
-        "seq_len_for_all": for_all,
-        "fingerprint": data.train.fingerprint,
-    }
-    print(json.dumps(result))
-
-
-def highlighted(branch: Branch, tokenizer: Any) -> Text:
-    """The text of `branch`. Trained tokens are in brackets as well as in colour, since a pipe would lose the colour."""
-    text, ids, stop, shown = Text(), branch.ids.tolist(), 0, 0
-    for trained, run in groupby(branch.trained):
-        stop += len(list(run))
-        # Decode from the start each time, because a piece that is decoded alone can lose its leading space.
-        decoded = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
-        piece = printable(decoded[shown:])
-        text.append(f"⟦{piece}⟧" if trained else piece, style="bold green" if trained else "dim")
-        shown = len(decoded)
-    return text
-
-
-def histogram(lengths: np.ndarray) -> str:
-    least = int(lengths.min())
-    width = -(-(int(lengths.max()) - least + 1) // _BINS)
-    counts = np.bincount((lengths - least) // width)
-    bars = np.ceil(counts / counts.max() * _BAR_WIDTH).astype(int)
-    return "\n".join(
-        f"{least + at * width:>7,} to {least + (at + 1) * width - 1:<7,} {count:>9,} {'█' * bar}"
-        for at, (count, bar) in enumerate(zip(counts, bars, strict=True))
-    )
+    data, _ = load_data(settings, ModelSource(settings, weights=False).tokenizer)
+    show_data(data, settings, settings.examples)
 
 
 if __name__ == "__main__":

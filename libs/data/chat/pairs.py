@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from libs.data.batches import Batch, Batching, MicroBatch
 from libs.data.chat.batches import Examples
+from libs.data.chat.dataset import ChatData
 from libs.data.groups import Group, pack_groups
 
 
@@ -31,6 +32,11 @@ class PairBatches:
         """The batches of each source, by name, if these are validation pairs from several sources. Else empty."""
         parts = self._steps.parts.items()
         return {name: PairBatches(part.examples, self.batching, self._add_values) for name, part in parts}
+
+    @classmethod
+    def of(cls, data: ChatData, train: Batching, dev: Batching) -> tuple["PairBatches", "PairBatches | None"]:
+        """The training steps of `data`, and its validation steps if it has any."""
+        return cls(data.train, train), cls(data.dev, dev) if data.dev else None
 
     def __len__(self) -> int:
         return len(self._steps)

@@ -140,6 +140,10 @@ class Run(Generic[S]):
         if self.mesh.is_main and not self.settings.dry_run:
             self._disk.add_files(write)
 
+    def require_same_data(self, batches: Batches) -> None:
+        """Refuse to continue on other training data. `start` does this too; call it first if long work comes before."""
+        self._origin.require_same_data(batches.fingerprint, self._stamp)
+
     def start(
         self,
         engine: Engine,
@@ -162,7 +166,7 @@ class Run(Generic[S]):
             raise RuntimeError("This run has already started. After run.start(...), give run.steps() no engine.")
         settings, mesh, resumed = self.settings, self.mesh, self._origin.resumed
         self._engine, self._batches, self._schedule = engine, batches, schedule
-        self._origin.require_same_data(batches.fingerprint, self._stamp)
+        self.require_same_data(batches)
         self._planner = self._planner or planner_for(engine.module, mesh)
         announce_plan(engine, batches, schedule, settings, self._given)
         if settings.dry_run:

@@ -231,7 +231,6 @@ def test_meta_parameters_keeps_buffers_values_and_ties():
 def test_a_buffer_made_on_the_meta_device_starts_at_zero_with_a_warning(monkeypatch):
     said = []
     monkeypatch.setattr("libs.parallel.shards.logger.warning", lambda message, *args: said.append(message % args))
-    with torch.device("meta"):
-        block = Block()
+    block = Block().to("meta")
     allocate(block, torch.device("cpu"))
     assert not block.gain.any() and "The buffer gain was made on the meta device" in said[0]

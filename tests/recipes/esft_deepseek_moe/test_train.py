@@ -71,7 +71,8 @@ def test_a_run_started_from_another_keeps_its_selection(shop, finished, tmp_path
     flags = ["--init_from", finished[0], "--train_steps", 5]
     assert "--top_p would have no effect" in shop.train(tmp_path, *flags, "--top_p", 0.9).refusal()
     shop.train(tmp_path, *flags).ok()
-    assert read_metrics(tmp_path, "step")[0] == 5 and adapter_of(tmp_path).keys() == adapter_of(finished[0]).keys()
+    assert read_metrics(tmp_path, "step")[:2] == [4, 5]  # The evaluation of the starting weights, and then a step.
+    assert adapter_of(tmp_path).keys() == adapter_of(finished[0]).keys()
 
 
 @pytest.mark.slow

@@ -40,9 +40,7 @@ def parse_question(record: Mapping[str, Any], account: Account, plain_text: bool
     if not messages:
         raise RecordError("it has only an answer, and no prompt in front of it")
     if plain_text and not isinstance(opening, list) and (len(messages) > 1 or conversation.tools):
-        raise RecordError(
-            "with --plain_text, its system prompt, history or tools would be lost"
-        )
+        raise RecordError("with --plain_text, its system prompt, history or tools would be lost")
     text = None if isinstance(opening, list) else messages[-1]["content"]
     return Question(messages, conversation.tools, reference, text)
 

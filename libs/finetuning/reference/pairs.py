@@ -1,0 +1,123 @@
+"""The reference model's log-probabilities of preference pairs: computed once before training, and stored."""
+
+import gc
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from libs.data import Group, PairBatches, pack_groups
+from libs.errors import UserError
+from libs.finetuning.frozen import frozen_source, load_weights
+from libs.finetuning.reference.file import FILE_NAME, LogProbs, append, header_of, key_of, read_file
+from libs.finetuning.source import ModelSource, WeightReader
+from libs.kernels import Kernels
+from libs.kernels.matmul import fastest_matmuls
+from libs.models import CausalLM
+from libs.training import Run, with_progress
+from libs.training.run.file import write_atomically
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def with_reference(
+    run: Run[Any], source: ModelSource, train: PairBatches, dev: PairBatches | None, name: str | None = None
+) -> tuple[PairBatches, PairBatches | None]:
+    """The same batches, with `micro_batch["reference"]`: [branches], the reference model's summed log-probabilities.
+
+    The reference is the model as the run began, or the model, adapter or run called `name`. Every rank must call this,
+    before `build_engine`: the reference model is loaded, run on the pairs that the run will use, and freed before the
+    trained model takes any memory. The results go to a file in the run's folder as they come. A run that continues
+    reads them from there, and does not load the reference model at all.
+    """
+    settings, mesh, path = run.settings, run.mesh, run.folder / FILE_NAME
+    if settings.dry_run:
+        return train, dev
+    run.require_same_data(train)
+    wanted = [(train, index) for index in _used(train, settings.total_steps(train))]
+    for part in [] if dev is None else dev.parts.values() or [dev]:
+        wanted += [(part, index) for index in _used(part, min(len(part), settings.eval_iters or len(part)))]
+    pairs = {key_of(batches.group(index)): (batches, index) for batches, index in wanted}
+
+    stored_model, known = mesh.broadcast(read_file(path) if mesh.is_main else (None, {}))
+    if run.fresh or not known.keys() >= pairs.keys():
+        kernels = Kernels(settings.kernels, mesh.device)
+        model, read = frozen_source(source, mesh, name).build(kernels, settings.compute_dtype, settings.seq_len)
+        if (identity := _identity(model, read, settings.dtype)) != stored_model:
+            if stored_model and not run.fresh:
+                raise UserError(
+                    f"The reference model is not the one that {run.folder} was trained with so far, and {path} lacks "
+                    "some of the pairs that are needed now. Restore that model, or the earlier --dev_path."
+                )
+            known = {}
+            if mesh.is_main:
+                write_atomically(path, header_of(identity))
+        if missing := [pair for key, pair in pairs.items() if key not in known]:
+            load_weights(model, read, settings, mesh, shard=settings.sharding != "replicate")
+            known |= _compute(run, model, missing)
+        del model, read
+        gc.collect()  # A module with hooks refers to itself, so `del` alone would not free its weights.
+
+    def add_reference(group: Group) -> Group:
+        return replace(group, values={**group.values, "reference": known[key_of(group)]})
+
+    dev = None if dev is None else PairBatches(dev.examples, dev.batching, add_reference)
+    return PairBatches(train.examples, train.batching, add_reference), dev
+
+
+def _used(batches: PairBatches, steps: int) -> list[int]:
+    """The pairs in the first `steps` steps, in the order of their first use."""
+    used: dict[int, None] = {}
+    for step in range(1, steps + 1):
+        used.update(dict.fromkeys(batches.indices(step)))
+        if len(used) == len(batches.examples):
+            break
+    return list(used)
+
+
+def _identity(model: CausalLM, read: WeightReader, dtype: str) -> str:
+    """A hash of the last row of every weight. Any training changes it."""
+    digest = xxhash.xxh3_64(dtype)
+    for name, parameter in model.named_parameters():
+        last_row = (
+            *(slice(size - 1, size) for size in parameter.shape[:-1]),
+            *(slice(0, n) for n in parameter.shape[-1:]),
+        )
+        digest.update(read(name, last_row).float().numpy().tobytes())
+    return digest.hexdigest()
+
+
+@torch.no_grad()
+def _compute(run: Run[Any], model: CausalLM, pairs: Sequence[tuple[PairBatches, int]]) -> LogProbs:
+    mesh, dtype, batching = run.mesh, run.settings.compute_dtype, run.settings.batching(run.mesh)
+    logger.info("Computing the reference model's log-probabilities for %s pairs.", f"{len(pairs):,}")
+    results: LogProbs = {}
+    size, reported = max(batching.global_batch_size, batching.ranks), time.monotonic()
+    for start in with_progress(range(0, len(pairs), size), "Reference", mesh):
+        groups = [batches.group(index) for batches, index in pairs[start : start + size]]
+        mine = []
+        with fastest_matmuls(mesh.device, model), torch.autocast(mesh.device.type, dtype, dtype != torch.float32):
+            for micro_batch in pack_groups(groups, batching, run.settings.share_prefixes).micro_batches:
+                forest = micro_batch["forest"].to(mesh.device)
+                sums = forest.sum_per_branch(model(forest, output="log_probs"))
+                mine += zip(micro_batch["group_ids"].tolist(), sums.tolist(), strict=True)
+        by_group: list[list[float]] = [[] for _ in groups]
+        for group, value in (branch for of_rank in mesh.gather(mine) for branch in of_rank):
+            by_group[group].append(value)
+        if not np.isfinite(np.concatenate(by_group)).all():
+            raise UserError("The reference model gives a log-probability that is not finite. Try --dtype float32.")
+        found = dict(zip(map(key_of, groups), by_group, strict=True))
+        if mesh.is_main:
+            append(run.folder / FILE_NAME, found)
+        results |= found
+        if time.monotonic() - reported > _SECONDS_BETWEEN_LINES:
+            reported = time.monotonic()
+            logger.info("reference: %s of %s pairs", f"{len(results):,}", f"{len(pairs):,}")
+    return results

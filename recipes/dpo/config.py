@@ -1,0 +1,63 @@
+"""This recipe's flags."""
+
+from collections.abc import Sized
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+
+from libs.finetuning import FinetuneSettings
+
+_BUILTIN_TASK_STEPS = 24
+
+
+class Settings(FinetuneSettings):
+    """The flags for the model, LoRA, sharding and chat data are inherited. `train.py --help` lists them all."""
+
+    data_path: str | None = None
+    """The preference pairs: files, folders or globs. a.jsonl:0.7,b.jsonl:0.3 mixes two files by weight. Without this
+    flag, the run trains for 24 steps on a small built-in task. --global_batch_size counts pairs."""
+    plain_text: bool = False
+    """Join a prompt that is a string to its answers as it is, without the chat template. Use this for a base model,
+    or if your prompts already have the template applied."""
+    loss: Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"] = "sigmoid"
+    """The preference loss. sigmoid is the original DPO. simpo and orpo use no reference model. losses.py has each
+    formula."""
+    beta: PositiveFloat = 0.1
+    """The scale of the rewards. A higher value keeps the model closer to the reference. simpo usually needs 2 or more.
+    In orpo, this is the weight of the odds-ratio term."""
+    simpo_gamma: NonNegativeFloat = 0.5
+    """The margin by which simpo wants the chosen answer's reward to lead."""
+    sft_weight: NonNegativeFloat | None = None
+    """The weight of an added fine-tuning loss: the chosen answer's mean cross-entropy. The default is 1 for orpo, and
+    0 for the other losses."""
+    reference_model: str | None = None
+    """The reference model: a model's folder or Hub name, an adapter, or a run. The default is the model as this run
+    began."""
+
+    @model_validator(mode="after")
+    def _check_data_flags(self) -> Self:
+        if self.random_concat_ratio:
+            raise ValueError("--random_concat_ratio joins examples, which pairs cannot be. Remove it")
+        return self
+
+    def unused(self) -> dict[str, str]:
+        rules = [
+            (not self.has_reference, "reference_model", f"--loss {self.loss} uses no reference model"),
+            (self.loss != "simpo", "simpo_gamma", "it is for --loss simpo"),
+            (True, "lora_dropout", "DPO trains with all dropout off"),
+        ]
+        return super().unused() | {name: why for applies, name, why in rules if applies}
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss not in ("simpo", "orpo")
+
+    @property
+    def chosen_weight(self) -> float:
+        """--sft_weight, or its default."""
+        return float(self.loss == "orpo") if self.sft_weight is None else self.sft_weight
+
+    def total_steps(self, batches: Sized) -> int:
+        if self.data_path is None and not (self.train_steps or self.num_epochs):
+            return _BUILTIN_TASK_STEPS
+        return super().total_steps(batches)

@@ -1,0 +1,8 @@
+# SmolLM2-135M-Instruct on a laptop. With --data_path, it trains for one epoch. Without, it trains for 24 steps to
+# prefer a function's real docstring to a chatty or wrong one. For a large model, start from llama3_8b_lora instead.
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+seq_len: 1024
+val_set_size: 0.1
+global_batch_size: 8
+learning_rate: 1e-5
+warmup_ratio: 0.1

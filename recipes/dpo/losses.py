@@ -1,0 +1,53 @@
+"""The preference losses. Each takes numbers about a micro-batch's pairs, and returns one loss for each pair.
+
+With y a prompt's answer, π the model in training and π_ref the reference model, an answer's *reward* is
+
+    beta * (log π(y) - log π_ref(y))      for sigmoid, ipo and hinge
+    beta * log π(y) / |y|                 for simpo and orpo, which need no reference model
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from config import Settings
+from libs.data import MicroBatch
+from libs.training import Loss, per_example
+
+
+def preference_loss(model: nn.Module, micro_batch: MicroBatch, settings: Settings) -> Loss:
+    forest, beta = micro_batch["forest"], settings.beta
+
+    def per_answer(values: Tensor) -> Tensor:
+        """values: [branches] -> [pairs, 2], the sums for the chosen and the rejected answer."""
+        return torch.stack([(micro_batch[side] * values).sum(1) for side in ("chosen", "rejected")], dim=1)
+
+    # The prompt is in the forest once, and both answers attend to it. Only the answers' tokens are scored.
+    log_probs = per_answer(forest.sum_per_branch(model(forest, output="log_probs")))
+    lengths = per_answer(forest.trained_counts)
+    mean_log_probs = log_probs / lengths
+    rewards = beta * (log_probs - per_answer(micro_batch["reference"]) if settings.has_reference else mean_log_probs)
+    margins = _margin(rewards)
+
+    match settings.loss:
+        case "sigmoid":  # DPO (Rafailov et al., 2023)
+            losses = -F.logsigmoid(margins)
+        case "hinge":  # SLiC's loss (Zhao et al., 2023), on DPO's rewards
+            losses = F.relu(1 - margins)
+        case "ipo":  # Azar et al., 2023. The log-ratios are averaged over each answer's tokens, as in TRL.
+            losses = (_margin(rewards / beta / lengths) - 1 / (2 * beta)) ** 2
+        case "simpo":  # Meng et al., 2024
+            losses = -F.logsigmoid(margins - settings.simpo_gamma)
+        case "orpo":  # Hong et al., 2024. The odds of an answer are p / (1 - p), where p is its mean token's.
+            log_odds = mean_log_probs - torch.log(-torch.expm1(mean_log_probs.clamp(max=-1e-7)))
+            losses = -beta * F.logsigmoid(_margin(log_odds))
+    losses = losses - settings.chosen_weight * mean_log_probs[:, 0]  # Plain fine-tuning on the chosen answer.
+
+    # The engine divides each sum by the whole step's number of pairs, so no micro-batch size can change the result.
+    metrics = {"chosen": rewards[:, 0], "rejected": rewards[:, 1], "margin": margins, "accuracy": margins > 0}
+    return Loss(per_example(losses), metrics={f"reward_{name}": per_example(each) for name, each in metrics.items()})
+
+
+def _margin(values: Tensor) -> Tensor:
+    """values: [pairs, 2] -> [pairs], the chosen answer's value minus the rejected answer's."""
+    return values[:, 0] - values[:, 1]

@@ -1,0 +1,58 @@
+"""Tune a model on preference pairs with DPO, IPO, SimPO or ORPO, whole or with LoRA, on DDP, FSDP2 or DeepSpeed.
+
+A pair is one prompt with two answers. The prompt is computed once for both, and there is no padding. The reference
+model's log-probabilities are computed once, before training, so there is never a second model in memory.
+"""
+
+import logging
+from functools import partial
+
+from config import Settings
+from libs.data import ChatData, PairBatches
+from libs.finetuning import ModelSource, build_engine, disable_dropout, with_reference
+from libs.kernels import Kernels
+from libs.parallel import Mesh
+from libs.training import Run, Schedule, main
+from losses import preference_loss
+
+logger = logging.getLogger(__name__)
+
+
+def train(settings: Settings) -> None:
+    mesh = Mesh.from_env(settings.device)
+    with Run(settings, mesh) as run:
+        source = ModelSource.of_run(run)
+        settings = run.settings
+
+        # The model has no weights yet. build_engine shards it, and each rank then reads only its own slices.
+        model, read = source.build(Kernels(settings.kernels, mesh.device), settings.compute_dtype, settings.seq_len)
+        disable_dropout(model)
+        logger.info("model: %s", model.describe())
+
+        data = ChatData(settings.chat_options(settings.data_path, kind="pairs"), source.tokenizer)
+        logger.info("%s", data.summary())
+        source.check_tokens(model, data)
+        batches, dev_batches = PairBatches.of(data, settings.batching(mesh), settings.dev_batching(mesh))
+        if settings.has_reference:  # This adds micro_batch["reference"], and stores it in the run's folder.
+            batches, dev_batches = with_reference(run, source, batches, dev_batches, settings.reference_model)
+
+        engine = build_engine(model, read, settings, mesh)
+        loss_fn = partial(preference_loss, settings=settings)
+        schedule = Schedule.of(settings, settings.total_steps(batches))
+        run.start(engine, batches, schedule, flops_per_token=model.flops_per_token())
+        run.evaluate_before_training(dev_batches, loss_fn)  # Logged as step 0.
+
+        for step, batch in run.steps():
+            engine.accumulate(batch, loss_fn)
+            run.log(step, **engine.update(schedule(step)))
+            if dev_batches and run.is_due(step, settings.eval_interval):
+                run.evaluate(step, dev_batches, loss_fn)
+            run.save_if_due(step)
+
+        with run.finish() as folder:
+            weights = engine.weights()  # An iterator: the shards are gathered one tensor at a time.
+            source.export(model, weights, folder, mesh, stop_token_ids=data.stop_token_ids, dtype=settings.export_dtype)
+
+
+if __name__ == "__main__":
+    main(train, Settings)
