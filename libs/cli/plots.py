@@ -29,6 +29,8 @@ class Chart(NamedTuple):
 _MAIN_CHARTS = (
     Chart("loss", "Loss"),
     Chart("eval_loss", "Evaluation loss", smoothed=False),
+    Chart("reward", "Reward"),
+    Chart("eval_reward", "Evaluation reward", smoothed=False),
     Chart("grad_norm", "Gradient norm"),
     Chart("lr", "Learning rate", smoothed=False, from_zero=True),
     Chart("tokens_per_s", "Tokens per second", from_zero=True),

@@ -70,9 +70,13 @@ def _summary(run: RunRecord) -> dict[str, str]:
 
 def _best_evaluation(run: RunRecord) -> str:
     """If the validation data changed during the run, only the losses on the newest data are compared."""
-    curve = run.curves.get("eval_loss", np.empty((2, 0)))
-    steps, losses = curve[:, curve[0] >= run.stamp.get("validation_changed_at", 0)]
-    return f"{losses.min():.4f} at {steps[losses.argmin()]:,.0f}" if len(losses) else _ABSENT
+    metric = "eval_loss" if "eval_loss" in run.curves else "eval_reward"
+    curve = run.curves.get(metric, np.empty((2, 0)))
+    steps, values = curve[:, curve[0] >= run.stamp.get("validation_changed_at", 0)]
+    if not len(values):
+        return _ABSENT
+    best, label = (values.argmin(), "") if metric == "eval_loss" else (values.argmax(), "reward ")
+    return f"{label}{values[best]:.4f} at {steps[best]:,.0f}"
 
 
 def _settings_of(run: RunRecord) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from libs.models.esft.selection import ScoreFunction
 from libs.training.checkpoints.final_model import FINISHED_FILE
 from libs.training.run.file import RUN_FILE, RUNNING, read_run_file
 from libs.training.run.folder import METRICS_FILE, SAMPLE_FILE, is_in_use
-from libs.training.run.metrics import read_metrics
+from libs.training.run.logs.samples import COMPLETIONS_FILE, BestAndWorst, best_and_worst
+from libs.training.run.metrics import is_evaluation, iter_rows, read_metrics
 
 _SCORES_FILE = "expert_scores.json"
+_SHOWN_STEPS = 8
 
 
 class Experts(NamedTuple):
@@ -40,6 +43,8 @@ class RunRecord:
     """The metrics that evaluations logged, as opposed to training steps."""
     experts: Experts | None
     sample: str
+    completions: list[BestAndWorst]
+    """For a few steps from the first to the last, the best and the worst answer of one group."""
 
     def values(self, metric: str) -> np.ndarray:
         return self.curves[metric][1] if metric in self.curves else np.empty(0)
@@ -83,14 +88,21 @@ def _read_run(folder: Path, name: str) -> RunRecord:
     points = defaultdict(list)
     evaluated: set[str] = set()
     for row in read_metrics(folder / METRICS_FILE) if (folder / METRICS_FILE).exists() else []:
-        evaluated.update(row if "eval_loss" in row else ())
+        evaluated.update(row if is_evaluation(row) else ())
         for metric, value in row.items():
             if metric != "step" and isinstance(value, int | float) and math.isfinite(value):
                 points[metric].append((row["step"], value))
     curves = {metric: np.array(pairs, dtype=float).T for metric, pairs in points.items()}
     sample = (folder / SAMPLE_FILE).read_text("utf-8", "replace") if (folder / SAMPLE_FILE).is_file() else ""
-    experts = _read_experts(folder, settings)
-    return RunRecord(name, settings, stamp, status, curves, frozenset(evaluated), experts, sample)
+    experts, completions = _read_experts(folder, settings), _read_completions(folder / COMPLETIONS_FILE)
+    return RunRecord(name, settings, stamp, status, curves, frozenset(evaluated), experts, sample, completions)
+
+
+def _read_completions(file: Path) -> list[BestAndWorst]:
+    steps = groupby(iter_rows(file) if file.is_file() else (), key=lambda row: row["step"])
+    found = [ends for _, rows in steps if (ends := best_and_worst(list(rows)))]
+    shown = np.linspace(0, len(found) - 1, min(len(found), _SHOWN_STEPS)).round().astype(int)
+    return [found[index] for index in shown]
 
 
 def _status(recorded: object, finished: bool, in_use: bool | None) -> str:

@@ -11,6 +11,7 @@ from libs.finetuning.inspection import flags_without_effect_on_data, show_data
 from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.reference.pairs import with_reference
 from libs.finetuning.reference.swap import InitialWeights
+from libs.finetuning.rewarding import RewardFlags, completion_rows, held_out_prompts, sampling_for
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource
 from libs.finetuning.talk import TalkFlags, run_chat
@@ -20,10 +21,13 @@ __all__ = [
     "FinetuneSettings",
     "InitialWeights",
     "ModelSource",
+    "RewardFlags",
     "TalkFlags",
     "build_engine",
+    "completion_rows",
     "disable_dropout",
     "flags_without_effect_on_data",
+    "held_out_prompts",
     "load_frozen",
     "max_positions",
     "plan_finetuning",
@@ -31,6 +35,7 @@ __all__ = [
     "reload_split",
     "run_chat",
     "run_export",
+    "sampling_for",
     "show_data",
     "warn_if_too_long",
     "with_balance_loss",

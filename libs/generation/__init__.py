@@ -1,6 +1,19 @@
 """Generating text: many prompts at once on a cache that stores shared prefixes once, or one prompt token by token."""
 
+from libs.generation.answers import Answer, answer_prompts
 from libs.generation.decoding import complete, generate
+from libs.generation.rewards.scoring import Rewards, Score, Scores
 from libs.generation.sampling import Completion, Sampling, sample_token
 
-__all__ = ["Completion", "Sampling", "complete", "generate", "sample_token"]
+__all__ = [
+    "Answer",
+    "Completion",
+    "Rewards",
+    "Sampling",
+    "Score",
+    "Scores",
+    "answer_prompts",
+    "complete",
+    "generate",
+    "sample_token",
+]

@@ -34,6 +34,8 @@ def answer_prompts(
     found = {}
     for each in completions:
         text = tokenizer.decode(each.ids[: len(each.ids) - each.stopped], skip_special_tokens=True)
-        found[each.prompt, each.sample] = Answer(each.ids, text, each.stopped, each.log_prob, [True] * len(each.ids))
+        found[mine[each.prompt], each.sample] = Answer(
+            each.ids, text, each.stopped, each.log_prob, [True] * len(each.ids)
+        )
     found = {key: answer for of_rank in mesh.gather(found) for key, answer in of_rank.items()}
     return [[found[index, sample] for sample in range(num_samples)] for index in range(len(prompts))]

@@ -8,7 +8,17 @@ from libs.parallel.gather import gather_to_main
 from libs.parallel.mesh import Axis, Mesh, choose_device, launched_world_size
 from libs.parallel.model import LossFunction, Objective, ParallelModel, optimize_blocks
 from libs.parallel.pipeline import PipelineEngine, Stage, schedule_length, split_layers
-from libs.parallel.shards import allocate, fill, initialize, local, local_slices, meta_parameters, seeded_normal, whole
+from libs.parallel.shards import (
+    allocate,
+    derive_seed,
+    fill,
+    initialize,
+    local,
+    local_slices,
+    meta_parameters,
+    seeded_normal,
+    whole,
+)
 
 __all__ = [
     "Axis",
@@ -25,6 +35,7 @@ __all__ = [
     "allocate",
     "choose_device",
     "data_parallel",
+    "derive_seed",
     "fill",
     "gather_to_main",
     "initialize",

@@ -72,6 +72,8 @@ class ChatOptions:
     """In pairs and prompts, a prompt that is a string is used as it is, without the chat template."""
     keep_prompts: bool = False
     """Also keep each example's prompt and record, for `ChatData.prompts`. The kind "prompts" always does."""
+    max_new_tokens: int = 0
+    """For the kind "prompts": a prompt is too long unless this many more tokens fit in `seq_len`."""
 
 
 class ChatData:
@@ -197,9 +199,10 @@ class ChatData:
 
     def _load(self, sources: Sequence[Source | None]) -> np.ndarray:
         options, records = self.options, []
+        reserved = options.max_new_tokens if options.kind == "prompts" else 0
         for source in sources:
             store = tokenize(self._tokenizer, source.files if source else None, options.skip_bad_records)
-            loaded = LoadedSource(source, store, options.seq_len, options.overlong)
+            loaded = LoadedSource(source, store, options.seq_len, options.overlong, reserved)
             indices = loaded.candidates()
             records.append(np.stack([np.full_like(indices, len(self._sources)), indices], axis=1))
             self._sources.append(loaded)

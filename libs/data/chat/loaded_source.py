@@ -25,8 +25,16 @@ class LoadedSource:
     """
 
     def __init__(
-        self, source: Source | None, store: TokenizedChats, seq_len: int, overlong: Literal["drop", "cut"]
+        self,
+        source: Source | None,
+        store: TokenizedChats,
+        seq_len: int,
+        overlong: Literal["drop", "cut"],
+        reserved: int = 0,
     ) -> None:
+        """`reserved` of the `seq_len` tokens are kept free, for the answer that will be generated."""
+        self._limit = f"--seq_len {seq_len}" + (f" less --max_new_tokens {reserved}" if reserved else "")
+        seq_len -= reserved
         self.name, self.store = source.name if source else "The built-in task", store
         title = self.name + (f", weight {source.weight:g}" if source and source.weight else "")
         self.table = SourceTable(title, source.files, source.notes) if source else SourceTable(title, ())
@@ -39,10 +47,10 @@ class LoadedSource:
         """[examples] Whether each example has something to train on within `seq_len`."""
         self._warn()
         if not self.kept.any():
-            raise UserError(f"{self.name}: there is nothing to train on: {self._why_empty(seq_len, overlong)}.")
+            raise UserError(f"{self.name}: there is nothing to train on: {self._why_empty(overlong)}.")
         self._count_left_out()
         if too_long.any():
-            self._count_overlong(too_long, seq_len, overlong)
+            self._count_overlong(too_long, overlong)
 
     def candidates(self) -> np.ndarray:
         """For each record that any tokenizer could be given, its index in the store, or -1 if this one drops it."""
@@ -85,32 +93,32 @@ class LoadedSource:
                 "%s", f"{self.name}: {len(ties):,} example(s) {_TIES}. The first is at {self.where(ties[0])}."
             )
 
-    def _count_overlong(self, too_long: np.ndarray, seq_len: int, overlong: str) -> None:
+    def _count_overlong(self, too_long: np.ndarray, overlong: str) -> None:
         longest = f"the longest has {self.store.details.length.max():,} tokens"
         dropped, cut = np.flatnonzero(too_long & ~self.kept), np.flatnonzero(too_long & self.kept)
         logger.warning(
             "%s",
-            f"{self.name}: {too_long.sum():,} example(s) are longer than --seq_len {seq_len} ({longest}): "
+            f"{self.name}: {too_long.sum():,} example(s) are longer than {self._limit} ({longest}): "
             f"{len(dropped):,} dropped, {len(cut):,} cut.",
         )
         if overlong == "cut" and self.store.details.chosen_branches.any():
-            self.count(dropped, f"dropped: chosen and rejected do not differ within --seq_len {seq_len}")
+            self.count(dropped, f"dropped: chosen and rejected do not differ within {self._limit}")
         else:
-            self.count(dropped, f"dropped: longer than --seq_len {seq_len}" + ("" if len(cut) else f" ({longest})"))
-        self.count(cut, f"cut to --seq_len {seq_len}, and kept ({longest})")
+            self.count(dropped, f"dropped: longer than {self._limit}" + ("" if len(cut) else f" ({longest})"))
+        self.count(cut, f"cut to {self._limit}, and kept ({longest})")
 
-    def _why_empty(self, seq_len: int, overlong: str) -> str:
+    def _why_empty(self, overlong: str) -> str:
         store = self.store
         left_out = [finding.text for finding in store.findings if finding.kind == "left out"]
         if len(store) and self._is_tie.all():
             return f"its records {_TIES}"
         if len(store) and overlong == "drop":
             return (
-                f"all {len(store):,} examples are longer than --seq_len {seq_len} (the shortest has "
+                f"all {len(store):,} examples are longer than {self._limit} (the shortest has "
                 f"{store.details.length.min():,} tokens). Raise it, or pass --overlong cut"
             )
         if len(store):
-            return f"every answer starts past --seq_len {seq_len}. Raise it over {store.details.last_needed.min():,}"
+            return f"every answer starts past {self._limit}. Raise it over {store.details.last_needed.min():,}"
         if store.report["bad_count"]:
             return f"no record is usable, such as {store.report['bad_examples'][0].rstrip('.')}"
         if left_out == [ALL_MASKED]:

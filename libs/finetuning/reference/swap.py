@@ -33,7 +33,7 @@ class InitialWeights:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Inside this block the model has its initial weights. Afterwards it has the trained ones again, bit for bit."""
+        """Inside this block the model has its initial weights. Afterwards it has exactly the trained ones again."""
         self._swap()
         try:
             yield

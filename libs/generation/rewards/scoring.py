@@ -49,9 +49,7 @@ class Rewards:
 
     def __init__(self, specs: Sequence[str], weights: Sequence[float] | None = None) -> None:
         if weights and len(weights) != len(specs):
-            raise UserError(
-                f"--reward_weights has {len(weights)} number(s), and --reward has {len(specs)} function(s)."
-            )
+            raise UserError(f"--reward_weights has {len(weights)} number(s) for {len(specs)} reward function(s).")
         self._functions: dict[str, RewardFunction] = {}
         for name, function in map(load_reward, specs):
             if name in self._functions:

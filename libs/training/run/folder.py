@@ -100,6 +100,12 @@ class RunFolder:
         write_run_file(self.path, settings, stamp)
         self._own.add_written_by_recipe()
 
+    def claim(self, name: str) -> None:
+        """The run is about to write the file `name`. Raises a `UserError` if the user has a file of that name."""
+        if self._own.is_foreign(name):
+            raise UserError(f"{self.path / name} was not written by this run, which needs that name. Move it away.")
+        self._own.add([name])
+
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
         """Gives an empty, hidden folder inside the run's, and removes it afterwards."""

@@ -5,6 +5,7 @@ import math
 import os
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ Row = dict[str, Any]
 
 
 class MetricsFile:
-    """metrics.jsonl, with one JSON object on each line.
+    """metrics.jsonl or completions.jsonl: one JSON object on each line, in the order of their "step".
 
     Opening it deletes the rows after `last_step`. A run that was killed logged steps after its last checkpoint, and
     those steps are about to be run again.
@@ -39,7 +40,7 @@ class MetricsFile:
         row = {
             key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
         }
-        line = json.dumps(row).encode() + b"\n"
+        line = json.dumps(row, default=str).encode() + b"\n"
         try:
             while line:
                 line = line[self._file.write(line) :]
@@ -55,16 +56,21 @@ class MetricsFile:
 
 def read_metrics(path: Path) -> list[Row]:
     """The complete rows of a metrics.jsonl, which a live run may be writing."""
+    return list(iter_rows(path))
+
+
+def iter_rows(path: Path) -> Iterator[Row]:
     with path.open("rb") as lines:
-        return [row for row in map(_parse, lines) if row is not None]
+        yield from filter(None, map(_parse, lines))
 
 
 def has_training_step(path: Path) -> bool:
     """Whether a metrics.jsonl holds more than the evaluation that comes before the first step."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as lines:
-        return any(row is not None and "eval_loss" not in row for row in map(_parse, lines))
+    return path.is_file() and not all(map(is_evaluation, iter_rows(path)))
+
+
+def is_evaluation(row: Row) -> bool:
+    return any(name.startswith("eval_") for name in row)
 
 
 def _parse(line: bytes) -> Row | None:

@@ -24,6 +24,7 @@ from libs.training.loss import model_loss
 from libs.training.planning.job import Planner, Stages
 from libs.training.run.file import RUNNING, write_run_file
 from libs.training.run.folder import SAMPLE_FILE, RunFolder, default_folder, staging_folder, stored_form
+from libs.training.run.logs.samples import COMPLETIONS_FILE
 from libs.training.run.logs.trackers import require_trackers
 from libs.training.run.logs.writer import Logs, log_folders
 from libs.training.run.metrics import Row
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 S = TypeVar("S", bound=TrainSettings)
 
 _LONGEST_SAVE_AFTER_ERROR_SECONDS = 10
+_STEPS_BETWEEN_COMPLETIONS = 10
 _NEEDS_VALIDATION = "--patience needs validation data, and this run has none. Give --dev_path, or hold some data out."
 
 
@@ -256,10 +258,24 @@ class Run(Generic[S]):
         self._log_evaluation(step, terms, show_perplexity=loss_fn is model_loss)
         return terms
 
-    def log_evaluation(self, step: int, eval_loss: float, **metrics: float) -> None:
-        """Log an evaluation that you computed yourself. `eval_loss` decides `--patience` and the best checkpoint."""
-        terms = {name: float(value) for name, value in ({"eval_loss": eval_loss} | metrics).items()}
-        self._log_evaluation(step, terms, show_perplexity=True)
+    def log_evaluation(self, step: int, eval_loss: float | None = None, **metrics: float) -> None:
+        """Log an evaluation that you computed yourself.
+
+        The lowest `eval_loss` decides `--patience` and the best checkpoint. Without one, the highest `eval_reward` does.
+        """
+        terms = ({} if eval_loss is None else {"eval_loss": eval_loss}) | metrics
+        self._log_evaluation(step, {name: float(value) for name, value in terms.items()}, eval_loss is not None)
+
+    def log_completions(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """Add a step's samples to completions.jsonl. Each row has a `prompt`, and lists `completions` and `rewards`.
+
+        Every --log_interval steps (10 by default), the console and W&B get the best and worst answer of one group.
+        """
+        is_first = step == self._restored_step + 1
+        if is_first and self.mesh.is_main:
+            self._disk.claim(COMPLETIONS_FILE)
+        show = is_first or self.is_due(step, self.settings.log_interval or _STEPS_BETWEEN_COMPLETIONS)
+        self._logs.write_completions(self.folder, step, rows, show)
 
     def is_due(self, step: int, interval: int) -> bool:
         """Whether `step` is a multiple of `interval`, or the run's last. An `interval` of 0 means only the last."""
@@ -353,7 +369,8 @@ class Run(Generic[S]):
         self._logs.write_evaluation(step, terms, show_perplexity)
         if self._saver is None:
             return
-        loss, is_trained = terms["eval_loss"], step > self._restored_step
+        loss = terms["eval_loss"] if "eval_loss" in terms else -terms.get("eval_reward", math.nan)
+        is_trained = step > self._restored_step
         is_comparable = (is_trained or self.fresh) and math.isfinite(loss)
         if is_comparable and self._validation.use_set(name_validation_set(self._engine, loss)):
             self._update_stamp(validation_changed_at=step)
@@ -367,7 +384,7 @@ class Run(Generic[S]):
         if not self.settings.patience or self._weights_step is not None:
             return
         if best := self.restore_best(self._engine):
-            logger.info("Using the weights of step %d, whose eval_loss %.4f is the best.", best.step, best.eval_loss)
+            logger.info("Using the weights of step %d, whose evaluation is the best.", best.step)
         else:
             logger.warning("No evaluated step has a usable checkpoint, so the last step's weights are used.")
 

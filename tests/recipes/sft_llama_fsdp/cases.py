@@ -65,7 +65,7 @@ def mean_loss(model, records):
     return reference_loss(model, examples) / sum(sum(trained) for _, trained in examples)
 
 
-def train_reference(model, records, epochs=1):
+def train_reference(model, records, epochs=1, loss_of=mean_loss):
     """Trains `model` in place, one example at a time. Returns each step's loss and gradient norm."""
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
@@ -75,7 +75,7 @@ def train_reference(model, records, epochs=1):
     optimizer, history = torch.optim.AdamW(groups, RATE, (0.9, 0.95), 1e-6), {"loss": [], "grad_norm": []}
     for start in [*range(0, len(records), BATCH)] * epochs:
         optimizer.zero_grad()
-        loss = mean_loss(model, records[start : start + BATCH])
+        loss = loss_of(model, records[start : start + BATCH])
         loss.backward()
         history["grad_norm"].append(torch.nn.utils.clip_grad_norm_(parameters, CLIP).item())
         history["loss"].append(loss.item())
@@ -91,11 +91,11 @@ def command_line(flags):
     return [f"--{name}={value}" for name, value in flags.items() if value is not None]
 
 
-def call(script, **flags):
+def call(script, recipe=RECIPE, **flags):
     """Runs one of the recipe's scripts in this process. A refusal is a UserError."""
     from libs.training import parse_flags
 
-    module = load_recipe(RECIPE, script)
+    module = load_recipe(recipe, script)
     function = getattr(module, script)
     [flags_class] = [kind for kind in function.__annotations__.values() if kind]
     try:

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 10
 _SMOOTHING = 0.9
 _ALSO_SHOWN = {"lr": ".2e", "grad_norm": ".3f"}
+_BESIDE_LOSS = ("reward", "reward_accuracy")
 
 
 class ProgressDisplay:
@@ -35,7 +36,8 @@ class ProgressDisplay:
         smoothing = _SMOOTHING if step > self._first + 1 else 0
         self._step_seconds = smoothing * self._step_seconds + (1 - smoothing) * row["step_s"]
         left = timedelta(seconds=round((self._total - step) * self._step_seconds))
-        status = f"loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  {left} left"
+        results = "".join(f"  {name} {row[name]:.3f}" for name in _BESIDE_LOSS if name in row)
+        status = f"loss {row['loss']:.4f}{results}  {row['tokens_per_s']:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=status)
             return

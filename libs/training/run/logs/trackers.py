@@ -12,6 +12,7 @@ from libs.parallel import local
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
 from libs.training.run.folder import stored_form
+from libs.training.run.logs.samples import BestAndWorst
 from libs.training.run.metrics import Row
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,14 @@ class Trackers:
                 if "loss" in row and (row["step"] == 1 or row["step"] % _HISTOGRAM_INTERVAL == 0):
                     values |= self._histograms()
                 self._wandb.log(values | {"step": row["step"]})
+
+    def log_answers(self, ends: BestAndWorst) -> None:
+        if self._wandb:
+            import wandb
+
+            with self._surviving("_wandb"):
+                table = wandb.Table(columns=list(ends._fields), data=[list(ends)])
+                self._wandb.log({"completions": table, "step": ends.step})
 
     def log_model(self, files: list[Path]) -> None:
         if self._wandb and self._settings.wandb_log_model:

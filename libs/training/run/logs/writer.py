@@ -11,6 +11,7 @@ from libs.training.flags.settings import TrainSettings
 from libs.training.run.folder import METRICS_FILE
 from libs.training.run.logs.profiler import StepProfiler
 from libs.training.run.logs.progress import ProgressDisplay
+from libs.training.run.logs.samples import COMPLETIONS_FILE, best_and_worst
 from libs.training.run.logs.trackers import Trackers
 from libs.training.run.metrics import MetricsFile, Row, peak_flops, peak_memory_gib, perplexity
 
@@ -37,6 +38,7 @@ class Logs:
         self._early_rows: list[tuple[Row, Row | None]] | None = []
         """The rows that were logged before `open`. None once the logs are open."""
         self._metrics: MetricsFile | None = None
+        self._completions: MetricsFile | None = None
         self._progress: ProgressDisplay | None = None
         self._trackers: Trackers | None = None
         self._profiler: StepProfiler | None = None
@@ -109,10 +111,21 @@ class Logs:
         if self._trackers:
             self._trackers.log(row | (for_trackers or {}))
 
+    def write_completions(self, folder: Path, step: int, rows: list[Row], show: bool) -> None:
+        rows = [{"step": step} | row for row in rows]
+        if self._mesh.is_main:
+            self._completions = self._completions or MetricsFile(folder / COMPLETIONS_FILE, step - 1)
+            for row in rows:
+                self._completions.write(row)
+        if show and (ends := best_and_worst(rows)):
+            logger.info("%s", ends)
+            if self._trackers:
+                self._trackers.log_answers(ends)
+
     def make_durable(self) -> None:
         """Flush metrics.jsonl to the disk, so that no checkpoint is ever ahead of it."""
-        if self._metrics:
-            self._metrics.make_durable()
+        for file in filter(None, (self._metrics, self._completions)):
+            file.make_durable()
 
     def log_model(self, files: list[Path]) -> None:
         if self._trackers:
@@ -123,7 +136,7 @@ class Logs:
             self._progress.close()
 
     def close(self, failed: bool) -> None:
-        if self._metrics:
-            self._metrics.close()
+        for file in filter(None, (self._metrics, self._completions)):
+            file.close()
         if self._trackers:
             self._trackers.close(failed)

@@ -1,0 +1,71 @@
+"""This recipe's flags."""
+
+from collections.abc import Sized
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from libs.finetuning import FinetuneSettings, RewardFlags
+
+_BUILTIN_TASK_STEPS = 30
+
+
+class Settings(RewardFlags, FinetuneSettings):
+    """The flags for the model, LoRA, sharding and chat data are inherited. `train.py --help` lists them all."""
+
+    data_path: str | None = None
+    """The prompts: files, folders or globs. Their other keys go to the reward functions. Without this flag, the run
+    trains for 30 steps on a small built-in task. --global_batch_size counts prompts."""
+    plain_text: bool = False
+    """Continue a prompt that is a string as it is, without the chat template. Use this for a base model, or if your
+    prompts already have the template applied."""
+    num_generations: Annotated[int, Field(ge=2, le=2**16)] = 8
+    """How many answers to sample for each prompt. Each is compared with the others of its group."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature. The loss uses the same distribution."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only from the most likely tokens whose probabilities add up to this."""
+
+    loss: Literal["dapo", "grpo", "dr_grpo", "cispo", "gspo"] = "dapo"
+    """The policy-gradient loss. losses.py has each formula."""
+    beta: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the model as the run began. With 0, no reference is kept or run."""
+    updates_per_batch: PositiveInt = 1
+    """How many optimizer updates to make on each step's samples."""
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """From a batch's second update on, the probability ratio is clipped below at 1 - this."""
+    clip_high: NonNegativeFloat | None = None
+    """The ratio is clipped above at 1 + this. The default is --clip_low, or 4 for cispo."""
+    mask_truncated: bool = False
+    """Do not train on samples that were cut off at --max_new_tokens."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.data_path and not self.reward:
+            raise ValueError("--reward is needed: exact, last_number, tool_calls, or your own as FILE.py:FUNCTION")
+        if self.deepspeed_config:
+            raise ValueError("grpo does not run on DeepSpeed. Remove --deepspeed_config: --fsdp shards the model too")
+        if self.max_new_tokens >= self.seq_len:
+            raise ValueError(f"--seq_len {self.seq_len} must have room for the prompt and --max_new_tokens")
+        if self.overlong == "cut" or self.random_concat_ratio:
+            raise ValueError("a prompt cannot be cut or joined to another. Remove --overlong and --random_concat_ratio")
+        return self
+
+    def unused(self) -> dict[str, str]:
+        rules = [
+            (self.loss == "cispo", "clip_low", "cispo clips the ratio only above"),
+            (True, "lora_dropout", "GRPO trains with all dropout off"),
+            (True, "last_turn_only", "only the sampled answer is trained"),
+            (True, "eval_micro_batch_size", "evaluation generates, and sizes its own batches"),
+        ]
+        return super().unused() | {name: why for applies, name, why in rules if applies}
+
+    @property
+    def ratio_limits(self) -> tuple[float, float]:
+        default = 4.0 if self.loss == "cispo" else self.clip_low
+        return 1 - self.clip_low, 1 + (default if self.clip_high is None else self.clip_high)
+
+    def total_steps(self, batches: Sized) -> int:
+        if self.data_path is None and not (self.train_steps or self.num_epochs):
+            return _BUILTIN_TASK_STEPS
+        return super().total_steps(batches)

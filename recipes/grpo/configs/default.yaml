@@ -1,0 +1,9 @@
+# SmolLM2-135M-Instruct on a laptop. Without --data_path, it learns in 30 steps to answer a simple question with one
+# word and nothing else. For a GPU and a real task, start from gsm8k instead.
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+seq_len: 1024
+val_set_size: 0.05
+global_batch_size: 8
+learning_rate: 1e-5
+lr_scheduler: constant
+eval_interval: 10

@@ -1,0 +1,63 @@
+"""The advantages, and the policy-gradient losses.
+
+All losses start from each sampled token's probability ratio, r = π(token) / π_old(token), where π_old is the model
+that drew the sample. They differ in how they limit that ratio, and in what they average over.
+"""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+import torch
+from torch import Tensor, nn
+
+from config import Settings
+from libs.data import MicroBatch
+from libs.training import Loss, per_example, per_token
+
+
+def advantages_of(rewards: Sequence[float | None]) -> list[float]:
+    """How much better each of one prompt's samples is than the others, in standard deviations."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:
+        return [0.0] * len(rewards)
+    mean, std = fmean(known), stdev(known)
+    return [0.0 if reward is None else (reward - mean) / (std + 1e-4) for reward in rewards]
+
+
+def token_log_probs(model: nn.Module, micro_batch: MicroBatch, settings: Settings) -> Tensor:
+    """[sampled tokens] At the sampling temperature, since that is the distribution that they were drawn from."""
+    return model(micro_batch["forest"], output="log_probs", temperature=settings.temperature)
+
+
+def policy_loss(model: nn.Module, micro_batch: MicroBatch, settings: Settings) -> Loss:
+    forest = micro_batch["forest"]
+    sample_of, lengths = forest.trained_branches, forest.trained_counts  # [sampled tokens], [samples]
+    log_probs, advantages = token_log_probs(model, micro_batch, settings), micro_batch["advantage"][sample_of]
+    # In a batch's first update the model still is π_old. So that pass gives the old values, at no extra cost.
+    log_ratio = log_probs - micro_batch["memory"].setdefault("old_log_probs", log_probs.detach())
+
+    ratio = log_ratio.exp()
+    if settings.loss == "gspo":  # Zheng et al., 2025: one ratio for a whole sample, the geometric mean of its tokens'.
+        ratio = (forest.sum_per_branch(log_ratio) / lengths).exp()[sample_of]
+    lowest, highest = settings.ratio_limits
+    if settings.loss == "cispo":  # MiniMax, 2025: the ratio is only a weight, so a clipped token still has a gradient.
+        losses = -ratio.detach().clamp(max=highest) * advantages * log_probs
+    else:  # PPO's objective: a token stops learning once it has moved far enough in the wanted direction.
+        losses = -torch.minimum(ratio * advantages, ratio.clamp(lowest, highest) * advantages)
+
+    metrics = {}
+    if settings.beta:
+        # Schulman's k3 estimate of the KL divergence from the reference. The ratio makes its gradient unbiased.
+        difference = micro_batch["reference"] - log_probs
+        kl = (difference.exp() - difference - 1) * log_ratio.exp()
+        losses, metrics = losses + settings.beta * kl, {"kl": per_token(kl)}
+
+    # The engine divides by the whole step's tokens or samples, so no micro-batch size can change the result.
+    match settings.loss:
+        case "dapo" | "cispo":  # Yu et al., 2025: every token counts the same.
+            loss = per_token(losses)
+        case "grpo" | "gspo":  # Shao et al., 2024: every sample counts the same, however long it is.
+            loss = per_example(losses / lengths[sample_of])
+        case "dr_grpo":  # Liu et al., 2025: divide by a constant, so that no length is favoured.
+            loss = per_example(losses / settings.max_new_tokens)
+    return Loss(loss, metrics=metrics)

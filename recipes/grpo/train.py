@@ -1,0 +1,109 @@
+"""Train a model against reward functions with GRPO, DAPO, Dr. GRPO, CISPO or GSPO, whole or with LoRA.
+
+Each step samples several answers to each prompt, scores them, and moves the model towards the better answers of each
+group. One copy of the model both samples and trains. In both, a prompt is computed once for its whole group.
+"""
+
+import logging
+import time
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+from config import Settings
+from libs.data import ChatData
+from libs.finetuning import (
+    InitialWeights,
+    ModelSource,
+    build_engine,
+    completion_rows,
+    disable_dropout,
+    held_out_prompts,
+    sampling_for,
+)
+from libs.generation import Rewards
+from libs.kernels import Kernels
+from libs.parallel import Mesh, derive_seed
+from libs.training import Run, Schedule, main
+from losses import advantages_of, policy_loss, token_log_probs
+from rollouts import Monitor, sample, training_batch
+
+logger = logging.getLogger(__name__)
+
+
+def train(settings: Settings) -> None:
+    rewards = Rewards(settings.reward or ["exact"], settings.reward_weights)
+    mesh = Mesh.from_env(settings.device)
+    with Run(settings, mesh) as run:
+        source = ModelSource.of_run(run)
+        settings, tokenizer = run.settings, source.tokenizer
+
+        # The model has no weights yet. build_engine shards it, and each rank then reads only its own slices.
+        model, read = source.build(Kernels(settings.kernels, mesh.device), settings.compute_dtype, settings.seq_len)
+        disable_dropout(model)
+        logger.info("model: %s", model.describe())
+
+        data = ChatData(settings.chat_options(settings.data_path, kind="prompts"), tokenizer)
+        logger.info("%s", data.summary())
+        source.check_tokens(model, data)
+        train_prompts, dev_prompts = data.prompts(data.train), held_out_prompts(data, settings)
+        rewards.check(train_prompts)
+        rewards.check(dev_prompts)
+        order = data.train.batches(settings.batching(mesh))  # Which prompts are in which step.
+
+        engine = build_engine(model, read, settings, mesh)
+        initial = InitialWeights(engine) if settings.beta else None
+        schedule = Schedule.of(settings, settings.total_steps(order))
+        steps_done = run.start(engine, order, schedule)
+
+        greedy = sampling_for(source, data, settings.max_new_tokens)
+        drawing = replace(greedy, temperature=settings.temperature, top_p=settings.top_p)
+        score = partial(rewards.score, mesh=mesh, total_steps=schedule.total_steps)
+        monitor = Monitor(settings)
+
+        def evaluate(step: int) -> None:
+            answers = sample(model, tokenizer, dev_prompts, mesh, greedy, 1)
+            metrics = score(dev_prompts, answers, step=step).metrics
+            run.log_evaluation(step, **{f"eval_{name}": value for name, value in metrics.items()})
+
+        if dev_prompts and run.fresh:
+            evaluate(steps_done)
+
+        for step, _ in run.steps():
+            # Sample. The draws depend only on the seed and the step, so a run that continues repeats them.
+            prompts, started = [train_prompts[index] for index in order.indices(step)], time.perf_counter()
+            sampling = replace(drawing, seed=derive_seed(settings.seed, step))
+            answers = sample(model, tokenizer, prompts, mesh, sampling, settings.num_generations)
+            generate_s = time.perf_counter() - started
+
+            # Score, and compare each answer with the others to the same prompt.
+            scores = score(prompts, answers, step=step)
+            totals = [[each.total for each in group] for group in scores.groups]
+            batch = training_batch(prompts, answers, list(map(advantages_of, totals)), settings, mesh)
+
+            if initial:
+                with initial.swapped_in():
+                    references = engine.predict(batch, partial(token_log_probs, settings=settings))
+                for micro_batch, reference in zip(batch.micro_batches, references, strict=True):
+                    micro_batch["reference"] = reference
+
+            # Update.
+            updates = []
+            for _ in range(settings.updates_per_batch):
+                engine.accumulate(batch, partial(policy_loss, settings=settings))
+                updates.append(engine.update(schedule(step)))
+
+            means = {name: fmean(update[name] for update in updates) for name in updates[0]}
+            run.log(step, **scores.metrics | monitor.metrics(answers, totals) | means, generate_s=generate_s)
+            run.log_completions(step, completion_rows(prompts, answers, scores.groups))
+            if dev_prompts and run.is_due(step, settings.eval_interval):
+                evaluate(step)
+            run.save_if_due(step)
+
+        with run.finish() as folder:
+            weights = engine.weights()  # An iterator: the shards are gathered one tensor at a time.
+            source.export(model, weights, folder, mesh, stop_token_ids=data.stop_token_ids, dtype=settings.export_dtype)
+
+
+if __name__ == "__main__":
+    main(train, Settings)

@@ -1,0 +1,91 @@
+import html
+import math
+
+import pytest
+
+from libs.cli.report import write_report
+from libs.errors import UserError
+from libs.models import CausalLM
+from tests.launch import read_metrics, run_script
+from tests.recipes.grpo.cases import logged_groups, prompts
+from tests.recipes.sft_llama_fsdp.cases import call, command_line, write_records
+
+
+def script(flags, **options):
+    return run_script("recipes/grpo/train.py", *command_line(flags | {"recipe": None}), **options)
+
+
+def test_stop_and_resume_is_bit_for_bit_with_the_samples_and_the_reference(flags, tmp_path):
+    flags = flags | {"beta": 0.1, "num_epochs": 2, "val_set_size": 3, "eval_interval": 2}
+    call("train", **flags, output_dir=tmp_path / "whole")
+    call("train", **flags, output_dir=tmp_path / "parts", stop_after_steps=3)
+    with (tmp_path / "parts" / "completions.jsonl").open("a") as file:
+        file.write('{"step": 4, "prompt": "logged by a run that was then killed"}\n{"st')
+    call("train", **flags, output_dir=tmp_path / "parts")
+    for name in ("completions.jsonl", "model.safetensors"):
+        assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    for key in ("loss", "kl", "reward", "reward/spread", "reward_std", "completion_tokens", "truncated", "eval_reward"):
+        assert read_metrics(tmp_path / "parts", key) == read_metrics(tmp_path / "whole", key) != [], key
+    assert read_metrics(tmp_path / "whole", "kl")[0] == 0 < read_metrics(tmp_path / "whole", "kl")[3]
+
+
+def test_groups_with_equal_rewards_are_not_run_and_nothing_else_is_run_twice(flags, tmp_path, monkeypatch):
+    forests, forward = [], CausalLM.forward
+
+    def counting(model, forest, output="loss", *args, **kwargs):
+        forests.extend([forest] * (output == "log_probs"))
+        return forward(model, forest, output, *args, **kwargs)
+
+    monkeypatch.setattr(CausalLM, "forward", counting)
+    call("train", **flags, train_steps=1, output_dir=tmp_path)
+    groups = logged_groups(tmp_path)
+    varied = [
+        [r for r in group["rewards"] if r is not None] for group in groups if len(set(group["rewards"]) - {None}) > 1
+    ]
+    assert 0 < sum(len(forest.branch_ends) for forest in forests) <= sum(map(len, varied)) < 4 * len(groups)
+    assert read_metrics(tmp_path, "tokens") == [sum(len(ids) for group in groups for ids in group["ids"])]
+
+
+def test_a_run_with_only_equal_rewards_has_no_gradient_and_warns_as_does_one_with_cut_samples(flags, tmp_path):
+    data = write_records(tmp_path / "equal.jsonl", [record | {"kind": "equal"} for record in prompts()])
+    changes = {"data_path": data, "train_steps": 6, "max_new_tokens": 1, "output_dir": tmp_path / "run"}
+    log = script(flags | changes).ok().stderr
+    assert read_metrics(tmp_path / "run", "grad_norm") == read_metrics(tmp_path / "run") == [0] * 6
+    assert log.count("all samples get the same reward") == log.count("Most samples are cut off") == 1
+    assert "  best " in log and "  worst " in log
+
+
+def test_a_reward_that_fails_on_one_rank_stops_all_with_its_name_and_the_record(flags, tmp_path):
+    (tmp_path / "bad.py").write_text("def bad(prompts, **_): return [1 / (not p.endswith(' 3')) for p in prompts]")
+    message = script(flags | {"reward": f"{tmp_path}/bad.py:bad", "output_dir": tmp_path / "run"}, nproc=2).refusal()
+    assert "bad raised ZeroDivisionError" in message and "prompts.jsonl:4" in message
+
+
+def test_patience_follows_the_reward_and_the_report_shows_the_samples_as_text(flags, tmp_path):
+    (tmp_path / "r.py").write_text(
+        "def falls(completion_ids, trainer_state, **_):\n"
+        "    return [ids[0] / 1000 - abs(trainer_state.global_step - 1) for ids in completion_ids]"
+    )
+    data = write_records(tmp_path / "p.jsonl", [{"prompt": f"<script>{index}"} for index in range(9)])
+    changes = {"reward": f"{tmp_path}/r.py:falls", "data_path": data, "val_set_size": 2, "eval_interval": 1}
+    call("train", **flags | changes, patience=2, train_steps=9, output_dir=tmp_path / "run")
+    assert len(read_metrics(tmp_path / "run")) == 4 and all(map(math.isfinite, read_metrics(tmp_path / "run")))
+    page = write_report([tmp_path / "run"], tmp_path / "report.html")[0].read_text()
+    assert "exported the best step, 2" in page and "Best and worst answer" in page
+    assert html.escape("<script>") in page and "<script>" not in page
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"deepspeed_config": "zero2"}, "does not run on DeepSpeed"),
+        ({"reward": None}, "--reward is needed"),
+        ({"reward": "last_number"}, "prompts.jsonl:1 has none"),
+        ({"max_new_tokens": 128}, "must have room"),
+        ({"num_generations": 1}, "num_generations"),
+    ],
+)
+def test_a_run_that_could_not_learn_is_refused_and_leaves_nothing(flags, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        call("train", **flags | changes, output_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
