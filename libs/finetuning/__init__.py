@@ -6,8 +6,8 @@ from libs.finetuning.engine import build_engine
 from libs.finetuning.evaluation import preview, reload_split
 from libs.finetuning.export import ExportFlags, run_export
 from libs.finetuning.frozen import load_frozen
-from libs.finetuning.plan import plan_finetuning
 from libs.finetuning.inspection import flags_without_effect_on_data, show_data
+from libs.finetuning.plan import plan_finetuning
 from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.reference.pairs import with_reference
 from libs.finetuning.reference.swap import InitialWeights

@@ -1,10 +1,11 @@
 """This recipe's flags."""
 
 from collections.abc import Sized
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
+from libs.data import ChatData
 from libs.finetuning import FinetuneSettings
 
 _BUILTIN_TASK_STEPS = 24
@@ -56,6 +57,10 @@ class Settings(FinetuneSettings):
     def chosen_weight(self) -> float:
         """--sft_weight, or its default."""
         return float(self.loss == "orpo") if self.sft_weight is None else self.sft_weight
+
+    def load_data(self, tokenizer: Any) -> ChatData:
+        """The tokenized training and validation pairs."""
+        return ChatData(self.chat_options(self.data_path, kind="pairs"), tokenizer)
 
     def total_steps(self, batches: Sized) -> int:
         if self.data_path is None and not (self.train_steps or self.num_epochs):

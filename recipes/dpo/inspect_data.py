@@ -8,7 +8,6 @@ batch, so what you inspect is what you train on.
 from pydantic import NonNegativeInt
 
 from config import Settings
-from libs.data import ChatData
 from libs.finetuning import ModelSource, flags_without_effect_on_data, show_data
 from libs.training import main
 
@@ -22,9 +21,7 @@ class InspectSettings(Settings):
 
 
 def inspect_data(settings: InspectSettings) -> None:
-    data = ChatData(
-        settings.chat_options(settings.data_path, kind="pairs"), ModelSource(settings, weights=False).tokenizer
-    )
+    data = settings.load_data(ModelSource(settings, weights=False).tokenizer)
     show_data(data, settings, settings.examples)
 
 

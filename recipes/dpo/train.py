@@ -8,8 +8,8 @@ import logging
 from functools import partial
 
 from config import Settings
-from libs.data import ChatData, PairBatches
-from libs.finetuning import ModelSource, build_engine, disable_dropout, with_reference
+from libs.data import PairBatches
+from libs.finetuning import ModelSource, build_engine, disable_dropout, plan_finetuning, with_reference
 from libs.kernels import Kernels
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main
@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    if settings.dry_run:
+        return plan_finetuning(settings, settings.load_data)
     mesh = Mesh.from_env(settings.device)
     with Run(settings, mesh) as run:
         source = ModelSource.of_run(run)
@@ -28,8 +30,9 @@ def train(settings: Settings) -> None:
         model, read = source.build(Kernels(settings.kernels, mesh.device), settings.compute_dtype, settings.seq_len)
         disable_dropout(model)
         logger.info("model: %s", model.describe())
+        settings = run.plan(model)  # This chooses --micro_batch_size auto.
 
-        data = ChatData(settings.chat_options(settings.data_path, kind="pairs"), source.tokenizer)
+        data = settings.load_data(source.tokenizer)
         logger.info("%s", data.summary())
         source.check_tokens(model, data)
         batches, dev_batches = PairBatches.of(data, settings.batching(mesh), settings.dev_batching(mesh))

@@ -1,10 +1,11 @@
 """This recipe's flags."""
 
 from collections.abc import Sized
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from libs.data import ChatData
 from libs.finetuning import FinetuneSettings, RewardFlags
 
 _BUILTIN_TASK_STEPS = 30
@@ -64,6 +65,10 @@ class Settings(RewardFlags, FinetuneSettings):
     def ratio_limits(self) -> tuple[float, float]:
         default = 4.0 if self.loss == "cispo" else self.clip_low
         return 1 - self.clip_low, 1 + (default if self.clip_high is None else self.clip_high)
+
+    def load_data(self, tokenizer: Any) -> ChatData:
+        """The tokenized training and validation prompts."""
+        return ChatData(self.chat_options(self.data_path, kind="prompts"), tokenizer)
 
     def total_steps(self, batches: Sized) -> int:
         if self.data_path is None and not (self.train_steps or self.num_epochs):

@@ -11,7 +11,6 @@ from functools import partial
 from statistics import fmean
 
 from config import Settings
-from libs.data import ChatData
 from libs.finetuning import (
     InitialWeights,
     ModelSource,
@@ -19,6 +18,7 @@ from libs.finetuning import (
     completion_rows,
     disable_dropout,
     held_out_prompts,
+    plan_finetuning,
     sampling_for,
 )
 from libs.generation import Rewards
@@ -33,6 +33,9 @@ logger = logging.getLogger(__name__)
 
 def train(settings: Settings) -> None:
     rewards = Rewards(settings.reward or ["exact"], settings.reward_weights)
+    if settings.dry_run:
+        logger.info("The plan is for the update. Sampling also needs the whole model on each rank, and its cache.")
+        return plan_finetuning(settings, settings.load_data)
     mesh = Mesh.from_env(settings.device)
     with Run(settings, mesh) as run:
         source = ModelSource.of_run(run)
@@ -42,8 +45,9 @@ def train(settings: Settings) -> None:
         model, read = source.build(Kernels(settings.kernels, mesh.device), settings.compute_dtype, settings.seq_len)
         disable_dropout(model)
         logger.info("model: %s", model.describe())
+        settings = run.plan(model)  # This chooses --micro_batch_size auto.
 
-        data = ChatData(settings.chat_options(settings.data_path, kind="prompts"), tokenizer)
+        data = settings.load_data(tokenizer)
         logger.info("%s", data.summary())
         source.check_tokens(model, data)
         train_prompts, dev_prompts = data.prompts(data.train), held_out_prompts(data, settings)

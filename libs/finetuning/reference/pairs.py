@@ -84,7 +84,7 @@ def _used(batches: PairBatches, steps: int) -> list[int]:
 
 def _identity(model: CausalLM, read: WeightReader, dtype: str) -> str:
     """A hash of the last row of every weight. Any training changes it."""
-    digest = xxhash.xxh3_64(dtype)
+    digest = xxhash.xxh3_64(dtype.encode())
     for name, parameter in model.named_parameters():
         last_row = (
             *(slice(size - 1, size) for size in parameter.shape[:-1]),

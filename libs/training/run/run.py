@@ -261,7 +261,8 @@ class Run(Generic[S]):
     def log_evaluation(self, step: int, eval_loss: float | None = None, **metrics: float) -> None:
         """Log an evaluation that you computed yourself.
 
-        The lowest `eval_loss` decides `--patience` and the best checkpoint. Without one, the highest `eval_reward` does.
+        The lowest `eval_loss` decides `--patience` and the best checkpoint. If there is none, the highest
+        `eval_reward` does.
         """
         terms = ({} if eval_loss is None else {"eval_loss": eval_loss}) | metrics
         self._log_evaluation(step, {name: float(value) for name, value in terms.items()}, eval_loss is not None)

@@ -77,7 +77,8 @@ def test_the_system_prompt_and_tools_are_on_both_sides_and_earlier_answers_are_n
 def test_an_answer_of_several_turns_may_be_several_branches(tmp_path):
     template = tmp_path / "forgets.jinja"  # It shortens earlier answers, so each turn needs a sequence of its own.
     template.write_text(
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ 'of ' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ 'of ' if loop.last and m.role == 'assistant' }}{{ m.content }}"
         "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     data = load(tmp_path, [{"prompt": [ASK], "chosen": [YES, ASK, YES], "rejected": [NO]}], chat_template=str(template))
@@ -138,5 +139,5 @@ def test_a_bad_pair_is_refused_with_its_cause(tmp_path, record, message):
 
 @pytest.mark.parametrize("form", ["strings", "implicit", "sharegpt", "orca"])
 def test_fine_tuning_refuses_pairs_and_points_to_dpo(tmp_path, form):
-    with pytest.raises(UserError, match="preference pair.*ladle run dpo"):
+    with pytest.raises(UserError, match=r"preference pair.*ladle run dpo"):
         load(tmp_path, [SAME_PAIR[form]], kind="answers")
