@@ -1,7 +1,7 @@
 """This recipe's flags."""
 
 from collections.abc import Sized
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
@@ -34,6 +34,8 @@ class Settings(FinetuneSettings):
     reference_model: str | None = None
     """The reference model: a model's folder or Hub name, an adapter, or a run. The default is the model as this run
     began."""
+
+    sequences_per_example: ClassVar[int] = 2  # For --dry_run: a micro-batch always holds both answers of a pair.
 
     @model_validator(mode="after")
     def _check_data_flags(self) -> Self:
