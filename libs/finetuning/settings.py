@@ -1,12 +1,20 @@
 """The flags that every fine-tuning recipe has: which model to start from, LoRA, and how to shard it."""
 
 from dataclasses import replace
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal, Self, cast
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from libs.data import Batching
-from libs.models import Lora
+from libs.models import Adapter, Lora
 from libs.parallel import Mesh, Sharding
 from libs.training import ChatTrainSettings
 
@@ -18,7 +26,8 @@ class FinetuneSettings(ChatTrainSettings):
     """The base class for a fine-tuning recipe's settings. The recipe adds the flags of its own objective."""
 
     base_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """The model to fine-tune: the folder of a transformers model, or its name on the Hugging Face Hub."""
+    """The model to fine-tune: the folder of a transformers model, or its name on the Hugging Face Hub. A finished
+    run's folder works too. If that run trained a LoRA adapter, this run trains the adapter further."""
     base_fingerprint: str | None = None
     """Refuse the base model unless its weights have this hash. A LoRA run records the hash by itself, because its
     checkpoints do not hold the frozen weights."""
@@ -82,6 +91,18 @@ class FinetuneSettings(ChatTrainSettings):
         if len(strategies) > 1 or not strategies <= set(_STRATEGIES):
             raise ValueError(f"give one of {', '.join(_STRATEGIES)}, with offload or not")
         return strategies.pop() + " offload" * ("offload" in words)
+
+    @model_validator(mode="after")
+    def _open_adapter_as_base(self) -> Self:
+        """`--base_model` may name a LoRA run's folder, as it may a whole model's. That adapter is trained further."""
+        if self.lora_adapter is None and Adapter.is_in(self.base_model):
+            if self.lora_rank:
+                raise ValueError(
+                    f"--base_model {self.base_model} is an adapter. To train it further, give --lora_rank 0. To put a "
+                    "new adapter on top, merge it first with `ladle export --merge`"
+                )
+            self.lora_adapter, self.base_model = self.base_model, Adapter(self.base_model).base_name
+        return self
 
     def unused(self) -> dict[str, str]:
         evaluation = ["eval_micro_batch_size", "eval_iters", *["eval_interval"] * (self.eval_interval > 0)]

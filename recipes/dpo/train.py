@@ -9,7 +9,14 @@ from functools import partial
 
 from config import Settings
 from libs.data import PairBatches
-from libs.finetuning import ModelSource, build_engine, disable_dropout, plan_finetuning, with_reference
+from libs.finetuning import (
+    ModelSource,
+    build_engine,
+    disable_dropout,
+    plan_finetuning,
+    with_balance_loss,
+    with_reference,
+)
 from libs.kernels import Kernels
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main
@@ -31,6 +38,7 @@ def train(settings: Settings) -> None:
         disable_dropout(model)
         logger.info("model: %s", model.describe())
         settings = run.plan(model)  # This chooses --micro_batch_size auto.
+        loss_fn = with_balance_loss(partial(preference_loss, settings=settings), model, settings)
 
         data = settings.load_data(source.tokenizer)
         logger.info("%s", data.summary())
@@ -40,7 +48,6 @@ def train(settings: Settings) -> None:
             batches, dev_batches = with_reference(run, source, batches, dev_batches, settings.reference_model)
 
         engine = build_engine(model, read, settings, mesh)
-        loss_fn = partial(preference_loss, settings=settings)
         schedule = Schedule.of(settings, settings.total_steps(batches))
         run.start(engine, batches, schedule, flops_per_token=model.flops_per_token())
         run.evaluate_before_training(dev_batches, loss_fn)  # Logged as step 0.

@@ -45,8 +45,9 @@ def training_batch(
         for answer, advantage in zip(group, values, strict=True)
         if answer.stopped or not settings.mask_truncated
     ]
-    # Without a KL term, a sample with no advantage has no gradient. It is not run, but it still counts in the mean.
-    useful = [each for each in samples if each.values["advantage"][0] or settings.beta]
+    # A sample with no advantage adds nothing to the policy's gradient. It is not run, but it still counts in the mean.
+    has_other_terms = settings.beta or settings.balance_loss_weight
+    useful = [each for each in samples if each.values["advantage"][0] or has_other_terms]
     nothing = Group([Branch(np.zeros(2, int), np.zeros(2, bool))], {"advantage": [0.0]})
     batch = pack_groups(useful or [nothing], settings.batching(mesh), settings.share_prefixes)
     return replace(

@@ -20,6 +20,7 @@ from libs.finetuning import (
     held_out_prompts,
     plan_finetuning,
     sampling_for,
+    with_balance_loss,
 )
 from libs.generation import Rewards
 from libs.kernels import Kernels
@@ -46,6 +47,7 @@ def train(settings: Settings) -> None:
         disable_dropout(model)
         logger.info("model: %s", model.describe())
         settings = run.plan(model)  # This chooses --micro_batch_size auto.
+        loss_fn = with_balance_loss(partial(policy_loss, settings=settings), model, settings)
 
         data = settings.load_data(tokenizer)
         logger.info("%s", data.summary())
@@ -94,7 +96,7 @@ def train(settings: Settings) -> None:
             # Update.
             updates = []
             for _ in range(settings.updates_per_batch):
-                engine.accumulate(batch, partial(policy_loss, settings=settings))
+                engine.accumulate(batch, loss_fn)
                 updates.append(engine.update(schedule(step)))
 
             means = {name: fmean(update[name] for update in updates) for name in updates[0]}

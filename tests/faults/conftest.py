@@ -28,21 +28,28 @@ RECIPES = {
         "--seq_len 96 --val_set_size 4 --preview_tokens 0 --deepspeed_config zero3",
         "",
     ),
+    "dpo": ("--data_path", "--seq_len 96 --val_set_size 4", "--fsdp full_shard"),
+    "grpo": (
+        "--data_path",
+        "--seq_len 96 --val_set_size 4 --max_new_tokens 4 --num_generations 2 --beta 0.1 --learning_rate 1e-3",
+        "--fsdp full_shard",
+    ),
     "esft_deepseek_moe": ("--train_dataset", "--seq_len 96 --val_set_size 4 --top_p 0.4", "--ep_size 2"),
     "picotron_tp": ("--train_path", "--seq_len 16 --micro_batch_size 2 --pretrained", "--tp_size 2"),
 }
 
 
-def write_data(path, seed):
+def write_data(path, seed, pairs=False):
     draw = random.Random(seed)
     numbers = [draw.randrange(10**6) for _ in range(20)]
     chats = [
         [{"role": "user", "content": f"Echo {n}"}, {"role": "assistant", "content": f"It is {n}."}] for n in numbers
     ]
     as_chats = path.suffix == ".jsonl"
-    path.write_text(
-        "".join(json.dumps({"messages": chat} if as_chats else chat[1]["content"]) + "\n" for chat in chats)
-    )
+    records = [{"messages": chat} if as_chats else chat[1]["content"] for chat in chats]
+    if pairs:
+        records = [{"prompt": chat[:1], "chosen": chat[1:], "rejected": "No."} for chat in chats]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
@@ -79,22 +86,25 @@ class Recipe:
     def assert_is_twin(self, folder, nproc=1):
         twin, _ = self.twin(nproc)
         assert (folder / "finished").exists()
-        for key in ("step", "loss", "grad_norm", "lr", "eval_loss"):
+        for key in ("step", "loss", "grad_norm", "lr", "eval_loss", "reward", "eval_reward"):
             assert read_metrics(folder, key) == read_metrics(twin, key), key
         assert {path.name for path in twin.iterdir()} == {path.name for path in folder.iterdir()} - {"wandb"}
         (weights,) = twin.glob("*.safetensors")
         torch.testing.assert_close(load_file(folder / weights.name), load_file(weights), rtol=0, atol=0)
 
     def other_data(self, folder):
-        return RECIPES[self.name][0], write_data(folder / f"other{self.data.suffix}", seed=1)
+        return RECIPES[self.name][0], write_data(folder / f"other{self.data.suffix}", 1, pairs=self.name == "dpo")
 
 
 @pytest.fixture(scope="package", params=RECIPES)
 def recipe(request, tmp_path_factory):
     name, home = request.param, tmp_path_factory.mktemp(request.param)
     data_flag, flags, sharded = RECIPES[name]
-    data = write_data(home / ("data.txt" if data_flag == "--train_path" else "data.jsonl"), seed=0)
+    data = write_data(home / ("data.txt" if data_flag == "--train_path" else "data.jsonl"), 0, pairs=name == "dpo")
     flags = [*COMMON.split(), *flags.split(), data_flag, data]
+    if name == "grpo":
+        (home / "reward.py").write_text("def first_id(completion_ids): return [ids[0] / 100 for ids in completion_ids]")
+        flags += ["--reward", f"{home}/reward.py:first_id"]
     if name == "esft_deepseek_moe":
         flags += ["--base_model_path", save_tiny_moe(home / "base"), "--general_dataset", data]
     elif name != "pretrain_gpt":

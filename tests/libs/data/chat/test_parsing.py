@@ -100,7 +100,7 @@ def test_the_only_list_of_messages_is_the_conversation():
     for dialog in ([QUESTION, ANSWER], json.dumps([QUESTION, ANSWER])):
         assert parse({"flights": flights, "traj": dialog})[0].messages == [QUESTION, ANSWER]
     pair = {"chosen": [QUESTION, ANSWER], "rejected": [QUESTION, ANSWER | {"content": "Never."}]}
-    with pytest.raises(RecordError, match=r'"chosen" and "rejected".*--columns messages=KEY'):
+    with pytest.raises(RecordError, match=r'"chosen" and "rejected".*--columns messages=chosen'):
         parse(pair)
     assert parse(pair, messages="chosen")[0].messages == [QUESTION, ANSWER]
 
