@@ -70,7 +70,7 @@ def expert_kernel(bench: Bench) -> None:
         # `measure` asks for the inputs' gradients. Each side's backward computes its weights' along with them.
         sides: dict[str, Any] = {
             "ladle": lambda x, w: kernels.expert_mlp(x, ids, w, gate_up[:-5], down[:-5], *trained),
-            "transformers": lambda x, w: _WithWeightGradients.apply(stock, x, ids, w),
+            "transformers": lambda x, w: WithWeightGradients.apply(stock, x, ids, w),
         }
         weights, share = 3 * down[0].numel(), 5 / len(down)
         flops = ids.numel() * training_flops(weights * share, frozen=weights * (1 - share))
@@ -82,12 +82,13 @@ def expert_kernel(bench: Bench) -> None:
         compare(tokens)
 
 
-class _WithWeightGradients(torch.autograd.Function):
+class WithWeightGradients(torch.autograd.Function):
     """Runs a module, and in backward also computes its weights' gradients, which autograd would skip as unasked."""
 
     @staticmethod
     def forward(ctx: Any, module: nn.Module, hidden: Tensor, ids: Tensor, routing: Tensor) -> Tensor:
-        ctx.leaves = [hidden.detach().requires_grad_(), routing.detach().requires_grad_(), *module.parameters()]
+        ctx.leaves = [hidden.detach().requires_grad_(), routing.detach().requires_grad_()]
+        ctx.leaves += [parameter for parameter in module.parameters() if parameter.requires_grad]
         with torch.enable_grad():
             ctx.out = module(ctx.leaves[0], ids, ctx.leaves[1])
         return ctx.out.detach()

@@ -16,7 +16,7 @@ _FIRST = (
     "tests",
     *("nccl", "nccl_4", "nccl_rest"),
     *("sft", "sft_shared_prefix"),
-    *("esft", "expert_mlp", "esft_whole"),
+    *("esft", "expert_mlp", "expert_training", "esft_whole"),
     *("gpt2_profile", "gpt2"),
 )
 _LIMIT_S = 470

@@ -47,7 +47,7 @@ _MOST_EXPERTS = 256
 def tiles_for(hidden: Tensor) -> Tiles:
     if hidden.dtype == torch.float32:
         return FLOAT32_TILES
-    hopper = hidden.is_cuda and torch.cuda.get_device_capability(hidden.device)[0] == 9
+    hopper = hidden.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(hidden.device)[0] == 9
     return HOPPER_TILES if hopper else PORTABLE_TILES
 
 

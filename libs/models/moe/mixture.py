@@ -49,7 +49,7 @@ class MoeLayer(NamedTuple):
     """The name of the module that holds the experts."""
     router: str | None
     """The router's name, or None if it does not return logits, weights and expert ids."""
-    count: int
+    num_experts: int
     top_k: int
     layout: Layout | None
     """None if the experts still run through transformers' own code."""
@@ -91,7 +91,7 @@ class Mixture:
     def share_used(self, parameter_name: str) -> float:
         """The fraction of a parameter that one token passes through."""
         inside = (layer for layer in self.layers.values() if parameter_name.startswith(f"{layer.experts}."))
-        return next((layer.top_k / layer.count for layer in inside), 1.0)
+        return next((layer.top_k / layer.num_experts for layer in inside), 1.0)
 
     def describe(self) -> str:
         """For the end of the log's line about the model."""

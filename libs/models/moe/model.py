@@ -190,7 +190,7 @@ class MoeLM(CausalLM):
         return text + "."
 
     def _replace_layer(self, index: int, layer: MoeLayer) -> None:
-        router, count = self.get_submodule(layer.router) if layer.router else None, layer.count
+        router, count = self.get_submodule(layer.router) if layer.router else None, layer.num_experts
         original = self.get_submodule(layer.experts)
         known = EXPERT_KEY.fullmatch(adapter_key(f"{layer.experts}.0.down_proj.weight"))
         if not (known and layer.router and _is_plain_router(router) and layer.layout and layer.layout.gated):

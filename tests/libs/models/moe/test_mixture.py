@@ -15,8 +15,8 @@ from libs.kernels import Kernels
 from libs.models import Adapter, CausalLM, Lora, Pretrained, add_lora, balance_loss, export_trained
 from libs.models.moe.grouped import layout_of
 from libs.models.probe.findings import Findings
-from libs.parallel import optimize_blocks
-from tests.tiny_families import family_model, load_family, save_family
+from libs.parallel import allocate, optimize_blocks
+from tests.tiny_families import family_config, family_model, load_family, save_family
 from tests.tiny_models import (
     assert_near,
     load_patched,
@@ -118,6 +118,37 @@ def test_recomputed_and_compiled_blocks_change_no_gradient(family, compile):
     with mock.patch("torch.compile", functools.partial(torch.compile, backend="aot_eager")):
         optimize_blocks(model.blocks, activation_checkpointing=True, compile=compile)
     assert_same_objective(model, reference)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [None, LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "llama4"])
+def test_bfloat16_and_triton_give_the_experts_of_float32(family, lora):
+    """One layer's experts with a given routing, because rounding may change a router's choice."""
+    model = CausalLM(family_config(family, text_only=True), Kernels("torch"))
+    if lora:
+        add_lora(model, lora)
+    allocate(model, torch.device("cpu"))
+    experts = model.get_submodule(next(iter(model.mixture.layers.values())).experts)
+    torch.manual_seed(0)
+    for parameter in experts.parameters():
+        parameter.data.normal_(0, 0.03)
+    hidden, routing = torch.randn(9, 32, requires_grad=True), torch.rand(9, 2, requires_grad=True)
+    ids, leaves = (
+        torch.rand(9, 4).topk(2).indices,
+        [hidden, routing, *(p for p in experts.parameters() if p.requires_grad)],
+    )
+
+    def results(autocast=False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            out = experts(hidden, ids, routing)
+        return out, *torch.autograd.grad(out.square().sum(), leaves)
+
+    expected, narrow = results(), results(autocast=True)
+    (experts.get_base_layer() if lora else experts).kernels = Kernels("triton", "cpu")
+    for wanted, in_bfloat16, with_triton in zip(expected, narrow, results(), strict=True):
+        assert_near(in_bfloat16, wanted, 3e-2)
+        assert_near(with_triton, wanted)
 
 
 def test_a_pass_without_gradients_is_left_out_of_the_balance_loss(mixtral):
