@@ -116,7 +116,8 @@ def _pack_checked(groups: Sequence[Group], batching: Batching, share_prefixes: b
     every_row = [row for rank_rows in rows for row in rank_rows]
     row_of = np.empty(len(groups), np.int64)
     row_of[list(chain.from_iterable(every_row))] = np.repeat(np.arange(len(every_row)), list(map(len, every_row)))
-    trained = np.frombuffer(b"".join([np.ascontiguousarray(branch.trained, bool) for branch in branches]), bool)
+    flags: list[Any] = [np.ascontiguousarray(branch.trained, bool) for branch in branches]
+    trained = np.frombuffer(b"".join(flags), np.bool_)  # For many small arrays, this is quicker than np.concatenate.
     lengths = np.empty_like(trie.lengths)
     lengths[trie.order] = trie.lengths
     return Batch(

@@ -111,10 +111,11 @@ class _Families:
 
     def first_fit(self) -> _Rows:
         """Fills one row after another with the largest family that is sure to fit, and prefers the last one's clan."""
-        rows, placed, size_of = [], set(), self.size.__getitem__
+        rows: list[list[int]] = []
+        placed, size_of = set(), self.size.__getitem__
         left, left_of_clan = self._largest_first[::-1], defaultdict(list)
-        for family in left:
-            left_of_clan[self._clans[family]].append(family)
+        for first in left:
+            left_of_clan[self._clans[first]].append(first)
 
         def take(families: list[int], room: int) -> int | None:
             at = bisect(families, room, key=size_of)

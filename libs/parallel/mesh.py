@@ -49,8 +49,9 @@ class Axis:
         """`values` added up over these ranks, as a new tensor without a gradient. All of them must call it."""
         total = values.detach().clone(memory_format=torch.contiguous_format)
         if self.group is not None:
+            total = total.cuda() if dist.get_backend(self.group) == "nccl" else total
             dist.all_reduce(total, group=self.group)
-        return total
+        return total.to(values.device)
 
 
 class Mesh:
@@ -196,7 +197,7 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device("cuda", index)
 
 
-def _agree_on_attempt(store: dist.Store, rank: int, world_size: int) -> int:
+def _agree_on_attempt(store: Any, rank: int, world_size: int) -> int:
     """A number that these ranks share, and that no earlier start of the job has had.
 
     TORCHELASTIC_RESTART_COUNT will not do: a node counts only the restarts in which one of its own workers failed.

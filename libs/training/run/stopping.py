@@ -15,6 +15,7 @@ import torch.distributed as dist
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training.engine import NotFiniteError
+from libs.training.flags.script import FIRST_ERROR
 from libs.training.flags.settings import TrainSettings
 from libs.training.run.watchdog import in_background
 
@@ -88,6 +89,11 @@ class StopRequests:
 
 def _acknowledge(pipe: int, store: Any) -> None:
     """Print one line for the whole job when SIGTERM or SIGUSR1 arrives. One for each rank if the store is frozen."""
+
+    def claim(name: str) -> bool:
+        # After an error, it is the launcher that sends SIGTERM, and nothing will be saved.
+        return not store.check([FIRST_ERROR]) and store.add(name, 1) == 1
+
     with open(pipe, "rb", buffering=0) as numbers:
         while number := int.from_bytes(numbers.read(1)):
             if number not in (signal.SIGTERM, signal.SIGUSR1):
@@ -95,7 +101,7 @@ def _acknowledge(pipe: int, store: Any) -> None:
             name, is_first = signal.Signals(number).name, True
             if store is not None:
                 with suppress(TimeoutError, dist.DistError):
-                    is_first = in_background(partial(store.add, name, 1)).result(_STORE_SECONDS) == 1
+                    is_first = in_background(partial(claim, name)).result(_STORE_SECONDS)
             if is_first:
                 os.write(2, f"Got {name}. The run will save and exit as soon as this step has ended.\n".encode())
 

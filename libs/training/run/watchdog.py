@@ -47,7 +47,7 @@ def side_store(mesh: Mesh) -> Any:
     """A connection to the ranks' store that the training thread never occupies. None if there are no other ranks."""
     if mesh.world_size == 1 or not dist.is_initialized() or dist.get_backend() == "fake":
         return None
-    return dist.distributed_c10d._get_default_store().clone()
+    return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
 
 
 def in_background(function: Callable[[], T]) -> Future[T]:
