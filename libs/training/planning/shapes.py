@@ -140,7 +140,7 @@ class _Reader:
                 self._add_sublayer(block, child, parameters, bool(_ATTENTION.search(name)), has_experts)
         return block
 
-    def _add_experts(self, block: Block, experts: Any, parent: nn.Module) -> None:
+    def _add_experts(self, block: Block, experts: Any, parent: Any) -> None:
         stacks = [_shape(p) for name, p in experts.named_parameters() if len(_shape(p)) == 3 and "lora" not in name]
         count = getattr(experts, "count", None) or (stacks[0][0] if stacks else len(list(experts.children())))
         block.experts = max(1, count)
@@ -153,7 +153,7 @@ class _Reader:
         block.working = max(block.working, self.item * block.top_k * (self.width + 3 * inner))
 
     def _add_sublayer(
-        self, block: Block, module: nn.Module, parameters: dict[str, Tensor], is_attention: bool, has_experts: bool
+        self, block: Block, module: nn.Module, parameters: dict[str, Any], is_attention: bool, has_experts: bool
     ) -> None:
         width, item = self.width, self.item
         matrices = {name: _shape(p) for name, p in parameters.items() if len(_shape(p)) == 2 and "lora_" not in name}
@@ -180,7 +180,7 @@ class _Reader:
             block.kept_adapter_inputs += item * (sum(shape[-1] for shape in adapters) - inputs)
             block.kept_adapter_inputs -= item * last_inputs * (not is_attention)
 
-        kept_bytes, working = item * kept, 2.0 * item * max(inner, default=width)
+        kept_bytes, working = float(item * kept), 2.0 * item * max(inner, default=width)
         is_stock = type(module).__module__.startswith("transformers")
         if is_stock and not (is_attention or has_experts) and (traced := self._trace(module)):
             kept_bytes, working = max(kept_bytes, traced[0] - item * inputs), max(working, 2 * traced[1])
