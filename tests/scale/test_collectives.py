@@ -40,8 +40,8 @@ class Case:
     world: int
     ranks: list[int]
     """The ranks that are simulated."""
-    needs: Callable
-    """`needs(rank, world)` yields what a step must communicate."""
+    needs: Callable | None
+    """`needs(rank, world)` yields what a step must communicate. None if that depends on the data."""
     bookkeeping: int = 2
     """A step's all-reduces of a few numbers: one for the loss and the gradient's norm, and one to vote on stopping."""
 
@@ -156,7 +156,8 @@ def traffic(calls, world):
 def test_ranks_make_matching_calls_and_a_step_sends_what_the_algorithm_needs(case, inputs, tmp_path):
     calls = case.record(inputs, tmp_path)
     replay(calls)
-    for rank in case.ranks:
+    assert all(traffic(calls[rank], case.world)[0] for rank in case.ranks)
+    for rank in case.ranks if case.needs else []:
         assert traffic(calls[rank], case.world) == (add_up(case.needs(rank, case.world)), case.bookkeeping), rank
 
 
