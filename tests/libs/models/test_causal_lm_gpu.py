@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from libs.data.forest import Forest
-from libs.models import Lora, generate
-from libs.parallel import Mesh, optimize_blocks
-from tests.tiny_models import load_patched, load_reference, random_branches, reference_loss, save_tiny_model
+from libs.kernels import Kernels
+from libs.models import CausalLM, Lora, generate
+from libs.parallel import Mesh, allocate, optimize_blocks
+from tests.tiny_families import family_model
+from tests.tiny_models import load_patched, load_reference, random_branches, reference_loss, save_tiny_model, tiny_model
 
 pytestmark = pytest.mark.gpu
 
@@ -67,3 +69,18 @@ def test_lora_trains_and_generates_on_frozen_bf16_weights(tmp_path):
     assert losses[0] == pytest.approx(reference_loss(reference, branches).item(), rel=2e-3)
     assert losses[-1] < 0.99 * losses[0]
     assert len(list(generate(model, [5, 6, 7], Mesh.from_env("cuda"), max_new_tokens=4))) == 4
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "granitemoehybrid", "gemma2", "gemma4", "gpt_oss", "llama4", "bloom"])
+def test_every_path_is_as_near_to_fp32_as_transformers_own(family):
+    reference = tiny_model(family) if family == "bloom" else family_model(family, text_only=True)
+    model = CausalLM(reference.config, Kernels("triton", "cuda"), dtype=torch.bfloat16)
+    allocate(model, torch.device("cuda"))
+    model.load_state_dict(reference.cuda().state_dict())
+    branches = random_branches(count=8, length=300)
+    forest = Forest.of(branches).to("cuda")
+    expected_loss, expected = loss_and_gradient(reference, lambda: reference_loss(reference, branches), bf16=False)
+    _, rounded = loss_and_gradient(reference, lambda: reference_loss(reference, branches), bf16=True)
+    loss, gradient = loss_and_gradient(model, lambda: model(forest), bf16=True)
+    assert loss == pytest.approx(expected_loss, rel=5e-3)
+    assert (gradient - expected).norm() < 3 * (rounded - expected).norm()

@@ -22,6 +22,7 @@ from tests.tiny_models import (
     assert_near,
     assert_same_loss_and_gradients,
     random_branches,
+    reference_loss,
     tiny_config,
     tiny_model,
     with_weights_of,
@@ -78,6 +79,35 @@ def test_recomputed_blocks_give_the_same_gradients(pairs, path):
     model, reference = copy.deepcopy(pairs[path])
     optimize_blocks(model.blocks, activation_checkpointing=True)
     assert_same_loss_and_gradients(model, reference, random_branches())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["forest", "mixers", "stock"])
+def test_compiled_blocks_give_the_same_gradients(pairs, path):
+    model, reference = copy.deepcopy(pairs[path])
+    torch.compiler.reset()
+    for block in model.blocks:
+        block.forward = torch.compile(block.forward, backend="aot_eager")
+    for seed in (0, 1):
+        assert_same_loss_and_gradients(model, reference, random_branches(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*FAMILIES, "bloom"])
+def test_bf16_gives_nearly_the_loss_of_fp32_with_weights_of_either_type(family):
+    reference = family_model(family, text_only=True) if family in FAMILIES else tiny_model(family)
+    model = with_weights_of(reference, dtype=torch.bfloat16)
+    branches = [
+        Branch(np.append(np.arange(3, 60), b.ids), np.append([False] * 57, b.trained)) for b in random_branches()
+    ]
+    for dtype in (torch.float32, torch.bfloat16):  # FSDP2, ZeRO and LoRA compute with 16-bit weights.
+        for parameter in model.parameters():
+            parameter.grad, parameter.data = None, parameter.data.to(dtype)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(Forest.of(branches))
+        loss.backward()
+        assert_near(loss, reference_loss(reference, branches), tolerance=1e-2)
+        assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 @pytest.mark.parametrize("path", ["forest", "mixers", "stock"])
