@@ -9,6 +9,7 @@
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -143,7 +144,9 @@ class _Sharded(ParallelModel):
         self._stays_gathered = sharding not in ("full_shard", "hybrid_shard")
         # Until the replicas add up their gradients, FSDP2 keeps them on the GPU, which is what offloading avoids.
         self._defers_all_reduce = not offload
-        self._units = [*blocks, module]  # The root unit gets all other weights, tied ones included.
+        # The root unit gets all other weights. Tied ones must be in one unit, so it also gets the blocks that have any.
+        uses = Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+        self._units = [*(block for block in blocks if all(uses[p] == 1 for p in block.parameters())), module]
         options: dict[str, Any] = {
             "mesh": _fsdp_mesh(mesh, sharding),
             # Inputs keep their types: per-target weights and RoPE's angles must not be rounded.

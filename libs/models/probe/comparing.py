@@ -63,8 +63,9 @@ def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kern
     differing, masks = [], forest.branch_mask()
 
     def correct(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        hidden, expected = _hidden_states(output, len(forest)), [calls.pop(0) for calls in recorded[name]]
-        if hidden is None or any(each is None for each in expected):
+        hidden = _hidden_states(output, len(forest))
+        expected = [each for calls in recorded[name] if (each := calls.pop(0)) is not None]
+        if hidden is None or len(expected) < len(sequences):
             differing.extend([name] * (name == body))
             return
         if not all(agree(hidden[mask], each, 2e-4) for mask, each in zip(masks, expected, strict=True)):

@@ -210,8 +210,8 @@ def _check_positions(twin: Any, seq_len: int) -> None:
 def _is_causal(twin: Any) -> bool:
     first = torch.randint(VOCABULARY, (1, TOKENS))
     second = torch.cat([first[:, : TOKENS // 2], (first[:, TOKENS // 2 :] + 1) % VOCABULARY], dim=1)
-    logits = [twin(ids, use_cache=False).logits[:, : TOKENS // 2] for ids in (first, second)]
-    return agree(*logits, 1e-3)
+    one, other = (twin(ids, use_cache=False).logits[:, : TOKENS // 2] for ids in (first, second))
+    return agree(one, other, 1e-3)
 
 
 def _stock_attention(twin: Any, trust_remote_code: bool) -> str:

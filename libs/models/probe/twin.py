@@ -39,7 +39,7 @@ _KEY_HEADS = r".*(key_value|kv)_heads|num_query_groups"
 _WIDTH = r"hidden_size|d_model|n_embd|emb_dim"
 _GROWS_WITH_WIDTH = (
     r"(attention_hidden|(in|out)put_embedding)_size|(embedding|word_embed_proj|ple_embed)_dim|lru_width"
-    r"|mamba_(n_heads|num_heads|d_ssm)"
+    r"|mamba_(n_heads|num_heads|d_ssm|headdim)"
 )
 _MIXER_HEADS = {r"linear_num_(value_)?heads": 2, r"linear_num_key_heads": 2, r"(mamba_)?n_?groups": 1}
 

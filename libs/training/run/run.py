@@ -129,6 +129,9 @@ class Run(Generic[S]):
 
         The arguments are those of `print_plan`. If memory runs out later, the message suggests flags for this model.
         """
+        if getattr(model, "path", None) == "stock" and getattr(self.settings, "share_prefixes", False):
+            # Such a model computes each sequence whole, so a row that shares prefixes would need more memory.
+            self.settings = self.settings.model_copy(update={"share_prefixes": False})
         self._planner = planner_for(model, self.mesh, stages)
         if self.settings.wants_auto_micro_batch:
             self.settings = choose_micro_batch(self._planner, self.settings, self.mesh)

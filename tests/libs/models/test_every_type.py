@@ -21,6 +21,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM
 from libs.models.probe.twin import CHUNK, VOCABULARY, WINDOW, small_config
+from libs.models.stored.multimodal import text_config_of
 from tests.launch import ROOT
 from tests.tiny_models import assert_near, random_branches, reference_loss, with_weights_of
 
@@ -31,7 +32,7 @@ SEQ_LEN = 64
 BRANCHES = [Branch(branch.ids % (VOCABULARY - 4) + 4, branch.trained) for branch in random_branches()]
 
 # Values that a real checkpoint's config has, where transformers' defaults alone do not make a model that runs.
-COMPLETIONS = {}
+COMPLETIONS = {"reformer": {"is_decoder": True}}
 UNCHECKED = {}
 
 
@@ -48,9 +49,7 @@ def at_most_3_gib_more():
 
 def default_config(model_type):
     config = AutoConfig.for_model(model_type, **copy.deepcopy(COMPLETIONS.get(model_type, {})))
-    text = config.get_text_config()
-    # A multimodal checkpoint trains its language model.
-    return first_layers(text if text.model_type in CAUSAL_TYPES else config)
+    return first_layers(text_config_of(config))
 
 
 def first_layers(config):

@@ -18,9 +18,12 @@ from tests.launch import on_ranks
 from tests.tiny_families import family_model
 from tests.tiny_models import assert_near, random_branches, reference_loss, tiny_model
 
+ZAMBA2 = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
+ZAMBA2 |= {"n_mamba_heads": 2, "mamba_d_state": 8, "chunk_size": 16, "adapter_rank": 2}
 MODELS = {
     "stock": lambda: tiny_model("bloom"),
     "mixers": lambda: family_model("qwen3_5", text_only=True),
+    "blocks with tied weights": lambda: tiny_model("zamba2", **ZAMBA2),
     "shared keys": lambda: family_model("gemma4", text_only=True),
 }
 # Much longer than the others, so that one rank's mixers run on two batches of sequences.
