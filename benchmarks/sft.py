@@ -195,7 +195,7 @@ def _train_peer(work: Work, report: Report, make: Any, make_arguments: Any, make
         arguments = make_arguments(
             folder,
             per_device_train_batch_size=work.peer_examples,
-            gradient_accumulation_steps=_EXAMPLES // work.peer_examples,
+            gradient_accumulation_steps=len(work.steps[0]) // work.peer_examples,
             train_sampling_strategy="sequential",
             learning_rate=_LEARNING_RATE,
             lr_scheduler_type="constant",
@@ -229,7 +229,7 @@ def _compare(bench: Bench, name: str, work: Work, peers: dict[str, Callable[...,
     targets = [sum(len(row["forest"].target_ids) for row in batch.micro_batches) for batch in timed]
     flops = [body * (batch.computed_tokens or 0) + head * count for batch, count in zip(timed, targets, strict=True)]
     bench.compare(
-        f"{name}, {_EXAMPLES} examples a step",
+        f"{name}, {len(work.steps[0])} examples a step",
         {side: partial(function, work) for side, function in ({"ladle": ladle} | peers).items()},
         steps=len(timed),
         warmup=warmup,
@@ -253,7 +253,10 @@ def _on_hybrid(work: Work, sizes: dict[str, Any], bench: Bench) -> Work:
     from transformers import Qwen3_5TextConfig
 
     config = Qwen3_5TextConfig(**sizes | (_TOY_SIZES | _TOY_HYBRID if bench.toy else {}))
-    return replace(work, config=config, weights=None)
+    work = replace(work, config=config, weights=None)
+    if bench.device.type == "cpu":  # transformers' recurrence is slow there, so a step has fewer examples.
+        work = replace(work, steps=[step[:8] for step in work.steps], peer_examples=2)
+    return work
 
 
 def _smollm2_work(path: Path | None, task: Any, bench: Bench) -> Work:

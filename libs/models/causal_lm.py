@@ -197,7 +197,9 @@ class CausalLM(nn.Module):
             )
         path = "forest attention"
         if self.mixers:
-            path += f", with {len(self.mixers)} {type(self.mixers[0]).__name__} mixers on whole sequences"
+            fast = self._findings.delta_nets and self.kernels.device.type == "cpu"
+            path += f", with {len(self.mixers)} {type(self.mixers[0]).__name__} mixers on "
+            path += "Ladle's gated delta rule" if fast else "whole sequences"
         counts = Counter(stand_in.__name__ for stand_in in self._stand_ins.values())
         swapped = ", ".join(f"{count} {name}" for name, count in counts.items())
         return f"{name}; {path}; swapped in: {swapped or 'nothing'}{self.mixture.describe()}"

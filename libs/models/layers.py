@@ -4,6 +4,7 @@ A stand-in takes over the children of the module that it replaces, so parameter 
 that it fits that module. The probe does, by running both on the same input and comparing the results.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,10 @@ from libs.data.forest import Forest
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
 from libs.kernels.attention.sdpa import grouped_sdpa
+from libs.kernels.delta_rule import Chunks
+from libs.models.paths.delta_net import delta_net
 from libs.models.paths.mixers import Sequences
+from libs.models.paths.schedule import root_to_leaf
 
 ATTENTION_NAME = "ladle"
 
@@ -81,6 +85,7 @@ class Row:
         self._attention = ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, kernels=kernels)
         self._segments, self._cache = forest.segments, cache
         self._sequences: dict[bool, Sequences] = {}
+        self._kernels, self._chunks = kernels, functools.cache(lambda: Chunks(root_to_leaf(forest.segments)))
         if cache is not None:
             self.position_ids = self.position_ids + cache.length
             cache.length += len(forest)
@@ -95,6 +100,8 @@ class Row:
         """x: [tokens, d_model] -> the same. `run` is the mixer's own forward, on [sequences, length, d_model]."""
         if self._cache is not None:
             return run(self._cache.extend(mixer, x)[0][None])[0, -len(x) :]
+        if mixer.is_delta_net and x.is_cpu:
+            return delta_net(mixer, x, self._chunks(), self._kernels)
         if mixer.continues not in self._sequences:
             self._sequences[mixer.continues] = Sequences(self._segments, x.device, mixer.continues)
         return self._sequences[mixer.continues].mix(mixer, run, x)

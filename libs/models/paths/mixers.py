@@ -29,9 +29,12 @@ from libs.models.paths.schedule import schedule
 _CPU_CALL_COST, _GPU_CALL_COST = 64, 4096
 
 
-def route_through_row(mixer: Any, continues: bool) -> None:
-    """Make `mixer` hand its work to the `row` that it is called with. `continues`: whether it works with `_States`."""
-    mixer.continues = continues
+def route_through_row(mixer: Any, continues: bool, is_delta_net: bool = False) -> None:
+    """Make `mixer` hand its work to the `row` that it is called with.
+
+    `continues` says whether it works with `_States`, and `is_delta_net` whether `delta_net` can run in its place.
+    """
+    mixer.continues, mixer.is_delta_net = continues, is_delta_net
     mixer.forward = partial(_forward, mixer)
     # ZeRO-3 then gathers all its weights at once. Ranks run its parts different numbers of times.
     mixer._z3_leaf = True

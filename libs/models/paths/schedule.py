@@ -21,7 +21,7 @@ def schedule(segments: np.ndarray, call_cost: int, continuing: bool) -> list[Cal
 
     With `continuing`, a long shared prefix gets a call of its own. Otherwise every sequence is run from its start.
     """
-    sequences = list(_root_to_leaf(segments))
+    sequences = list(root_to_leaf(segments))
     shared = np.array([common_prefix(first, second) for first, second in pairwise(sequences)], dtype=np.int64)
     calls: list[Call] = []
     rests: dict[int | None, list[np.ndarray]] = {}
@@ -46,7 +46,7 @@ def schedule(segments: np.ndarray, call_cost: int, continuing: bool) -> list[Cal
     return calls
 
 
-def _root_to_leaf(segments: np.ndarray) -> Iterator[np.ndarray]:
+def root_to_leaf(segments: np.ndarray) -> Iterator[np.ndarray]:
     """The row's indices along each sequence that is not the start of a longer one."""
     ancestors: list[tuple[np.ndarray, int]] = []
     for start, stop, subtree_end in segments.tolist():

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 
 from libs.data.forest import Branch, Forest
 from libs.kernels import Kernels
+from libs.kernels.delta_rule import Chunks
 from libs.models.layers import Row, run_body
+from libs.models.paths.delta_net import delta_net
 from libs.models.paths.mixers import Sequences
+from libs.models.paths.schedule import root_to_leaf
 from libs.models.probe.skeleton import body_name
 from libs.models.probe.twin import VOCABULARY
 
@@ -81,25 +84,37 @@ def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kern
 
 def mixers_continue(patched: Any, kernels: Kernels) -> bool:
     """Whether each mixer gives the same output and gradient when sequences continue from their prefix's state."""
-    forest, body = forest_of(_forking_sequences()), patched.get_submodule(body_name(patched))
-    whole, continuing = (Sequences(forest.segments, kernels.device, each, call_cost=0) for each in (False, True))
+    forest = forest_of(_forking_sequences())
+    return _mixers_agree(patched, kernels, forest, Sequences(forest.segments, kernels.device, True, call_cost=0).mix)
+
+
+def mixers_are_delta_nets(patched: Any, kernels: Kernels) -> bool:
+    """Whether `delta_net` gives each mixer's output and gradient."""
+    forest = forest_of(_forking_sequences())
+    chunks = Chunks(root_to_leaf(forest.segments), size=TOKENS // 3)
+    return _mixers_agree(patched, kernels, forest, lambda mixer, _, x: delta_net(mixer, x, chunks, kernels))
+
+
+def _mixers_agree(patched: Any, kernels: Kernels, forest: Forest, shortcut: Callable[..., Tensor]) -> bool:
+    """Compares `shortcut`, which has the arguments of `Row.mix`, with each mixer's own code on whole sequences."""
+    body, whole = patched.get_submodule(body_name(patched)), Sequences(forest.segments, kernels.device, call_cost=0)
     verdicts: dict[type, bool] = {}
 
-    def results(sequences: Sequences, mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> list[Tensor]:
+    def results(mix: Callable[..., Tensor], mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> list[Tensor]:
         with torch.enable_grad():
-            output = sequences.mix(mixer, run, x := x.detach().requires_grad_())
+            output = mix(mixer, run, x := x.detach().requires_grad_())
             return [output.detach(), *torch.autograd.grad(output.square().sum(), x)]
 
     class Comparing(Row):
         def mix(self, mixer: Any, run: Callable[..., Tensor], x: Tensor) -> Tensor:
             if type(mixer) not in verdicts:
-                pair = results(continuing, mixer, run, x), results(whole, mixer, run, x)
+                pair = results(shortcut, mixer, run, x), results(whole.mix, mixer, run, x)
                 verdicts[type(mixer)] = all(map(agree, *pair))
             return x
 
     try:
         run_body(body, forest.input_ids, Comparing(body, forest, kernels), torch.float32)
-    except Exception:  # This mixer uses its cache in another way.
+    except Exception:  # The shortcut is for another kind of mixer.
         return False
     return all(verdicts.values())
 

@@ -26,7 +26,7 @@ from libs.kernels import Kernels
 from libs.models.layers import ATTENTION_NAME, prepare_attention
 from libs.models.paths.mixers import route_through_row
 from libs.models.pretrained import first_line
-from libs.models.probe.comparing import TOKENS, agree, mixers_continue, modules_that_differ
+from libs.models.probe.comparing import TOKENS, agree, mixers_are_delta_nets, mixers_continue, modules_that_differ
 from libs.models.probe.head import logit_transform
 from libs.models.probe.matching import masked_attention, match_modules
 from libs.models.probe.skeleton import body_name, build_skeleton, layers_name
@@ -52,6 +52,8 @@ class Findings:
     """The names of the modules that mix tokens by other means than attention."""
     mixers_continue: bool = False
     """Whether the mixers can continue several sequences from the state that their shared prefix left."""
+    delta_nets: bool = False
+    """Whether the mixers compute the gated delta rule, for which Ladle has faster code on a CPU."""
     limits: dict[str, str] = field(default_factory=dict)
     """The attention modules that see only a "window" or a "chunk", by name."""
     attention: str = ATTENTION_NAME
@@ -69,7 +71,7 @@ class Findings:
         for name, module in model.named_modules():
             prepare_attention(module, self.limits.get(name), model.config.get_text_config())
         for name in self.mixers:
-            route_through_row(model.get_submodule(name), self.mixers_continue)
+            route_through_row(model.get_submodule(name), self.mixers_continue, self.delta_nets)
         for name, stand_in in self.stand_ins.items():
             model.set_submodule(name, stand_in(model.get_submodule(name), kernels))
 
@@ -176,7 +178,9 @@ def _packing(twin: Any, seq_len: int) -> Findings:
     findings = replace(findings, stand_ins=stand_ins, mixers=mixers)
     try:
         if mixers and not differing(findings, blocks):
-            return replace(findings, mixers_continue=mixers_continue(with_applied(findings), kernels))
+            patched = with_applied(findings)
+            continues, delta_nets = mixers_continue(patched, kernels), mixers_are_delta_nets(patched, kernels)
+            return replace(findings, mixers_continue=continues, delta_nets=delta_nets)
     except Exception:  # What differed was not a mixer, but attention of an unknown kind.
         pass
     raise NotImplementedError("its attention or its positions work in a way that a packed row does not reproduce")

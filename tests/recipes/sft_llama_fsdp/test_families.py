@@ -82,6 +82,7 @@ def test_a_family_trains_as_in_the_plain_loop_and_exports_as_its_base(tmp_path, 
     if ranks == 1:
         trained = ModelSource.open(str(run)).load(Kernels("torch"), torch.float32, FLAGS["seq_len"])
         assert trained.path == ("mixers" if family in HYBRIDS else "forest")
+        assert all(mixer.is_delta_net == family.startswith("qwen3") for mixer in trained.mixers)
     if kind == "lora":
         call("export", checkpoint=run, output_dir=tmp_path / "merged", merge=True)
         run, ids = tmp_path / "merged", torch.arange(3, 43)[None]
