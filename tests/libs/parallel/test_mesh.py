@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -73,3 +75,16 @@ def test_fsdp_over_unequal_tensor_parallel_rows_gathers_the_right_weight_or_is_r
 
     # Rows of 5 and 4 are cut again, into 2, 2, 1, 0 and 1, 1, 1, 1.
     assert torch.equal(on_ranks(8, run)[7], seeded_normal(0, "weight", torch.Size([9, 8]), (slice(0, 9), slice(0, 8))))
+
+
+def test_ranks_meet_after_a_restart_that_their_nodes_count_differently():
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)  # torchrun's, which outlives the ranks.
+
+    def meet(restarts):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = restarts[int(os.environ["RANK"])]
+        return Mesh.from_env("cpu").dp.sum(torch.ones(())).item()
+
+    env = {"TORCHELASTIC_USE_AGENT_STORE": True, "MASTER_PORT": store.port}
+    assert on_ranks(2, meet, "00", env=env) == [2, 2]
+    store.add("tickets", 1)  # A rank of a later attempt died while it was waiting for the others.
+    assert on_ranks(2, meet, "01", env=env) == [2, 2]
