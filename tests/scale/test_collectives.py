@@ -5,7 +5,7 @@ To add a recipe, give its flags in `RECIPES`. To add a layout, add a `Case` with
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -29,6 +29,9 @@ RECIPES = {
     f"--num_kv_heads {KV_HEADS} --optimizer adamw",
     "picotron_tp": f"--vocab_size {VOCAB} " + " ".join(f"--{name} {size}" for name, size in SIZES.items()),
     "sft_llama_fsdp": CHATS + " --base_model {llama} --data_path {examples} --preview_tokens 0",
+    "dpo": CHATS + " --base_model {llama} --data_path {pairs} --plain_text true",
+    "grpo": "--val_set_size 4 --base_model {llama} --data_path {pairs} --plain_text true --max_new_tokens 2 "
+    "--num_generations 2 --reward {reward}:first_id --beta 0.1",
     "esft_deepseek_moe": CHATS + " --base_model_path {moe} --train_dataset {examples} --selection all",
 }
 
@@ -80,6 +83,11 @@ def sft(world, sharding, flags="", lora=0, ranks=None, **options):
     return Case("sft_llama_fsdp", flags, world, ranks or corners(world), formula, 2 + (sharding == "none"))
 
 
+def after_sft(recipe, sharding):
+    """A step needs what a step of fine-tuning does. Every rank is simulated, since each adds its own samples."""
+    return replace(sft(8, sharding, ranks=list(range(8))), recipe=recipe)
+
+
 def picotron(world, tp=1, pp=1, cp=1, engine="1f1b", sharded=False):
     chunks = 2 if engine == "interleaved" else 1
     layers = max(2, pp * chunks)
@@ -119,6 +127,9 @@ WIDER = [
     picotron(64, pp=4),
     picotron(64, pp=4, engine="afab"),
     picotron(512, tp=2, pp=4, engine="interleaved", sharded=True),
+    after_sft("dpo", "none"),
+    after_sft("dpo", "full_shard"),
+    after_sft("grpo", "none"),
     esft(8, ep=1),
     esft(8, ep=8),
     esft(512, ep=8),
@@ -131,7 +142,12 @@ def inputs(tmp_path_factory):
     rows = np.random.default_rng(0).integers(3, VOCAB, size=((STEPS + 1) * MICRO_BATCHES * 512 + 4, TOKENS))
     (folder / "examples.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
     llama, moe = save_tiny_model(folder / "llama", **SIZES), save_tiny_moe(folder / "moe", hidden_size=WIDTH)
-    return {"examples": folder / "examples.jsonl", "llama": llama, "moe": moe}
+    # Each pair is too long to share a micro-batch with another.
+    pairs = ({"prompt": f"{index:05}", "chosen": "zzzzzz", "rejected": "qqqqqq"} for index in range(len(rows)))
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    (folder / "reward.py").write_text("def first_id(completion_ids): return [ids[0] for ids in completion_ids]")
+    files = {name: folder / f"{name}.jsonl" for name in ("examples", "pairs")}
+    return files | {"reward": folder / "reward.py", "llama": llama, "moe": moe}
 
 
 def add_up(items):
