@@ -75,7 +75,9 @@ class ModelSource:
         self.tokenizer = self.base.tokenizer()
         known = len(self.tokenizer)
         if self.adapter:
-            self.tokenizer = self.adapter.tokenizer(settings.trust_remote_code) or self.tokenizer
+            self.tokenizer = self.adapter.tokenizer(settings.trust_remote_code, self.base) or self.tokenizer
+            if self.adapter.embedding_rows > self.base.config.vocab_size:  # It was trained with --smart_embedding.
+                known = min(known, self.base.config.vocab_size)
             if self.adapter.base_name not in (self.base.name, str(self.base.folder.resolve())):
                 logger.warning("The adapter was trained on %s, not on %s.", self.adapter.base_name, self.base.name)
         options = settings.chat_options(None)

@@ -231,9 +231,17 @@ class Adapter:
         """Every id that ends generation, if the adapter has a generation_config.json. The base model has its own."""
         return stop_token_ids(self.folder)
 
-    def tokenizer(self, trust_remote_code: bool = False) -> Any:
+    @property
+    def embedding_rows(self) -> int:
+        """The size of the vocabulary, if the adapter holds a whole embedding or head. Otherwise 0."""
+        whole = (tensor for name, tensor in self._tensors.items() if ".lora_" not in name and tensor.ndim == 2)
+        return max(map(len, whole), default=0)
+
+    def tokenizer(self, trust_remote_code: bool = False, base: Pretrained | None = None) -> Any:
         """The tokenizer that the adapter was trained with, or None if the folder has none."""
-        return load_tokenizer(self.folder, str(self.folder), trust_remote_code) if has_tokenizer(self.folder) else None
+        if not has_tokenizer(self.folder):
+            return None
+        return load_tokenizer(self.folder, str(self.folder), trust_remote_code, base and base.whole_config)
 
     def weights(self, model: CausalLM, base: Pretrained | None = None) -> dict[str, Tensor]:
         """The adapter's tensors under their names in `model`. Call `add_lora(model, adapter.lora)` first.

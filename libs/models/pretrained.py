@@ -218,21 +218,22 @@ def as_ids(value: int | Sequence[int] | None) -> list[int]:
     return [] if value is None else [value] if isinstance(value, int) else list(value)
 
 
-def load_tokenizer(folder: Path, name: str, trust_remote_code: bool) -> Any:
+def load_tokenizer(folder: Path, name: str, trust_remote_code: bool, config: Any = None) -> Any:
+    """transformers chooses some tokenizers' classes by the model's config. Give `config` if `folder` has none."""
     if not has_tokenizer(folder):
         raise UserError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
-    return _load("AutoTokenizer", "tokenizer", folder, name, trust_remote_code)
+    return _load("AutoTokenizer", "tokenizer", folder, name, trust_remote_code, config=config)
 
 
 def first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def _load(auto_class: str, what: str, folder: Path, name: str, trust_remote_code: bool) -> Any:
+def _load(auto_class: str, what: str, folder: Path, name: str, trust_remote_code: bool, **options: Any) -> Any:
     import transformers
 
     try:
-        return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return getattr(transformers, auto_class).from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # transformers' parsers raise many types, and each means that a file is unusable.
         if not trust_remote_code and "trust_remote_code" in str(error):
             raise UserError(

@@ -26,9 +26,9 @@ from libs.models.export.logits import Runnable, check_logits, reader_of, transfo
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.pretrained import Pretrained
 from libs.models.probe import build_skeleton
-from libs.models.stored.multimodal import build_whole
+from libs.models.stored.multimodal import auto_class_of
 from libs.models.weight_files import NamedTensors, write_weights
-from libs.parallel import Mesh, meta_parameters
+from libs.parallel import Mesh
 
 logger = logging.getLogger(__name__)
 
@@ -102,9 +102,7 @@ def reference_of(export: Pretrained) -> Runnable:
 
 def skeleton_of(folder: Pretrained) -> Any:
     """The model that users load from `folder`, with all of its towers. Its parameters are on the meta device."""
-    if folder.is_multimodal:
-        return build_whole(folder.whole_config, folder.trust_remote_code, meta_parameters)
-    return build_skeleton(folder.config, folder.trust_remote_code)
+    return build_skeleton(folder.whole_config, folder.trust_remote_code, auto_class=auto_class_of(folder.whole_config))
 
 
 @contextmanager

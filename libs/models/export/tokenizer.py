@@ -22,7 +22,9 @@ _FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model*", "*.tiktoken", "tekken.json"),
 )
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-_SAMPLE = "The 12345 quick foxes weren't there.\n\n    def été(x):  return x ** 2  # 你好, мир 🙂"
+_SAMPLE = (
+    "The 12345 quick foxes weren't there.\n\n    def été(x):  return x ** 2  # 你好, мир, नमस्ते 🙂\n<a>\n\n</a>\n\n"
+)
 
 
 def write_tokenizer(base: Pretrained, tokenizer: Any, folder: Path) -> None:

@@ -34,14 +34,14 @@ class _WithoutWeights(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager") -> Any:
+def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager", auto_class: Any = None) -> Any:
     """transformers' model for `config`, with fp32 parameters on the meta device and real buffers."""
     from transformers import AttentionInterface, AutoModelForCausalLM
 
     AttentionInterface.register(ATTENTION_NAME, transformers_attention)
     for mode in (_WithoutWeights(), nullcontext()):
         with meta_parameters(), mode:
-            model = AutoModelForCausalLM.from_config(
+            model = (auto_class or AutoModelForCausalLM).from_config(
                 copy.deepcopy(config),
                 dtype=torch.float32,
                 attn_implementation="eager" if attention == ATTENTION_NAME else attention,

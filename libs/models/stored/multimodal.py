@@ -8,8 +8,6 @@ towers stay on disk. So a parameter has two names: `model.layers.0.mlp.up_proj.w
 import copy
 import inspect
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -39,12 +37,10 @@ def auto_class_of(config: Any) -> Any:
     return AutoModelForCausalLM if text_config_of(config) is config else _auto_class(config)
 
 
-def build_whole(
-    config: Any, trust_remote_code: bool, inside: Callable[[], AbstractContextManager[Any]] | None = None
-) -> Any:
-    """transformers' model with all of its towers. It is built on the meta device, or else `inside` that context."""
+def build_whole(config: Any, trust_remote_code: bool) -> Any:
+    """transformers' model with all of its towers, entirely on the meta device."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
-    with inside() if inside else torch.device("meta"), torch.random.fork_rng(devices=[]):
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return auto_class_of(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **options)
 
 
