@@ -109,13 +109,15 @@ def transformers_generate(peer: Any, batch_size: int, work: Work) -> int:
     return total
 
 
-def continuous_batching(peer: Any, batch_tokens: int, work: Work) -> int:
+def continuous_batching(peer: Any, requests: int, work: Work) -> int:
     from transformers import ContinuousBatchingConfig
 
     config = _config(work)
     config.num_return_sequences = work.num_samples
     pages = work.num_samples * sum((len(ids) + config.max_new_tokens) // _PAGE + 2 for ids in work.prompts)
-    batching = ContinuousBatchingConfig(page_size=_PAGE, num_blocks=2 * pages, max_batch_tokens=batch_tokens)
+    batching = ContinuousBatchingConfig(
+        page_size=_PAGE, num_blocks=2 * pages, max_requests_per_batch=requests, max_batch_tokens=32 * requests
+    )
     results = peer.generate_batch(work.prompts, config, batching)
     assert len(results) == len(work.prompts) * work.num_samples and not any(r.error for r in results.values())
     return sum(len(result.generated_tokens) for result in results.values())
@@ -136,16 +138,18 @@ def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work])
     allocate(model, mesh.device)
     weights = peer.state_dict()
     fill(model, lambda name, slices: weights[name][slices])
+    # On a CPU, continuous batching lets every query attend to the keys of all requests, so small batches are faster.
+    batch_size, requests = (32, 16) if mesh.device.type == "cpu" else (64, 64)
     sides: dict[str, Callable[[Work], int]] = {
         "ladle": partial(ladle, model, mesh),
-        "generate": partial(transformers_generate, peer, 64),
-        "continuous_batching": partial(continuous_batching, peer, 512),
+        "generate": partial(transformers_generate, peer, batch_size),
+        "continuous_batching": partial(continuous_batching, peer, requests),
     }
     for work in works:
         seconds: dict[str, list[float]] = {side: [] for side in sides}
         tokens = {}
         # A GPU compiles kernels for each shape. A CPU needs only to have run the code.
-        brief = replace(work, prompts=work.prompts[:2], sampling=replace(work.sampling, max_new_tokens=2))
+        brief = Work("", [work.prompts[0][-8:]], replace(work.sampling, max_new_tokens=2), "")
         for turn in [work if mesh.device.type == "cuda" else brief] + [work] * work.rounds:
             for side, function in sides.items():
                 torch.manual_seed(0)

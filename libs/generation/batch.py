@@ -155,7 +155,7 @@ class Batch:
     def _plan(self, cache_bytes: int | None) -> Cache:
         """The cache with the most rows that fits the budget. Without one, it holds at least one sequence."""
         prompts, on_gpu = self._prompts, self._device.type == "cuda"
-        capacity = max(prompt.own + prompt.limit for prompt in prompts.sorted)
+        capacity = -(-max(prompt.own + prompt.limit for prompt in prompts.sorted) // BLOCK) * BLOCK
         if len(self._waiting) == 1 and cache_bytes is None:
             return Cache(1, capacity, 0)
         sizes = self._runner.one_token()

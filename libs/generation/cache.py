@@ -145,12 +145,13 @@ class Prefill(Pass):
 
         out = None
         for path, rows in self._paths:
-            carrier = self._cache.carriers[mixer] = DynamicCache(config=self._model.config)
+            carrier = DynamicCache(config=self._model.config)
             mixed = run(x[path][None], cache=carrier)[0]
             out = mixed.new_empty(len(x), mixed.shape[1]) if out is None else out
             out[path] = mixed
             states = [holder[key] for holder, key in _states_in(carrier, mixer)]
             if mixer not in self._cache.states:
+                self._cache.carriers[mixer] = carrier
                 self._cache.states[mixer] = [state.new_zeros(self._cache.rows, *state.shape[1:]) for state in states]
             for buffer, state in zip(self._cache.states[mixer], states, strict=True):
                 buffer[rows.start : rows.stop] = state

@@ -1,8 +1,9 @@
 """Replaying a decode step as a CUDA graph, so that its hundreds of small kernels cost one launch."""
 
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
@@ -41,13 +42,26 @@ class Graphs:
         with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
             graph.capture_begin(pool=other.pool() if other else None, capture_error_mode="thread_local")
             try:
-                step(rows)
+                with _refusing_to_wait():
+                    step(rows)
             except BaseException:
                 with suppress(RuntimeError):
                     graph.capture_end()
                 raise
             graph.capture_end()
         return graph
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Make torch raise an error where it would wait for the GPU. CUDA's own error would leave the capture broken."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @cache

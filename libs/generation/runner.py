@@ -1,7 +1,7 @@
 """Running the model's forward pass for the generator."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -44,13 +44,15 @@ class Runner:
         """The modes that `logits` needs. Leave the block before a yield, or the caller would run in them too."""
         dtype = self.model.dtype
         autocast = torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-        with torch.inference_mode(), autocast, fastest_matmuls(self.device):
+        with torch.inference_mode(), autocast:
             yield
 
     def logits(self, row: Pass) -> Tensor:
         """[targets, vocabulary] in fp32."""
         self._anyone_works(True)
-        return self._forward(row)
+        # oneDNN's cost for each call would slow down a decode step's attention, which makes thousands of small ones.
+        with fastest_matmuls(self.device) if isinstance(row, Prefill) else nullcontext():
+            return self._forward(row)
 
     def one_token(self) -> Cache:
         """The cache that a single token leaves, which shows what each token and each sequence will need."""

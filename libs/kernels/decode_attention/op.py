@@ -24,8 +24,6 @@ from libs.kernels.op import Op, Random, accumulation_dtype
 _HIDDEN = -1e30
 # On a CPU, one more level takes about as long as this many (row, key) pairs.
 _CALL_COST = 4000
-# torch's flash attention is one call on a CPU, but is slower than matmuls beyond this many scores.
-_FLASH_SCORES = 8192
 
 
 class _Level(NamedTuple):
@@ -115,7 +113,7 @@ class Layout:
         def bias(visible: Tensor) -> Tensor | None:
             return None if not self.static and visible.all() else torch.where(visible, 0.0, _HIDDEN)
 
-        # oneDNN compiles a kernel for each shape, so the length grows in steps.
+        # A CPU is fastest on whole vectors of 16 scores.
         length = capacity if self.static else min(capacity, -(-int(self.lengths.max()) // 16) * 16)
         parts: list[tuple[Any, ...]] = []
         if len(self.stop):
@@ -220,25 +218,16 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor]:
     """q: [a, b, queries, d]; k, v: [a, b, keys, d] -> the output, and the scores' log-sum-exp: [a, b, queries]"""
-    shape = q.shape[:3]
-    if q.is_cpu and softcap is None and q.shape[3] == v.shape[3] and shape.numel() * k.shape[2] <= _FLASH_SCORES:
+    if q.is_cpu and softcap is None and q.shape[3] == v.shape[3]:
         return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
-    q, k = q.flatten(0, 1), k.flatten(0, 1)
-    if (wide := accumulation_dtype(q.dtype)) == q.dtype:
-        scores = torch.bmm(q, k.mT)
-    else:
-        # In 16 bits a large score loses its fraction. A second matmul, which subtracts before it rounds, gives what
-        # was lost. That is faster than converting the keys to fp32.
-        k = k.contiguous()
-        rounded = torch.bmm(q, k.mT)
-        scores = rounded.to(wide).add_(torch.baddbmm(rounded, q, k.mT, beta=-1).to(wide))
-    scores = scores.view(*shape, -1).mul_(scale)
+    wide = accumulation_dtype(q.dtype)
+    with torch.autocast(q.device.type, enabled=False):  # In 16 bits, a large score would lose its fraction.
+        scores = (q.to(wide) * scale) @ k.to(wide).mT
     if softcap is not None:
-        scores = scores.div_(softcap).tanh_().mul_(softcap)
+        scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:
-        scores = scores.add_(bias)
-    probabilities = scores.softmax(3)
-    return probabilities.to(v.dtype) @ v, scores.amax(3) - probabilities.amax(3).log()
+        scores = scores + bias
+    return scores.softmax(3).to(v.dtype) @ v, scores.logsumexp(3)
 
 
 def triton(*args: Any) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from libs.data import Branch, Forest
 from libs.errors import UserError
 from libs.generation import Sampling, batch, cache, complete, generate
-from libs.kernels.decode_attention import op as decode_attention
 from libs.models import Lora
 from tests.generating import branching_prompts, completed, greedy
 from tests.tiny_models import load_patched, load_reference, random_branches, save_tiny_model
@@ -39,7 +38,7 @@ def test_greedy_tokens_are_transformers_in_any_batch_and_any_budget(llama, model
     expected = [greedy(reference, prompt, 12, STOPS) for prompt in PROMPTS]
     assert len({len(ids) for ids in expected}) > 3, "sequences must end at different times"
     sampling = Sampling(12, stop_ids=STOPS)
-    for tokens in (80, 140, 200, 10_000):
+    for tokens in (96, 150, 220, 10_000):
         assert completed(model, PROMPTS, mesh, sampling, cache_bytes=tokens * TOKEN_BYTES) == expected
         assert bytes_of(caches[-1]) <= tokens * TOKEN_BYTES
     assert caches[0].rows == 1 < caches[2].rows < caches[3].rows == len(PROMPTS)
@@ -62,7 +61,6 @@ def test_log_prob_is_transformers_for_any_tree_of_prompts_while_sequences_come_a
     llama, model, mesh, monkeypatch, seed
 ):
     monkeypatch.setattr(batch, "_CPU_ROWS", (64, 9, 5)[seed % 3])
-    monkeypatch.setattr(decode_attention, "_FLASH_SCORES", (10**9, 0)[seed // 3])
     reference, prompts = load_reference(llama), [b.ids.tolist() for b in random_branches(seed, count=8, length=50)]
     sampling = Sampling(8, 0.8, top_k=200, stop_ids=range(0, 400, 5))
     for done in complete(model, prompts, mesh, sampling, num_samples=1 + seed % 2 * 3):
@@ -75,7 +73,7 @@ def test_a_shared_prefix_is_computed_once_and_stored_once_for_a_long_queue(model
     computed = []
     monkeypatch.setattr(batch, "Prefill", lambda *args: computed.append(cache.Prefill(*args)) or computed[-1])
     prompts = [[*range(10, 170), index, index] for index in range(20)]
-    completed(model, prompts, mesh, Sampling(2), num_samples=2, cache_bytes=(160 + 4 * 4) * TOKEN_BYTES)
+    completed(model, prompts, mesh, Sampling(2), num_samples=2, cache_bytes=(160 + 4 * 16) * TOKEN_BYTES)
     assert (caches[0].blocks, caches[0].rows) == (10, 4)
     assert sum(len(prefill.input_ids) for prefill in computed) == 160 + 20 * 2
 

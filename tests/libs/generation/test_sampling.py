@@ -1,7 +1,10 @@
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from libs.generation import sample_token
+from libs.errors import UserError
+from libs.generation import Sampling, sample_token
+from libs.generation.sampling import Sampler
 
 
 @pytest.mark.parametrize(
@@ -20,3 +23,34 @@ def test_tokens_are_drawn_with_the_probabilities_of_the_tempered_softmax():
 
 def test_a_tiny_temperature_takes_the_likeliest_token():
     assert sample_token(torch.tensor([30.0, 31.0, -5.0]), 1e-38) == 1
+
+
+def draws(logits, count, static=False, **options):
+    """`count` tokens, half of them by changing the seed and half by changing the token's number."""
+    numbers = torch.arange(count)
+    sampler = Sampler(Sampling(1, **options), torch.device("cpu"), static)
+    return sampler(logits.repeat(count, 1), numbers // 2 * (numbers % 2), numbers * (1 - numbers % 2))[0]
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (3, 1), (0, 0.5), (0, 0.9), (4, 0.7), (9999, 1)])
+def test_a_batch_is_drawn_from_the_distribution_that_transformers_warpers_give(static, top_k, top_p):
+    logits = torch.randn(1, 600, generator=torch.Generator().manual_seed(0))
+    logits[0, [3, 200, 256, 511, 599]] = torch.tensor([7.0, 8.5, 8.0, 9.0, 7.5])  # In all three blocks.
+    warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 600)(None, logits / 1.5))
+    expected = warped.softmax(1)[0]
+    seen = draws(logits, 2000, static, temperature=1.5, top_k=top_k, top_p=top_p).bincount(minlength=600) / 2000
+    assert not seen[expected == 0].any()
+    assert ((seen - expected).abs() <= 4.5 * (expected / 2000).sqrt() + 1e-3).all()
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-45, 100])
+def test_banned_ids_and_ids_past_the_vocabulary_are_never_chosen(temperature):
+    chosen = draws(torch.arange(9.0)[None], 99, temperature=temperature, vocab_size=4, banned_ids=[0, 3])
+    assert set(chosen.tolist()) == ({1, 2} if temperature > 1 else {2})
+
+
+@pytest.mark.parametrize("bad", [{"max_new_tokens": 0}, {"temperature": float("nan")}, {"top_p": 0}, {"top_k": -1}])
+def test_impossible_settings_are_refused(bad):
+    with pytest.raises(UserError, match=next(iter(bad))):
+        Sampling(**{"max_new_tokens": 1} | bad)

@@ -21,8 +21,7 @@ def test_the_merged_parts_equal_one_softmax_over_all_keys(static, value_size, fe
     assert_right(op.pytorch(*args), args)
 
 
-def test_the_pytorch_path_does_not_round_large_scores_to_16_bits(monkeypatch):
-    monkeypatch.setattr(op, "_FLASH_SCORES", 0)
+def test_the_pytorch_path_does_not_round_large_scores_to_16_bits():
     args = step("cpu", torch.bfloat16)
     args[0][..., 0] = args[1][..., 0] = args[3][..., 0] = 40  # This adds 1600 to every score.
     assert_right(op.pytorch(*args), args)
