@@ -89,3 +89,15 @@ def test_a_family_trains_as_in_the_plain_loop_and_exports_as_its_base(tmp_path, 
         assert_near(load_family(run)(ids, use_cache=False).logits, model(ids, use_cache=False).logits, 1e-4)
     assert load_file(run / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
     assert (run / "config.json").read_bytes() == (base / "config.json").read_bytes()
+
+
+@pytest.mark.slow
+def test_the_delta_rule_trains_in_bf16_with_recomputation_and_zero(tmp_path):
+    flags = {"base_model": save_family(tmp_path / "base", "qwen3_5"), "data_path": write_chats(tmp_path, "qwen3_5")}
+    flags |= {"train_steps": 2, "seq_len": 1024}
+    call("train", **COMMON | flags, output_dir=tmp_path / "fp32")
+    engines = {"fsdp": {"activation_checkpointing": True}, "zero": {"deepspeed_config": "zero3"}}
+    train_each([flags | how | {"dtype": "bfloat16", "output_dir": tmp_path / name} for name, how in engines.items()], 2)
+    for name in engines:
+        for key in ("loss", "grad_norm"):
+            assert read_metrics(tmp_path / name, key) == pytest.approx(read_metrics(tmp_path / "fp32", key), rel=0.05)
