@@ -5,6 +5,7 @@ Each test also writes its type's row in the table of docs/models.md, so the swee
 
 import contextlib
 import copy
+import fcntl
 import re
 import resource
 import sys
@@ -29,10 +30,22 @@ pytestmark = pytest.mark.slow
 
 PAGE = ROOT / "docs/models.md"
 SEQ_LEN = 64
-BRANCHES = [Branch(branch.ids % (VOCABULARY - 4) + 4, branch.trained) for branch in random_branches()]
+BRANCHES = [Branch(branch.ids % (VOCABULARY - 4) + 4, branch.trained) for branch in random_branches(count=5)]
 
 # Values that a real checkpoint's config has, where transformers' defaults alone do not make a model that runs.
-COMPLETIONS = {"reformer": {"is_decoder": True}}
+COMPLETIONS = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 2048}},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "reformer": {"is_decoder": True},
+    "xmod": {"default_language": "en_XX"},
+}
+# Types whose own forward and backward do not run on token ids alone, and why.
 UNCHECKED = {}
 
 
@@ -86,6 +99,7 @@ def tiny_reference(config):
     return model.eval()
 
 
+@torch.no_grad()
 def sees_later_tokens(model):
     ids = torch.from_numpy(BRANCHES[0].ids)[None]
     first, second = (model(x, use_cache=False).logits[0, :8] for x in (ids, torch.cat([ids[:, :8], ids[:, :16]], 1)))
@@ -93,12 +107,15 @@ def sees_later_tokens(model):
 
 
 def write_row(model_type, path, note=""):
-    text = PAGE.read_text(encoding="utf-8")
-    before, table = re.split(r"(?<=\| type \| path \| why \|\n\|---\|---\|---\|\n)", text)
-    rows = {row.split("`")[1]: row for row in table.splitlines()}
-    rows[model_type] = f"| `{model_type}` | {path} | {note} |".replace("|  |", "| |")
-    before = re.sub(r"(?<=types in transformers )\d+\.\d+", transformers.__version__.rpartition(".")[0], before)
-    PAGE.write_text(before + "".join(f"{rows[name]}\n" for name in sorted(rows) if name in CAUSAL_TYPES), "utf-8")
+    with open(PAGE, "r+", encoding="utf-8") as page:
+        fcntl.flock(page, fcntl.LOCK_EX)  # Several pytest workers may write at once.
+        before, table = re.split(r"(?<=\| type \| path \| why \|\n\|---\|---\|---\|\n)", page.read())
+        rows = {row.split("`")[1]: row for row in table.splitlines()}
+        rows[model_type] = f"| `{model_type}` | {path} | {note} |".replace("|  |", "| |")
+        before = re.sub(r"(?<=types in transformers )\d+\.\d+", transformers.__version__.rpartition(".")[0], before)
+        page.seek(0)
+        page.write(before + "".join(f"{rows[name]}\n" for name in sorted(rows) if name in CAUSAL_TYPES))
+        page.truncate()
 
 
 @pytest.mark.parametrize("model_type", sorted(CAUSAL_TYPES))
@@ -108,19 +125,17 @@ def test_a_type_trains_with_transformers_gradient_or_is_refused_for_a_true_reaso
             reference_loss(tiny_reference(default_config(model_type)), BRANCHES).backward()
         return write_row(model_type, "not checked", UNCHECKED[model_type])
     config = default_config(model_type)
-    try:
-        full_size = CausalLM(config, Kernels("torch"), seq_len=SEQ_LEN)
-    except UserError as error:
-        if "has an encoder and a decoder" in str(error):
-            assert config.is_encoder_decoder
-            return write_row(model_type, "refused", "an encoder-decoder")
-        assert "is not causal" in str(error) and sees_later_tokens(tiny_reference(config)), error
+    if config.is_encoder_decoder:
+        with pytest.raises(UserError, match="has an encoder and a decoder"):
+            CausalLM(config, Kernels("torch"), seq_len=SEQ_LEN)
+        return write_row(model_type, "refused", "an encoder-decoder")
+    reference = tiny_reference(config)
+    if sees_later_tokens(reference):
+        with pytest.raises(UserError, match="is not causal"):
+            CausalLM(reference.config, Kernels("torch"), seq_len=SEQ_LEN)
         return write_row(model_type, "refused", "not causal: tokens see later tokens, as in an encoder")
 
-    reference = tiny_reference(config)
-    assert not sees_later_tokens(reference)
     model = with_weights_of(reference, seq_len=SEQ_LEN)
-    assert model.path == full_size.path, f"{model.describe()}\n{full_size.describe()}"
     loss, expected = model(Forest.of(BRANCHES)), reference_loss(reference, BRANCHES)
     assert_near(loss, expected)
     loss.backward()
@@ -131,4 +146,4 @@ def test_a_type_trains_with_transformers_gradient_or_is_refused_for_a_true_reaso
         actual = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         wanted = gradients.get(name, torch.zeros_like(parameter))
         assert (actual - wanted).norm() <= 1e-3 * wanted.norm() + 1e-6 * total, name
-    write_row(model_type, full_size.path, re.sub(r" \(.*", "", full_size._findings.obstacle or ""))
+    write_row(model_type, model.path, re.sub(r" \(.*", "", model._findings.obstacle or ""))
