@@ -76,9 +76,9 @@ def load_patched(folder, lora=None, device="cpu", kernels="torch", **options):
     return model
 
 
-def with_weights_of(reference, **options):
+def with_weights_of(reference, config=None, **options):
     """Ladle's model, in evaluation mode, with the config and the weights of the transformers model `reference`."""
-    model = CausalLM(reference.config, Kernels("torch"), **options)
+    model = CausalLM(config or reference.config, Kernels("torch"), **options)
     allocate(model, torch.device("cpu"))
     model.load_state_dict(reference.state_dict())
     return model.eval()

@@ -82,7 +82,7 @@ def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
         torch.default_generator.manual_seed(0)
         skeleton = _decoder_skeleton(config, trust_remote_code)
         try:
-            twin = build_twin(skeleton.config, trust_remote_code)
+            twin = build_twin(config, trust_remote_code)
         except NotImplementedError as error:
             _refuse_likely_encoder(skeleton.config)
             return Findings(attention="eager", obstacle=str(error))

@@ -46,7 +46,9 @@ COMPLETIONS = {
     "xmod": {"default_language": "en_XX"},
 }
 # Types whose own forward and backward do not run on token ids alone, and why.
-UNCHECKED = {}
+UNCHECKED = dict.fromkeys(
+    ("gemma4_assistant", "gemma4_unified_assistant"), "a draft head, which runs only on another model's keys and values"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -83,15 +85,19 @@ def first_layers(config):
     return config
 
 
-def tiny_reference(config):
-    """transformers' own model at a tiny width. Its windows are not the size of the twin's."""
+def tiny(config):
+    """`config` at a tiny width. Its windows are not the size of the twin's."""
     config = small_config(config)
     for name, size in (("sliding_window", WINDOW), ("attention_chunk_size", CHUNK)):
         if vars(config).get(name) == size:
             setattr(config, name, size + 2)
+    return config
+
+
+def tiny_reference(config):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        tiny(config), dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
         for parameter in model.parameters():  # A weight that starts at zero would hide whatever it multiplies.
@@ -132,10 +138,10 @@ def test_a_type_trains_with_transformers_gradient_or_is_refused_for_a_true_reaso
     reference = tiny_reference(config)
     if sees_later_tokens(reference):
         with pytest.raises(UserError, match="is not causal"):
-            CausalLM(reference.config, Kernels("torch"), seq_len=SEQ_LEN)
+            CausalLM(tiny(config), Kernels("torch"), seq_len=SEQ_LEN)
         return write_row(model_type, "refused", "not causal: tokens see later tokens, as in an encoder")
 
-    model = with_weights_of(reference, seq_len=SEQ_LEN)
+    model = with_weights_of(reference, tiny(config), seq_len=SEQ_LEN)
     loss, expected = model(Forest.of(BRANCHES)), reference_loss(reference, BRANCHES)
     assert_near(loss, expected)
     loss.backward()
