@@ -62,7 +62,8 @@ class CausalLM(nn.Module):
 
         self._stand_ins = dict(findings.stand_ins)
         if self.path != "stock":
-            if original.get_output_embeddings().bias is None:
+            head = original.get_output_embeddings()
+            if type(head) is nn.Linear and head.bias is None:  # A subclass may compute something else.
                 self._stand_ins[self.head_name] = Head
             replace(findings, stand_ins=self._stand_ins).apply(original, kernels)
         self.mixture = Mixture(original, kernels)
@@ -159,7 +160,7 @@ class CausalLM(nn.Module):
             logits = cap * (logits / cap).tanh()
         if output in ("logits", "all_logits"):
             return logits
-        # The head has a bias or a LoRA adapter, which the fused operations would leave out.
+        # The head has a bias, a LoRA adapter or code of its own, which the fused operations would leave out.
         losses = F.cross_entropy(logits, forest.target_ids, reduction="none")
         return (losses * counts).sum() if output == "loss" else -losses.index_select(0, forest.trained_targets)
 

@@ -14,7 +14,7 @@ only a model that no path could train is refused. Nothing here depends on the na
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -97,8 +97,7 @@ def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
             obstacle = first_line(error)
         except Exception as error:  # An unknown architecture can fail in any way.
             obstacle = f"its layers do not run on a packed row ({first_line(error)})"
-        # Try twice, because rounding can change a router's choice between two nearly equal experts.
-        if not any(_is_causal(twin) for _ in range(2)):
+        if not _is_causal(twin):
             raise UserError(f"This {config.model_type} model {_NOT_CAUSAL}")
         return Findings(attention=_stock_attention(twin, trust_remote_code), obstacle=obstacle)
 
@@ -212,9 +211,22 @@ def _check_positions(twin: Any, seq_len: int) -> None:
 
 
 def _is_causal(twin: Any) -> bool:
-    first = torch.randint(VOCABULARY, (1, TOKENS))
-    second = torch.cat([first[:, : TOKENS // 2], (first[:, TOKENS // 2 :] + 1) % VOCABULARY], dim=1)
-    one, other = (twin(ids, use_cache=False).logits[:, : TOKENS // 2] for ids in (first, second))
+    """Whether the first half of a sequence has logits that do not depend on the second half."""
+    half, first_late_id = TOKENS // 2, VOCABULARY // 2
+    early, late = torch.randint(4, first_late_id, (2, 1, half))
+    looked_up = []
+
+    def keep(module: nn.Module, args: Any, embedded: torch.Tensor) -> None:
+        looked_up.append((args[0], embedded))
+
+    # Where nothing leaks, this gradient is exactly 0. So it shows a leak that is too faint to see in the logits.
+    with torch.enable_grad(), twin.get_input_embeddings().register_forward_hook(keep), suppress(Exception):
+        logits = twin(torch.cat([early, late + first_late_id], dim=1), use_cache=False).logits[:, :half]
+        ids, embedded = looked_up[0]
+        (gradient,) = torch.autograd.grad((logits * torch.randn_like(logits)).sum(), embedded)
+        return not gradient[(ids >= first_late_id) & (ids < VOCABULARY)].norm() > 1e-6 * gradient.norm()
+    # The twin has no backward pass, or uses its embedding in an unusual way.
+    one, other = (twin(torch.cat([early, rest], dim=1), use_cache=False).logits[:, :half] for rest in (early, late))
     return agree(one, other, 1e-3)
 
 

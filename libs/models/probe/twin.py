@@ -39,6 +39,7 @@ _KEY_HEADS = r".*(key_value|kv)_heads|num_query_groups"
 _WIDTH = r"hidden_size|d_model|n_embd|emb_dim"
 _GROWS_WITH_WIDTH = (
     r"(attention_hidden|(in|out)put_embedding)_size|(embedding|word_embed_proj|ple_embed)_dim|lru_width"
+    r"|hidden_size_global|encoder_cross_output_size"
     r"|mamba_(n_heads|num_heads|d_ssm|headdim)"
 )
 _MIXER_HEADS = {r"linear_num_(value_)?heads": 2, r"linear_num_key_heads": 2, r"(mamba_)?n_?groups": 1}
@@ -70,9 +71,11 @@ def build_twin(config: Any, trust_remote_code: bool) -> Any:
 def small_config(config: Any, narrow: bool = True) -> Any:
     """A copy of `config` with a small vocabulary, MLPs and windows. If `narrow`, it also has only two heads."""
     config = copy.deepcopy(config)
+    heads = _head_count(vars(config))
     for fields in _fields(config):
         if narrow:
-            _keep_two_heads(fields)
+            # An inner config may repeat the model's width. Without any heads, each is taken to have 64 dimensions.
+            _keep_two_heads(fields, _head_count(fields) or heads or max([0, *_sizes(fields, _WIDTH).values()]) // 64)
         _limit(fields, _LIMITS)
         for name, value in fields.items():
             if name.endswith(("pad_token_id", "pad_index")) and isinstance(value, int) and value >= VOCABULARY:
@@ -104,11 +107,17 @@ def _limit(fields: dict[str, Any], limits: dict[str, int]) -> None:
             fields[name] = at_most(value, limit)
 
 
-def _keep_two_heads(fields: dict[str, Any]) -> None:
-    heads = {name: count for name, count in _sizes(fields, _HEADS).items() if "mamba" not in name}
-    widths = _sizes(fields, _WIDTH)
-    # A model without heads is treated as if each had 64 dimensions.
-    count = heads.get("num_attention_heads") or next(iter(heads.values()), 0) or max(widths.values(), default=0) // 64
+def _heads(fields: dict[str, Any]) -> dict[str, int]:
+    return {name: count for name, count in _sizes(fields, _HEADS).items() if "mamba" not in name}
+
+
+def _head_count(fields: dict[str, Any]) -> int:
+    return _heads(fields).get("num_attention_heads") or next(iter(_heads(fields).values()), 0)
+
+
+def _keep_two_heads(fields: dict[str, Any], count: int) -> None:
+    """Go from `count` heads to two, and shrink the width in proportion."""
+    heads, widths = _heads(fields), _sizes(fields, _WIDTH)
     for name, size in _sizes(fields, _KEY_HEADS).items():
         fields[name] = min(size, 2 if size >= count else 1)
     fields.update({name: min(size, 2) for name, size in heads.items()})

@@ -33,7 +33,18 @@ SEQ_LEN = 64
 BRANCHES = [Branch(branch.ids % (VOCABULARY - 4) + 4, branch.trained) for branch in random_branches(count=5)]
 
 # Values that a real checkpoint's config has, where transformers' defaults alone do not make a model that runs.
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+# At its full depth, a random Gemma 4 magnifies rounding errors beyond any useful tolerance.
+_SHALLOW = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 COMPLETIONS = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    **dict.fromkeys(("gemma4", "gemma4_unified"), {"text_config": _SHALLOW}),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _SHALLOW),
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "xlstm": {"num_hidden_layers": 2},
+    "zamba": {"num_hidden_layers": 9},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 2048}},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
@@ -42,13 +53,13 @@ COMPLETIONS = {
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention", "conv"] * 8},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
-    "reformer": {"is_decoder": True},
+    "reformer": {"is_decoder": True, "num_attention_heads": 2},
     "xmod": {"default_language": "en_XX"},
 }
 # Types whose own forward and backward do not run on token ids alone, and why.
 UNCHECKED = dict.fromkeys(
     ("gemma4_assistant", "gemma4_unified_assistant"), "a draft head, which runs only on another model's keys and values"
-)
+) | {"reformer": "in training mode, its own forward takes sequences of only one length"}
 
 
 @pytest.fixture(autouse=True)
@@ -128,7 +139,7 @@ def write_row(model_type, path, note=""):
 def test_a_type_trains_with_transformers_gradient_or_is_refused_for_a_true_reason(model_type):
     if model_type in UNCHECKED:
         with pytest.raises(Exception):  # noqa: B017  If this starts to run, take the type off the list.
-            reference_loss(tiny_reference(default_config(model_type)), BRANCHES).backward()
+            reference_loss(tiny_reference(default_config(model_type)).train(), BRANCHES).backward()
         return write_row(model_type, "not checked", UNCHECKED[model_type])
     config = default_config(model_type)
     if config.is_encoder_decoder:

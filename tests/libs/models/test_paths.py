@@ -192,6 +192,7 @@ def test_a_twin_that_cannot_be_built_is_not_a_refusal(monkeypatch):
     ("family", "changes", "cause"),
     [
         ("bert", {}, "is not causal"),
+        ("roc_bert", {"num_hidden_layers": 4}, "is not causal"),
         ("gemma3_text", {"head_dim": 8, "use_bidirectional_attention": True}, "is not causal"),
         ("t5", {}, "has an encoder and a decoder"),
         ("vit", {}, "not a causal language model"),
