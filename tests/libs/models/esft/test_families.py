@@ -38,7 +38,7 @@ def score_and_step(base, folder, ep):
 @pytest.mark.parametrize(
     ("family", "ep"),
     [
-        pytest.param(family, ep, marks=[slow] * ((family, ep) not in [("gpt_oss", 2), ("qwen3_5_moe", 1)]))
+        pytest.param(family, ep, marks=[slow] * ((family, ep) != ("gpt_oss", 1)))
         for family in ("qwen3_5_moe", "qwen3_next", "gpt_oss", "glm4_moe", "deepseek_v3")
         for ep in (1, 2)
     ],
