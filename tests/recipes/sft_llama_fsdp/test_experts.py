@@ -27,20 +27,18 @@ def branch_of(record):
     return Branch(ids[:-1], trained[:-1])
 
 
-def plain_loop(model, monkeypatch):
+def plain_loop(model):
     """Trains `model`, and returns each step's loss, balance loss and gradient norm."""
-    history, mean_loss = {"loss": [], "balance_loss": []}, cases.mean_loss
+    history = {"loss": [], "balance_loss": []}
 
     def objective(model, records):
         balance = reference_balance(model, [branch_of(record) for record in records])
-        terms = {"loss": mean_loss(model, records), "balance_loss": WEIGHT * balance / len(records)}
+        terms = {"loss": cases.mean_loss(model, records), "balance_loss": WEIGHT * balance / len(records)}
         for name, value in terms.items():
             history[name].append(value.item())
         return sum(terms.values())
 
-    with monkeypatch.context() as patch:
-        patch.setattr(cases, "mean_loss", objective)
-        return cases.train_reference(model, RECORDS) | history
+    return cases.train_reference(model, RECORDS, loss_of=objective) | history
 
 
 @pytest.mark.parametrize(
@@ -58,7 +56,7 @@ def plain_loop(model, monkeypatch):
         ),
     ],
 )
-def test_every_engine_takes_the_plain_loops_steps(tmp_path, monkeypatch, family, ranks, layouts):
+def test_every_engine_takes_the_plain_loops_steps(tmp_path, family, ranks, layouts):
     base = save_tiny_moe(tmp_path / "base", family, num_hidden_layers=2, **FAMILIES[family])
     flags = COMMON | {"base_model": base, "data_path": write_records(tmp_path / "chats.jsonl", RECORDS)}
     call("train", **flags, **LORA, train_steps=1, output_dir=tmp_path / "start")  # After this, no factor is zero.
@@ -74,7 +72,7 @@ def test_every_engine_takes_the_plain_loops_steps(tmp_path, monkeypatch, family,
 
     for kind, start in (("whole", base), ("lora", tmp_path / "start")):
         reference, ids = load(kind, start), torch.arange(3, 43)[None]
-        expected = plain_loop(reference, monkeypatch)
+        expected = plain_loop(reference)
         for run in (tmp_path / f"{kind}{index}" for index in range(len(layouts))):
             for name, values in expected.items():
                 assert read_metrics(run, name) == pytest.approx(values, rel=1e-5), (run.name, name)
