@@ -21,7 +21,7 @@ from libs.cli.distributed.comparison import Comparison
 from libs.cli.distributed.layouts import LAYOUTS
 from libs.cli.distributed.ranks import Ranks
 
-_JOB_LIMIT_S = 120
+_JOB_LIMIT_S = 180
 # Only these start a process group when there is one rank.
 _ON_ONE_RANK = ("offload", "zero1", "zero2", "zero3")
 # gloo cannot send or receive CUDA tensors.

@@ -27,6 +27,7 @@ from libs.errors import printable
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
 from libs.kernels.cross_entropy import op as cross_entropy
+from libs.kernels.decode_attention import op as decode_attention
 from libs.kernels.expert_mlp import op as expert_mlp
 from libs.kernels.op import Op, Random, self_check
 from libs.kernels.rms_norm import op as rms_norm
@@ -166,10 +167,11 @@ def _kernels(device: torch.device) -> Iterator[Check]:
         "rope": (rope.OP, (dtype, 4, 2, 64, False)),
         "swiglu": (swiglu.OP, (dtype, 256)),
         "expert_mlp": (expert_mlp.OP, (dtype, fp32, 64, 64, 2)),
+        "decode_attention": (decode_attention.OP, (dtype, 4, 2, 64, 64, False, False, False, False)),
     }
 
     def check(op: Op, path: Callable[..., object], shape_class: tuple[torch.dtype | int, ...]) -> str:
-        self_check(path, op.reference, op.example, shape_class, device)
+        self_check(path, op.reference, op.example, shape_class, device, op.has_backward)
         interpreted = path is op.triton and device.type == "cpu"
         return f"agrees in {_name(dtype)}{', in the interpreter' if interpreted else ''}"
 

@@ -52,7 +52,8 @@ class Ranks:
         self, device: str, nproc: int, limit_s: float = 300, prepare: Callable[[], object] | None = None
     ) -> None:
         self.device, self.limit_s, self._prepare, self._calls = device, limit_s, prepare, 0
-        self._environment: dict[str, str] = {}
+        # The ranks of every job meet at our store, as they meet at torchrun's after a restart.
+        self._environment = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
         store: Any
         if launched_world_size() > 1:
             store, rank, self.size = next(dist.rendezvous("env://", timeout=_STORE_TIMEOUT))
@@ -66,8 +67,8 @@ class Ranks:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             self._environment["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", loopback)
         self.is_main = 0 in self._own
-        self._attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"doctor-{self._attempt}", store)
+        # torchrun keeps its store if it restarts us, so count our starts.
+        self._store = dist.PrefixStore(f"doctor-{store.add(f'doctor-starts-{min(self._own)}', 1)}", store)
         self._context = _process_context(device, int(next(iter(self._own.values()))))
 
     def share(self, text: str) -> str:
@@ -130,9 +131,7 @@ class Ranks:
         elif job.two_nodes and per_node == size:
             per_node = size // 2
         place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": per_node}
-        # To its ranks, each job looks like one more restart by torchrun. So they meet at our store, under new keys.
-        restart = {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": f"{self._attempt}0{self._calls}"}
-        return {name: str(value) for name, value in (os.environ | self._environment | place | restart).items()}
+        return {name: str(value) for name, value in (os.environ | self._environment | place).items()}
 
 
 def _process_context(device: str, local_rank: int) -> Any:

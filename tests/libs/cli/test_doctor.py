@@ -8,7 +8,7 @@ from libs.cli import doctor, main
 from libs.kernels.swiglu import op as swiglu
 from tests.launch import Job
 
-KERNELS = ("linear_cross_entropy", "rms_norm", "add_rms_norm", "rope", "swiglu", "expert_mlp")
+KERNELS = ("linear_cross_entropy", "rms_norm", "add_rms_norm", "rope", "swiglu", "expert_mlp", "decode_attention")
 
 
 def examine(device, before=lambda: None):
