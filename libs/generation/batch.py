@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +19,9 @@ from libs.errors import UserError
 from libs.generation.cache import Cache, Decode, Entry, Prefill
 from libs.generation.graphs import Graphs
 from libs.generation.prompts import BLOCK, Prompt, Prompts
-from libs.generation.runner import Runner
+from libs.generation.runner import Runner, computing
 from libs.generation.sampling import Completion, Sampler, Sampling
+from libs.generation.snapshot import spare_bytes
 from libs.kernels.decode_attention.op import Layout
 
 _CPU_ROWS, _GPU_ROWS = 64, 512
@@ -54,7 +56,7 @@ class Batch:
     def run(self, stream: bool) -> Iterator[Completion]:
         """Yield each sequence when it ends. With `stream`, also yield what it has so far after every token."""
         while self._waiting or self._rows:
-            with self._runner.computing():
+            with computing(self._runner.model):
                 if not self._admit():
                     rows = len(self._rows)
                     if self._runner.static:  # One graph serves all batch sizes up to a power of two.
@@ -165,7 +167,7 @@ class Batch:
             return rows * row_bytes + prompts.blocks_for(rows) * block_bytes
 
         if cache_bytes is None:
-            cache_bytes = max(needed(1), _free_gpu_bytes(self._device) // 2 if on_gpu else _CPU_CACHE_BYTES)
+            cache_bytes = max(needed(1), spare_bytes(self._device) // 2 if on_gpu else _CPU_CACHE_BYTES)
         elif cache_bytes < needed(1):
             raise UserError(
                 f"A cache of {cache_bytes:,} bytes cannot hold one sequence, which needs {needed(1):,}. Give a larger "
@@ -177,10 +179,5 @@ class Batch:
         room = (cache_bytes - rows * row_bytes) // max(block_bytes, 1)
         return Cache(rows, capacity, min(room, prompts.blocks_for(2 * rows)))
 
-    def _tensor(self, values: list) -> Tensor:  # type: ignore[type-arg]
+    def _tensor(self, values: list[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)
-
-
-def _free_gpu_bytes(device: torch.device) -> int:
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused

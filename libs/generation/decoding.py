@@ -11,8 +11,8 @@ from libs.generation.batch import Batch
 from libs.generation.prompts import Prompts
 from libs.generation.runner import Runner, max_positions
 from libs.generation.sampling import Completion, Sampling
-from libs.generation.snapshot import is_sharded
-from libs.generation.stock import one_at_a_time
+from libs.generation.single import one_at_a_time, with_plain_cache, with_transformers_cache
+from libs.generation.snapshot import is_sharded, spare_bytes, weight_bytes
 from libs.parallel import Mesh
 
 
@@ -43,6 +43,11 @@ def complete(
     if len(indices) != len(prompts):
         raise UserError(f"There are {len(prompts)} prompts and {len(indices)} prompt_indices. Give one for each.")
     queue = _queue(model, prompts, indices, num_samples, sampling, mesh)
+    if _too_large_to_gather(model, mesh):
+        raise UserError(
+            f"Generating gathers the whole model on every rank, and its {weight_bytes(model) / 2**30:.1f} GiB do not "
+            "fit beside the training state. Shard the training over more GPUs, or generate after the run."
+        )
     return _run(Runner(model), queue, sampling, cache_bytes)
 
 
@@ -62,16 +67,19 @@ def generate(
     """Yield the token ids that follow `prompt_ids` one by one, until one of `stop_ids`, which is not yielded.
 
     Every rank must call this and iterate to the end, and all get rank 0's tokens. `Sampling` describes the options.
-    The seed is drawn from `generator`.
+    The seed is drawn from `generator`. A sharded model that one rank cannot hold is gathered again for each token.
     """
     if max_new_tokens < 1:
         return
     seed = int(torch.randint(2**62, (), generator=generator)) if temperature else 0
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop_ids, vocab_size)
     queue = _queue(model, [prompt_ids], [0], 1, sampling, mesh)
-    if not mesh.is_main:
-        queue.sorted.clear()
-    growing = _run(Runner(model), queue, sampling, stream=True)
+    if _too_large_to_gather(model, mesh):
+        growing = one_at_a_time(model, with_plain_cache, queue, sampling, stream=True, together=mesh)
+    else:
+        if not mesh.is_main:
+            queue.sorted.clear()
+        growing = _run(Runner(model), queue, sampling, stream=True)
     tokens = (so_far.ids[-1] for so_far in growing if not so_far.stopped)
     yield from tokens if mesh.world_size == 1 else mesh.broadcast(list(tokens))
 
@@ -96,11 +104,20 @@ def _queue(
     return queue
 
 
+def _too_large_to_gather(model: Any, mesh: Mesh | None) -> bool:
+    if mesh is None or not is_sharded(model):
+        return False
+    return any(mesh.gather(weight_bytes(model) > 0.8 * spare_bytes(model.kernels.device)))
+
+
 def _run(
     runner: Runner, prompts: Prompts, sampling: Sampling, cache_bytes: int | None = None, stream: bool = False
 ) -> Iterator[Completion]:
-    if getattr(runner.model, "path", None) == "stock":
-        yield from one_at_a_time(runner, prompts, sampling, stream)
+    model = runner.model
+    if getattr(model, "path", None) == "stock":
+        yield from one_at_a_time(model, with_transformers_cache, prompts, sampling, stream)
+    elif not all(mixer.continues for mixer in getattr(model, "mixers", ())):  # It keeps no state that can be stored.
+        yield from one_at_a_time(model, with_plain_cache, prompts, sampling, stream)
     elif prompts.sorted:
         yield from Batch(runner, prompts, sampling, cache_bytes).run(stream)
     runner.finish()

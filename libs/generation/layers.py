@@ -7,7 +7,6 @@ remains is the cost of calling many small operations, so these layers call as fe
 A GPU needs none of this: its step is one CUDA graph.
 """
 
-import os
 from functools import cached_property
 from typing import Any
 
@@ -33,18 +32,14 @@ class Linear(nn.Module):
         return F.linear(x, self.weight, self.bias)
 
 
-def pack_for_cpu(model: Any) -> None:
-    """Replace the layers of a snapshot with faster ones, where this machine has them."""
-    if model.kernels.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+def pack_for_cpu(model: Any, spare_bytes: int) -> None:
+    """Replace the layers of a snapshot with faster ones, if this machine has them and has room for a second copy."""
+    x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if model.kernels.device.type != "cpu" or not x86:
         return
-    has_type = (
-        torch.ops.mkldnn._is_mkldnn_bf16_supported() if model.dtype == torch.bfloat16 else model.dtype.itemsize == 4
-    )
-    if not (has_type and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        return
-    # Packed weights are a second copy, which a model that takes a quarter of the machine's memory goes without.
+    bf16 = model.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     size = sum(module.weight.nbytes for module in model.modules() if isinstance(module, Linear))
-    if 4 * size <= os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+    if (bf16 or model.dtype == torch.float32) and 2 * size <= spare_bytes:
         _replace_children(model, {})
 
 

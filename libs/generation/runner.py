@@ -13,7 +13,7 @@ from libs.data.forest import Forest
 from libs.generation.cache import Cache, Entry, Pass, Prefill
 from libs.generation.layers import pack_for_cpu
 from libs.generation.prompts import Prompt
-from libs.generation.snapshot import snapshot
+from libs.generation.snapshot import snapshot, spare_bytes
 from libs.kernels.matmul import fastest_matmuls
 from libs.models.causal_lm import CausalLM
 from libs.parallel import Axis
@@ -24,8 +24,8 @@ class Runner:
 
     def __init__(self, model: nn.Module) -> None:
         self.model: Any = snapshot(model)
-        pack_for_cpu(self.model)
         self.device: torch.device = self.model.kernels.device
+        pack_for_cpu(self.model, spare_bytes(self.device))
         self.static = self.device.type != "cpu"
         """Whether a decode step must keep its shapes and never wait for the host. A CPU is faster without that."""
         # Experts that are spread over ranks stay there, so those ranks must run the same number of passes.
@@ -39,14 +39,6 @@ class Runner:
                 if isinstance(getattr(module, "rope_type", None), str):
                     module.rope_type = "default"
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        """The modes that `logits` needs. Leave the block before a yield, or the caller would run in them too."""
-        dtype = self.model.dtype
-        autocast = torch.autocast(self.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-        with torch.inference_mode(), autocast:
-            yield
-
     def logits(self, row: Pass) -> Tensor:
         """[targets, vocabulary] in fp32."""
         self._anyone_works(True)
@@ -56,13 +48,13 @@ class Runner:
 
     def one_token(self) -> Cache:
         """The cache that a single token leaves, which shows what each token and each sequence will need."""
-        with self.computing():
+        with computing(self.model):
             self.logits(self._dummy(cache := Cache(1, 1, 0)))
         return cache
 
     def finish(self) -> None:
         """Keep serving this rank's experts until the other ranks have finished too."""
-        with self.computing():
+        with computing(self.model):
             while self._anyone_works(False):
                 self._forward(self._dummy(Cache(1, 1, 0)))
 
@@ -81,6 +73,21 @@ class Runner:
             return self.model.next_logits(row).float()
         forest = replace(self._forest, input_ids=row.input_ids, target_positions=row.target_positions)
         return self.model(forest, "logits", row=row)
+
+
+@contextmanager
+def computing(model: Any, inference: bool = True) -> Iterator[None]:
+    """The modes of a forward pass. Leave the block before a yield, or the caller would run in them too.
+
+    A model that trains must not run in `inference` mode, because FSDP2 keeps the buffers that it allocates there.
+    """
+    options = {"enabled": model.dtype != torch.float32, "cache_enabled": False}
+    with (
+        torch.inference_mode(inference),
+        torch.no_grad(),
+        torch.autocast(model.kernels.device.type, model.dtype, **options),
+    ):
+        yield
 
 
 def max_positions(model: Any) -> int | None:

@@ -6,6 +6,7 @@ that needs no change is not copied: the two models share its memory.
 """
 
 import inspect
+import os
 from collections import OrderedDict
 from functools import partial
 from types import FunctionType, MethodType
@@ -32,9 +33,24 @@ def is_sharded(model: nn.Module) -> bool:
     return any(is_dtensor(parameter) or hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
+def weight_bytes(model: Any) -> int:
+    """About what all the weights take in the compute type. ZeRO-3 keeps a parameter's size in ds_numel."""
+    return sum(getattr(p, "ds_numel", p.numel()) * min(p.itemsize, model.dtype.itemsize) for p in model.parameters())
+
+
+def spare_bytes(device: torch.device) -> int:
+    """A GPU's free memory. Elsewhere it is half of the machine's, so that a resumed run makes the same choices."""
+    if device.type != "cuda":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
 class _Copier:
     def __init__(self, model: Any) -> None:
         self._dtype, self._device = model.dtype, model.kernels.device
+        # A merged weight is a second copy, unless it had to be gathered anyway.
+        self._merges = is_sharded(model) or 2 * weight_bytes(model) <= spare_bytes(self._device)
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
@@ -73,7 +89,7 @@ class _Copier:
 
     def _linear(self, module: Any) -> nn.Module | None:
         """A plain linear layer, or one with a LoRA adapter, as a single matmul in the compute type."""
-        base = module.base_layer if hasattr(module, "lora_A") else module
+        base = module.base_layer if self._merges and hasattr(module, "lora_A") else module
         if not _is_plain_linear(base):
             return None
         transposed = not isinstance(base, nn.Linear)

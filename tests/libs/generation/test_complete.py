@@ -6,7 +6,7 @@ import torch
 
 from libs.data import Branch, Forest
 from libs.errors import UserError
-from libs.generation import Sampling, batch, cache, complete, generate
+from libs.generation import Sampling, batch, cache, complete, generate, snapshot
 from libs.models import Lora
 from tests.generating import branching_prompts, completed, greedy
 from tests.tiny_models import load_patched, load_reference, random_branches, save_tiny_model
@@ -91,8 +91,9 @@ def test_generating_changes_no_weight_mode_or_random_state(llama, mesh):
     assert state() == before and all(module.training for module in model.modules())
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_lora_is_merged_from_the_current_weights(tmp_path, mesh, family):
+@pytest.mark.parametrize(("family", "spare"), [("llama", 2**30), ("gpt2", 2**30), ("llama", 0)])
+def test_lora_is_merged_from_the_current_weights_if_a_copy_fits(tmp_path, mesh, monkeypatch, family, spare):
+    monkeypatch.setattr(snapshot, "spare_bytes", lambda device: spare)
     targets = ("all-linear", "lm_head") + ("embed_tokens",) * (family == "llama")
     model = load_patched(save_tiny_model(tmp_path, family), Lora(4, 8, targets=targets)).eval()
     answers = []
@@ -105,6 +106,7 @@ def test_lora_is_merged_from_the_current_weights(tmp_path, mesh, family):
         logits = model(Forest.of([Branch(ids, np.arange(len(ids)) >= len(PROMPTS[0]))]), "logits")
         assert logits.argmax(1).tolist() == answers[-1]
     assert answers[0] != answers[1]
+    assert any(hasattr(module, "lora_A") for module in snapshot.snapshot(model).blocks[0].modules()) == (not spare)
 
 
 def test_generate_yields_each_token_before_it_computes_the_next(model, mesh, monkeypatch):

@@ -47,7 +47,7 @@ def as_on_a_gpu(monkeypatch):
             step(self, rows)
         steps.setdefault((self, rows), []).append(recorder.calls)
 
-    monkeypatch.setattr(runner, "pack_for_cpu", lambda model: None)
+    monkeypatch.setattr(runner, "pack_for_cpu", lambda *_: None)
     monkeypatch.setattr(
         runner.Runner, "__init__", lambda self, model: start(self, model) or vars(self).update(static=True)
     )
@@ -70,7 +70,7 @@ def test_every_popular_family_generates_transformers_tokens(tmp_path, mesh, monk
     monkeypatch.setattr(layers, "_MIN_PACKED_ELEMENTS", 0)
     folder = save_family(tmp_path, family, text_only=True)
     model = load_patched(folder, seq_len=64)
-    assert model.path != "stock"
+    assert model.path != "stock" and all(mixer.continues for mixer in model.mixers)
     assert_generates_as(load_family(folder), model, mesh, monkeypatch)
 
 
@@ -98,7 +98,7 @@ def test_packed_layers_keep_biases_windows_and_head_norms(tmp_path, mesh, monkey
 
 @pytest.mark.slow
 def test_the_triton_kernels_generate_the_same_tokens(llama, mesh, monkeypatch):
-    monkeypatch.setattr(runner, "pack_for_cpu", lambda model: None)
+    monkeypatch.setattr(runner, "pack_for_cpu", lambda *_: None)
     assert_generates_as(load_reference(llama), load_patched(llama, kernels="triton"), mesh, monkeypatch, PROMPTS[:5])
 
 

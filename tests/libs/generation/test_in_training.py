@@ -1,5 +1,7 @@
 """Generating inside a run, on every engine: it sees the current weights, and changes nothing in the run."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from libs.data import Batch, Forest
 from libs.errors import UserError
 from libs.finetuning import FinetuneSettings, build_engine
 from libs.generation import Sampling, complete, generate
+from libs.generation.snapshot import is_sharded
 from libs.kernels import Kernels
 from libs.models import CausalLM, Lora, MoeLM, Pretrained, add_lora, weight_reader
 from libs.parallel import Mesh
@@ -19,12 +22,17 @@ PROMPTS = branching_prompts()[:5]
 SAMPLING = Sampling(6, temperature=1.0, stop_ids=tuple(range(3, 400, 9)))
 
 
+def lora_for(folder):
+    has_experts = hasattr(Pretrained(folder).config, "num_local_experts")
+    return Lora(4, 8, targets=("all-linear",) + ("experts",) * has_experts)
+
+
 def train(folder, mesh, flags, generates):
     settings = FinetuneSettings(base_model=str(folder), dtype="float32", learning_rate=0.05, **flags)
     base = Pretrained(folder)
     model = CausalLM(base.config, Kernels("torch"))
     if settings.lora_rank:
-        add_lora(model, Lora(4, 8))
+        add_lora(model, lora_for(folder))
     engine = build_engine(model, weight_reader(model, base), settings, mesh)
     answers = []
     for step in range(2):
@@ -36,10 +44,20 @@ def train(folder, mesh, flags, generates):
         if generates:  # Rank 1 has no prompts in the first step, and most of them in the second.
             mine = ([range(5), range(0)], [range(1), range(1, 5)])[step][mesh.rank]
             answers = completed(model, [PROMPTS[i] for i in mine], mesh, SAMPLING, num_samples=2, prompt_indices=mine)
-    if generates and flags.get("fsdp"):
-        with pytest.raises(UserError, match="at least one token"):
-            complete(model, [[1] * mesh.rank], mesh, SAMPLING)
+        if generates and step == 0 and is_sharded(model):
+            check_refusals(model, mesh)
     return {name: weight.clone() for name, weight in engine.weights()}, answers
+
+
+def check_refusals(model, mesh):
+    """One rank's trouble is every rank's. `generate` still answers when the model cannot be gathered."""
+    with pytest.raises(UserError, match="at least one token"):
+        complete(model, [[1] * mesh.rank], mesh, SAMPLING)
+    expected = list(generate(model, PROMPTS[0], mesh, max_new_tokens=3))
+    with patch("libs.generation.decoding.spare_bytes", lambda device: mesh.rank * 2**40):
+        with pytest.raises(UserError, match="gathers the whole model"):
+            complete(model, PROMPTS, mesh, SAMPLING)
+        assert list(generate(model, PROMPTS[0], mesh, max_new_tokens=3)) == expected
 
 
 def train_each(folder, layouts):
@@ -51,7 +69,7 @@ def check(folder, mesh, layouts):
     for flags, first, second in zip(layouts, *on_ranks(2, train_each, folder, layouts), strict=True):
         (weights, answers), (undisturbed, _) = first
         assert all(torch.equal(weights[name], undisturbed[name]) for name in undisturbed), flags
-        model = load_patched(folder, Lora(4, 8) if flags.get("lora_rank") else None)
+        model = load_patched(folder, lora_for(folder) if flags.get("lora_rank") else None)
         untrained = completed(model, PROMPTS, mesh, SAMPLING, num_samples=2)
         assert not model.load_state_dict(weights, strict=False).unexpected_keys
         assert answers + second[0][1] == completed(model, PROMPTS, mesh, SAMPLING, num_samples=2) != untrained, flags

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from libs.errors import UserError
+from libs.generation import Sampling, complete, layers
+from tests.generating import branching_prompts
+from tests.libs.models.test_every_type import CAUSAL_TYPES, UNCHECKED, VOCABULARY, default_config, tiny_reference
+from tests.tiny_models import with_weights_of
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("model_type", sorted(set(CAUSAL_TYPES) - set(UNCHECKED)))
+def test_a_type_that_trains_samples_with_transformers_probabilities(model_type, monkeypatch):
+    monkeypatch.setattr(layers, "_MIN_PACKED_ELEMENTS", 0)
+    config = default_config(model_type)
+    if config.is_encoder_decoder:
+        pytest.skip("an encoder-decoder does not train")
+    reference, prompts = tiny_reference(config), branching_prompts(VOCABULARY)[1:4]
+    try:
+        model = with_weights_of(reference, seq_len=64)
+    except UserError as error:
+        pytest.skip(str(error))
+    for done in complete(model, prompts, None, Sampling(4, temperature=0.2)):
+        with torch.no_grad():
+            logits = reference(torch.tensor([prompts[done.prompt] + done.ids]), use_cache=False).logits[0, -5:-1]
+        expected = (logits / 0.2).log_softmax(1)[range(4), done.ids].sum()
+        assert done.log_prob == pytest.approx(expected.item(), abs=2e-3), model.path
