@@ -18,6 +18,7 @@ _FIRST = (
     *("sft", "sft_shared_prefix"),
     *("esft", "expert_mlp", "expert_training", "esft_whole"),
     *("gpt2_profile", "gpt2"),
+    "generate",
 )
 _LIMIT_S = 470
 _KERNEL_TESTS = "tests/libs/kernels"
