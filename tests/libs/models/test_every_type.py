@@ -39,7 +39,7 @@ _INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 _SHALLOW = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 COMPLETIONS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
-    **dict.fromkeys(("gemma4", "gemma4_unified"), {"text_config": _SHALLOW}),
+    **{name: {"text_config": _SHALLOW} for name in ("gemma4", "gemma4_unified")},
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _SHALLOW),
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -68,6 +69,7 @@ def one_step_of_each(cases):
     return results
 
 
+@cache
 def plain_step(name, lora):
     """The loss, and each trained weight before and after the step, from transformers and peft."""
     from peft import LoraConfig, inject_adapter_in_model
@@ -99,7 +101,7 @@ def test_fsdp_gives_the_stock_path_the_plain_loops_step():
 
 @pytest.mark.slow
 def test_ddp_and_fsdp_give_every_path_the_plain_loops_step():
-    layouts = [{"fsdp": "none"}, {}, {"fsdp": "shard_grad_op"}, {"activation_checkpointing": True}]
+    layouts = [{"fsdp": None}, {}, {"fsdp": "shard_grad_op"}, {"activation_checkpointing": True}]
     check([(name, lora, flags) for name in MODELS for lora in (False, True) for flags in layouts])
 
 
