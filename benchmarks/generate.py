@@ -44,9 +44,9 @@ class Work:
     """How often each side is timed."""
 
 
-def smollm2(bench: Bench) -> None:
+def smollm2(rows: slice, bench: Bench) -> None:
     if bench.toy:
-        return llama(bench)
+        return llama(bench, rows)
     from transformers import AutoModelForCausalLM
 
     base, mesh = Pretrained(_SMOLLM2), Mesh.from_env("cpu")
@@ -61,10 +61,10 @@ def smollm2(bench: Bench) -> None:
 
     peer = AutoModelForCausalLM.from_pretrained(base.folder, dtype=dtype)
     sampling = Sampling(_NEW_TOKENS, stop_ids=(tokenizer.eos_token_id,))
-    _compare(bench, "SmolLM2-135M-Instruct", peer, mesh, _works(prompts(examples), prompts([]), sampling))
+    _compare(bench, "SmolLM2-135M-Instruct", peer, mesh, _works(prompts(examples), prompts([]), sampling)[rows])
 
 
-def llama(bench: Bench) -> None:
+def llama(bench: Bench, rows: slice = slice(None)) -> None:
     """Random weights and random prompts, as long as GSM8K's. No sequence stops early."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -76,7 +76,7 @@ def llama(bench: Bench) -> None:
     random, shrink = np.random.default_rng(0), 16 if bench.toy else 1
     lengths = [256, *random.integers(32, 128, _QUESTIONS // shrink)]
     opening, *questions = (random.integers(config.vocab_size, size=n // shrink).tolist() for n in lengths)
-    works = _works([opening + ids for ids in questions], questions, Sampling(_NEW_TOKENS // shrink))
+    works = _works([opening + ids for ids in questions], questions, Sampling(_NEW_TOKENS // shrink))[rows]
     _compare(
         bench, "Llama-3.2-1B's shape", peer.eval(), mesh, works if bench.toy else [replace(w, rounds=3) for w in works]
     )
@@ -172,5 +172,5 @@ def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work])
         )
 
 
-CPU_PARTS = {"generate": smollm2}
+CPU_PARTS = {"generate": partial(smollm2, slice(3)), "generate_one": partial(smollm2, slice(3, 4))}
 GPU_PARTS = {"generate": llama}
