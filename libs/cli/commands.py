@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from libs.cli.launch import launch
+from libs.cli.launch import launch, launch_command
 from libs.cli.recipes import copy_recipe, find_recipe, named_recipes
 from libs.errors import UserError, error_report, printable
 
@@ -26,6 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if words[:1] == ["run"]:
             _run(words[1:])
+        if words[:1] == ["generate"]:
+            return _generate(words[1:])
         if words[:1] in (["chat"], ["export"]):
             return _chat_or_export(words[0], words[1:])
         options = vars(_parser().parse_args(words or ["--help"]))
@@ -67,8 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("SCRIPT", help="a script of the recipe, such as evaluate (default: train)")
     run.add_argument("--nproc", metavar="N", help="how many processes to run, usually one per GPU (default: 1)")
 
-    # Listed here for `ladle --help` only. These two parse their own flags, as a recipe's scripts do.
+    # Listed here for `ladle --help` only. These three parse their own flags, as a recipe's scripts do.
     add("chat", "Talk to a fine-tuned model, an adapter or any transformers model.")
+    add("generate", "Answer a file of prompts, score the answers, and compare them with another model's.")
     add("export", "Write a run as a transformers model or a peft adapter, and optionally upload it to the Hub.")
 
     new = add("new", "Copy a recipe into a folder of your own, so that you can change it.")
@@ -90,9 +93,10 @@ def _parser() -> argparse.ArgumentParser:
     ranks.add_argument("--output_dir", metavar="DIR", type=Path, help=about)
     doctor.set_defaults(command=_doctor)
 
-    report = add("report", "Plot runs side by side, as an HTML page and a PNG.")
-    report.add_argument("folders", metavar="RUN_DIR", type=Path, nargs="+", help="a run, or a folder of runs")
-    about_output = "the HTML file to write; the PNG is written beside it (default: %(default)s)"
+    report = add("report", "Show runs, or generated answers, side by side as an HTML page.")
+    about = "a run, a folder of runs, or a file that `ladle generate` wrote"
+    report.add_argument("folders", metavar="RUN_DIR_OR_FILE", type=Path, nargs="+", help=about)
+    about_output = "the HTML file to write; for runs, a PNG is written beside it (default: %(default)s)"
     report.add_argument("--output", metavar="FILE", type=Path, default=Path("report.html"), help=about_output)
     report.set_defaults(command=_report)
     return parser
@@ -100,6 +104,18 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(words: list[str]) -> NoReturn:
     """`ladle run`. It does not use argparse, because all flags except --nproc must reach the script unchanged."""
+    nproc, rest = _take_nproc(words)
+    if rest[:1] in (["--help"], ["-h"]):
+        _parser().parse_args(["run", "--help"])
+    if not rest or rest[0].startswith("-"):
+        raise UserError(f"Name a recipe before its flags: ladle run RECIPE. There are: {', '.join(named_recipes())}.")
+    recipe = find_recipe(rest.pop(0))
+    script = rest.pop(0) if rest and not rest[0].startswith("-") else "train"
+    launch(recipe.script(script), rest, nproc)
+
+
+def _take_nproc(words: list[str]) -> tuple[int, list[str]]:
+    """The value of --nproc, and the other words."""
     nproc, rest, remaining = "1", [], iter(words)
     for word in remaining:
         name, equals, value = word.partition("=")
@@ -107,15 +123,19 @@ def _run(words: list[str]) -> NoReturn:
             nproc = value if equals else next(remaining, "")
         else:
             rest.append(word)
-    if rest[:1] in (["--help"], ["-h"]):
-        _parser().parse_args(["run", "--help"])
     if not (nproc.isdecimal() and int(nproc) > 0):
         raise UserError(f'--nproc "{nproc}" is not a number of processes. Give 1 or more, such as one for each GPU.')
-    if not rest or rest[0].startswith("-"):
-        raise UserError(f"Name a recipe before its flags: ladle run RECIPE. There are: {', '.join(named_recipes())}.")
-    recipe = find_recipe(rest.pop(0))
-    script = rest.pop(0) if rest and not rest[0].startswith("-") else "train"
-    launch(recipe.script(script), rest, int(nproc))
+    return int(nproc), rest
+
+
+def _generate(words: list[str]) -> None:
+    nproc, flags = _take_nproc(words)
+    if nproc > 1 and not {"--help", "-h"} & set(flags):
+        launch_command(["generate", *flags], nproc)
+    from libs.finetuning.answering.command import GenerateFlags, run_generate
+    from libs.training import main as run_script
+
+    run_script(run_generate, GenerateFlags, flags, name="ladle generate")
 
 
 def _chat_or_export(command: str, flags: list[str]) -> None:
@@ -176,6 +196,11 @@ def _doctor(paths: list[Path], device: str, distributed: bool, trust_remote_code
 
 
 def _report(folders: list[Path], output: Path) -> None:
+    if len(folders) == 1 and (file := folders[0].expanduser()).is_file():
+        from libs.cli.pages.answers import write_answers
+
+        write_answers(file, output.expanduser())
+        return print(f"Wrote {output.expanduser()}")
     from libs.cli.report import write_report
 
     page, picture = write_report(folders, output.expanduser())

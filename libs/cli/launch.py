@@ -30,7 +30,12 @@ def launch(script: Path, flags: Sequence[str], nproc: int) -> NoReturn:
         os.execv(sys.executable, [sys.executable, str(script.absolute()), *flags])
     if script.stem != "train" and not _JOINS_RANKS.search(script.read_bytes()):
         raise UserError(f"{script.name} runs on one process, so each rank would repeat it. Leave --nproc out.")
-    sys.exit(_run_ranks(script.absolute(), flags, nproc))
+    sys.exit(_run_ranks([str(script.absolute())], flags, nproc))
+
+
+def launch_command(words: Sequence[str], nproc: int) -> NoReturn:
+    """Runs `ladle WORDS` on `nproc` ranks."""
+    sys.exit(_run_ranks(["--module", "libs.cli"], words, nproc))
 
 
 def _set_import_path(script: Path) -> None:
@@ -65,7 +70,7 @@ def _conflict_with_ladle(libs: Path) -> str | None:
     return None
 
 
-def _run_ranks(script: Path, flags: Sequence[str], nproc: int) -> int:
+def _run_ranks(program: Sequence[str], flags: Sequence[str], nproc: int) -> int:
     """Runs torchrun in this process. Returns the exit status of the first rank that fails, or 0."""
     import torch
     from torch.distributed import run as torchrun
@@ -77,7 +82,7 @@ def _run_ranks(script: Path, flags: Sequence[str], nproc: int) -> int:
     # The host's own name often does not resolve on a laptop or in a container.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={nproc}", "--signals-to-handle=SIGQUIT"]
-    arguments = torchrun.parse_args([*options, str(script)])
+    arguments = torchrun.parse_args([*options, *program])
     arguments.training_script_args = list(flags)  # torchrun's parser would take flags that look like its own.
 
     passed_on = _pass_signals_on()

@@ -6,13 +6,12 @@ The page has no JavaScript and needs no other file. The template escapes all tex
 import base64
 import json
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
+from libs.cli.pages.rendering import render_page
 from libs.cli.plots import chart_svg, charts_of, heat_map_svg, line_style, overview_png
 from libs.cli.runs import RunRecord, read_runs
 from libs.errors import UserError
@@ -33,13 +32,12 @@ def write_report(folders: Sequence[Path], page: Path) -> tuple[Path, Path]:
 
 
 def _render(runs: list[RunRecord]) -> str:
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(resources.files("libs.cli").joinpath("report.html").read_text("utf-8"))
     settings = _side_by_side([_settings_of(run) for run in runs])
     # Flags that only some of the runs' recipes have go last. There can be many, and they say little.
     in_order = sorted(settings.items(), key=lambda setting: _ABSENT in setting[1])
     differing = {name: values for name, values in in_order if len(set(values)) > 1}
-    return template.render(
+    return render_page(
+        "runs.html",
         runs=runs,
         styles=[line_style(index) for index in range(len(runs))],
         summaries=[_summary(run) for run in runs],

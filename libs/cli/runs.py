@@ -63,7 +63,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
 
 def _runs_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder. Name a run's --output_dir.")
+        raise UserError(f"{folder} is not a folder. Name a run's --output_dir, or one file of answers by itself.")
     if (folder / RUN_FILE).is_file():
         return [folder]
     if inside := sorted(file.parent for file in folder.glob(f"*/{RUN_FILE}")):

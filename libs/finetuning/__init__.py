@@ -11,7 +11,7 @@ from libs.finetuning.plan import plan_finetuning
 from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.reference.pairs import with_reference
 from libs.finetuning.reference.swap import InitialWeights
-from libs.finetuning.rewarding import RewardFlags, completion_rows, held_out_prompts, sampling_for
+from libs.finetuning.rewarding import RewardFlags, completion_rows, held_out_prompts, held_out_reward, sampling_for
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource
 from libs.finetuning.talk import TalkFlags, run_chat
@@ -28,6 +28,7 @@ __all__ = [
     "disable_dropout",
     "flags_without_effect_on_data",
     "held_out_prompts",
+    "held_out_reward",
     "load_frozen",
     "max_positions",
     "plan_finetuning",

@@ -16,6 +16,16 @@ def max_positions(base: Pretrained) -> int | None:
     return positions
 
 
+def too_long_to_answer(base: Pretrained, prompt_tokens: int) -> str | None:
+    """Why the model cannot answer a prompt of this length, or None if it can."""
+    positions, rope = max_positions(base), getattr(base.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("dynamic", "longrope"):  # The generator stops where these begin to rescale.
+        positions = rope.get("original_max_position_embeddings", base.config.max_position_embeddings)
+    if positions and 0 < positions < prompt_tokens:
+        return f"its prompt has {prompt_tokens:,} tokens, and the model has only {positions:,} positions"
+    return None
+
+
 def warn_if_too_long(base: Pretrained, seq_len: int) -> None:
     """Log a warning if `seq_len` is more than the number of positions that the model was built for."""
     if (positions := max_positions(base)) and seq_len > positions:

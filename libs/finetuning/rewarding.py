@@ -1,14 +1,22 @@
 """What a script needs to score a model's answers: the flags, the sampling settings, the prompts and the log."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pydantic import PositiveInt
 
 from libs.data import ChatData, Prompt
+from libs.data.chat.tokenizing import NO_PROMPT
+from libs.errors import UserError
+from libs.finetuning.positions import too_long_to_answer
 from libs.finetuning.source import ModelSource
-from libs.generation import Answer, Sampling, Score
+from libs.generation import Answer, Rewards, Sampling, Score, answer_prompts
+from libs.models import CausalLM
+from libs.parallel import Mesh
 from libs.training import Flags
+
+logger = logging.getLogger(__name__)
 
 
 class RewardFlags(Flags):
@@ -32,6 +40,36 @@ def held_out_prompts(data: ChatData, settings: Any) -> Sequence[Prompt]:
     """The prompts of the validation examples, or of the first --eval_iters batches of them."""
     count = settings.eval_iters and settings.eval_iters * settings.global_batch_size
     return data.prompts(data.dev)[:count] if data.dev else []
+
+
+def held_out_reward(
+    rewards: Rewards, source: ModelSource, model: CausalLM, data: ChatData, settings: Any, mesh: Mesh
+) -> Callable[[int], dict[str, float]]:
+    """A function for `run.add_to_evaluations`, which scores the model's greedy answers to the validation examples.
+
+    The examples are checked now, before any weights load. `data` needs `keep_prompts`.
+    """
+    prompts = list(held_out_prompts(data, settings))
+    for prompt in prompts:
+        if fault := too_long_to_answer(source.base, len(prompt.ids)) if prompt.ids else NO_PROMPT:
+            raise UserError(
+                f"{prompt.where}: --reward cannot score this validation example: {fault}. Give a --dev_path without "
+                "such records."
+            )
+    if data.options.answer_turn == "tool_call":
+        prompts = [prompt for prompt in prompts if prompt.reference_calls]
+        if not prompts:
+            raise UserError("--answer_turn tool_call: no validation example calls a tool. Hold out more of them.")
+    rewards.check(prompts)
+    logger.info("Each evaluation generates and scores %d answer(s).", len(prompts))
+    greedy = sampling_for(source, data, settings.max_new_tokens)
+    total_steps = settings.total_steps(data.train.batches(settings.batching(mesh)))
+
+    def measure(step: int) -> dict[str, float]:
+        answers = answer_prompts(model, source.tokenizer, [prompt.ids for prompt in prompts], mesh, greedy)
+        return rewards.score(prompts, answers, mesh, step=step, total_steps=total_steps).metrics
+
+    return measure
 
 
 def completion_rows(

@@ -6,19 +6,25 @@ answers that one message. Answers go to standard output, and everything else to 
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from libs.data import ChatTemplate, RecordError
+from libs.data.chat.conversation import Message
 from libs.errors import UserError, printable
-from libs.finetuning.other_runs import is_expert_adapter, open_expert_adapter
-from libs.finetuning.positions import max_positions
-from libs.finetuning.source import ModelSource
+from libs.finetuning.answering.models import load_model, open_source
+from libs.finetuning.answering.tools import (
+    assistant_message,
+    describe_call,
+    read_tools,
+    require_tool_template,
+    result_message,
+)
 from libs.generation import generate
-from libs.models import CausalLM, MoeLM
 from libs.parallel import Mesh
 from libs.training import ComputeFlags
 
@@ -32,6 +38,11 @@ class TalkFlags(ComputeFlags):
     """Answer this one message and exit, instead of reading messages from standard input."""
     system: str | None = None
     """The system prompt. Without this flag, the chat template's own default is used, if it has one."""
+    tools: str | None = None
+    """A JSON file with a list of tool definitions. When the model calls a tool, you are asked to type its result."""
+    chat_template: str | None = None
+    """Another chat template than the model's own: a Jinja file, a model's name or folder, or chatml (which supports
+    tools)."""
     max_new_tokens: PositiveInt = 256
     """The most tokens in an answer."""
     temperature: NonNegativeFloat = 0.0
@@ -53,49 +64,44 @@ def run_chat(flags: TalkFlags) -> None:
     """What `ladle chat` does."""
     if flags.prompt is not None and not flags.prompt.strip():
         raise UserError("--prompt is empty. Give a message, or leave the flag out to type messages.")
+    tools = read_tools(flags.tools) if flags.tools else None
     mesh = Mesh.from_env(flags.device)
-    load = _load_expert_adapter if is_expert_adapter(flags.checkpoint) else _load
-    model, template, stop_ids = load(flags, mesh.device)
-    tokenizer = template.tokenizer
+    source = open_source(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+    tokenizer = source.tokenizer
+    template = ChatTemplate(tokenizer, flags.chat_template) if flags.chat_template else source.template
+    if tools:
+        require_tool_template(template)
+    model = load_model(source, flags, mesh.device)
     options = flags.model_dump(include={"temperature", "top_p"})
     options |= {"vocab_size": len(tokenizer), "generator": torch.Generator().manual_seed(flags.seed)}
+    options["stop_ids"] = {*source.stop_token_ids, *template.stop_token_ids}
 
-    opening = [{"role": "system", "content": flags.system}] if flags.system else []
-    messages = list(opening)
-    for turn in _read_turns() if flags.prompt is None else [flags.prompt]:
-        if not turn.strip():
-            messages = list(opening)
-            continue
-        messages.append({"role": "user", "content": turn})
+    def answer(messages: list[Message]) -> Message:
         try:
-            prompt = tokenizer.encode(template.render(messages, prompt=True), add_special_tokens=False)
+            prompt = tokenizer.encode(template.render(messages, tools, prompt=True), add_special_tokens=False)
         except RecordError as error:
             raise UserError(f"This conversation cannot be rendered: {error}.") from None
         length = _room_for_answer(model.config, len(prompt), flags.max_new_tokens)
-        tokens = generate(model, prompt, mesh, stop_ids=stop_ids, max_new_tokens=length, **options)
-        answer = _print_as_it_comes(tokens, tokenizer)
-        messages.append({"role": "assistant", "content": answer.strip()})
+        text = _print_as_it_comes(generate(model, prompt, mesh, max_new_tokens=length, **options), tokenizer)
+        return assistant_message(text.strip(), tools, messages)
 
-
-def _load(flags: TalkFlags, device: torch.device) -> tuple[CausalLM, ChatTemplate, set[int]]:
-    """The model, its chat template, and the token ids that end an answer."""
-    source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
-    seq_len = min(source.settings.seq_len, max_positions(source.base) or source.settings.seq_len)
-    model = source.load(flags.kernels_on(device), flags.dtype_on(device), seq_len)
-    return model, source.template, source.stop_token_ids
-
-
-def _load_expert_adapter(flags: TalkFlags, device: torch.device) -> tuple[CausalLM, ChatTemplate, set[int]]:
-    adapter, base, _ = open_expert_adapter(flags.checkpoint, flags.base_model)
-    model = MoeLM(base.config, flags.kernels_on(device), dtype=flags.dtype_on(device))
-    adapter.apply(model, base)
-    model.load(base, device, adapter.weights)
-    tokenizer = base.tokenizer()
-    if adapter.origin and adapter.origin.chat_template:
-        tokenizer.chat_template = adapter.origin.chat_template
-    template = ChatTemplate(tokenizer)
-    stop_ids = {*base.stop_token_ids, *template.stop_token_ids, tokenizer.eos_token_id}
-    return model.eval(), template, {token for token in stop_ids if token is not None}
+    opening = [{"role": "system", "content": flags.system}] if flags.system else []
+    if flags.prompt is not None:
+        answer([*opening, {"role": "user", "content": flags.prompt}])
+        return
+    messages = list(opening)
+    with suppress(EOFError):
+        while True:
+            if not (turn := _read_line()).strip():
+                messages = list(opening)
+                continue
+            messages.append({"role": "user", "content": turn})
+            messages.append(answer(messages))
+            while calls := messages[-1].get("tool_calls"):
+                for call in calls:
+                    logger.info("The model calls %s. Type the result on one line.", describe_call(call))
+                    messages.append(result_message(call, _read_line("result")))
+                messages.append(answer(messages))
 
 
 def _room_for_answer(config: Any, prompt_tokens: int, wanted: int) -> int:
@@ -128,10 +134,9 @@ def _print_as_it_comes(tokens: Iterable[int], tokenizer: Any) -> str:
     return tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def _read_turns() -> Iterator[str]:
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        yield line.rstrip("\r\n")
+def _read_line(label: str = "") -> str:
+    if sys.stdin.isatty():
+        print(f"{label}> ", end="", file=sys.stderr, flush=True)
+    if not (line := sys.stdin.readline()):
+        raise EOFError
+    return line.rstrip("\r\n")

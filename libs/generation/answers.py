@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from libs.generation.decoding import complete
-from libs.generation.sampling import Sampling
+from libs.generation.sampling import Completion, Sampling
 from libs.parallel import Mesh
 
 
@@ -23,6 +23,12 @@ class Answer(NamedTuple):
     """For each of `ids`, whether the model chose it. False marks what your code put in, such as a tool's result."""
 
 
+def answer_of(completion: Completion, tokenizer: Any) -> Answer:
+    ids, stopped = completion.ids, completion.stopped
+    text = tokenizer.decode(ids[: len(ids) - stopped], skip_special_tokens=True)
+    return Answer(ids, text, stopped, completion.log_prob, [True] * len(ids))
+
+
 def answer_prompts(
     model: Any, tokenizer: Any, prompts: Sequence[Sequence[int]], mesh: Mesh, sampling: Sampling, num_samples: int = 1
 ) -> list[list[Answer]]:
@@ -31,11 +37,6 @@ def answer_prompts(
     completions = complete(
         model, [prompts[index] for index in mine], mesh, sampling, num_samples=num_samples, prompt_indices=list(mine)
     )
-    found = {}
-    for each in completions:
-        text = tokenizer.decode(each.ids[: len(each.ids) - each.stopped], skip_special_tokens=True)
-        found[mine[each.prompt], each.sample] = Answer(
-            each.ids, text, each.stopped, each.log_prob, [True] * len(each.ids)
-        )
+    found = {(mine[each.prompt], each.sample): answer_of(each, tokenizer) for each in completions}
     found = {key: answer for of_rank in mesh.gather(found) for key, answer in of_rank.items()}
     return [[found[index, sample] for sample in range(num_samples)] for index in range(len(prompts))]

@@ -18,7 +18,9 @@ def load_data(settings: Settings, tokenizer: Any) -> tuple[ChatData, RelationTas
             f"{settings.data_path} is no relation file, which --relation_prompt and --max_per_relation are for. "
             'Its records need "relation", "h" and "t".'
         )
-    options = settings.chat_options(settings.data_path, max_per_label=settings.max_per_relation)
+    options = settings.chat_options(
+        settings.data_path, max_per_label=settings.max_per_relation, keep_prompts=bool(settings.reward)
+    )
     return ChatData(options, tokenizer, convert=task), task
 
 

@@ -10,7 +10,8 @@ import logging
 from config import Settings
 from data import load_data
 from evaluate import evaluate_held_out
-from libs.finetuning import ModelSource, build_engine, plan_finetuning, preview, with_balance_loss
+from libs.finetuning import ModelSource, build_engine, held_out_reward, plan_finetuning, preview, with_balance_loss
+from libs.generation import Rewards
 from libs.kernels import Kernels
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main, model_loss
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    rewards = Rewards(settings.reward, settings.reward_weights)
     if settings.dry_run and not settings.eval_only:
         return plan_finetuning(settings, lambda tokenizer: load_data(settings, tokenizer)[0])
     mesh = Mesh.from_env(settings.device)
@@ -43,6 +45,8 @@ def train(settings: Settings) -> None:
         batches, _ = data.batches(settings.batching(mesh))
         dev_batches = data.dev.batches(settings.dev_batching(mesh)) if data.dev else None
         source.check_tokens(model, data)
+        if settings.reward:  # Each evaluation then also generates answers, and logs their score as eval_reward.
+            run.add_to_evaluations(held_out_reward(rewards, source, model, data, settings, mesh))
 
         engine = build_engine(model, read, settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))

@@ -17,7 +17,7 @@ import json
 import logging
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, is_dataclass
 from functools import cache
@@ -136,7 +136,7 @@ def tokenize(tokenizer: RecordTokenizer, files: Sequence[Path] | None, skip_bad_
     def build(folder: Path) -> None:
         bad = _PlacedBadRecords(skip_bad_records, file_indices={str(path): at for at, path in enumerate(files or [])})
         items = (Item.of(Record(data, "built-in task", line), 0, False) for line, data in enumerate(builtin, 1))
-        _write(folder, tokenizer, items if files is None else _read(files, bad, tokenizer), bad)
+        _write(folder, tokenizer, items if files is None else read_items(files, bad, tokenizer.columns.values()), bad)
 
     return TokenizedChats(cache_entry("chats", key, build))
 
@@ -157,7 +157,7 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
         {name: str(token) for name, token in vocabulary.special_tokens_map.items() if name != "pad_token"},
         [vocabulary.chat_template, template.kwargs, tokenizer.encoder.last_turn_only],
         [dict(tokenizer.columns), sorted(tokenizer.ignored), tokenizer.token_limit],
-        [tokenizer.kind, tokenizer.plain_text, tokenizer.keeps_prompts],
+        [tokenizer.kind, tokenizer.plain_text, tokenizer.keeps_prompts, tokenizer.answer_turn],
     ]
 
 
@@ -214,10 +214,11 @@ def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item], bad:
     (folder / "report.json").write_text(json.dumps(report, indent=1))
 
 
-def _read(files: Sequence[Path], bad: BadRecords, tokenizer: RecordTokenizer) -> Iterator[Item]:
+def read_items(files: Sequence[Path], bad: BadRecords, columns: Collection[str]) -> Iterator[Item]:
+    """The records of `files`, in order. `columns` are the keys that the user has named, in lower case."""
     for index, path in enumerate(files):
         form = file_form(path)
-        for record in file_records(path, bad, expected=tokenizer.columns.values()):
+        for record in file_records(path, bad, expected=columns):
             if form in ("parquet", "arrow"):  # They give each object the keys of all the others, as nulls.
                 record = record._replace(data=without_arrow_nulls(record.data))
             yield Item.of(record, index, from_table=form in ("csv", "excel"))

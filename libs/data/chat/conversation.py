@@ -12,6 +12,10 @@ Message = dict[str, Any]
 """
 
 
+AnswerTurn = Literal["last", "tool_call"]
+"""Which assistant turn of a conversation the model has to generate: the last, or the first that calls a tool."""
+
+
 class RecordError(ValueError):
     """What is wrong with one record. The code that reads the file adds the file's name and the line."""
 
@@ -36,6 +40,10 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     untrained: Mapping[int, Sequence[Untrained]] = field(default_factory=dict)
     """For some indices in `trained`, the pieces of that message that stay out of the loss."""
+
+    def first_call(self) -> int | None:
+        """The index of the first trained message that calls a tool."""
+        return next((index for index in self.trained if "tool_calls" in self.messages[index]), None)
 
 
 class Pair(NamedTuple):

@@ -14,6 +14,7 @@ import numpy as np
 from libs.data.batches import Batching
 from libs.data.chat.batches import SAMPLE_STREAM, ChatBatches, Examples
 from libs.data.chat.cache import tokenize
+from libs.data.chat.conversation import AnswerTurn
 from libs.data.chat.encoding import ChatEncoder
 from libs.data.chat.loaded_source import LoadedSource
 from libs.data.chat.prompts import Prompts
@@ -74,6 +75,8 @@ class ChatOptions:
     """Also keep each example's prompt and record, for `ChatData.prompts`. The kind "prompts" always does."""
     max_new_tokens: int = 0
     """For the kind "prompts": a prompt is too long unless this many more tokens fit in `seq_len`."""
+    answer_turn: AnswerTurn = "last"
+    """Which assistant turn is a prompt's reference. With "tool_call", a record that calls no tool gives its last."""
 
 
 class ChatData:
@@ -92,16 +95,7 @@ class ChatData:
         if weights_of(dev_sources):
             raise UserError("--dev_path takes no weights, since evaluation counts each example once.")
         self.template = ChatTemplate(tokenizer, options.chat_template, options.chat_template_kwargs)
-        self._tokenizer = RecordTokenizer(
-            ChatEncoder(self.template, options.last_turn_only),
-            _checked(options.columns),
-            frozenset(key.strip().lower() for key in options.ignore_keys),
-            convert,
-            token_limit(options.seq_len) if options.data_version > 1 else None,
-            options.kind,
-            options.plain_text,
-            options.keep_prompts or options.kind == "prompts",
-        )
+        self._tokenizer = record_tokenizer(options, self.template, convert)
         self._sources: list[LoadedSource] = []
         self._lines: list[str] = []
 
@@ -311,6 +305,20 @@ class ChatData:
         starts = np.append(np.flatnonzero(~continues), len(records))
         self._lines.append(f"{continues.sum():,} examples continue the one before them.")
         return replace(examples, starts=starts, lengths=so_far[starts[1:] - 1], candidates=None)
+
+
+def record_tokenizer(options: ChatOptions, template: ChatTemplate, convert: Converter | None = None) -> RecordTokenizer:
+    return RecordTokenizer(
+        ChatEncoder(template, options.last_turn_only),
+        _checked(options.columns),
+        frozenset(key.strip().lower() for key in options.ignore_keys),
+        convert,
+        token_limit(options.seq_len) if options.data_version > 1 else None,
+        options.kind,
+        options.plain_text,
+        options.keep_prompts or options.kind == "prompts",
+        options.answer_turn,
+    )
 
 
 def _weighted(examples: Examples, sources: list[Source]) -> Examples:

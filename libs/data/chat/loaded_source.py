@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from libs.data.chat.cache import TokenizedChats
-from libs.data.chat.report import Place, SourceTable, quoted
+from libs.data.chat.report import Finding, Place, SourceTable, quoted
 from libs.data.chat.schemas import ALL_MASKED
 from libs.data.chat.tokenizing import NEVER
 from libs.data.files.records import BadRecords
@@ -16,6 +16,18 @@ from libs.errors import UserError, printable
 logger = logging.getLogger(__name__)
 
 _TIES = "have the same chosen and rejected answer, and were left out"
+
+
+def warn_about(finding: Finding, name: str, first: str) -> None:
+    """Logs `finding` if it deserves a warning. `name` is its source's, and `first` the place of its first record."""
+    start = f"{name}: {finding.count:,} example(s)"
+    if finding.kind in ("left out", "warning"):
+        logger.warning("%s", printable(f"{start} {finding.text}. The first is at {first}."))
+    elif finding.advice:
+        key = f"the {finding.level} key {quoted(finding.text)}"
+        silence = "If it does not matter, name it in --ignore_keys."
+        text = f"{start} have {key}, which is not used. {finding.advice}. {silence} The first is at {first}."
+        logger.warning("%s", printable(text))
 
 
 class LoadedSource:
@@ -70,14 +82,7 @@ class LoadedSource:
         report = self.store.report
         BadRecords(True, report["bad_count"], report["bad_examples"]).log()
         for finding in self.store.findings:
-            start, first = f"{self.name}: {finding.count:,} example(s)", self.table.where(finding.first)
-            if finding.kind in ("left out", "warning"):
-                logger.warning("%s", printable(f"{start} {finding.text}. The first is at {first}."))
-            elif finding.advice:
-                key = f"the {finding.level} key {quoted(finding.text)}"
-                silence = "If it does not matter, name it in --ignore_keys."
-                text = f"{start} have {key}, which is not used. {finding.advice}. {silence} The first is at {first}."
-                logger.warning("%s", printable(text))
+            warn_about(finding, self.name, self.table.where(finding.first))
 
     def _count_left_out(self) -> None:
         report = self.store.report

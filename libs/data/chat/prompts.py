@@ -13,7 +13,8 @@ class Prompt(NamedTuple):
     """One record to generate an answer for."""
 
     ids: list[int]
-    """The tokens that the model continues, with the chat template applied."""
+    """The tokens that the model continues, with the chat template applied. Empty if a training record, such as a
+    plain text, has no prompt."""
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     text: str | None

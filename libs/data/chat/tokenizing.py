@@ -5,12 +5,13 @@ import hashlib
 import json
 import zlib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from libs.data.chat.conversation import Conversation, Pair, Question, RecordError
+from libs.data.chat.conversation import AnswerTurn, Conversation, Pair, Question, RecordError
 from libs.data.chat.encoding import ChatEncoder
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.pairs import parse_pair
@@ -32,6 +33,7 @@ Example = Conversation | Branch | str | Pair | Question
 NEVER = 2**62
 TRAINED_BIT = np.uint32(1 << 31)
 DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8", "prompts": "u1"}
+NO_PROMPT = "it has no prompt for the model to answer"
 
 _ESTIMATED = "are so long that only their start was tokenized, so their lengths are estimates"
 
@@ -93,6 +95,7 @@ class RecordTokenizer:
     kind: Kind = "answers"
     plain_text: bool = False
     keeps_prompts: bool = False
+    answer_turn: AnswerTurn = "last"
 
     def encode(self, record: dict[str, Any]) -> list[Branch]:
         """All of one record's tokens. The list is empty if the record is marked as not to be trained."""
@@ -169,15 +172,17 @@ class RecordTokenizer:
                 record = {key: value for key, value in record.items() if key != "label"}
         if self.kind == "answers":
             return parse_record(record, self.columns, account), str(label)
-        parse = parse_pair if self.kind == "pairs" else parse_question
-        return parse(record, account, self.plain_text), str(label)
+        if self.kind == "pairs":
+            return parse_pair(record, account, self.plain_text), str(label)
+        return parse_question(record, account, self.plain_text, self.answer_turn), str(label)
 
     def _encode(self, example: Example, chars: int, notes: list[str]) -> tuple[Example, list[Branch], float]:
         """The example as it was encoded, its branches, and how many times longer the whole record is than that."""
         if isinstance(example, Branch):
             return example, [example], 1
         if isinstance(example, Question):
-            ids = np.array(self._prompt_ids(example, notes))
+            if not len(ids := np.array(self._prompt_ids(example, notes))):
+                raise RecordError(NO_PROMPT)
             return example, [Branch(ids, np.zeros(len(ids), bool))], 1
         if isinstance(example, Pair):
             chosen, rejected = example
@@ -207,20 +212,26 @@ class RecordTokenizer:
         return self.encoder.encode_prompt(question, notes)
 
     def _stored_prompt(self, example: Example, record: dict[str, Any], encoded: list[Branch]) -> bytes:
-        """The fields of the example's `Prompt`, as JSON."""
-        if isinstance(example, Conversation):
-            last, first = example.trained[-1], example.messages[0]
-            is_text = last == 1 and not any(isinstance(value, list) for value in record.values())
-            text = first["content"] if is_text else None
-            question = Question(example.messages[:last], example.tools, example.messages[last], text)
-            ids = self._prompt_ids(question, []) if last else []
-        else:
-            question, ids = example, encoded[0].ids.tolist()  # type: ignore[assignment]
-        if not (isinstance(question, Question) and ids):
-            raise RecordError("it has no prompt for the model to answer, so a reward cannot score it")
+        """The fields of the example's `Prompt`, as JSON.
+
+        A training example with no prompt gets no ids. It is no fault, since keeping prompts must not change training.
+        """
+        fields: list[Any] = [[], [], None, None, None, []]
+        if isinstance(example, Question):
+            fields = self._prompt_fields(example, encoded[0].ids.tolist())
+        elif isinstance(example, Conversation):
+            call = example.first_call() if self.answer_turn == "tool_call" else None
+            if turn := example.trained[-1] if call is None else call:
+                is_text = turn == 1 and not any(isinstance(value, list) for value in record.values())
+                text = example.messages[0]["content"] if is_text else None
+                question = Question(example.messages[:turn], example.tools, example.messages[turn], text)
+                with suppress(RecordError):
+                    fields = self._prompt_fields(question, self._prompt_ids(question, []))
+        return json.dumps([*fields, record], default=str).encode()
+
+    def _prompt_fields(self, question: Question, ids: list[int]) -> list[Any]:
         calls = [call["function"] for call in (question.reference or {}).get("tool_calls", ())]
-        fields = [ids, question.messages, question.tools, question.text, self.encoder.reference_text(question)]
-        return json.dumps([*fields, calls, record], default=str).encode()
+        return [ids, question.messages, question.tools, question.text, self.encoder.reference_text(question), calls]
 
     def _is_conversation(self, example: Example) -> bool:
         if isinstance(example, Pair):

@@ -35,7 +35,8 @@ def tool_calls(
         elif calls and "".join(answer.split()) == "".join(_answer_of(text).split()):
             rewards.append(1.0)
         else:
-            wanted, made = [(call["name"], call["arguments"]) for call in calls], _calls_in(answer)
+            wanted = [(call["name"], call["arguments"]) for call in calls]
+            made = [call[1:] for call in find_calls(answer)]
             same = len(made) == len(wanted) and all(made.count(call) == wanted.count(call) for call in wanted)
             rewards.append(float(same and (bool(calls) or "<tool_call>" not in answer)))
     return rewards
@@ -55,14 +56,16 @@ def _last_number(text: str) -> Decimal | None:
     return Decimal(re.sub("[,$€£]", "", numbers[-1]).replace("−", "-")) if numbers else None
 
 
-def _calls_in(text: str) -> list[tuple[str, Any]]:
+def find_calls(text: str) -> list[tuple[int, str, Any]]:
+    """The tool calls that `text` has as JSON objects: where each starts, its name and its arguments."""
     calls, position = [], 0
     while (start := text.find("{", position)) >= 0:
         try:
             value, position = json.JSONDecoder().raw_decode(text, start)
             arguments = value.get("arguments", value.get("parameters"))
             if "name" in value and (arguments is not None or len(value) == 1):
-                calls.append((value["name"], json.loads(arguments) if isinstance(arguments, str) else arguments or {}))
+                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments or {}
+                calls.append((start, value["name"], arguments))
         except (ValueError, RecursionError):
             position = start + 1
     return calls

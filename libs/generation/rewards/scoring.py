@@ -5,6 +5,7 @@ import copy
 import inspect
 import math
 from collections.abc import Awaitable, Sequence
+from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -59,6 +60,12 @@ class Rewards:
         self._columns: dict[str, None] = {}
         # One event loop for the whole run, because an async client is tied to the loop that it was first used on.
         self._event_loop = asyncio.Runner()
+
+    def source_files(self) -> list[Path]:
+        """The files that define the functions, apart from the built-in ones."""
+        own = (function for name, function in self._functions.items() if function is not BUILTIN.get(name))
+        files = (getattr(inspect.getmodule(function), "__file__", None) for function in own)
+        return [Path(file) for file in files if file]
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Raise a `UserError` if a function needs something that these records do not have."""

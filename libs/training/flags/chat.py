@@ -15,28 +15,22 @@ from libs.training.flags.settings import TrainSettings
 from libs.training.run.file import RUN_FILE, read_run_file
 
 
-class ChatFlags(Flags):
-    """The flags that decide how records become tokens, for any script that reads chat data."""
+class RecordFlags(Flags):
+    """The flags that decide how a record is read and rendered, whether to train on it or to answer it."""
 
     chat_template: str | None = None
     """The chat template: a Jinja file, a model's name or folder, chatml (which supports tools and reasoning) or esft
     (plain "User:" and "Assistant:" turns). The default is the model's own template, or esft if it has none."""
     chat_template_kwargs: dict[str, Any] | str = {}
     """Variables to pass to the chat template, as name=value pairs (enable_thinking=false) or as a JSON object."""
-    last_turn_only: bool = False
-    """Train only on the last assistant turn of each conversation."""
     columns: dict[str, str] | str = {}
     """Tells Ladle which of your keys holds what, as FIELD=YOUR_KEY pairs: prompt=query,completion=reply. Other fields
     include messages, system, reasoning, tools, and train (a key that is 0 or false on what must not be trained)."""
     ignore_keys: tuple[str, ...] = ()
     """Keys to treat as absent from every record and message, such as label,images. A type of content part, such as
     image_url or reasoning, can be named too."""
-    overlong: Literal["drop", "cut"] = "drop"
-    """Whether an example that is longer than --seq_len is dropped or cut to that length. The log counts both."""
     skip_bad_records: bool = False
     """Skip and count the records that cannot be used. By default the first such record is an error."""
-    share_prefixes: bool = True
-    """If packed examples start with the same tokens, compute those once. false is slower, with the same result."""
 
     @field_validator("chat_template_kwargs", "columns", mode="before")
     @classmethod
@@ -57,6 +51,17 @@ class ChatFlags(Flags):
         values: dict[str, Any] = {name: getattr(self, name) for name in names}
         values.update(overrides, data_path=data_path)
         return ChatOptions(**values)
+
+
+class ChatFlags(RecordFlags):
+    """The flags that decide how records become tokens, for any script that reads chat data."""
+
+    last_turn_only: bool = False
+    """Train only on the last assistant turn of each conversation."""
+    overlong: Literal["drop", "cut"] = "drop"
+    """Whether an example that is longer than --seq_len is dropped or cut to that length. The log counts both."""
+    share_prefixes: bool = True
+    """If packed examples start with the same tokens, compute those once. false is slower, with the same result."""
 
 
 class ChatTrainSettings(ChatFlags, TrainSettings):

@@ -84,7 +84,7 @@ class RunFolder:
             raise UserError(f"--output_dir {self.path} cannot be written: {error.strerror}.") from None
         for _ in range(_LOCK_ATTEMPTS):
             # On a cluster file system that has no locks, training without one is better than not training.
-            if _try_lock(self._descriptor, fcntl.LOCK_EX) is not False:
+            if try_lock(self._descriptor, fcntl.LOCK_EX) is not False:
                 break
             time.sleep(_SECONDS_BETWEEN_ATTEMPTS)  # `is_in_use` holds the lock for a moment, too.
         else:
@@ -157,7 +157,7 @@ def is_in_use(run_dir: Path) -> bool | None:
     """Whether a process is training in `run_dir`. None if the file system has no locks to tell by."""
     try:
         with (run_dir / METRICS_FILE).open("rb") as file:
-            locked = _try_lock(file.fileno(), fcntl.LOCK_SH)
+            locked = try_lock(file.fileno(), fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
     return None if locked is None else not locked
@@ -236,7 +236,7 @@ def _is_job_with_fewer_flags(run_dir: Path, job: str, settings: TrainSettings) -
     return run_dir.name.endswith(f"-{_job_tag(job, settings, flags)}")
 
 
-def _try_lock(descriptor: int, kind: int) -> bool | None:
+def try_lock(descriptor: int, kind: int) -> bool | None:
     """True if the lock was taken, False if another process has it, and None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)

@@ -70,6 +70,7 @@ class Run(Generic[S]):
         """None until the run has started."""
         self._finished = False
         self._given = settings
+        self._measures: list[Callable[[int], dict[str, float]]] = []
         self._planner: Planner | None = None
         self._watchdog = Watchdog(settings.timeout_minutes, mesh, self._record_timeout)
 
@@ -245,6 +246,10 @@ class Run(Generic[S]):
             self._logs.end_step(row, self._batch)
             self._batch = None
 
+    def add_to_evaluations(self, measure: Callable[[int], dict[str, float]]) -> None:
+        """Have `evaluate` also log the numbers that `measure(step)` returns. They do not choose the best checkpoint."""
+        self._measures.append(measure)
+
     def evaluate_before_training(self, batches: Batches | None, loss_fn: LossFunction = model_loss) -> None:
         """After `start`: log the evaluation of the starting weights as step 0. A resumed run has logged it already.
 
@@ -257,7 +262,8 @@ class Run(Generic[S]):
 
     def evaluate(self, step: int, batches: Batches, loss_fn: LossFunction = model_loss) -> dict[str, float]:
         """Evaluate the started run's model on `batches`. Logs and returns every term, with `eval_` before its name."""
-        terms = {f"eval_{name}": value for name, value in self._engine.evaluate_terms(batches, loss_fn).items()}
+        results = [self._engine.evaluate_terms(batches, loss_fn), *(measure(step) for measure in self._measures)]
+        terms = {f"eval_{name}": value for result in results for name, value in result.items()}
         self._log_evaluation(step, terms, show_perplexity=loss_fn is model_loss)
         return terms
 

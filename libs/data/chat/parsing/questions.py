@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from libs.data.chat.conversation import Question, RecordError
+from libs.data.chat.conversation import AnswerTurn, Question, RecordError
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.messages import is_conversation, is_messages
 from libs.data.chat.parsing.values import as_text, brief, json_list
@@ -12,7 +12,9 @@ from libs.data.chat.schemas import XLAM, find_prompt_key, is_xlam, open_record, 
 _ANSWER_KEYS = ("completion", "response", "output", "answer", "ground_truth", "solution", "chosen")
 
 
-def parse_question(record: Mapping[str, Any], account: Account, plain_text: bool) -> Question:
+def parse_question(
+    record: Mapping[str, Any], account: Account, plain_text: bool, turn: AnswerTurn = "last"
+) -> Question:
     fields, mapped = open_record(record, account)
     account.refuse_media(fields)
     lists = [key for key, value in fields.items() if is_conversation(json_list(value), account)]
@@ -35,7 +37,8 @@ def parse_question(record: Mapping[str, Any], account: Account, plain_text: bool
 
     # The reward functions get every key, so only a key that seems to belong in the prompt is worth a word.
     account.unused_keys = {name: text for name, text in account.unused_keys.items() if text or name[0] != "record"}
-    messages = conversation.messages
+    call = conversation.first_call() if turn == "tool_call" else None
+    messages = conversation.messages if call is None else conversation.messages[: call + 1]
     reference = messages.pop() if messages[-1]["role"] == "assistant" else None
     if not messages:
         raise RecordError("it has only an answer, and no prompt in front of it")

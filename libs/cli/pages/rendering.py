@@ -1,0 +1,11 @@
+"""Filling in the templates in this folder. All text that goes into them is escaped."""
+
+from typing import Any
+
+import jinja2
+
+
+def render_page(template: str, /, **values: Any) -> str:
+    loader = jinja2.PackageLoader("libs.cli.pages", "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template(template).render(**values)

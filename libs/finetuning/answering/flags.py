@@ -1,0 +1,56 @@
+"""The flags of `ladle generate`."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from libs.data.chat.conversation import AnswerTurn
+from libs.finetuning.rewarding import RewardFlags
+from libs.training import ComputeFlags
+from libs.training.flags.chat import RecordFlags
+
+
+class GenerateFlags(RewardFlags, RecordFlags, ComputeFlags):
+    checkpoint: str
+    """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name.
+    For a run, --columns, --ignore_keys and --plain_text default to the values that it was trained with."""
+    data_path: str | None = None
+    """The prompts, or training records: files, folders or globs. The default is the run's validation data: its
+    --dev_path, or the examples that its --val_set_size held out."""
+    output_path: str
+    """The JSON Lines file to write, with one row for each record. If the same command was interrupted, it continues."""
+    baseline: str | None = None
+    """A second model, named like --checkpoint, that answers the same prompts. With --reward, the two are compared.
+    Each model uses its own tokenizer, and its own chat template unless you give --chat_template."""
+    answer_turn: AnswerTurn = "last"
+    """The assistant turn that the model has to generate, which is also the reference answer: the last of each
+    conversation, or the first that calls a tool. tool_call skips the conversations that call none."""
+    max_examples: PositiveInt | None = None
+    """Answer only this many records, from the start of the data. Of held-out examples, this takes a random sample."""
+    num_samples: Annotated[int, Field(ge=1, le=2**16)] = 1
+    """How many answers to sample for each prompt. With several, --reward also reports pass@k."""
+    temperature: NonNegativeFloat = 0.0
+    """The sampling temperature. With 0, the most likely token is always chosen."""
+    top_k: NonNegativeInt = 0
+    """Sample only from this many of the most likely tokens. 0 keeps all."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only from the most likely tokens whose probabilities add up to this value."""
+    seed: NonNegativeInt = 0
+    """The random seed for sampling."""
+    plain_text: bool = False
+    """Continue a prompt that is a string as it is, without the chat template. Use this for a base model."""
+    skip_bad_records: bool = False
+    """Go on past a record that is broken, has no prompt, or is too long for either model. Its row then has no
+    completions, and says why. By default the first such record is an error."""
+    base_model: str | None = None
+    """The base model of --checkpoint, if it is no longer where it was during training."""
+    trust_remote_code: bool = False
+    """Allow transformers to run the Python code that comes with the models."""
+
+    def unused(self) -> dict[str, str]:
+        sampling = [name for name in ("num_samples", "top_k", "top_p", "seed") if self._is_changed(name)]
+        unused = {} if self.temperature else dict.fromkeys(sampling, "add a --temperature above 0")
+        return unused | ({} if self.reward else {"reward_weights": "add --reward"})
+
+    def _is_changed(self, name: str) -> bool:
+        return bool(getattr(self, name) != type(self).model_fields[name].default)

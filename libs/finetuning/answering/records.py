@@ -1,0 +1,131 @@
+"""The records that `ladle generate` answers, and their prompts for one model.
+
+Training data is shuffled, and loses the records that do not fit. Here every record keeps its place, so that row N of
+the output belongs to record N, and two models with different tokenizers can be compared record by record.
+"""
+
+import json
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from libs.data import BadRecords, ChatOptions, ChatTemplate, Prompt, Record, parse_sources
+from libs.data.chat.cache import read_items
+from libs.data.chat.dataset import record_tokenizer
+from libs.data.chat.loaded_source import warn_about
+from libs.data.chat.report import Place, Tally
+from libs.data.chat.tokenizing import NO_PROMPT, Item, Kind
+from libs.data.files.records import file_form
+from libs.data.files.sources import weights_of
+from libs.errors import UserError
+from libs.finetuning.answering.models import Source
+from libs.finetuning.evaluation import reload_split
+from libs.finetuning.positions import too_long_to_answer
+
+
+class Skipped(NamedTuple):
+    """A record that gets no answer."""
+
+    where: str
+    cause: str
+
+
+@dataclass
+class _InPlace(BadRecords):
+    """Puts each record that a reader rejects among the good ones."""
+
+    records: list[Item | Skipped] = field(default_factory=list)
+
+    def reject(self, where: str, cause: str) -> None:
+        self.records.append(_bad(where, cause, self.skip))
+
+
+def file_records(data_path: str, options: ChatOptions, limit: int | None) -> list[Item | Skipped]:
+    """The first `limit` records in `data_path`, or all."""
+    sources = parse_sources(data_path, split="validation")
+    if weights_of(sources):
+        raise UserError("--data_path takes no weights here, since each record is answered once.")
+    files, found = [file for source in sources for file in source.files], _InPlace(options.skip_bad_records)
+    for item in islice(read_items(files, found, [key.strip().lower() for key in options.columns.values()]), limit):
+        found.records.append(item)
+    if not found.records:
+        raise UserError(f"{data_path} has no records.")
+    return found.records[:limit]
+
+
+def held_out_records(source: Source, limit: int | None) -> list[Item | Skipped]:
+    """The records that a run's --val_set_size held out, in the order of their files. `limit` takes a sample."""
+    stored = source.run_settings
+    if stored.get("general_weight"):
+        raise UserError(f"--data_path is needed: {source.run_dir} mixed its data with a --general_weight.")
+    options = {name: stored[name] for name in ("plain_text", "max_new_tokens") if name in stored}
+    data = reload_split(source, kind=kind_of_run(source), keep_prompts=True, **options)
+    assert data.dev is not None
+    examples = data.dev.head(limit or len(data.dev))
+    prompts, items, is_table = data.prompts(examples), [], {}
+    for index in np.lexsort(examples.records.T[::-1]).tolist():
+        prompt = prompts[index]
+        file, _, line = prompt.where.rpartition(":")
+        if file not in is_table:
+            is_table[file] = Path(file).is_file() and file_form(Path(file)) in ("csv", "excel")
+        items.append(Item.of(Record(prompt.record, file, int(line)), 0, is_table[file]))
+    return list(items)
+
+
+def kind_of_run(source: Source) -> Kind:
+    """How a run read its records. Only grpo and its copies store `num_generations`, and only dpo's `sft_weight`."""
+    stored = source.run_settings
+    return "prompts" if "num_generations" in stored else "pairs" if "sft_weight" in stored else "answers"
+
+
+def prompts_of(
+    records: list[Item | Skipped], options: ChatOptions, source: Source, template: ChatTemplate, name: str
+) -> tuple[list[Prompt | Skipped], set[str]]:
+    """Each record's prompt for the model `name`, and the keys from --columns that some record has."""
+    tokenizer = replace(record_tokenizer(options, template), token_limit=None)
+    prompts: list[Prompt | Skipped] = []
+    findings, columns_seen = Tally(), set()
+    for index, item in enumerate(records):
+        if isinstance(item, Skipped):
+            prompts.append(item)
+            continue
+        where = item.record.where
+        try:
+            chunk = tokenizer.encode_chunk([item._replace(place=Place(0, index))])
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        columns_seen |= chunk.columns_seen
+        if chunk.faults:
+            prompts.append(_bad(*chunk.faults[0], options.skip_bad_records))
+        elif not chunk.candidates:
+            prompts.append(Skipped(where, "it is marked as not to be trained on"))
+        else:
+            for finding in chunk.findings:
+                findings.add(finding)
+            prompt = Prompt._make([*json.loads(chunk.arrays["prompts"].tobytes()), where])
+            if options.answer_turn == "tool_call" and not prompt.reference_calls:
+                prompts.append(Skipped(where, "it has no turn that calls a tool"))
+            elif fault := _fault_of(prompt, source):
+                prompts.append(_bad(where, f"for {name}, {fault}", options.skip_bad_records))
+            else:
+                prompts.append(prompt)
+    for finding in findings:
+        warn_about(finding, name, prompts[finding.first.line].where)
+    return prompts, columns_seen
+
+
+def _fault_of(prompt: Prompt, source: Source) -> str | None:
+    if not prompt.ids:
+        return NO_PROMPT
+    if max(prompt.ids) >= source.base.config.vocab_size:
+        return f"its prompt has the token id {max(prompt.ids)}, which has no row in the model's embedding"
+    return too_long_to_answer(source.base, len(prompt.ids))
+
+
+def _bad(where: str, cause: str, skip: bool) -> Skipped:
+    if not skip:
+        raise UserError(f"{where}: {cause.rstrip('.')}. Fix it, or pass --skip_bad_records to leave it unanswered.")
+    return Skipped(where, cause.rstrip("."))

@@ -1,0 +1,122 @@
+"""One model's pass over the records: generating in batches, scoring, and showing progress."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from libs.data import Prompt
+from libs.errors import printable
+from libs.finetuning.answering.flags import GenerateFlags
+from libs.finetuning.answering.models import Source, load_model
+from libs.finetuning.answering.records import Skipped
+from libs.finetuning.rewarding import completion_rows
+from libs.generation import Answer, Rewards, Sampling, complete
+from libs.generation.answers import answer_of
+from libs.models import CausalLM
+from libs.parallel import Mesh
+from libs.training.run.metrics import Row
+
+logger = logging.getLogger(__name__)
+
+# The sequences in one batch. Rows are written after each batch, so an interruption loses at most this many on a rank.
+_CPU_BATCH, _GPU_BATCH = 64, 2048
+_SECONDS_BETWEEN_LINES = 10
+
+
+@dataclass
+class Respondent:
+    """A model whose weights are not loaded, and its prompt for each record."""
+
+    name: str
+    source: Source
+    prompts: list[Prompt | Skipped]
+    sampling: Sampling
+    new_tokens: int = 0
+    seconds: float = 0.0
+    """The time that `rows` has taken to generate its `new_tokens`, without loading the model or scoring."""
+
+    def rows(self, done: int, flags: GenerateFlags, rewards: Rewards, mesh: Mesh) -> Iterator[list[Row]]:
+        """The rows after the first `done`, a few at a time. Every rank must iterate to the end, and gets them all.
+
+        The weights are in memory only during this iteration.
+        """
+        wanted = [index for index, prompt in enumerate(self.prompts) if isinstance(prompt, Prompt)]
+        # Rounding depends on what else is in a batch. So the batches do not depend on where an earlier launch stopped
+        # nor, on a CPU, on the number of ranks. GPUs share the prompts evenly, because they need large batches.
+        size = max(1, (_CPU_BATCH if mesh.device.type == "cpu" else _GPU_BATCH) // flags.num_samples)
+        if mesh.device.type != "cpu":
+            size = min(size, -(-len(wanted) // mesh.world_size))
+        batches = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+        batches = [batch for batch in batches if batch[-1] >= done]
+        model = load_model(self.source, flags, mesh.device) if len(batches) > mesh.rank else None
+
+        answered, total = (len(wanted) - sum(map(len, batches))) * flags.num_samples, len(wanted) * flags.num_samples
+        with _progress(self.name, answered, total, mesh) as advance:
+            for first in range(0, len(batches), mesh.world_size):
+                together = batches[first : first + mesh.world_size]
+                mine: tuple[dict[int, Row], float] = {}, 0.0
+                if model is not None and mesh.rank < len(together):
+                    share = sum(map(len, together)) / len(together[mesh.rank])  # The other ranks keep pace.
+                    mine = self._answer(model, together[mesh.rank], flags, rewards, partial(advance, share))
+                results = mesh.gather(mine)
+                found = {index: row for rows, _ in results for index, row in rows.items()}
+                self.new_tokens += sum(sum(row["new_tokens"]) for row in found.values())
+                self.seconds += max(seconds for _, seconds in results)
+                yield [found.get(index) or self._skipped(index) for index in range(done, together[-1][-1] + 1)]
+                done = together[-1][-1] + 1
+        yield [self._skipped(index) for index in range(done, len(self.prompts))]
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _answer(
+        self, model: CausalLM, batch: list[int], flags: GenerateFlags, rewards: Rewards, advance: Callable[[], None]
+    ) -> tuple[dict[int, Row], float]:
+        """The rows of the records in `batch`, and the seconds that generating took."""
+        prompts = [prompt for index in batch if isinstance(prompt := self.prompts[index], Prompt)]
+        ids, samples, started = [prompt.ids for prompt in prompts], flags.num_samples, time.perf_counter()
+        found: dict[tuple[int, int], Answer] = {}
+        for each in complete(model, ids, None, self.sampling, num_samples=samples, prompt_indices=batch):
+            found[each.prompt, each.sample] = answer_of(each, self.source.tokenizer)
+            advance()
+        seconds = time.perf_counter() - started
+        answers = [[found[index, sample] for sample in range(samples)] for index in range(len(batch))]
+        rows = completion_rows(prompts, answers, rewards.score(prompts, answers).groups)
+        for row, group in zip(rows, answers, strict=True):
+            row["new_tokens"] = [len(answer.ids) for answer in group]
+        return dict(zip(batch, rows, strict=True)), seconds
+
+    def _skipped(self, index: int) -> Row:
+        skipped = self.prompts[index]
+        assert isinstance(skipped, Skipped)
+        empty: Row = {name: [] for name in ("completions", "rewards", "stopped", "new_tokens")}
+        return {"record": skipped.where, "skipped": skipped.cause} | empty
+
+
+@contextmanager
+def _progress(name: str, done: float, total: int, mesh: Mesh) -> Iterator[Callable[[float], None]]:
+    """Gives a function that counts answers. They are shown as a bar on a terminal, and otherwise as plain lines."""
+    console, last_line = Console(stderr=True), time.monotonic()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(20), MofNCompleteColumn(), TimeRemainingColumn()
+    bar = Progress(*columns, console=console, redirect_stdout=False)
+    task = bar.add_task(printable(name), total=total, completed=int(done))
+    is_live = mesh.is_main and console.is_terminal
+
+    def advance(count: float) -> None:
+        nonlocal done, last_line
+        done += count
+        bar.update(task, completed=round(done))
+        if not is_live and (round(done) == total or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES):
+            logger.info("%s: %d/%d answers", name, round(done), total)
+            last_line = time.monotonic()
+
+    with bar if is_live else nullcontext():
+        yield advance

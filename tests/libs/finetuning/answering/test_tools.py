@@ -1,0 +1,69 @@
+"""`ladle chat --tools`, with a script in place of the model's tokens, so that the prompts can be compared exactly."""
+
+import io
+import json
+
+import pytest
+
+from libs.errors import UserError
+from libs.finetuning import TalkFlags, run_chat, talk
+from libs.finetuning.answering.tools import assistant_message, read_tools
+from tests.launch import ROOT
+from tests.tiny_tokenizer import tiny_tokenizer
+
+TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+TOOLS = [{"type": "function", "function": TOOL}]
+
+
+def test_calls_and_typed_results_are_rendered_as_the_template_renders_them(inputs, tmp_path, monkeypatch, capsys):
+    tokenizer = tiny_tokenizer((ROOT / "libs/data/chat/templates/chatml.jinja").read_text())
+    calls = [{"name": "add", "arguments": {"a": a}} for a in (1, 2)]
+    written = "\n".join(f"<tool_call>{json.dumps(call, separators=(',', ':'))}</tool_call>" for call in calls)
+    answers, prompts, shown = iter([f"One moment.\n{written}", "It is 3."]), [], []
+
+    def generate(model, prompt, mesh, **options):
+        prompts.append(tokenizer.decode(prompt))
+        yield from tokenizer.encode(next(answers), add_special_tokens=False)
+        shown.append(capsys.readouterr().out)
+
+    (tmp_path / "tools.json").write_text(json.dumps([TOOL]))
+    monkeypatch.setattr(talk, "generate", generate)
+    monkeypatch.setattr("sys.stdin", io.StringIO('Add.\n{"sum": 1}\ntwo\n'))
+    flags = {"checkpoint": str(inputs["base_model"]), "tools": str(tmp_path / "tools.json")}
+    with pytest.raises(UserError, match="such as chatml"):
+        run_chat(TalkFlags(**flags))
+    run_chat(TalkFlags(**flags, chat_template="chatml"))
+    history = [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "content": "One moment.", "tool_calls": calls},
+        *({"role": "tool", "content": text} for text in ('{"sum": 1}', "two")),
+    ]
+    options = {"tools": TOOLS, "add_generation_prompt": True, "tokenize": False}
+    assert prompts == [tokenizer.apply_chat_template(messages, **options) for messages in (history[:1], history)]
+    assert shown[0].startswith("One moment.\n<tool_call>")  # It was printed before the answer had ended.
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "names"),
+    [
+        ('[TOOL_CALLS][{"name": "add", "arguments": {}}]', "", ["add"]),
+        ('<think>{"name": "add"}</think>\n{"name": "sub", "parameters": {"a": 1}}', None, ["sub"]),
+        ('She is {"name": "Ann"}.', 'She is {"name": "Ann"}.', []),
+        ('<tool_call>{"name": "add", "argu', '<tool_call>{"name": "add", "argu', []),
+    ],
+)
+def test_only_calls_become_calls(text, content, names):
+    message = assistant_message(text, TOOLS, [])
+    assert message["content"] == (text.partition("\n")[0] if content is None else content)
+    assert [call["function"]["name"] for call in message.get("tool_calls", [])] == names
+
+
+def test_tool_files(tmp_path):
+    file = tmp_path / "tools.json"
+    for value in (TOOL, [TOOL], TOOLS, {"tools": TOOLS}):
+        file.write_text(json.dumps(value))
+        assert read_tools(str(file)) == TOOLS
+    for text in ("[]", "[1]", '[{"description": "a"}]', "{", "3"):
+        file.write_text(text)
+        with pytest.raises(UserError, match=r"tools\.json"):
+            read_tools(str(file))
