@@ -153,6 +153,10 @@ def family_model(family, text_only=False, seed=0, **changes):
             # Ones and zeros would hide a norm's weight, a bias or a router's correction going unused.
             if tensor.is_floating_point() and tensor.ndim and (tensor.ndim == 1 or name.endswith("bias")):
                 tensor.add_(0.1 * torch.randn_like(tensor))
+            # The initial value erases the state at every token. That would hide a wrong state, and it leaves
+            # transformers' own gradient of the decay with few correct digits.
+            if name.endswith("linear_attn.dt_bias"):
+                tensor.sub_(5)
     return model.eval()
 
 

@@ -101,12 +101,13 @@ def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, c
     k_scale = (kk.diagonal(dim1=-2, dim2=-1)[..., None] + _EPSILON).rsqrt()
     q_scale = (torch.linalg.vector_norm(q, dim=-1, keepdim=True).square() + _EPSILON).rsqrt() * q.shape[-1] ** -0.5
     identity = torch.eye(chunks.size, dtype=q.dtype)
-    decay = (faded - faded.mT).masked_fill(torch.ones_like(identity).triu(1).bool(), -torch.inf).exp()
+    # The diagonal is a constant 1. As exp(x - x) it would add large gradients that cancel, and so lose digits of g's.
+    decay = (faded - faded.mT).masked_fill(torch.ones_like(identity).triu().bool(), -torch.inf).exp() + identity
     system = kk * decay * (beta * k_scale * k_scale.mT)
     # `write` turns what the chunk's first state fails to predict into what each token adds to the state.
     write = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * (k_scale * beta.mT)
     read = q @ k.mT * decay * q_scale
-    since_start, until_end = faded.exp(), (faded[:, :, -1:] - faded).exp()
+    since_start, until_end = faded.exp(), decay[:, :, -1:].mT
 
     tensors = (q, k, v, write, read, -k_scale * since_start, q_scale * since_start, since_start[:, :, -1:], until_end)
     depths = zip(chunks.parents, chunks.continued, *(x.split(chunks.counts) for x in tensors), strict=True)
