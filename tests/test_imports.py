@@ -16,6 +16,7 @@ LAYERS = {
 }
 HEAVY = (
     *("transformers", "peft", "triton", "deepspeed", "wandb", "matplotlib", "pyarrow", "datasets", "tiktoken"),
+    *("bitsandbytes", "torchao"),
     *("torch._dynamo", *(f"torch.distributed.{name}" for name in ("tensor", "fsdp", "checkpoint", "pipelining"))),
 )
 

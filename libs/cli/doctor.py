@@ -39,6 +39,8 @@ from libs.training import choose_dtype
 _REQUIRED = ("ladle", "torch", "triton", "transformers", "tokenizers", "peft", "numpy")
 _OPTIONAL = {
     "deepspeed": "--deepspeed_config",
+    "bitsandbytes": "--quantize",
+    "torchao": "--optimizer adamw_8bit",
     "pyarrow": "Parquet files",
     "datasets": "data sets on the Hub",
     "wandb": "--wandb_project",

@@ -22,7 +22,7 @@ def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, sha
 
     `name` is anything that `ModelSource.open` takes: a model's folder or Hub name, an adapter, a run or a checkpoint.
     Without `name`, you get the weights that the run had before its first step, also after the run has resumed.
-    The model uses the run's --dtype, --kernels and --seq_len.
+    The model uses the run's --dtype, --kernels, --quantize and --seq_len.
 
     Every rank must call this. By default each rank holds the whole model, which works beside every engine. With
     `shard=True`, FSDP2 spreads the weights over the ranks. All ranks must then call the model equally often, which
@@ -44,6 +44,7 @@ def frozen_source(source: ModelSource, mesh: Mesh, name: str | None) -> ModelSou
     with mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
         frozen = ModelSource.open(name, trust_remote_code=source.settings.trust_remote_code)
     _require_same_token_ids(source, frozen, name)
+    frozen._in_nf4 |= source._in_nf4
     return frozen
 
 

@@ -8,7 +8,7 @@ import torch
 
 from libs.data import Batches, Batching
 from libs.finetuning.settings import FinetuneSettings
-from libs.finetuning.source import ModelSource, meta_model
+from libs.finetuning.source import ModelSource, keeps_nf4, meta_model
 from libs.kernels import Kernels
 from libs.models import Pretrained
 from libs.models.stored.quantized import require_known_format
@@ -31,9 +31,9 @@ def plan_finetuning(settings: FinetuneSettings, load_data: Callable[[Any], Any])
     else:
         logger.warning("Planning without the data: %s has no tokenizer.", base.name)
     require_known_format(base.name, base.quantization)
-    model = meta_model(
-        base, source.lora if source else settings.lora, Kernels("torch"), torch.float32, settings.seq_len
-    )
+    lora, packed = source.lora if source else settings.lora, keeps_nf4(settings, base)
+    settings = settings.model_copy(update={"quantize": "nf4"}) if packed else settings
+    model = meta_model(base, lora, Kernels("torch"), torch.float32, settings.seq_len, packed)
     model.modules_of_class(settings.fsdp_wrap or [])  # This refuses a class that the model does not have.
     logger.info("model: %s", model.describe())
 

@@ -54,6 +54,9 @@ class FinetuneSettings(ChatTrainSettings):
     lora_adapter: str | None = None
     """An existing LoRA adapter to train further: its folder or its Hub name. The adapter sets the rank, alpha,
     dropout and targets."""
+    quantize: Literal["nf4"] | None = None
+    """QLoRA: keep the frozen linear layers and experts in 4 bits, with bitsandbytes. It needs LoRA. A base model that
+    is stored in NF4 stays in 4 bits under LoRA without this flag."""
 
     fsdp: str | None = "full_shard"
     """How FSDP2 shards the model over the ranks: full_shard, shard_grad_op, hybrid_shard or no_shard. With none, DDP
@@ -103,6 +106,13 @@ class FinetuneSettings(ChatTrainSettings):
                 )
             self.lora_adapter, self.base_model = self.base_model, Adapter(self.base_model).base_name
         return self
+
+    def _conflict(self) -> str | None:
+        if self.quantize and not (self.lora_rank or self.lora_adapter):
+            return "--quantize nf4 freezes the weights, so it needs adapters to train. Add --lora_rank 16"
+        if self.quantize and self.deepspeed_config:
+            return "--quantize nf4 does not work with --deepspeed_config. Use --fsdp full_shard"
+        return super()._conflict()
 
     def unused(self) -> dict[str, str]:
         evaluation = ["eval_micro_batch_size", "eval_iters", *["eval_interval"] * (self.eval_interval > 0)]

@@ -29,6 +29,8 @@ from libs.models import (
     require_trained_tokens,
     weight_reader,
 )
+from libs.models.nf4.imports import require_bitsandbytes
+from libs.models.nf4.model import quantizable, quantize_frozen
 from libs.parallel import Mesh, allocate, fill
 from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model, zero_config
 from libs.training.checkpoints.buffers import persistent_buffers
@@ -56,6 +58,8 @@ class ModelSource:
         """Every setting that the opened run stored, including its recipe's own. Empty if there was no run."""
         self.adapter = _open_adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
+        if weights and settings.quantize:
+            require_bitsandbytes()
         if weights:
             verify_model(settings.base_model)
         # A folder can hold both an adapter and the model that the adapter belongs on.
@@ -63,6 +67,7 @@ class ModelSource:
         self.base = Pretrained(
             settings.base_model, settings.trust_remote_code, weights, ignore_adapter=bool(one_folder)
         )
+        self._in_nf4 = keeps_nf4(settings, self.base)
         if weights and (self.lora or settings.base_fingerprint):
             fingerprint = self.base.fingerprint()
             if settings.base_fingerprint not in (None, fingerprint):
@@ -80,6 +85,8 @@ class ModelSource:
                 known = min(known, self.base.config.vocab_size)
             if self.adapter.base_name not in (self.base.name, str(self.base.folder.resolve())):
                 logger.warning("The adapter was trained on %s, not on %s.", self.adapter.base_name, self.base.name)
+            if self.adapter.quantize and not self._in_nf4:
+                logger.warning("The adapter was trained on NF4 weights. To use it on those, add --quantize nf4.")
         options = settings.chat_options(None)
         if settings.smart_embedding:
             if options.chat_template:
@@ -138,9 +145,11 @@ class ModelSource:
         given["base_model"] = (base_model or adapter.base_name) if adapter else path
         # The folder already holds the result of the flags below, so the files that they named are not needed.
         given |= {"lora_adapter": str(adapter.folder) if adapter else None, "lora_rank": 0}
+        given |= {"quantize": adapter.quantize if adapter else None}
         given |= {"chat_template": None, "smart_embedding": False} | ({"base_fingerprint": None} if is_model else {})
         stored = read_run_file(folder)[0] if (folder / "run.yaml").exists() else {}
         source = cls(_settings_of(stored, given, path))
+        source._in_nf4 |= source.base.is_nf4
         source.run_dir, source.run_settings = folder if folder.exists() else None, stored
         return source
 
@@ -153,7 +162,7 @@ class ModelSource:
 
     def build(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> tuple[CausalLM, WeightReader]:
         """The model on the meta device (shapes without memory), and a function that reads any slice of its weights."""
-        model = meta_model(self.base, self.lora, kernels, dtype, seq_len)
+        model = meta_model(self.base, self.lora, kernels, dtype, seq_len, self._in_nf4)
         trained: Mapping[str, Tensor] = self.adapter.weights(model, self.base) if self.adapter else {}
         if self.checkpoint:
             trained = self.checkpoint.weights()
@@ -171,11 +180,23 @@ class ModelSource:
         for name, value in self.checkpoint.buffers().items() if self.checkpoint else ():
             if name in buffers:
                 buffers[name].copy_(value)
-        return model, read
+        return model, self._quantize(model, read) if self._in_nf4 else read
+
+    def _quantize(self, model: CausalLM, read: WeightReader) -> WeightReader:
+        require_bitsandbytes()
+        names = quantizable(model)
+        if self.base.is_nf4 and self.base.shapes:  # Its authors may have left the most sensitive layers unquantized.
+            names = [name for name in names if self.base.is_four_bit(name.replace(".base_layer", ""))]
+        packed, total = (
+            sum(model.get_parameter(name).numel() for name in names),
+            sum(map(Tensor.numel, model.parameters())),
+        )
+        logger.info("%s of the model's %s weights are kept in NF4.", f"{packed:,}", f"{total:,}")
+        return quantize_frozen(model, read, names)
 
     def load(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
         """The whole model on `kernels.device`, frozen and in evaluation mode."""
-        if has_experts(self.base.config) and not (self.lora or self.checkpoint):
+        if has_experts(self.base.config) and not (self.lora or self.checkpoint or self._in_nf4):
             try:  # This may be a merged ESFT run, so run it as that recipe does.
                 mixture = MoeLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len)
             except UserError:
@@ -232,10 +253,18 @@ class ModelSource:
                 yield name, buffer
 
 
-def meta_model(base: Pretrained, lora: Lora | None, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
+def keeps_nf4(settings: FinetuneSettings, base: Pretrained) -> bool:
+    """Whether a run's frozen weights are in NF4: because of --quantize, or because they are stored that way."""
+    has_adapters = bool(settings.lora_rank or settings.lora_adapter)
+    return bool(settings.quantize) or (base.is_nf4 and has_adapters and not settings.deepspeed_config)
+
+
+def meta_model(
+    base: Pretrained, lora: Lora | None, kernels: Kernels, dtype: torch.dtype, seq_len: int, packed: bool = False
+) -> CausalLM:
     """The model on the meta device, with its adapters. This needs only the config."""
     warn_if_too_long(base, seq_len)
-    for line in base.describe():
+    for line in base.describe(packed):
         logger.info("%s", line)
     trust = base.trust_remote_code
     model = CausalLM(base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)

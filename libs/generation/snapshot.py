@@ -3,6 +3,9 @@
 The copy has the model's classes and attributes, but none of the hooks and wrappers of FSDP2, ZeRO, activation
 checkpointing or torch.compile. So generating needs no communication, and cannot change the model that trains. A weight
 that needs no change is not copied: the two models share its memory.
+
+NF4 weights stay packed, and their adapters stay beside them. Only a CPU with memory to spare dequantizes them all at
+once, which saves doing so for every token.
 """
 
 import inspect
@@ -17,6 +20,8 @@ from torch import Tensor, nn
 
 from libs.generation.layers import Linear
 from libs.models.layers import Head
+from libs.models.nf4.layers import NF4Linear, NF4Module, unpack_module, unquantized
+from libs.models.nf4.packing import dequantize
 from libs.parallel.shards import is_dtensor, whole
 
 _HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)]
@@ -51,6 +56,8 @@ class _Copier:
         self._dtype, self._device = model.dtype, model.kernels.device
         # A merged weight is a second copy, unless it had to be gathered anyway.
         self._merges = is_sharded(model) or 2 * weight_bytes(model) <= spare_bytes(self._device)
+        with unquantized(model):
+            self._dequantizes = self._device.type == "cpu" and 2 * weight_bytes(model) <= spare_bytes(self._device)
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any) -> Any:
@@ -85,18 +92,22 @@ class _Copier:
         state = {name: value for name, value in vars(module).items() if name not in _HOOKS}
         state["_parameters"] = dict(module._parameters.items())  # ZeRO-3 has a dictionary that gathers when it is read.
         vars(copy).update(self.copy(state), **{name: OrderedDict() for name in _HOOKS}, training=False)
+        if isinstance(copy, NF4Module) and self._dequantizes:
+            unpack_module(copy, {name: copy.dequantized(name) for name in copy.plain_shapes})
         return copy
 
     def _linear(self, module: Any) -> nn.Module | None:
         """A plain linear layer, or one with a LoRA adapter, as a single matmul in the compute type."""
         base = module.base_layer if self._merges and hasattr(module, "lora_A") else module
-        if not _is_plain_linear(base):
+        if isinstance(base, NF4Linear) and self._dequantizes:
+            weight = dequantize(self._gather(base.packed), base.shape, self._dtype)
+        elif _is_plain_linear(base):
+            parameter = base._parameters["weight"]
+            tied = base is module and id(parameter) in self._copies
+            weight = self._copies[id(parameter)] if tied else self._gather(parameter, cast=base is module)
+            weight = weight if isinstance(base, nn.Linear) else weight.T
+        else:
             return None
-        transposed = not isinstance(base, nn.Linear)
-        parameter = base._parameters["weight"]
-        tied = base is module and id(parameter) in self._copies
-        weight = self._copies[id(parameter)] if tied else self._gather(parameter, cast=base is module)
-        weight = weight.T if transposed else weight
         if base is not module:
             for name in () if module.disable_adapters else module.active_adapters:
                 a, b = (self._gather(x[name]._parameters["weight"]).float() for x in (module.lora_A, module.lora_B))

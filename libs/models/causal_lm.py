@@ -19,6 +19,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels, training_flops
 from libs.models.layers import Block, Head, KeyValueCache, Row, SwiGLU, run_body
 from libs.models.moe.mixture import Mixture, Route
+from libs.models.nf4.layers import unquantized
 from libs.models.paths.stock import run_each_alone
 from libs.models.probe import Path, probe
 from libs.models.probe.skeleton import body_name, build_skeleton, layers_name, name_of
@@ -175,14 +176,15 @@ class CausalLM(nn.Module):
     def cast_frozen(self) -> None:
         """Put the weights that do not train in the compute type. Call it before sharding."""
         for parameter in self.parameters():
-            if not parameter.requires_grad:
+            if not parameter.requires_grad and parameter.is_floating_point():
                 parameter.data = parameter.data.to(self.dtype)
 
     def flops_per_token(self) -> float:
         """`training_flops` for one trained token. Attention is left out, because examples differ in length."""
         embedding = self.get_submodule(self.embedding_name).parameters()
         lookups = set(embedding) - set(self.get_submodule(self.head_name).parameters())
-        matrices = [(name, p) for name, p in self.named_parameters() if p.ndim > 1 and p not in lookups]
+        with unquantized(self):
+            matrices = [(name, p) for name, p in self.named_parameters() if p.ndim > 1 and p not in lookups]
         # ZeRO-3 empties a parameter, and keeps its size in ds_numel.
         sizes = [(getattr(p, "ds_numel", p.numel()) * self.mixture.share_used(n), p.requires_grad) for n, p in matrices]
         trained = sum(size for size, trains in sizes if trains)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
 from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has_tokenizer
 from libs.models.moe.stacked import StackedExperts
+from libs.models.nf4.imports import import_bitsandbytes
 from libs.models.pretrained import Pretrained, load_tokenizer, stop_token_ids
 from libs.models.weight_files import WeightFiles, model_files
 from libs.parallel.shards import derive_seed
@@ -59,6 +61,7 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
     """Freeze `model` and add an adapter to each target module. `weight_reader` gives the adapters their values."""
     from peft import LoraConfig, inject_adapter_in_model
 
+    import_bitsandbytes()
     modules, stacks = _resolve_targets(model, lora.targets)
     if stacks and lora.dropout:
         raise UserError("--lora_dropout cannot be used with LoRA on the experts: peft would not load that adapter.")
@@ -180,13 +183,14 @@ def weight_change(name: str, layer: Any, weights: dict[str, Tensor]) -> Tensor:
     return change * layer.scaling["default"]
 
 
-def write_adapter(model: Any, base_name: str, weights: dict[str, Tensor], folder: Path) -> None:
+def write_adapter(model: Any, base_name: str, weights: dict[str, Tensor], folder: Path, nf4: bool = False) -> None:
+    """`nf4` notes in the weights' file that the base was quantized. peft's config has no key for that."""
     config = model.peft_config["default"]
     stored = json.loads(json.dumps(config.to_dict(), default=sorted))
     stored |= {"base_model_name_or_path": base_name, "inference_mode": True}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     tensors = {_PREFIX + name.replace(".default", ""): value.contiguous() for name, value in weights.items()}
-    save_file(tensors, folder / ADAPTER_FILES[0], metadata={"format": "pt"})
+    save_file(tensors, folder / ADAPTER_FILES[0], metadata={"format": "pt"} | ({"quantize": "nf4"} if nf4 else {}))
 
 
 class Adapter:
@@ -230,6 +234,14 @@ class Adapter:
     def stop_token_ids(self) -> list[int]:
         """Every id that ends generation, if the adapter has a generation_config.json. The base model has its own."""
         return stop_token_ids(self.folder)
+
+    @property
+    def quantize(self) -> str | None:
+        """The --quantize that Ladle trained the adapter with."""
+        if not (path := self.folder / ADAPTER_FILES[0]).exists():
+            return None
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("quantize")
 
     @property
     def embedding_rows(self) -> int:

@@ -7,6 +7,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from libs.data import read_json
 from libs.errors import UserError
 from libs.models.download import ADAPTER_CONFIG, find_folder, has_tokenizer
+from libs.models.stored.bnb import FourBitFiles
 from libs.models.stored.layout import Conversion, Layout
 from libs.models.stored.multimodal import TextNames, build_whole, text_config_of
 from libs.models.stored.quantized import FORMATS, DequantizedFiles, require_known_format, take_quantization
@@ -33,7 +35,7 @@ class Pretrained:
     adapter, and is refused. If that folder also holds a whole model, `ignore_adapter=True` opens the model.
 
     A tensor has a name on disk, which `shapes` and `read` use. `stored_as`, `read_parameter` and `to_stored` take its
-    name in the model of `config`. FP8 and MXFP4 weights appear dequantized everywhere.
+    name in the model of `config`. FP8, MXFP4 and 4-bit weights appear dequantized everywhere.
     """
 
     def __init__(
@@ -82,6 +84,11 @@ class Pretrained:
         return self.config is not self.whole_config
 
     @property
+    def is_nf4(self) -> bool:
+        """Whether the files are in bitsandbytes' NF4 format."""
+        return (self.quantization or {}).get("bnb_4bit_quant_type") == "nf4"
+
+    @property
     def has_tokenizer(self) -> bool:
         return has_tokenizer(self.folder)
 
@@ -100,6 +107,8 @@ class Pretrained:
         return digest.hexdigest()[:16]
 
     def dtype_of(self, name: str) -> torch.dtype:
+        if name in self._four_bit:  # It is read in fp32, whatever it was quantized from.
+            return self._four_bit[name]["dtype"]
         return self.read(name, (slice(0, 1),) if self.shapes[name] else ()).dtype
 
     def tokenizer(self) -> Any:
@@ -113,6 +122,12 @@ class Pretrained:
     def stored_as(self, name: str, tied: bool | None = None) -> list[str]:
         """The names on disk of the parameter `name`: two if a tied weight is stored twice, and none if it is absent."""
         return self._layout.stored_as(self.names.whole(name), self._is_tied if tied is None else tied)
+
+    def is_four_bit(self, name: str) -> bool:
+        """Whether the parameter `name` is stored in bitsandbytes' 4-bit format."""
+        conversion = self._conversion_of(name)
+        stored = chain(*conversion.sources.values()) if conversion else self.stored_as(name)
+        return any(each in self._four_bit for each in stored)
 
     def parameter_shape(self, name: str) -> tuple[int, ...] | None:
         """The shape that `read_parameter(name)` has, or None if the files do not hold that parameter or buffer."""
@@ -151,15 +166,19 @@ class Pretrained:
         """The name in the model of `config` for a name in the whole model, in the form of any transformers version."""
         return self.names.text(self._layout.renamed(name)) if self.is_multimodal else name
 
-    def describe(self) -> list[str]:
-        """Lines for the log that say how the loaded model differs from the files."""
+    def describe(self, packed: bool = False) -> list[str]:
+        """Lines for the log that say how the loaded model differs from the files. `packed` is for a 4-bit model."""
         lines = []
         if self.is_multimodal:
             lines.append(f"{self.name} is multimodal. Only its language model is loaded, and an export keeps the rest.")
-        if self.quantization:
+        if self.quantization and not (packed and self.is_nf4):
             kind, dtype = FORMATS.get(self.quantization.get("quant_method", "")), self._dequantized_dtype
             lines += [f"{self.name} has {kind} weights, which are dequantized to {dtype} as they load."] * bool(kind)
         return lines
+
+    @property
+    def _four_bit(self) -> dict[str, dict[str, Any]]:
+        return self._weights.states if isinstance(self._weights, FourBitFiles) else {}
 
     @property
     def _is_tied(self) -> bool:
@@ -191,7 +210,7 @@ class Pretrained:
         except Exception as error:  # Each model class has its own ways to fail.
             raise UserError(f"{self.name}: its language model cannot be built: {first_line(error)}") from None
 
-    def _open_weights(self) -> WeightFiles | DequantizedFiles:
+    def _open_weights(self) -> WeightFiles | DequantizedFiles | FourBitFiles:
         require_known_format(self.name, self.quantization)
         if not (paths := model_files(self.folder)):
             raise UserError(
@@ -199,6 +218,9 @@ class Pretrained:
                 "them: load the model with transformers and call save_pretrained()."
             )
         files = WeightFiles(paths)
+        if self.quantization and self.quantization["quant_method"] == "bitsandbytes":
+            kinds = {type(module).__name__ for module in build_whole(self.config, self.trust_remote_code).modules()}
+            return FourBitFiles(files, self.name, transposed="Conv1D" in kinds)
         return (
             DequantizedFiles(files, self.quantization, self._dequantized_dtype, self.name)
             if self.quantization

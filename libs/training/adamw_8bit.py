@@ -1,9 +1,9 @@
 """AdamW with both moments in 8 bits, built from torchao's update and its quantization.
 
 torchao's own optimizer cuts each rank's shard into blocks, so its result depends on the number of ranks, and another
-number of ranks cannot read its state. Here a block is up to 256 elements of one row. The state is plain tensors, which
-are sharded by rows as the parameter is: a byte for each element, and a scale for each block. Where 256 divides the rows'
-length, the blocks are the same as torchao's on one process.
+number of ranks cannot read its state. Here a block is up to 256 elements of one row. The state is plain tensors,
+sharded by rows as the parameter is: a byte for each element, and a scale for each block. Where 256 divides the length
+of a row, the blocks are the same as torchao's on one process.
 """
 
 import importlib.util
@@ -127,7 +127,8 @@ def _update(
 
     stored = ((first, first_scales, first_values), (second, second_scales, second_values))
     moments = [
-        (values[in_blocks(codes).int()] * scales[:, :, None]).flatten(1)[:, :columns] for codes, scales, values in stored
+        (values[in_blocks(codes).int()] * scales[:, :, None]).flatten(1)[:, :columns]
+        for codes, scales, values in stored
     ]
     single_param_adam(weight, gradient, step, *moments, *options)
     for moment, (codes, scales, values) in zip(moments, stored, strict=True):

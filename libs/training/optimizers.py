@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from libs.parallel import local, local_slices, whole
 from libs.parallel.shards import is_dtensor
+from libs.training.adamw_8bit import AdamW8bit
 from libs.training.flags.settings import TrainSettings
 
 # The Newton-Schulz coefficients of torch's Muon. Five rounds take every singular value to between about 0.7 and 1.2.
@@ -49,6 +50,9 @@ def build_optimizer(
 
     if settings.optimizer == "adamw":
         return adamw(trained.values())
+    if settings.optimizer == "adamw_8bit":
+        betas = (settings.adam_beta1, settings.adam_beta2)
+        return AdamW8bit(groups(trained.values()), rate, betas, settings.adam_eps, compile=settings.compile)
     if settings.optimizer == "adafactor":
         options = {"beta2_decay": settings.adafactor_beta2_decay, "foreach": not settings.adafactor_low_memory}
         return WholeMatrices(torch.optim.Adafactor(groups(trained.values()), rate, **options))  # type: ignore[arg-type]

@@ -164,4 +164,4 @@ def _with_unchanged(
     for name in base.shapes:
         if name not in written:
             tensor = base.read(name)
-            yield name, tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+            yield name, tensor.to(dtype or base.dtype_of(name)) if tensor.is_floating_point() else tensor

@@ -1,7 +1,8 @@
 """Exporting a fine-tuned `CausalLM`: as a whole model, as a LoRA adapter, or with its adapter merged in."""
 
+import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,14 @@ from libs.models.export.logits import Read, Runnable, check_logits, reader_of, t
 from libs.models.export.model import checking_export, export_model, reference_of, skeleton_of, writing_export
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.lora import adapted_layers, adapted_weight, weight_change, write_adapter
+from libs.models.nf4.layers import unquantized
+from libs.models.nf4.model import rounded_to_nf4
 from libs.models.pretrained import Pretrained
 from libs.models.weight_files import NamedTensors
 from libs.models.weights import read_grown
 from libs.parallel import Mesh
+
+logger = logging.getLogger(__name__)
 
 _CHECKED_TOKENS = 64
 
@@ -47,7 +52,8 @@ def export_trained(
 
     Only the code of `model` is used, not its values, so it may be sharded or on the meta device. The export is
     refused unless that code and transformers' own give the same logits. With `merge`, a LoRA adapter is added into
-    the base's weights. The other arguments are those of `export_model`.
+    the base's weights, as they were in training: those of an NF4 model are rounded to NF4 first. The other
+    arguments are those of `export_model`.
     """
     if mesh is not None and not mesh.is_main:
         for _ in weights:
@@ -55,13 +61,13 @@ def export_trained(
         return
     layers = adapted_layers(model)
     adapter = {name: tensor.detach().cpu().float() for name, tensor in weights} if layers else {}
-    with writing_export(folder) as target:
+    with writing_export(folder) as target, unquantized(model) as packed:
         if layers and not merge:
             for name, table in _tables(model, base, new_tokens) if new_tokens else ():  # The base lacks these rows.
                 adapter.setdefault(f"{name}{'.base_layer' * (name in layers)}.weight", table)
             is_local = Path(base.name).expanduser().exists()
             stored = {base.names.whole(name): tensor for name, tensor in adapter.items()}
-            write_adapter(model, str(base.folder.resolve()) if is_local else base.name, stored, target)
+            write_adapter(model, str(base.folder.resolve()) if is_local else base.name, stored, target, bool(packed))
             if base.is_multimodal:
                 _aim_at_language_model(base, target)
             copy_base_files(base, target, skip=["config.json"])
@@ -77,7 +83,9 @@ def export_trained(
         if layers:
             if {model.embedding_name, model.head_name} & layers.keys():
                 changes["tie_word_embeddings"] = False  # The embedding and the head each have their own adapter.
-            weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else ())
+            starts = rounded_to_nf4(model, base, packed)
+            weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else (), starts)
+            logger.info("Merging the adapter into %s.", _merged_into(base, len(packed)))
         options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop_token_id, "config_changes": changes}
         export_model(base, weights, target, run_dir=run_dir, step=step, **options)
         export = Pretrained(target, base.trust_remote_code)
@@ -88,6 +96,15 @@ def export_trained(
 
         with checking_export():
             _compare(model, read, reference_of(export))
+
+
+def _merged_into(base: Pretrained, packed: int) -> str:
+    if not packed:
+        return f"the weights of {base.name}"
+    return (
+        f"the dequantized NF4 weights of {base.name} ({packed} tensors), which it was trained on, and not into the "
+        "weights from before quantization"
+    )
 
 
 def _aim_at_language_model(base: Pretrained, folder: Path) -> None:
@@ -142,13 +159,21 @@ def _tables(model: CausalLM, base: Pretrained, new_tokens: range) -> Iterator[tu
 
 
 def _merged(
-    base: Pretrained, layers: dict[str, Any], adapter: dict[str, Tensor], tables: NamedTensors
+    base: Pretrained,
+    layers: dict[str, Any],
+    adapter: dict[str, Tensor],
+    tables: NamedTensors,
+    rounded: dict[str, Callable[[], Tensor]],
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each weight that merging changes: the adapted ones, `tables`, and any that trained beside the adapter."""
+    """Each weight that merging changes: the adapted ones, `tables`, the `rounded` ones, and any others that trained."""
     trained = {name.replace(".base_layer", ""): tensor for name, tensor in adapter.items() if ".lora_" not in name}
     starts = {f"{name}.weight": table for name, table in tables} | trained
     for name, layer in layers.items():
         key = adapted_weight(name, layer)
-        weight = starts.pop(key) if key in starts else base.read_parameter(key).float()
+        if key in rounded:
+            weight = rounded.pop(key)()
+        else:
+            weight = starts.pop(key) if key in starts else base.read_parameter(key).float()
         yield key, weight + weight_change(name, layer, adapter)
     yield from starts.items()
+    yield from ((key, read()) for key, read in rounded.items())

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from libs.models.moe.stacked import StackedExperts
 from libs.models.nf4.layers import NF4Linear, NF4Module, pack_module
-from libs.models.nf4.packing import quantize
+from libs.models.nf4.packing import dequantize, quantize
+from libs.models.pretrained import Pretrained
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]
 
@@ -61,3 +63,21 @@ def quantize_frozen(model: Any, read: Read, names: list[str] | None = None) -> R
         return stack[(slice(None), *slices[1:])]
 
     return read_packed
+
+
+def rounded_to_nf4(model: nn.Module, base: Pretrained, names: list[str]) -> dict[str, Callable[[], Tensor]]:
+    """For the weights `names` of `unquantized(model)`: functions that give their dequantized values, in fp32.
+
+    The keys are the weights' names in the model without LoRA.
+    """
+
+    def read(name: str, transposed: bool) -> Tensor:
+        weight = base.read_parameter(name).T if transposed else base.read_parameter(name)
+        weight = dequantize(quantize(weight), weight.shape, torch.float32)
+        return weight.T if transposed else weight
+
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for name in names:
+        module, plain = model.get_submodule(name.rpartition(".")[0]), name.replace(".base_layer", "")
+        readers[plain] = partial(read, plain, not isinstance(module, nn.Linear | StackedExperts))
+    return readers

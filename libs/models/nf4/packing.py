@@ -5,10 +5,7 @@ A packed matrix is all of its codes, two to a byte, followed by all of its scale
 FSDP2 shards and gathers it like any other parameter. A stack of matrices is packed as [matrices, bytes].
 """
 
-import importlib.util
-import logging
 import math
-import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -17,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from libs.errors import UserError
 from libs.kernels.op import custom_op
+from libs.models.nf4.imports import import_bitsandbytes, require_bitsandbytes
 
 BLOCK = 64
 _CODE_BYTES, _SCALE_BYTES = BLOCK // 2, 4
@@ -27,24 +24,10 @@ BYTES_PER_WEIGHT = (_CODE_BYTES + _SCALE_BYTES) / BLOCK
 _QUANTIZED_AT_A_TIME = 2**22  # On a CPU, bitsandbytes makes several fp32 copies of what it is given.
 
 
-def require_bitsandbytes() -> None:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("--quantize nf4 needs bitsandbytes. Install it with: pip install bitsandbytes")
-
-
 @cache
 def _operators() -> Any:
     require_bitsandbytes()
-    # On some CPUs, the import downloads a compiled inference kernel from the Hub with the `kernels` package, or warns
-    # that it cannot. Ladle never calls that kernel, so the package is hidden during the import.
-    hidden, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
-    sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
-    try:
-        import bitsandbytes  # noqa: F401
-    finally:
-        logger.disabled = False
-        del sys.modules["kernels"]
-        sys.modules.update({"kernels": hidden} if hidden else {})
+    import_bitsandbytes()
     return torch.ops.bitsandbytes
 
 

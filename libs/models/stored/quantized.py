@@ -12,7 +12,7 @@ from torch import Tensor
 from libs.errors import UserError
 from libs.models.weight_files import WeightFiles
 
-FORMATS = {"fp8": "FP8", "mxfp4": "MXFP4"}
+FORMATS = {"fp8": "FP8", "mxfp4": "MXFP4", "bitsandbytes": "4-bit"}
 """The formats that can be read, by their `quant_method` in config.json."""
 
 _FP8_SCALES = ("_scale_inv", "_scale")  # Despite its name, the first is also multiplied with the weight.
@@ -29,10 +29,13 @@ def take_quantization(config: Any) -> dict[str, Any] | None:
 
 
 def require_known_format(name: str, quantization: dict[str, Any] | None) -> None:
-    if quantization and (method := str(quantization.get("quant_method", "an unnamed method"))) not in FORMATS:
+    method = str(quantization.get("quant_method", "an unnamed method")) if quantization else None
+    if quantization and method == "bitsandbytes" and not quantization.get("load_in_4bit"):
+        method = "bitsandbytes' 8-bit format"
+    if method and method not in FORMATS:
         raise UserError(
-            f"{name} is quantized with {method}, which Ladle cannot read. It reads the formats "
-            f"{' and '.join(FORMATS)}. Use the model's unquantized version."
+            f"{name} is quantized with {method}, which Ladle cannot read. It reads fp8, mxfp4 and bitsandbytes' "
+            "4-bit format. Use the model's unquantized version."
         )
 
 

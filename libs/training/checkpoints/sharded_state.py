@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from libs.errors import UserError
 from libs.parallel import Mesh, ParallelModel, local, local_slices
+from libs.training.adamw_8bit import SCALES, zero_scales
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.stored_weights import (
     allow_one_process,
@@ -127,7 +128,9 @@ def load_state(parallel: ParallelModel, optimizer: Optimizer | None, checkpoint:
         view, tensor = next(iter(parallel.checkpoint_views(name, parameter.detach()).items()))
         on_device = groups[id(parameter)].get("fused") or groups[id(parameter)].get("capturable")
         for key, entry in entries[view].items():
-            if entry.size == tensor.shape:
+            if key.endswith(SCALES):
+                value = zero_scales(parameter)
+            elif entry.size == tensor.shape:
                 value = torch.zeros_like(parameter, dtype=entry.properties.dtype)
             else:
                 on_host = key.endswith(_NUMBER) or (key == "step" and not on_device)

@@ -83,9 +83,9 @@ class TrainSettings(Flags):
     """An alternative to --global_batch_size, which is then this number × --micro_batch_size × the number of
     data-parallel ranks."""
 
-    optimizer: Literal["adamw", "adafactor", "muon"] = "adamw"
+    optimizer: Literal["adamw", "adamw_8bit", "adafactor", "muon"] = "adamw"
     """The optimizer. muon trains the matrices inside the blocks with Muon, and the embeddings, the output head, norms
-    and biases with AdamW."""
+    and biases with AdamW. adamw_8bit keeps AdamW's state in 8 bits, which takes 2 bytes a weight instead of 8."""
     learning_rate: PositiveFloat = 3e-4
     """The peak learning rate, which the schedule reaches at the end of the warm-up."""
     lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = "cosine"
@@ -228,6 +228,20 @@ class TrainSettings(Flags):
         if self.train_steps and self.lr_scheduler == "wsd" and (self.decay_steps or 0) > self.train_steps:
             raise ValueError(f"--decay_steps {self.decay_steps} is more than --train_steps {self.train_steps}")
         return self
+
+    @model_validator(mode="after")
+    def _refuse_conflict(self) -> Self:
+        if conflict := self._conflict():
+            raise ValueError(conflict)
+        return self
+
+    def _conflict(self) -> str | None:
+        """Why two of the flags cannot go together. The planner asks too, about the settings that it tries."""
+        if self.optimizer == "adamw_8bit" and getattr(self, "deepspeed_config", None):
+            return "--optimizer adamw_8bit does not work with --deepspeed_config. Use --fsdp full_shard, or adamw"
+        if self.optimizer == "adamw_8bit" and (getattr(self, "tp_size", None) or 1) > 1:
+            return "--optimizer adamw_8bit does not work with --tp_size, which would cut its blocks apart. Use adamw"
+        return None
 
     def unused(self) -> dict[str, str]:
         rules = [

@@ -15,6 +15,7 @@ from libs.data import Batch, Batches, prefetch
 from libs.errors import UserError
 from libs.parallel import LossFunction, Mesh
 from libs.parallel.shards import derive_seed
+from libs.training.adamw_8bit import require_torchao
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, Checkpoint
 from libs.training.checkpoints.saver import Saver
 from libs.training.engine import Engine, NotFiniteError
@@ -76,6 +77,8 @@ class Run(Generic[S]):
 
     def __enter__(self) -> Self:
         require_trackers(self.settings)
+        if self.settings.optimizer == "adamw_8bit":
+            require_torchao()
         with ExitStack() as cleanup:
             resolved, self._stamp, finished = self.mesh.broadcast(self._claim_folder(cleanup))
             self.settings, self.folder = self.settings.model_copy(update=resolved), Path(resolved["output_dir"])

@@ -8,6 +8,7 @@ import torch
 
 from libs.data import Batches
 from libs.errors import UserError
+from libs.models.nf4.layers import unquantized
 from libs.parallel import Mesh
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
@@ -63,10 +64,9 @@ def warn_of_schedule(schedule: Schedule, settings: TrainSettings) -> None:
 
 def count_parameters(engine: Engine) -> tuple[int, int]:
     """The numbers of all parameters and of trained parameters in the whole model. Every rank must call this."""
-    parameters = dict(engine.module.named_parameters())
-    mine = {
-        name: (shape.numel(), parameters[name].requires_grad) for name, (shape, _) in engine.parameter_sizes().items()
-    }
+    with unquantized(engine.module):
+        parameters, sizes = dict(engine.module.named_parameters()), engine.parameter_sizes()
+    mine = {name: (shape.numel(), parameters[name].requires_grad) for name, (shape, _) in sizes.items()}
     every = {name: entry for part in engine.mesh.gather(mine) for name, entry in part.items()}.values()
     return sum(count for count, _ in every), sum(count for count, trains in every if trains)
 
