@@ -118,9 +118,9 @@ class _Copier:
     def _gather(self, parameter: Any, cast: bool = False) -> Tensor:
         dtype = self._dtype if cast and parameter.is_floating_point() else parameter.dtype
         if hasattr(parameter, "ds_id"):
-            from deepspeed.zero import GatheredParameters  # type: ignore[import-not-found]
+            from deepspeed import zero
 
-            with GatheredParameters([parameter]):
+            with zero.GatheredParameters([parameter]):
                 return parameter.detach().to(dtype, copy=True)
         if is_dtensor(parameter):  # Cast first, so that less is sent.
             return whole(parameter.detach().to(self._device, dtype))
