@@ -73,7 +73,8 @@ LEVERS = (
     Lever("fsdp", lambda job: _fsdp(job, offload=True), _OFFLOAD),
     Lever("deepspeed_config", lambda job: _zero(job, "zero2_offload", "zero3_offload") * job.device.is_gpu, _OFFLOAD),
     Lever("lora_rank", lambda job: [16] * (not job.shapes.weights.frozen), "trains adapters, not the weights"),
-    Lever("optimizer", lambda job: ["adafactor"], "another optimizer"),
+    Lever("quantize", lambda job: ["nf4"] * (not job.shapes.weights.packed), "rounds the frozen weights to 4 bits"),
+    Lever("optimizer", lambda job: ["adamw_8bit", "adafactor"], "another optimizer"),
     Lever("seq_len", lambda job: _halved(job.settings.seq_len, 512), "shorter sequences"),
 )
 

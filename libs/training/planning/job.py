@@ -68,7 +68,7 @@ class Planner:
 
     def __init__(self, model: torch.nn.Module, device: Device, stages: Stages | None = None) -> None:
         self.model, self.device, self._stages = model, device, stages
-        self._shapes: dict[tuple[torch.dtype, int], Shapes] = {}
+        self._shapes: dict[tuple[torch.dtype, int, bool], Shapes] = {}
 
     @cached_property
     def _has_adapters(self) -> bool:
@@ -76,11 +76,14 @@ class Planner:
 
     def job(self, settings: TrainSettings) -> "Job":
         """Raises a `UserError` if the real job would refuse these settings."""
+        if conflict := settings._conflict():
+            raise UserError(conflict)
         if settings.dtype == "auto" and self.device.is_gpu:
             dtype = torch.bfloat16 if self.device.bf16 else torch.float16
         else:
             dtype = choose_dtype(settings.dtype, torch.device("mps" if self.device.name == "MPS" else "cpu"))
-        key = dtype, 0 if self._has_adapters else getattr(settings, "lora_rank", 0)
+        lora_rank = 0 if self._has_adapters else getattr(settings, "lora_rank", 0)
+        key = dtype, lora_rank, bool(getattr(settings, "quantize", None))
         if key not in self._shapes:
             self._shapes[key] = Shapes.of(self.model, *key)
         settings = settings.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})

@@ -15,7 +15,7 @@ SLACK = 0.08
 """The share that the allocator holds beyond what is in use."""
 
 # For each trained element. Muon leaves the tables to AdamW.
-_STATE_BYTES = {"adamw": 8, "muon": 4, "adafactor": 0}
+_STATE_BYTES = {"adamw": 8, "adamw_8bit": 2 * (1 + FP32 / 256), "muon": 4, "adafactor": 0}
 # On a CPU, attention over short packed examples keeps its probabilities, for up to this many keys a query.
 _KEPT_KEYS = 320
 
@@ -40,7 +40,7 @@ def device_memory(job: Job, pp_rank: int) -> Parts:
     share = job.shares[pp_rank]
     parts = {name: size * (not _on_host(job, name)) for name, size in _state(job, share).items()}
     if copies := getattr(job.settings, "frozen_copies", 0):
-        parts["weights"] += copies * job.shapes.weights.total * job.item
+        parts["weights"] += copies * job.shapes.weights.bytes(job.item)
     activations, lasting = _activations(job, pp_rank), _communication_buffers(job, share)
     during_passes = parts | {"activations": activations, "buffers": lasting + _largest_temporary(job, share)}
     if job.micro_batches == 1 and job.sharding != "zero1" and not _uses_ddp(job):
@@ -74,11 +74,12 @@ def in_flight(job: Job, pp_rank: int) -> list[int]:
 
 def _state(job: Job, share: Share) -> Parts:
     """What lasts from step to step, wherever it is kept."""
-    trained, frozen, optimizer = share.held.trained, share.held.frozen, job.settings.optimizer
+    trained, optimizer = share.held.trained, job.settings.optimizer
     moments = _STATE_BYTES[optimizer] * trained + FP32 * share.outside.trained * (optimizer == "muon")
     if not job.sharding.startswith("zero"):
-        weights, gradients = (FP32 * trained + job.item * frozen) / job.shards, FP32 * trained / job.shards
-        return {"weights": weights, "gradients": gradients, "optimizer": moments / job.shards}
+        weights = share.held.bytes(job.item) + (FP32 - job.item) * trained
+        parts = {"weights": weights, "gradients": FP32 * trained, "optimizer": moments}
+        return {name: size / job.shards for name, size in parts.items()}
     # ZeRO computes with weights in the compute type, and its optimizer has a shard of an fp32 copy.
     return {
         "weights": job.item * share.held.total / (job.shards if job.sharding == "zero3" else 1),
@@ -133,7 +134,10 @@ def _activations(job: Job, pp_rank: int) -> float:
 def _largest_temporary(job: Job, share: Share) -> float:
     """What the one block or table that is being computed needs for a moment."""
     shapes, recomputed = job.shapes, job.settings.activation_checkpointing
-    sizes = [_kept(job, block) * recomputed + job.tokens * block.working / job.tp for block in share.blocks]
+    sizes = [
+        _kept(job, block) * recomputed + job.tokens * block.working / job.tp + block.dequantized * job.item
+        for block in share.blocks
+    ]
     if share.first and job.pp > 1:
         sizes.append(FP32 * shapes.embedding.trained / job.tp)
     if share.last:
@@ -161,9 +165,9 @@ def _communication_buffers(job: Job, share: Share) -> float:
         return total + held.total * item + held.trained * FP32
     total += held.trained * item * job.shapes.reduces_late
     if job.sharding in ("shard_grad_op", "no_shard"):
-        return total + held.total * item + block.trained * (item + FP32)
+        return total + held.bytes(item) + block.trained * (item + FP32)
     # The gathered tables, and two gathered blocks with their communication buffers.
-    return total + (share.outside.total + 2 * block.total) * item + block.trained * (item + FP32)
+    return total + (share.outside + block * 2).bytes(item) + block.trained * (item + FP32)
 
 
 def _temporary_at_the_end(job: Job, share: Share, lasting: float) -> float:

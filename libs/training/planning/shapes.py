@@ -13,6 +13,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from libs.models.nf4.layers import unquantized
+from libs.models.nf4.model import quantizable
+from libs.models.nf4.packing import BYTES_PER_WEIGHT
+
 FP32 = 4
 
 _ATTENTION = re.compile(r"(?<!linear_)(attn|attention)$")
@@ -26,16 +30,22 @@ class Weights:
 
     trained: float = 0
     frozen: float = 0
+    packed: float = 0
+    """Those of the frozen elements that are in NF4."""
 
     @property
     def total(self) -> float:
         return self.trained + self.frozen
 
+    def bytes(self, item: int) -> float:
+        """Their size if each element that is not packed takes `item` bytes."""
+        return (self.total - self.packed) * item + self.packed * BYTES_PER_WEIGHT
+
     def __add__(self, other: "Weights") -> "Weights":
-        return Weights(self.trained + other.trained, self.frozen + other.frozen)
+        return Weights(self.trained + other.trained, self.frozen + other.frozen, self.packed + other.packed)
 
     def __mul__(self, factor: float) -> "Weights":
-        return Weights(self.trained * factor, self.frozen * factor)
+        return Weights(self.trained * factor, self.frozen * factor, self.packed * factor)
 
 
 @dataclass
@@ -60,6 +70,8 @@ class Block:
     """Under autocast, each fp32 LoRA adapter keeps a 16-bit copy of its input."""
     working: float = 0
     """What the backward pass of the widest sublayer needs for a moment."""
+    dequantized: float = 0
+    """The most elements of NF4 weights that are dequantized at once: one matrix, or all the experts."""
 
 
 @dataclass(frozen=True)
@@ -86,8 +98,17 @@ class Shapes:
         return sum((block.dense + block.routed for block in self.blocks), outside)
 
     @classmethod
-    def of(cls, model: Any, dtype: torch.dtype, lora_rank: int = 0) -> Self:
-        """With a `lora_rank`, the shapes that `model` would have if it were frozen and its blocks had adapters."""
+    def of(cls, model: Any, dtype: torch.dtype, lora_rank: int = 0, quantize: bool = False) -> Self:
+        """With a `lora_rank`, the shapes that `model` would have if it were frozen and its blocks had adapters.
+
+        With `quantize`, those that it would have in NF4, if it is not in NF4 already.
+        """
+        with unquantized(model) as names:
+            packed = {id(model.get_parameter(name)) for name in names or (quantizable(model) if quantize else ())}
+            return cls._of_plain(model, dtype, lora_rank, packed)
+
+    @classmethod
+    def _of_plain(cls, model: Any, dtype: torch.dtype, lora_rank: int, packed: set[int]) -> Self:
         blocks = _blocks(model)
         inside = {id(parameter) for block in blocks for parameter in block.parameters()}
         outside = {name: p for name, p in model.named_parameters() if id(p) not in inside}
@@ -98,7 +119,7 @@ class Shapes:
         config = getattr(model, "config", None)
         heads = getattr(config, "num_attention_heads", None) or 1
         is_stock = getattr(model, "path", None) == "stock"  # It runs transformers' own forward on each sequence.
-        reader = _Reader(width, dtype, lora_rank, getattr(config, "num_experts_per_tok", None) or 1)
+        reader = _Reader(width, dtype, lora_rank, getattr(config, "num_experts_per_tok", None) or 1, packed)
         return cls(
             [reader.block(block) for block in blocks],
             width,
@@ -116,13 +137,15 @@ class Shapes:
 
 
 class _Reader:
-    def __init__(self, width: int, dtype: torch.dtype, lora_rank: int, top_k: int) -> None:
+    def __init__(self, width: int, dtype: torch.dtype, lora_rank: int, top_k: int, packed: set[int]) -> None:
         self.width, self.dtype, self.item, self.lora_rank, self.top_k = width, dtype, dtype.itemsize, lora_rank, top_k
+        self._packed = packed
         self._traces: dict[Any, tuple[float, float] | None] = {}
 
     def weights(self, *parameters: Tensor) -> Weights:
         trained = sum(_size(p) for p in parameters if p.requires_grad and not self.lora_rank)
-        return Weights(trained, sum(map(_size, parameters)) - trained)
+        packed = sum(_size(p) for p in parameters if id(p) in self._packed)
+        return Weights(trained, sum(map(_size, parameters)) - trained, packed)
 
     def block(self, module: nn.Module) -> Block:
         block, routed = Block(), set()
@@ -132,6 +155,7 @@ class _Reader:
                 self._add_experts(block, child, module)
         dense = [parameter for parameter in module.parameters() if id(parameter) not in routed]
         block.dense += self.weights(*dense)
+        block.dequantized = max([block.routed.packed, *(self.weights(parameter).packed for parameter in dense)])
         block.vectors = sum(_size(parameter) for parameter in dense if len(_shape(parameter)) < 2)
         for name, child in module.named_children():
             parameters = {name: p for name, p in child.named_parameters() if id(p) not in routed}

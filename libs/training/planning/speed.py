@@ -90,13 +90,14 @@ def _bytes_sent(job: Job, share: Share, passes: int) -> dict[str, float]:
 
 
 def _gathered(job: Job, share: Share, passes: int) -> float:
-    """The elements of weights that are all-gathered in a step."""
+    """The weights that are all-gathered in a step, counted in elements of the compute type."""
     if job.sharding in ("zero1", "zero2"):
         return share.held.trained
+    held = share.held.bytes(job.item) / job.item
     if job.pp > 1 or job.sharding in ("shard_grad_op", "no_shard"):
-        return share.held.total
+        return held
     # Each micro-batch gathers a block twice. FSDP2 keeps the tables from forward to backward.
-    return passes * (2 * share.held.total - share.outside.total * (job.sharding != "zero3"))
+    return passes * (2 * held - share.outside.total * (job.sharding != "zero3"))
 
 
 def _data_parallel_bytes(job: Job, share: Share, passes: int) -> float:

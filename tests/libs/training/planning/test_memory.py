@@ -12,6 +12,7 @@ from libs.data import Batch, Branch, Forest
 from libs.finetuning import build_engine
 from libs.kernels import Kernels
 from libs.models import CausalLM, add_lora
+from libs.models.nf4.model import quantize_frozen
 from libs.parallel import Mesh
 from libs.training import parse_flags
 from libs.training.planning import memory, speed
@@ -22,6 +23,7 @@ from tests.tiny_models import tiny_config
 
 _SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
 _SEQ_LEN = 512
+_QLORA = "--lora_rank 16 --quantize nf4"
 
 
 class LiveTensors(TorchDispatchMode):
@@ -64,8 +66,12 @@ def _planned_and_measured(family, flags, seq_len=_SEQ_LEN):
     batch = Batch([{"forest": forest}] * 2, 2 * seq_len, 2, 2 * seq_len)
     short = Batch([{"forest": Forest.of([Branch(np.arange(8), np.ones(8, bool))])}], 8, 1, 8)
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def read(name, slices):
+        return 0.02 * torch.randn(shapes[name])[slices]
+
     with LiveTensors() as peak:
-        engine = build_engine(model, lambda name, slices: 0.02 * torch.randn(shapes[name])[slices], settings, mesh)
+        engine = build_engine(model, quantize_frozen(model, read) if settings.quantize else read, settings, mesh)
         for step in (short, batch):  # The first step only makes the optimizer's state.
             engine.accumulate(step)
             engine.update()
@@ -86,6 +92,8 @@ def _slow(nproc, *cases):
         (1, [("llama", ""), ("llama", "--lora_rank 16")]),
         _slow(1, ("qwen3", ""), ("llama", "--activation_checkpointing"), ("llama", "--optimizer adafactor")),
         _slow(1, ("llama", "--dtype bfloat16", 256), ("llama", "--dtype bfloat16 --lora_rank 16", 256)),
+        _slow(1, ("llama", _QLORA, 64), ("glm4_moe", _QLORA, 64), ("llama", "--optimizer adamw_8bit", 256)),
+        _slow(2, ("llama", _QLORA, 128)),
         _slow(1, ("gemma3", ""), ("qwen3_5", ""), ("lfm2", ""), ("glm4_moe", "")),
         _slow(2, *(("llama", f"--fsdp {name}") for name in ("none", "full_shard", "shard_grad_op", "no_shard"))),
         _slow(2, *(("llama", f"--deepspeed_config zero{stage}") for stage in (1, 2, 3))),
