@@ -44,7 +44,7 @@ class Work:
     """How often each side is timed."""
 
 
-def smollm2(rows: slice, bench: Bench) -> None:
+def smollm2(rows: slice, bench: Bench, batching: bool = True) -> None:
     if bench.toy:
         return llama(bench, rows)
     from transformers import AutoModelForCausalLM
@@ -61,7 +61,9 @@ def smollm2(rows: slice, bench: Bench) -> None:
 
     peer = AutoModelForCausalLM.from_pretrained(base.folder, dtype=dtype)
     sampling = Sampling(_NEW_TOKENS, stop_ids=(tokenizer.eos_token_id,))
-    _compare(bench, "SmolLM2-135M-Instruct", peer, mesh, _works(prompts(examples), prompts([]), sampling)[rows])
+    _compare(
+        bench, "SmolLM2-135M-Instruct", peer, mesh, _works(prompts(examples), prompts([]), sampling)[rows], batching
+    )
 
 
 def llama(bench: Bench, rows: slice = slice(None)) -> None:
@@ -132,7 +134,7 @@ def _config(work: Work) -> Any:
     return GenerationConfig(max_new_tokens=sampling.max_new_tokens, eos_token_id=stop_ids, pad_token_id=0, **options)
 
 
-def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work]) -> None:
+def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work], batching: bool = True) -> None:
     model = CausalLM(peer.config, Kernels("auto", mesh.device), dtype=peer.dtype)
     model.requires_grad_(False).cast_frozen()
     allocate(model, mesh.device)
@@ -143,8 +145,9 @@ def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work])
     sides: dict[str, Callable[[Work], int]] = {
         "ladle": partial(ladle, model, mesh),
         "generate": partial(transformers_generate, peer, batch_size),
-        "continuous_batching": partial(continuous_batching, peer, requests),
     }
+    if batching:
+        sides["continuous_batching"] = partial(continuous_batching, peer, requests)
     for work in works:
         seconds: dict[str, list[float]] = {side: [] for side in sides}
         tokens = {}
@@ -172,5 +175,10 @@ def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work])
         )
 
 
-CPU_PARTS = {"generate": partial(smollm2, slice(3)), "generate_one": partial(smollm2, slice(3, 4))}
+CPU_PARTS = {
+    "generate": partial(smollm2, slice(3)),
+    # The third comparison alone, without continuous batching, which takes most of its time.
+    "generate_plain": partial(smollm2, slice(2, 3), batching=False),
+    "generate_one": partial(smollm2, slice(3, 4)),
+}
 GPU_PARTS = {"generate": llama}

@@ -29,6 +29,8 @@ _CPU_CACHE_BYTES = 2 * 2**30
 # A prefill takes prompts until it has this many tokens to compute, which bounds the memory of its activations.
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 1024, 8192
 _GPU_STEPS_PER_LOOK = 8
+# Sorting copies the cache, so it waits until the average row has this many tokens of padding.
+_WORTH_SORTING = 24
 
 # The fields of `Batch._state`. COUNT is the number of tokens generated, and LENGTH the number of own tokens.
 _TOKEN, _POSITION, _LENGTH, _NUMBER, _SEED, _COUNT, _LIMIT, _RUNNING = range(8)
@@ -61,6 +63,8 @@ class Batch:
                     rows = len(self._rows)
                     if self._runner.static:  # One graph serves all batch sizes up to a power of two.
                         rows = min(1 << (rows - 1).bit_length(), self._cache.rows)
+                    else:
+                        self._longest_first()
                     for _ in range(_GPU_STEPS_PER_LOOK if self._runner.static and not stream else 1):
                         self._graphs.run(self.step, rows)
                 completions = self._retire(stream)
@@ -143,16 +147,27 @@ class Batch:
             (prompt, sample), ids = self._rows[row], ids[: counts[row]]
             completions.append(Completion(prompt.place, sample, ids, ids[-1] in self._stop_ids, log_prob))
         left = sum(running)
-        if gaps := [row for row in range(left) if not running[row]]:
-            last = [row for row in range(left, before) if running[row]]
-            targets, sources = self._tensor([gaps, last])
-            for buffer in (self._state.T, self._ids, self._log_probs, *self._cache.by_row()):
-                buffer.index_copy_(0, targets, buffer.index_select(0, sources))
-            for gap, row in zip(gaps, last, strict=True):
-                self._rows[gap] = self._rows[row]
+        gaps = [row for row in range(left) if not running[row]]
+        self._move(gaps, [row for row in range(left, before) if running[row]])
         del self._rows[left:]
         self._state[:, left:before] = self._tensor(_EMPTY)[:, None]
         return completions
+
+    def _longest_first(self) -> None:
+        """On a CPU, attention reads a stretch of rows as far as its longest. Sort them, if that saves enough."""
+        lengths = self._state[_LENGTH, : len(self._rows)]
+        reach = lengths.flip(0).cummax(0).values.sum()
+        if reach - lengths.sum() >= _WORTH_SORTING * len(lengths):
+            self._move(list(range(len(lengths))), lengths.argsort(descending=True, stable=True).tolist())
+
+    def _move(self, targets: list[int], sources: list[int]) -> None:
+        if not targets:
+            return
+        into, out_of = self._tensor([targets, sources])
+        for buffer in (self._state.T, self._ids, self._log_probs, *self._cache.by_row()):
+            buffer.index_copy_(0, into, buffer.index_select(0, out_of))
+        for target, sequence in zip(targets, [self._rows[row] for row in sources], strict=True):
+            self._rows[target] = sequence
 
     def _plan(self, cache_bytes: int | None) -> Cache:
         """The cache with the most rows that fits the budget. Without one, it holds at least one sequence."""

@@ -11,6 +11,7 @@ scores, and the parts are merged exactly from those, as in ring attention.
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from libs.kernels.op import Op, Random, accumulation_dtype
 _HIDDEN = -1e30
 # On a CPU, one more level takes about as long as this many (row, key) pairs.
 _CALL_COST = 4000
+# And one more band of rows takes about as long as reading this many own tokens.
+_BAND_COST = 200
 
 
 class _Level(NamedTuple):
@@ -106,15 +109,17 @@ class Layout:
         return _Level(rows.clamp(min=0), keys, places[:-1])
 
     def plan(self, capacity: int, group: int, window: int | None, chunk: int | None) -> tuple[Any, ...]:
-        """The number of own tokens to read, the bias of their scores, and what `pytorch` needs for each shared part."""
+        """For each band of rows, its own tokens and their scores' bias. And what `pytorch` needs of each level."""
         if (key := (capacity, group, window, chunk)) in self._plans:
             return self._plans[key]
 
         def bias(visible: Tensor) -> Tensor | None:
             return None if not self.static and visible.all() else torch.where(visible, 0.0, _HIDDEN)
 
-        # A CPU is fastest on whole vectors of 16 scores.
-        length = capacity if self.static else min(capacity, -(-int(self.lengths.max()) // 16) * 16)
+        own = self.own_visible(capacity, window, chunk)[:, None, None]
+        bands: list[tuple[Any, ...]] = [((slice(None),), bias(own))] if self.static else []
+        for rows, length in () if self.static else _bands(self.lengths.tolist()):
+            bands.append(((rows, slice(None), slice(length)), bias(own[rows, ..., :length])))
         parts: list[tuple[Any, ...]] = []
         if len(self.stop):
             visible = self.shared_visible(window, chunk)
@@ -127,8 +132,19 @@ class Layout:
                 absent = bias(places[:, None] >= 0)
                 seen = seen.repeat_interleave(group, 1)[None]
                 parts.append((rows, keys.clamp(min=0).flatten(), places.clamp(min=0), absent, bias(seen)))
-        self._plans[key] = length, bias(self.own_visible(length, window, chunk)[:, None, None]), parts
+        self._plans[key] = bands, parts
         return self._plans[key]
+
+
+def _bands(lengths: list[int]) -> list[tuple[slice, int]]:
+    """Stretches of rows, and the own tokens that each reads. If the longest rows come first, little is padding."""
+    # A CPU is fastest on whole vectors of 16 scores.
+    longest = -(-np.maximum.accumulate(lengths[::-1])[::-1] // 16) * 16
+    starts = [0]
+    for row, length in enumerate(longest):
+        if (longest[starts[-1]] - length) * (len(lengths) - row) >= _BAND_COST:
+            starts.append(row)
+    return [(slice(start, stop), int(longest[start])) for start, stop in pairwise([*starts, len(lengths)])]
 
 
 def _pairs(sets: list[tuple[np.ndarray, np.ndarray]]) -> int:
@@ -190,8 +206,9 @@ def pytorch(
     # The query heads that share a key head become the rows of one matmul.
     kv_heads, group = own_k.shape[1], q.shape[1] // own_k.shape[1]
     q = q.unflatten(1, (kv_heads, group))
-    length, own_bias, parts = layout.plan(own_k.shape[2], group, window, chunk)
-    out, lse = _attend(q, own_k[:, :, :length], own_v[:, :, :length], own_bias, scale, softcap)
+    bands, parts = layout.plan(own_k.shape[2], group, window, chunk)
+    results = [_attend(q[own[0]], own_k[own], own_v[own], bias, scale, softcap) for own, bias in bands]
+    out, lse = results[0] if len(results) == 1 else (torch.cat(each) for each in zip(*results, strict=True))
     if not parts and sinks is None:
         return out.flatten(1, 2)
 

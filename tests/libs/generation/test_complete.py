@@ -61,6 +61,9 @@ def test_log_prob_is_transformers_for_any_tree_of_prompts_while_sequences_come_a
     llama, model, mesh, monkeypatch, seed
 ):
     monkeypatch.setattr(batch, "_CPU_ROWS", (64, 9, 5)[seed % 3])
+    if seed >= 3:  # Sort the rows in every step, and attend to each length apart.
+        monkeypatch.setattr(batch, "_WORTH_SORTING", 0)
+        monkeypatch.setattr("libs.kernels.decode_attention.op._BAND_COST", 1)
     reference, prompts = load_reference(llama), [b.ids.tolist() for b in random_branches(seed, count=8, length=50)]
     sampling = Sampling(8, 0.8, top_k=200, stop_ids=range(0, 400, 5))
     for done in complete(model, prompts, mesh, sampling, num_samples=1 + seed % 2 * 3):

@@ -81,14 +81,15 @@ def test_ranks_with_uneven_prompts_sample_from_the_current_weights_and_leave_tra
 
 
 @pytest.mark.slow
-def test_the_same_holds_under_zero_offload_and_compile(llama, mesh):
+def test_the_same_holds_under_zero(llama, mesh):
     configs = ROOT / "recipes/sft_llama_fsdp/configs"
     zero2, zero3 = ({"deepspeed_config": str(configs / f"zero{stage}.json")} for stage in (2, 3))
-    check(
-        llama,
-        mesh,
-        [zero2, zero3, zero3 | {"lora_rank": 4}, {"fsdp": "full_shard offload"}, {"fsdp": None, "compile": True}],
-    )
+    check(llama, mesh, [zero2, zero3, zero3 | {"lora_rank": 4}])
+
+
+@pytest.mark.slow
+def test_the_same_holds_with_offloading_and_compiled_blocks(llama, mesh):
+    check(llama, mesh, [{"fsdp": "full_shard offload"}, {"fsdp": None, "compile": True}])
 
 
 @pytest.mark.slow
