@@ -103,7 +103,9 @@ class Row:
         if mixer.is_delta_net and x.is_cpu:
             return delta_net(mixer, x, self._chunks(), self._kernels)
         if mixer.continues not in self._sequences:
-            self._sequences[mixer.continues] = Sequences(self._segments, x.device, mixer.continues)
+            # ZeRO-3 gathers each part of a mixer when it is called, so every rank must make the same, single call.
+            call_cost = 2**40 if hasattr(next(mixer.parameters()), "ds_id") else None
+            self._sequences[mixer.continues] = Sequences(self._segments, x.device, mixer.continues, call_cost)
         return self._sequences[mixer.continues].mix(mixer, run, x)
 
 

@@ -123,6 +123,9 @@ def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> tuple[list[st
         if target == ALL_LINEAR:
             inside = (pair for block in model.blocks for pair in block.named_modules())
             linear = tails([name for name, module in inside if is_linear(module)], 1)
+            # A short name such as "0" may also be that of a module that is not linear. Then the whole names are used.
+            others = tails([name for name, module in model.named_modules() if not is_linear(module)], 1)
+            linear = linear - others | {whole for name in linear & others for whole in matching(name, names)}
             modules |= {name for name in linear if not _peft_refuses(model, name)}
         elif target == EXPERTS and all_stacks:
             stacks |= tails(all_stacks, 2)

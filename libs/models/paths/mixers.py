@@ -36,8 +36,6 @@ def route_through_row(mixer: Any, continues: bool, is_delta_net: bool = False) -
     """
     mixer.continues, mixer.is_delta_net = continues, is_delta_net
     mixer.forward = partial(_forward, mixer)
-    # ZeRO-3 then gathers all its weights at once. Ranks run its parts different numbers of times.
-    mixer._z3_leaf = True
 
 
 def _forward(mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:

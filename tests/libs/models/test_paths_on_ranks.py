@@ -1,5 +1,6 @@
 """The stock path and the mixers under each engine, when the ranks hold different numbers of sequences."""
 
+import copy
 import importlib.util
 import json
 from functools import cache
@@ -24,6 +25,7 @@ ZAMBA2 |= {"n_mamba_heads": 2, "mamba_d_state": 8, "chunk_size": 16, "adapter_ra
 MODELS = {
     "stock": lambda: tiny_model("bloom"),
     "mixers": lambda: family_model("qwen3_5", text_only=True),
+    "convolutions": lambda: family_model("lfm2"),
     "blocks with tied weights": lambda: tiny_model("zamba2", **ZAMBA2),
     "shared keys": lambda: family_model("gemma4", text_only=True),
 }
@@ -49,9 +51,16 @@ def reader(reference, model):
     return read
 
 
+_PROBED = {}
+
+
 def build(name, lora):
-    reference = MODELS[name]()
-    model = CausalLM(reference.config, Kernels("torch"), seq_len=256)
+    if name not in _PROBED:
+        reference = MODELS[name]()
+        _PROBED[name] = reference, CausalLM(reference.config, Kernels("torch"), seq_len=256)
+    reference, model = copy.deepcopy(_PROBED[name])
+    for key, buffer in model.named_buffers():
+        buffer.copy_(reference.get_buffer(key))
     if lora:
         add_lora(model, LORA)
     return reference, model, reader(reference, model)
@@ -84,10 +93,12 @@ def plain_step(name, lora):
     loss = reference_loss(reference, BRANCHES) / TRAINED
     loss.backward()
     trained = {key: p for key, p in reference.named_parameters() if p.requires_grad}
-    return loss.detach(), {key: (p.detach(), -p.grad / (p.grad.abs() + 10.0)) for key, p in trained.items()}
+    steps = {key: 0 * p if p.grad is None else -p.grad / (p.grad.abs() + 10.0) for key, p in trained.items()}
+    return loss.detach(), {key: (p.detach(), steps[key]) for key, p in trained.items()}
 
 
 def check(cases):
+    _PROBED.clear()  # It would be pickled for the ranks.
     for case, (loss, weights) in zip(cases, on_ranks(2, one_step_of_each, cases)[0], strict=True):
         expected_loss, expected = plain_step(*case[:2])
         assert_near(torch.tensor(loss), expected_loss, name=str(case))
@@ -113,4 +124,5 @@ def test_zero_gives_every_path_the_plain_loops_step(tmp_path):
         zero = {"stage": stage} | ({"stage3_param_persistence_threshold": 0} if stage == 3 else {})
         (tmp_path / f"{stage}.json").write_text(json.dumps({"zero_optimization": zero}))
         layouts.append({"deepspeed_config": str(tmp_path / f"{stage}.json")})
-    check([(name, lora, flags) for name in MODELS for lora in (False, True) for flags in layouts])
+    names = [name for name in MODELS if name != "blocks with tied weights"]  # Only FSDP2 treats those differently.
+    check([(name, lora, flags) for name in names for lora in (False, True) for flags in layouts])
