@@ -117,7 +117,7 @@ def _update(
 ) -> None:
     """weight, gradient, and the moments' codes: [rows, columns]; scales: [rows, blocks]"""
     from torchao.optim.adam import single_param_adam
-    from torchao.optim.quant_utils import quantize_8bit_with_qmap, scale_tensor
+    from torchao.optim.quant_utils import scale_tensor
 
     (rows, columns), blocks = weight.shape, first_scales.shape[1]
     block = (columns + blocks - 1) // blocks
@@ -133,8 +133,20 @@ def _update(
     single_param_adam(weight, gradient, step, *moments, *options)
     for moment, (codes, scales, values) in zip(moments, stored, strict=True):
         scaled, new_scales = scale_tensor(in_blocks(moment), block)
-        codes.copy_(quantize_8bit_with_qmap(scaled, values).flatten(1)[:, :columns])
+        codes.copy_(_nearest_codes(scaled, values).flatten(1)[:, :columns])
         scales.copy_(new_scales.view(rows, blocks))
+
+
+def _nearest_codes(scaled: Tensor, values: Tensor) -> Tensor:
+    from torchao.optim.quant_utils import quantize_8bit_with_qmap
+
+    if torch.compiler.is_compiling():
+        return quantize_8bit_with_qmap(scaled, values)
+    # torchao's search is forty small operations, which only a compiler makes fast. This finds the same codes.
+    exact = (values[:-1].double() + values[1:].double()) / 2
+    bounds = exact.float()
+    bounds = bounds.where(bounds >= exact, bounds.nextafter(values[1:]))
+    return torch.bucketize(scaled, bounds, out_int32=True, right=True)
 
 
 @cache

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from libs.errors import UserError
 from libs.training import parse_flags
-from tests.launch import load_recipe, read_metrics, run_script
+from tests.launch import ROOT, load_recipe, read_metrics, run_script
 from tests.recipes.dpo import cases as dpo
 from tests.recipes.dpo.test_losses import train_on_ranks
 from tests.recipes.grpo import cases as grpo
@@ -37,7 +37,7 @@ ENGINES = {
     "ddp": (2, {"fsdp": "none"}),
     "fsdp": (2, {"fsdp": "full_shard"}),
     "fsdp_offload": (2, {"fsdp": "shard_grad_op offload"}),
-    "zero": (2, {"deepspeed_config": "zero3"}),
+    "zero": (2, {"deepspeed_config": ROOT / "recipes/sft_llama_fsdp/configs/zero3.json"}),
 }
 # Every recipe and every engine meets every pair of flags, and has each flag without the others' help somewhere.
 MATRIX = {

@@ -13,6 +13,7 @@ from libs.data import read_text, read_yaml
 from libs.errors import UserError
 from libs.models.download import ADAPTER_CONFIG
 from libs.models.export.base_files import CARD_FILE, METRICS_FILE, RUN_FILE
+from libs.models.lora import Adapter
 from libs.models.pretrained import Pretrained
 from libs.models.stored.multimodal import auto_class_of
 
@@ -23,6 +24,10 @@ _DATA = ("data_path", "train_path", "train_dataset", "general_dataset", "dev_pat
 _SETTINGS = (
     *("seq_len", "global_batch_size", "num_epochs", "optimizer", "learning_rate", "lr_scheduler", "weight_decay"),
     *("lora_rank", "dtype", "seed"),
+)
+_NF4_NOTE = (
+    "The adapter was trained on the base model in NF4. To load the base in the same way, pass `quantization_config="
+    'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`.'
 )
 _LOADING = {
     "model": ("transformers", "AutoModelForCausalLM"),
@@ -68,6 +73,8 @@ def write_model_card(
     if kind in _LOADING:
         sections += ["`PATH` is this folder, or its name on the Hugging Face Hub."]
         sections += [f"```python\n{_loading_code(kind, base)}\n```"]
+        if kind != "model" and Adapter(folder).quantize:
+            sections += [_NF4_NOTE]
     else:
         sections += ["The adapter holds the trained experts. To get a whole model that transformers loads, run:"]
         sections += ["```bash\nladle run esft_deepseek_moe merge --adapter_dir PATH --output_dir merged\n```"]

@@ -83,6 +83,7 @@ def test_qlora_is_pefts_on_bitsandbytes_and_merges_into_the_rounded_weights(tmp_
     reference = PeftModel.from_pretrained(round_experts(load_nf4(base)), adapter, is_trainable=True)
     assert_same_step(model, reference)
 
+    assert "BitsAndBytesConfig" in (adapter / "README.md").read_text()
     with caplog.at_level("INFO"):
         merged = export(model, source, tmp_path / "merged", merge=True)
     assert "Merging the adapter into the dequantized NF4 weights" in caplog.text
