@@ -13,8 +13,10 @@ import runpy
 import string
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +28,15 @@ from benchmarks.inputs import data_file
 from benchmarks.runner import ROOT
 from benchmarks.sft import _LLAMA_3_2_1B, _SMOLLM2, _TOY_SIZES, gsm8k_file
 from libs.data import ChatData, ChatOptions, load_tokenizer, read_template
+from libs.data.builtin import builtin_prompts
+from libs.generation.rewards.builtin import exact
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import Pretrained
 from libs.training import Run
+from libs.training.run.metrics import read_metrics
 
 _LEARNING_RATE = 1e-6
+_LEARNING_STEPS, _LEARNING_TASK_RATE = 12, 1e-5
 _PAIRS, _PROMPTS, _SAMPLES, _NEW_TOKENS = 16, 4, 8, 96
 
 
@@ -95,6 +101,42 @@ def grpo_gsm8k(bench: Bench) -> None:
         return grpo_llama(bench)
     records = [{"prompt": prompt} for prompt, _ in _gsm8k_prompts(2 * _PROMPTS)]
     _compare_grpo(bench, "SmolLM2-135M-Instruct on GSM8K behind two worked examples", _SMOLLM2, records)
+
+
+def grpo_learning(bench: Bench) -> None:
+    """The reward of each step on the recipe's built-in task, for three seeds on each side."""
+    if bench.toy:
+        return grpo_llama(bench)
+    curves: dict[str, list[list[float]]] = {"ladle": [], "trl": []}
+    for seed in range(3):
+        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+            work = Work(_SMOLLM2, _write(folder, builtin_prompts()), bench.device, _LEARNING_STEPS, 1024, 1, 32, 8)
+            runs = [pool.submit(side, work, seed) for side in (_ladle_rewards, _trl_rewards)]
+            for of_side, run in zip(curves.values(), runs, strict=True):
+                of_side.append(run.result())
+    bench.save({"name": "GRPO's reward on the built-in task, by step, for seeds 0 to 2", "rewards": curves})
+
+
+def _ladle_rewards(work: Work, seed: int) -> list[float]:
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    flags = {"reward": "exact", "max_new_tokens": work.new_tokens, "train_steps": work.steps, "seed": seed}
+    _run_recipe("grpo", work, **flags, global_batch_size=_PROMPTS, learning_rate=_LEARNING_TASK_RATE)
+    return [row["reward"] for row in read_metrics(work.folder / "run" / "metrics.jsonl")]
+
+
+def _trl_rewards(work: Work, seed: int) -> list[float]:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    options = {"num_generations": _SAMPLES, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
+    options = _peer_arguments(work, _PROMPTS * _SAMPLES) | options | {"learning_rate": _LEARNING_TASK_RATE, "seed": seed}
+    rows = [{"prompt": [{"role": "user", "content": r["prompt"]}], "reference": r["answer"]} for r in builtin_prompts()]
+    model, tokenizer = _peer_model(work)
+    trainer = GRPOTrainer(model, exact, GRPOConfig(**options), Dataset.from_list(rows), processing_class=tokenizer)
+    with fastest_matmuls(work.device, model):
+        trainer.train()
+    return [row["reward"] for row in trainer.state.log_history if "reward" in row]
 
 
 def grpo_llama(bench: Bench) -> None:
@@ -211,15 +253,15 @@ def _compare_grpo(bench: Bench, name: str, model: str, records: list[Any]) -> No
         )
 
 
-def _run_recipe(name: str, work: Work, **flags: Any) -> None:
-    flags |= {"base_model": work.model, "data_path": work.data, "output_dir": work.folder / "run", "val_set_size": 0}
+def _run_recipe(name: str, work: Work, **own_flags: Any) -> None:
+    flags: dict[str, Any] = {"base_model": work.model, "data_path": work.data, "output_dir": work.folder / "run", "val_set_size": 0}
     flags |= {"device": work.device.type, "dtype": "bfloat16" if work.device.type == "cuda" else "float32"}
     flags |= {"seq_len": work.seq_len, "micro_batch_size": work.rows, "shuffle": False, "warmup_ratio": 0}
     flags |= {"learning_rate": _LEARNING_RATE, "lr_scheduler": "constant", "eval_interval": 0}
     flags |= {"train_steps": work.steps + (name == "grpo")}  # A last step would also save, which TRL does not.
     script = ROOT / "recipes" / name / "train.py"
     sys.path.insert(0, str(script.parent))
-    sys.argv = [str(script), *(f"--{flag}={value}" for flag, value in flags.items())]
+    sys.argv = [str(script), *(f"--{flag}={value}" for flag, value in (flags | own_flags).items())]
     runpy.run_path(str(script), run_name="__main__")
 
 
@@ -284,5 +326,5 @@ def _write(folder: str, records: list[Any]) -> Path:
     return Path(folder)
 
 
-CPU_PARTS = {"dpo": dpo_demo, "dpo_long_prompt": dpo_long_prompt, "grpo": grpo_gsm8k}
+CPU_PARTS = {"dpo": dpo_demo, "dpo_long_prompt": dpo_long_prompt, "grpo": grpo_gsm8k, "grpo_learning": grpo_learning}
 GPU_PARTS = {"dpo": dpo_llama, "grpo": grpo_llama}
