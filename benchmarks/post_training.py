@@ -110,7 +110,7 @@ def grpo_learning(bench: Bench) -> None:
     curves: dict[str, list[list[float]]] = {"ladle": [], "trl": []}
     for seed in range(3):
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
-            work = Work(_SMOLLM2, _write(folder, builtin_prompts()), bench.device, _LEARNING_STEPS, 1024, 1, 32, 8)
+            work = Work(_SMOLLM2, _write(folder, builtin_prompts()), bench.device, _LEARNING_STEPS, 1024, 1, 8, 4)
             runs = [pool.submit(side, work, seed) for side in (_ladle_rewards, _trl_rewards)]
             for of_side, run in zip(curves.values(), runs, strict=True):
                 of_side.append(run.result())
@@ -130,8 +130,10 @@ def _trl_rewards(work: Work, seed: int) -> list[float]:
 
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     options = {"num_generations": _SAMPLES, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
-    options = _peer_arguments(work, _PROMPTS * _SAMPLES) | options | {"learning_rate": _LEARNING_TASK_RATE, "seed": seed}
-    rows = [{"prompt": [{"role": "user", "content": r["prompt"]}], "reference": r["answer"]} for r in builtin_prompts()]
+    options = (
+        _peer_arguments(work, _PROMPTS * _SAMPLES) | options | {"learning_rate": _LEARNING_TASK_RATE, "seed": seed}
+    )
+    rows = [{"prompt": record["prompt"], "reference": record["answer"]} for record in builtin_prompts()]
     model, tokenizer = _peer_model(work)
     trainer = GRPOTrainer(model, exact, GRPOConfig(**options), Dataset.from_list(rows), processing_class=tokenizer)
     with fastest_matmuls(work.device, model):
@@ -254,7 +256,12 @@ def _compare_grpo(bench: Bench, name: str, model: str, records: list[Any]) -> No
 
 
 def _run_recipe(name: str, work: Work, **own_flags: Any) -> None:
-    flags: dict[str, Any] = {"base_model": work.model, "data_path": work.data, "output_dir": work.folder / "run", "val_set_size": 0}
+    flags: dict[str, Any] = {
+        "base_model": work.model,
+        "data_path": work.data,
+        "output_dir": work.folder / "run",
+        "val_set_size": 0,
+    }
     flags |= {"device": work.device.type, "dtype": "bfloat16" if work.device.type == "cuda" else "float32"}
     flags |= {"seq_len": work.seq_len, "micro_batch_size": work.rows, "shuffle": False, "warmup_ratio": 0}
     flags |= {"learning_rate": _LEARNING_RATE, "lr_scheduler": "constant", "eval_interval": 0}

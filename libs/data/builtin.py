@@ -9,6 +9,7 @@ import sysconfig
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from libs.data.order import Order
 
@@ -76,13 +77,18 @@ def builtin_pairs(count: int = 600) -> list[dict[str, str]]:
     return pairs
 
 
-def builtin_prompts(count: int = 2000) -> list[dict[str, str]]:
-    """Questions whose answer is one word, for learning from a reward: which word of a short list comes last."""
-    draw, prompts = random.Random(0), {}
-    while len(prompts) < count:
+def builtin_prompts(count: int = 2000) -> list[dict[str, Any]]:
+    """Questions for learning from a reward: which word of a short list is the second.
+
+    Three worked examples come before each question, so that even a very small model sometimes answers in one word.
+    """
+    draw, answers = random.Random(0), dict[str, str]()
+    while len(answers) < 3 + count:
         words = draw.sample(_WORDS, draw.randint(3, 5))
-        prompts[f"Reply with only the last word of this list: {', '.join(words)}"] = words[-1]
-    return [{"prompt": prompt, "answer": answer} for prompt, answer in prompts.items()]
+        answers[f"What is the second word? {', '.join(words)}"] = words[1]
+    chats = [[{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in answers.items()]
+    examples = [message for chat in chats[:3] for message in chat]
+    return [{"prompt": [*examples, question], "answer": answer["content"]} for question, answer in chats[3:]]
 
 
 def _sources() -> Iterator[str]:

@@ -256,7 +256,7 @@ class TorchEngine(Engine):
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
         self._accumulating = False
         gradients = {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
-        any_unused = torch.full((), float(self._unused.any_here()), device=self.mesh.device)
+        any_unused = self._unused.any_here()
         means, totals = self._read_step(squared_norm=self._squared_norm(gradients), any_unused=any_unused)
         norm = math.sqrt(totals["squared_norm"]) / self._loss_scale
         metrics = {"loss": means["loss"], "lr": self._peak_rates[0] * lr_factor, "grad_norm": norm} | means

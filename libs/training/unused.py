@@ -7,6 +7,7 @@ those parameters and removes their zeros again, which makes every layout agree w
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from libs.parallel import Mesh, ParallelModel, local
@@ -24,9 +25,20 @@ class UnusedParameters:
     def clear(self) -> None:
         self._passes = []
 
-    def any_here(self) -> bool:
-        """Whether some parameter was not reached by every pass. If none was, on any rank, there is nothing to do."""
-        return any(len(reached) < len(self._trained) for _, reached in self._passes)
+    def any_here(self) -> Tensor:
+        """1 if only padding passes, or no passes, reached some parameter on this rank, and otherwise 0.
+
+        If it is 0 on every rank, there is nothing to do. It stays on the device, so that the step does not wait for it.
+        """
+        one = torch.ones((), device=self._mesh.device)
+        if all(len(reached) == len(self._trained) for _, reached in self._passes):
+            return 1 - one
+        is_real = [one if loss is None else (loss != 0) * one for loss, _ in self._passes]
+        reached_by = {
+            tuple(at for at, (_, reached) in enumerate(self._passes) if id(parameter) in reached)
+            for parameter in self._trained.values()
+        }
+        return torch.stack([sum((is_real[at] for at in passes), 1 - one) == 0 for passes in reached_by]).any() * one
 
     def drop_gradients(self) -> None:
         """Remove the gradient of each parameter that no rank used. Every rank must call it."""

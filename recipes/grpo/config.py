@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from libs.data import ChatData
 from libs.finetuning import FinetuneSettings, RewardFlags
 
-_BUILTIN_TASK_STEPS = 30
+_BUILTIN_TASK_STEPS, _BUILTIN_TASK_NEW_TOKENS = 30, 4
 
 
 class Settings(RewardFlags, FinetuneSettings):
@@ -16,7 +16,8 @@ class Settings(RewardFlags, FinetuneSettings):
 
     data_path: str | None = None
     """The prompts: files, folders or globs. Their other keys go to the reward functions. Without this flag, the run
-    trains for 30 steps on a small built-in task. --global_batch_size counts prompts."""
+    trains for 30 steps on a small built-in task, with --reward exact and --max_new_tokens 4.
+    --global_batch_size counts prompts."""
     plain_text: bool = False
     """Continue a prompt that is a string as it is, without the chat template. Use this for a base model, or if your
     prompts already have the template applied."""
@@ -40,9 +41,15 @@ class Settings(RewardFlags, FinetuneSettings):
     mask_truncated: bool = False
     """Do not train on samples that were cut off at --max_new_tokens."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fit_builtin_task(cls, values: Any) -> Any:
+        builtin = {"reward": ["exact"], "max_new_tokens": _BUILTIN_TASK_NEW_TOKENS}
+        return values if values.get("data_path") else builtin | values
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.data_path and not self.reward:
+        if not self.reward:
             raise ValueError("--reward is needed: exact, last_number, tool_calls, or your own as FILE.py:FUNCTION")
         if self.deepspeed_config:
             raise ValueError("grpo does not run on DeepSpeed. Remove --deepspeed_config: --fsdp shards the model too")

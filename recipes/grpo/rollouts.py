@@ -54,6 +54,7 @@ def training_batch(
         batch,
         micro_batches=[micro_batch | {"memory": {}} for micro_batch in batch.micro_batches],
         tokens=sum(int(each.branches[0].trained.sum()) for each in samples),
+        input_tokens=sum(len(each.branches[0].ids) for each in samples),
         examples=sum(map(len, answers)),
     )
 

@@ -26,7 +26,9 @@ def test_both_recipes_equal_their_formulas_on_two_sharded_ranks(family, tmp_path
         "grpo": grpo.GRPO | {"data_path": write_records(tmp_path / "prompts.jsonl", grpo.prompts()), "beta": 0.2},
     }
     runs["grpo"]["reward"] = f"{tmp_path}/reward.py:spread"
-    dpo_checks.train_on_ranks([run | {"base_model": base, "output_dir": tmp_path / name} for name, run in runs.items()], 2)
+    dpo_checks.train_on_ranks(
+        [run | {"base_model": base, "output_dir": tmp_path / name} for name, run in runs.items()], 2
+    )
 
     dpo_checks.assert_same_history(tmp_path / "dpo", dpo.train_by_formula(load_reference(base), dpo.pairs()))
     expected = grpo.train_by_formula(load_reference(base), grpo.logged_groups(tmp_path / "grpo"), BATCH, beta=0.2)
