@@ -58,7 +58,13 @@ def with_transformers_cache(model: Any) -> Continuation:
 
     def next_logits(ids: list[int]) -> Tensor:
         input_ids = torch.tensor([ids[-1:] if cache else ids], device=model.kernels.device)
-        output = stock(input_ids=input_ids, use_cache=True, **cache, **options)
+        try:
+            output = stock(input_ids=input_ids, use_cache=bool(cache_names), **cache, **options)
+        except AttributeError:  # transformers cannot build a cache from every config.
+            if cache or not cache_names:
+                raise
+            cache_names.clear()
+            return next_logits(ids)
         cache.update({name: output[key] for name in cache_names for key in _CACHES if key in output})
         return output.logits[:, -1]
 

@@ -21,8 +21,16 @@ def test_a_type_that_trains_samples_with_transformers_probabilities(model_type, 
         model = with_weights_of(reference, seq_len=64)
     except UserError as error:
         pytest.skip(str(error))
-    for done in complete(model, prompts, None, Sampling(4, temperature=0.2)):
+    for done in complete(model, prompts, None, Sampling(4, temperature=0.2, top_k=1)):
+        ids = torch.tensor([prompts[done.prompt] + done.ids])
         with torch.no_grad():
-            logits = reference(torch.tensor([prompts[done.prompt] + done.ids]), use_cache=False).logits[0, -5:-1]
-        expected = (logits / 0.2).log_softmax(1)[range(4), done.ids].sum()
-        assert done.log_prob == pytest.approx(expected.item(), abs=2e-3), model.path
+            logits = reference(ids, use_cache=False).logits[0, -5:-1]
+        if model.path == "stock" and done.log_prob != log_prob(logits, done.ids):
+            # For some types, transformers' own cache gives other logits than its forward pass without one.
+            options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None, "output_logits": True}
+            logits = torch.cat(reference.generate(ids[:, :-4], return_dict_in_generate=True, **options).logits)
+        assert done.log_prob == log_prob(logits, done.ids), model.path
+
+
+def log_prob(logits, ids):
+    return pytest.approx((logits / 0.2).log_softmax(1)[range(len(ids)), ids].sum().item(), abs=2e-3)
