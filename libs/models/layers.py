@@ -100,7 +100,8 @@ class Row:
         """x: [tokens, d_model] -> the same. `run` is the mixer's own forward, on [sequences, length, d_model]."""
         if self._cache is not None:
             return run(self._cache.extend(mixer, x)[0][None])[0, -len(x) :]
-        if mixer.is_delta_net and x.is_cpu:
+        # ZeRO-3 (ds_id) fails to reduce the convolution's gradient when it comes from delta_net.
+        if mixer.is_delta_net and x.is_cpu and not hasattr(mixer.conv1d.weight, "ds_id"):
             return delta_net(mixer, x, self._chunks(), self._kernels)
         if mixer.continues not in self._sequences:
             # ZeRO-3 gathers each part of a mixer when it is called, so every rank must make the same, single call.
