@@ -97,6 +97,7 @@ def test_each_model_answers_as_transformers_with_its_own_template_and_alone_in_m
     assert not list(flags["output_path"].parent.glob("*.baseline"))
 
 
+@pytest.mark.slow
 def test_a_kill_a_torn_line_and_two_ranks_all_give_the_same_file(flags, other, generate, tmp_path):
     reward = flags["reward"].replace("length", "odd")
     flags |= {"baseline": other, "num_samples": 16, "temperature": 1, "dtype": "bfloat16", "reward": reward}
@@ -144,8 +145,8 @@ def test_nproc_starts_the_ranks(flags, generate, tmp_path):
 
 
 def test_another_file_and_other_settings_are_refused_and_nothing_is_changed(flags, other, generate, tmp_path):
-    generate(flags)
-    flags["output_path"].write_bytes(before := flags["output_path"].read_bytes()[:-9])
+    rows, _ = generate(flags)
+    flags["output_path"].write_bytes(before := flags["output_path"].read_bytes()[:-900])
     for changes, message in [
         ({"max_new_tokens": 6}, "--max_new_tokens was 5, and is now 6"),
         ({"checkpoint": other}, "weights changed"),
@@ -159,6 +160,7 @@ def test_another_file_and_other_settings_are_refused_and_nothing_is_changed(flag
         with pytest.raises(UserError, match=message):
             generate(flags, **changes)
     assert flags["output_path"].read_bytes() == before and (tmp_path / "rewards.py").read_text() == REWARDS
+    assert generate(flags)[0] == rows
     held = AnswerFile(tmp_path / "held.jsonl", {"records": 1})
     with pytest.raises(UserError, match="Another process"):
         generate(flags, output_path=held.path)
