@@ -180,7 +180,7 @@ def test_each_files_loss_is_charted_after_the_total_and_no_evaluation_is_smoothe
     charts = charts_of(read_runs([write_run(tmp_path / "run", rows)]))
     assert [(chart.title, chart.smoothed) for chart in charts] == [
         *(("Loss", True), ("Evaluation loss", False), ("Evaluation loss: code", False)),
-        *(("reward", True), ("eval_reward", False)),
+        *(("Reward", True), ("Evaluation reward", False)),
     ]
 
 
