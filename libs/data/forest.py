@@ -89,15 +89,23 @@ class Forest:
         return sums.index_add(0, self.trained_branches, wide).to(dtype)
 
     def branch_mask(self) -> Tensor:
-        """[branches, tokens] Whether the token lies on the branch."""
+        """[branches, tokens] Whether the token lies on the branch. This is large for a long row of short branches."""
         ends = self.branch_ends[:, None]
         return (torch.arange(len(self), device=ends.device) <= ends) & (ends < self.subtree_end)
 
     def sum_along_branches(self, values: Tensor) -> Tensor:
         """values: [tokens, n] -> [branches, n], over all of each branch's tokens. In fp32 or wider."""
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
-        with torch.autocast(values.device.type, enabled=False):
-            return self.branch_mask().to(values.dtype) @ values
+        # With the branches in the order of their ends, a token lies on a range of them. Its value is added where that
+        # range starts and subtracted where it stops, so a running sum over the branches gives each one's total.
+        dtype = torch.promote_types(values.dtype, torch.float32)
+        wide = values.to(dtype if values.is_mps else torch.float64)
+        ends = self.branch_ends.sort().values
+        changes = wide.new_zeros(len(ends) + 1, wide.shape[1])
+        starts, stops = (
+            changes.scatter_add(0, torch.searchsorted(ends, bound)[:, None].expand_as(wide), wide)
+            for bound in (torch.arange(len(self), device=ends.device), self.subtree_end)
+        )
+        return (starts - stops).cumsum(0)[torch.searchsorted(ends, self.branch_ends)].to(dtype)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Forest":
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
@@ -161,6 +169,20 @@ class Forest:
             trained_branches=torch.from_numpy(np.repeat(np.arange(len(branches)), trained_counts)),
             trained_counts=torch.from_numpy(trained_counts),
         )
+
+
+def tokens_of_branch(forest: Forest, branch: int) -> Tensor:
+    """[length] Where the branch's tokens are in the row."""
+    end = forest.branch_ends[branch]
+    return ((torch.arange(len(forest), device=end.device) <= end) & (end < forest.subtree_end)).nonzero().squeeze(1)
+
+
+def branch_of_tokens(forest: Forest) -> Tensor:
+    """[tokens] One of the branches that pass through each token: the first to end. For a padding row, it is 0."""
+    if not len(forest.branch_ends):
+        return torch.zeros_like(forest.input_ids)
+    ends, order = forest.branch_ends.sort(stable=True)
+    return order[torch.searchsorted(ends, torch.arange(len(forest), device=ends.device))]
 
 
 def trie_order(sequences: Sequence[np.ndarray], share_prefixes: bool = True) -> tuple[list[int], list[int]]:

@@ -1,6 +1,7 @@
 """What every fine-tuning recipe needs: flags for the model, LoRA and sharding; loading; the engine; exporting."""
 
 from libs.finetuning.balance import with_balance_loss
+from libs.finetuning.blocks import prepare_blocks
 from libs.finetuning.dropout import disable_dropout
 from libs.finetuning.engine import build_engine
 from libs.finetuning.evaluation import preview, reload_split
@@ -32,6 +33,7 @@ __all__ = [
     "load_frozen",
     "max_positions",
     "plan_finetuning",
+    "prepare_blocks",
     "preview",
     "reload_split",
     "run_chat",

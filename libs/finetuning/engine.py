@@ -1,9 +1,10 @@
 """Shard a model as the flags ask, load its weights, and give it an optimizer."""
 
+from libs.finetuning.blocks import prepare_blocks
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import WeightReader
 from libs.models import CausalLM
-from libs.parallel import Mesh, data_parallel, fill, optimize_blocks
+from libs.parallel import Mesh, data_parallel, fill
 from libs.training import Engine, TorchEngine, ZeroEngine, build_optimizer, zero_config
 
 
@@ -13,11 +14,11 @@ def build_engine(model: CausalLM, read: WeightReader, settings: FinetuneSettings
     `model` and `read` come from `ModelSource.build`. The model is still on the meta device. It is sharded first, and
     then each rank reads only its own slices of the weights, so no rank needs memory for the whole model.
     """
-    optimize_blocks(model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile)
+    units = model.modules_of_class(settings.fsdp_wrap) if settings.fsdp_wrap else model.blocks
+    prepare_blocks(model, settings, units)
     if settings.deepspeed_file:
         return ZeroEngine(model, read, zero_config(settings.deepspeed_file, settings, mesh), settings, mesh)
 
-    units = model.modules_of_class(settings.fsdp_wrap) if settings.fsdp_wrap else model.blocks
     parallel = data_parallel(model, units, mesh, settings.sharding, settings.compute_dtype, offload=settings.offload)
     if not settings.dry_run:
         fill(model, read)

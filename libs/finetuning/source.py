@@ -295,7 +295,7 @@ def _settings_of(stored: dict[str, Any], given: dict[str, Any], path: str) -> Fi
 
     The rest are left out. A changed copy of a recipe may have flags of its own, or other values for `--optimizer`.
     """
-    only_for_training = TrainSettings.model_fields.keys() - {"seq_len", "seed", "dev_path"}
+    only_for_training = TrainSettings.model_fields.keys() - {"seq_len", "seed", "dev_path"} | {"activation_offload"}
     wanted = FinetuneSettings.model_fields.keys() - only_for_training - {"fsdp", "fsdp_wrap", "deepspeed_config"}
     if stored:  # Ladle 0.1 did not store data_version, and chose the held-out examples in another way.
         stored = {"data_version": 1} | stored

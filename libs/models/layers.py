@@ -20,6 +20,7 @@ from libs.kernels.delta_rule import Chunks
 from libs.models.paths.delta_net import delta_net
 from libs.models.paths.mixers import Sequences
 from libs.models.paths.schedule import root_to_leaf
+from libs.models.projections import project, recomputable
 
 ATTENTION_NAME = "ladle"
 
@@ -164,9 +165,17 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of `x`; or, with a residual, the norm of their sum and the sum."""
+        gain = self._gain()
         if residual is None:
-            return self.kernels.rms_norm(x, self._gain(), self.eps)
-        return self.kernels.add_rms_norm(x, residual, self._gain(), self.eps)
+            normed, total = self.kernels.rms_norm(x, gain, self.eps), x
+        else:
+            normed, total = self.kernels.add_rms_norm(x, residual, gain, self.eps)
+        if normed.requires_grad and not gain.requires_grad:  # The gain is copied, because FSDP2 may free it.
+            recomputable(normed, self._normalize, total, gain.clone())
+        return normed if residual is None else (normed, total)
+
+    def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, gain, self.eps)
 
     def _gain(self) -> Tensor:
         return self.weight
@@ -190,7 +199,8 @@ class SwiGLU(nn.Module):
         self.kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(recomputable(self.kernels.swiglu(gate, up), self.kernels.swiglu, gate, up))
 
 
 class Attention(nn.Module):
@@ -209,8 +219,9 @@ class Attention(nn.Module):
         self.kernels = kernels
 
     def forward(self, hidden_states: Tensor, *_: Any, row: Row, **__: Any) -> tuple[Tensor, None]:
-        x = hidden_states.squeeze(0)  # [tokens, d_model]
-        q, k, v = (proj(x).unflatten(1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        projected = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)  # Each is [1, tokens, width].
+        q, k, v = (x.squeeze(0).unflatten(1, (-1, self.head_dim)) for x in projected)
+        del projected
         if self.q_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         q, k = self.kernels.rope(

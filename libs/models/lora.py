@@ -22,6 +22,7 @@ from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has
 from libs.models.moe.stacked import StackedExperts
 from libs.models.nf4.imports import import_bitsandbytes
 from libs.models.pretrained import Pretrained, load_tokenizer, stop_token_ids
+from libs.models.projections import adapted_forward
 from libs.models.weight_files import WeightFiles, model_files
 from libs.parallel.shards import derive_seed
 
@@ -83,6 +84,8 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
     for layer in adapted_layers(model).values():
         if isinstance(layer.get_base_layer(), StackedExperts):
             layer.forward = partial(_pass_factors_down, layer)
+        elif "default" in layer.lora_A:  # An embedding's adapter has other names.
+            layer.forward = partial(adapted_forward, layer)
     model.mixture.watch(model)
     model.cast_frozen()
 

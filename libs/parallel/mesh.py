@@ -179,7 +179,7 @@ def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
         return torch.device("cpu")
     if name != "cuda" and launched_world_size() > 1:
         raise UserError(f"--device {name} would put every rank on one device. Use --device cuda or cpu.")
@@ -226,11 +226,11 @@ def _allow_more_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory(largest_mib: int = 256) -> None:
     """Have glibc reuse large blocks: faulting fresh pages in for each temporary costs a fifth of a step."""
     libc = ctypes.CDLL(None) if sys.platform == "linux" else None
     if libc is not None and hasattr(libc, "mallopt"):
         trim_threshold, mmap_threshold, mib = -1, -3, 2**20
         libc.mallopt(trim_threshold, 2047 * mib)
-        if not libc.mallopt(mmap_threshold, 256 * mib):
+        if not libc.mallopt(mmap_threshold, largest_mib * mib):
             libc.mallopt(mmap_threshold, 32 * mib)  # The most that glibc before 2.35 accepts.

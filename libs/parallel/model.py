@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from libs.parallel.mesh import Mesh
+from libs.parallel.offload import HostOffload
 from libs.parallel.shards import is_dtensor
 
 LossFunction = Callable[[Any, dict[str, Any]], Any]
@@ -76,18 +77,28 @@ class ParallelModel:
 
 
 def optimize_blocks(
-    blocks: Iterable[nn.Module], *, activation_checkpointing: bool = False, compile: bool = False
+    blocks: Iterable[nn.Module],
+    *,
+    activation_checkpointing: bool = False,
+    compile: bool = False,
+    activation_offload: bool = False,
 ) -> None:
     """Apply activation checkpointing and torch.compile to each block, in place, so that no parameter is renamed.
 
-    Blocks of the same shape share one compiled graph, and FSDP2's communication stays outside it.
+    Blocks of the same shape share one compiled graph, and FSDP2's communication stays outside it. With
+    `activation_offload`, a checkpointed block on a GPU keeps its first argument in host memory until backward.
     """
+    if activation_offload and not activation_checkpointing:
+        raise ValueError("activation_offload moves the inputs of checkpointed blocks. Set activation_checkpointing.")
+    offload = HostOffload()
     for block in blocks:
         forward = block.forward
         if compile:
             forward = torch.compile(forward)
         if activation_checkpointing:
             forward = partial(_recomputed, forward)
+        if activation_offload:
+            forward = partial(offload.run, forward)
         if compile or activation_checkpointing:
             block.forward = forward  # type: ignore[method-assign]
 

@@ -20,7 +20,8 @@ def preference_loss(model: nn.Module, micro_batch: MicroBatch, settings: Setting
 
     def per_answer(values: Tensor) -> Tensor:
         """values: [branches] -> [pairs, 2], the sums for the chosen and the rejected answer."""
-        return torch.stack([(micro_batch[side] * values).sum(1) for side in ("chosen", "rejected")], dim=1)
+        sums = values.new_zeros(2 * len(micro_batch["pairs"]))
+        return sums.index_add(0, micro_batch["answer_ids"], values).view(-1, 2)
 
     # The prompt is in the forest once, and both answers attend to it. Only the answers' tokens are scored.
     log_probs = per_answer(forest.sum_per_branch(model(forest, output="log_probs")))

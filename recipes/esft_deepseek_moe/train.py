@@ -14,7 +14,7 @@ from typing import Any
 from config import Settings
 from libs.data import MicroBatch
 from libs.errors import UserError
-from libs.finetuning import warn_if_too_long
+from libs.finetuning import prepare_blocks, warn_if_too_long
 from libs.kernels import Kernels
 from libs.models import (
     AdapterOrigin,
@@ -27,7 +27,7 @@ from libs.models import (
     write_adapter_weights,
     write_model_card,
 )
-from libs.parallel import ExpertParallel, Mesh, optimize_blocks
+from libs.parallel import ExpertParallel, Mesh
 from libs.training import Loss, Run, Schedule, TorchEngine, build_optimizer, count_parameters, main, model_loss
 from plan import dry_run
 from select_experts import choose, score
@@ -62,9 +62,7 @@ def train(settings: Settings) -> None:
         if run.plan(model) is not settings:  # What --micro_batch_size auto chooses depends on which experts train.
             settings, task = run.settings, Task(run.settings, base.tokenizer(), mesh)
         model.load(base, mesh.device)
-        optimize_blocks(
-            model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
-        )
+        prepare_blocks(model, settings)  # Activation checkpointing, offloading and torch.compile.
         parallel = ExpertParallel(model, mesh, model.expert_names)
         engine = TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(task.batches))

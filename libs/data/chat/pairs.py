@@ -13,8 +13,8 @@ class PairBatches:
     """Steps of `global_batch_size` pairs, from `Examples` of the kind "pairs". A micro-batch holds:
 
         forest      the branches of its pairs
-        chosen      [pairs, branches] Whether the branch belongs to the pair's chosen answer
-        rejected    [pairs, branches] The same for the rejected answer
+        pairs       [pairs] Each pair's index in the step
+        answer_ids  [branches] The branch's answer: 2 * i for the chosen answer of `pairs[i]`, and 1 more for the other
 
     An answer is usually one branch. It is several if it has several turns and the chat template rewrites earlier ones.
     `add_values`, if given, can add values to each pair's `Group`. Those appear in the micro-batch too.
@@ -60,6 +60,5 @@ class PairBatches:
 
 
 def _with_sides(micro_batch: MicroBatch) -> MicroBatch:
-    group_ids, is_chosen = micro_batch["group_ids"], micro_batch["chosen"]
-    in_pair = group_ids.unique()[:, None] == group_ids  # [pairs, branches]
-    return micro_batch | {"chosen": in_pair & is_chosen, "rejected": in_pair & ~is_chosen}
+    pairs, places = micro_batch["group_ids"].unique(return_inverse=True)
+    return micro_batch | {"pairs": pairs, "answer_ids": 2 * places + ~micro_batch["chosen"]}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from libs.data.forest import Forest
+from libs.data.forest import Forest, branch_of_tokens
 from libs.kernels import Kernels
 from libs.models.moe.grouped import Layout, layout_of
 from libs.models.moe.stacked import InputScaledMixture, StackedExperts
@@ -128,7 +128,7 @@ class Mixture:
         rows = forest.position_ids
         if len(forest.branch_ends):
             lengths = forest.branch_lengths.clamp(min=2)  # The stock path runs a single token twice.
-            rows = rows + (lengths.cumsum(0) - lengths)[forest.branch_mask().byte().argmax(0)]
+            rows = rows + (lengths.cumsum(0) - lengths)[branch_of_tokens(forest)]
         for index, (logits, weights, expert_ids, *kind) in self._routes.items():
             self._routes[index] = Route(logits[rows], weights[rows], expert_ids[rows], *kind)
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from libs.data.forest import Forest
+from libs.data.forest import Forest, branch_of_tokens, tokens_of_branch
 
 
 def run_each_alone(
@@ -17,10 +17,8 @@ def run_each_alone(
 
     The ids `earlier` come before every branch. With `in_step`, all ranks make the same number of passes.
     """
-    masks = forest.branch_mask()
-    if not len(masks):  # A padding forest still has one token and one target.
-        masks = masks.new_ones(1, len(forest))
-    passes = torch.tensor(len(masks), device=masks.device)
+    branches, device = len(forest.branch_ends), forest.input_ids.device
+    passes = torch.tensor(max(branches, 1), device=device)  # A padding forest still has one token and one target.
     if in_step and dist.is_initialized():
         dist.all_reduce(passes, dist.ReduceOp.MAX)
 
@@ -29,14 +27,14 @@ def run_each_alone(
     if scores:
         wanted, owners = forest.target_positions[forest.trained_targets], forest.trained_branches
     else:
-        wanted = forest.target_positions if output == "logits" else torch.arange(len(forest), device=masks.device)
-        owners = masks[:, wanted].byte().argmax(0)
+        wanted = forest.target_positions if output == "logits" else torch.arange(len(forest), device=device)
+        owners = branch_of_tokens(forest)[wanted]
 
     results = []
     for branch in range(int(passes)):
         # A rank that is out of branches runs a dummy one, and selects nothing from it. That empty result still joins
         # the others, so that the collectives of the backward pass match too.
-        ids = forest.input_ids[masks[branch]] if branch < len(masks) else forest.input_ids[:1]
+        ids = forest.input_ids[tokens_of_branch(forest, branch)] if branch < branches else forest.input_ids[:1]
         mine = owners == branch
         result = _run(model, head, torch.cat([earlier, ids]), output == "hidden")
         result = result.index_select(0, forest.position_ids[wanted[mine]] + len(earlier))

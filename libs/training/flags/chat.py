@@ -75,10 +75,13 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     data_version: Literal[1, 2] = 2
     """1 holds out the validation examples that Ladle 0.1 did, which depend on the tokenizer. There is no need to set
     this: a run that continues, or starts from another with --init_from, keeps the earlier run's value."""
+    activation_offload: bool = False
+    """For long examples, with --activation_checkpointing: keep each block's input in host memory until the backward
+    pass, and run the MLP on a part of the tokens at a time. Without a GPU, only the second applies."""
 
     # If one of these changes the training examples, the data's fingerprint shows it, and the run is refused.
     free_on_resume = TrainSettings.free_on_resume | {
-        *("share_prefixes", "skip_bad_records", "ignore_keys", "data_version")
+        *("share_prefixes", "skip_bad_records", "ignore_keys", "data_version", "activation_offload")
     }
 
     @model_validator(mode="before")
@@ -100,6 +103,11 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     def unused(self) -> dict[str, str]:
         both = self.dev_path and self.val_set_size
         return super().unused() | ({"val_set_size": "--dev_path gives the validation data"} if both else {})
+
+    def _conflict(self) -> str | None:
+        if self.activation_offload and not self.activation_checkpointing:
+            return "--activation_offload needs --activation_checkpointing. Give both"
+        return super()._conflict()
 
 
 def _typed(text: str) -> Any:

@@ -62,6 +62,9 @@ def zero_config(path: str | Path, settings: TrainSettings, mesh: Mesh) -> dict[s
 
     result = {key: value for key, value in config.items() if key in _PASSED_ON}
     result["zero_optimization"] = zero = _zero_section(config.get("zero_optimization", {}), mesh, file)
+    if zero["stage"] == 3 and getattr(settings, "activation_offload", False):
+        # ZeRO-3 would gather the MLP's weights for each tile, and the ranks have different numbers of tiles.
+        raise UserError("--activation_offload does not work with ZeRO stage 3. Use stage 2, or --fsdp full_shard.")
     for section, dtype in (("fp16", "float16"), ("bf16", "bfloat16")):
         enabled = result.setdefault(section, {}).setdefault("enabled", settings.dtype == dtype)
         if enabled != (settings.dtype == dtype):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from libs.data.forest import Branch, Forest
+from libs.data.forest import Branch, Forest, branch_of_tokens, tokens_of_branch
 from libs.data.packing import pack
 from libs.data.trie import SortedTrie
 
@@ -71,6 +71,23 @@ def test_sums_along_branches_are_those_of_each_branch_alone():
     sums = forest.sum_along_branches(forest.input_ids[:, None].double())
     assert sums[:, 0].tolist() == [ids.sum() for ids, *_ in branches]
     assert forest.branch_lengths.tolist() == [len(ids) for ids, *_ in branches]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_linear_maps_agree_with_the_mask_of_branches_and_tokens(seed):
+    forest = Forest.of(random_branches(seed))
+    mask, values = forest.branch_mask(), torch.randn(len(forest), 3, dtype=torch.float64, requires_grad=True)
+    sums, expected = forest.sum_along_branches(values), mask.double() @ values
+    torch.testing.assert_close(sums, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), values) for x in (sums, expected)))
+    assert mask[branch_of_tokens(forest), torch.arange(len(forest))].all()
+    assert all(tokens_of_branch(forest, at).equal(row.nonzero()[:, 0]) for at, row in enumerate(mask))
+
+
+def test_a_row_of_many_branches_is_summed_without_their_mask(monkeypatch):
+    forest = Forest.of([Branch([1, 2, 3 + index], [False] * 3) for index in range(500)])
+    monkeypatch.delattr(Forest, "branch_mask")
+    assert forest.sum_along_branches(torch.ones(len(forest), 1)).unique().tolist() == [3]
 
 
 def test_padding_row_weighs_nothing_but_has_a_target():

@@ -87,9 +87,7 @@ def test_an_answer_of_several_turns_may_be_several_branches(tmp_path):
         ["of to sea<|im_end|>"],
     ]
     (micro_batch,) = PairBatches(data.train, Batching(1, 1, 2048))[1].micro_batches
-    assert micro_batch["chosen"].tolist() == [[True, True, False]] and micro_batch["rejected"].tolist() == [
-        [False, False, True]
-    ]
+    assert micro_batch["pairs"].tolist() == [0] and micro_batch["answer_ids"].tolist() == [0, 0, 1]
 
 
 def test_plain_texts_get_no_template_and_an_end_token(tmp_path):

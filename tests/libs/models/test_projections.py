@@ -1,0 +1,91 @@
+"""The fused LoRA layers against peft's own forward, and what they keep for backward."""
+
+import copy
+
+import pytest
+import torch
+
+from libs.data import Forest
+from libs.kernels import Kernels
+from libs.models import CausalLM, Lora, add_lora
+from libs.models.lora import adapted_layers
+from libs.models.projections import recomputable
+from libs.parallel import allocate, initialize
+from tests.tiny_models import assert_near, random_branches, tiny_config
+
+FOREST = Forest.of(random_branches())
+
+
+def adapted(family="llama", dtype=torch.float32, **options):
+    model = CausalLM(tiny_config(family), Kernels("torch"), dtype=dtype)
+    add_lora(model, Lora(3, 5, **options))
+    allocate(model, torch.device("cpu"))
+    initialize(model, 0, lambda name: 0.2)
+    return model
+
+
+def with_pefts_forward(model):
+    model = copy.deepcopy(model)
+    for layer in adapted_layers(model).values():
+        del layer.forward
+        layer.register_forward_hook(lambda *_: None)  # A layer with a hook is called by itself.
+    return model
+
+
+def loss_and_gradient(model):
+    torch.manual_seed(0)
+    with torch.autocast("cpu", model.dtype, enabled=model.dtype != torch.float32):
+        loss = model(FOREST)
+    gradients = torch.autograd.grad(loss, [parameter for parameter in model.parameters() if parameter.requires_grad])
+    return loss, torch.cat([gradient.flatten() for gradient in gradients])
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "tolerance"),
+    [
+        ("qwen2", {}, 1e-5),
+        ("llama", {"targets": ("q_proj", "v_proj", "up_proj"), "rslora": True}, 1e-5),
+        ("llama", {"dropout": 0.3}, 1e-5),
+        ("llama", {"dtype": torch.bfloat16}, 5e-2),
+    ],
+)
+def test_the_loss_and_the_gradient_are_pefts(family, options, tolerance):
+    model = adapted(family, **options)
+    for ours, pefts in zip(loss_and_gradient(model), loss_and_gradient(with_pefts_forward(model)), strict=True):
+        assert_near(ours, pefts, tolerance)
+
+
+def test_a_disabled_adapter_adds_nothing():
+    layer, x = adapted().blocks[0].mlp.up_proj, torch.randn(5, tiny_config().hidden_size)
+    layer.enable_adapters(False)
+    assert torch.equal(layer(x), layer.base_layer(x))
+
+
+def test_an_input_that_was_changed_in_place_is_not_recomputed():
+    layer, source = adapted().blocks[0].mlp.up_proj, torch.randn(5, tiny_config().hidden_size, requires_grad=True)
+    changed, a = recomputable(-source, torch.neg, source).mul_(3), layer.lora_A["default"].weight
+    assert_near(*(torch.autograd.grad(layer(x).sum(), a)[0] for x in (changed, -3 * source)))
+
+
+def test_adapters_keep_no_more_than_a_frozen_block_and_their_ranks():
+    def kept_bytes(model):
+        sizes = {}
+
+        def note(tensor):
+            if len(FOREST) in tensor.shape[:2]:
+                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        model.body.embed_tokens.requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            hidden = model(FOREST, output="hidden")
+        assert hidden.requires_grad
+        return sum(sizes.values())
+
+    model, frozen = adapted(), CausalLM(tiny_config(), Kernels("torch")).requires_grad_(False)
+    allocate(frozen, torch.device("cpu"))
+    initialize(frozen, 0, lambda name: 0.2)
+    ranks = 3 * len(adapted_layers(model))
+    # On a CPU, attention over short examples does not keep its output, as flash attention does. o_proj keeps that.
+    attended = sum(block.self_attn.o_proj.in_features for block in model.blocks)
+    assert kept_bytes(model) - kept_bytes(frozen) == 4 * len(FOREST) * (ranks + attended)
