@@ -19,6 +19,7 @@ _FIRST = (
     *("esft", "expert_mlp", "expert_training", "esft_whole"),
     *("gpt2_profile", "gpt2"),
     "generate",
+    "qlora_8b",
 )
 _LIMIT_S = 470
 _KERNEL_TESTS = "tests/libs/kernels"
