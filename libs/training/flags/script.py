@@ -35,7 +35,8 @@ _SLOWEST_IMPORT_SECONDS = 15.0
 
 _WAYS_TO_SAVE_MEMORY = (
     "Lower --micro_batch_size (the result stays the same), add --activation_checkpointing, use "
-    "--dtype bfloat16, or shard the model over more ranks. --dry_run estimates the memory that a setting needs."
+    "--dtype bfloat16, or shard the model over more ranks. In fine-tuning, --activation_offload, --lora_rank 16 and "
+    "--quantize nf4 save more. --dry_run estimates the memory that a setting needs."
 )
 
 

@@ -55,7 +55,7 @@ def _zero(job: Job, *names: str) -> list[str]:
     return shipped if job.sharding.startswith("zero") else []
 
 
-_OFFLOAD = "slower, and uses host memory"
+_OFFLOAD = "slower"
 # In the order in which they are tried.
 LEVERS = (
     Lever("micro_batch_size", lambda job: _halved(job.settings.micro_batch_size)),
@@ -64,6 +64,7 @@ LEVERS = (
     Lever("deepspeed_config", lambda job: [] if job.offloads_optimizer else _zero(job, "zero2", "zero3")),
     Lever("ep_size", lambda job: _doubled(job.ep, job.dp)),
     Lever("activation_checkpointing", lambda job: [True]),
+    Lever("activation_offload", lambda job: [True]),
     Lever("adafactor_low_memory", lambda job: [True] * (job.settings.optimizer == "adafactor")),
     Lever("tp_size", lambda job: _doubled(job.tp, job.ranks_per_node)),
     Lever("pp_size", lambda job: _doubled(job.pp, job.ranks)),

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from libs.errors import UserError
+from libs.models.tiling import CPU_TILE, GPU_TILE
 from libs.parallel import Stage, launched_world_size, schedule_length, split_layers
 from libs.training.flags.settings import TrainSettings, choose_dtype
 from libs.training.planning.machines import ANY_GPU, Device, find_gpu, real_device
@@ -114,6 +115,11 @@ class Job:
         """The most tokens that a rank has in one micro-batch."""
         self.hidden_bytes = self.tokens * shapes.width * self.item  # Between blocks, a rank holds 1 / tp of this.
 
+        tiles = getattr(settings, "activation_offload", False)
+        self.tile = min(self.tokens, GPU_TILE if device.is_gpu else CPU_TILE) if tiles else self.tokens
+        """The most tokens that the MLP runs on at once."""
+        self.offloads_activations = tiles and device.is_gpu
+
         self.pp_engine: Any = getattr(settings, "pp_engine", "1f1b")
         self.stages = stages(settings) if stages else split_layers(max(1, len(shapes.blocks)), self.pp, 0, 0)
         self.slots = schedule_length(self.pp_engine, self.micro_batches, self.pp)
@@ -123,6 +129,11 @@ class Job:
     def sequences_per_example(self) -> int:
         """How many sequences of --seq_len must be in one micro-batch together, such as the two of a preference pair."""
         return getattr(self.settings, "sequences_per_example", 1)
+
+    @property
+    def fuses_adapters(self) -> bool:
+        """See libs/models/projections.py."""
+        return not (getattr(self.settings, "lora_dropout", 0) or self.settings.compile or self.sharding == "zero3")
 
     @property
     def autocasts(self) -> bool:

@@ -58,6 +58,8 @@ def host_memory(job: Job) -> Parts:
     saved = (FP32 + _STATE_BYTES[job.settings.optimizer]) * share.held.trained / job.replicas
     if job.sharding in ("zero1", "zero2"):
         saved += job.item * share.held.trained
+    if job.offloads_activations:
+        parts["activations"] = len(share.blocks) * job.hidden_bytes
     return parts | {"saving and loading": max(saved, FP32 * job.shapes.largest_weight)}
 
 
@@ -105,7 +107,11 @@ def _sums_by_itself(job: Job) -> bool:
 
 def _kept(job: Job, block: Block) -> float:
     """What one pass through `block` keeps for backward."""
-    per_token = block.kept / job.tp + block.kept_inputs + block.kept_adapter_inputs * job.autocasts
+    per_token = block.kept / job.tp + block.kept_inputs
+    if job.tile < job.tokens:
+        per_token -= block.kept_in_tiles * (1 - job.tile / job.tokens)
+    else:
+        per_token += -block.recomputed if job.fuses_adapters else block.kept_adapter_inputs * job.autocasts
     if job.ep > 1:  # The rows that arrive for this rank's experts, and those that come back.
         per_token += 2 * block.top_k * job.shapes.width * job.item
     if block.attention_width and not job.device.is_gpu and job.item == FP32 and hasattr(job.settings, "share_prefixes"):
@@ -126,6 +132,8 @@ def _activations(job: Job, pp_rank: int) -> float:
     for passes, stage in zip(waiting, share.stages, strict=True):
         for block in shapes.blocks[max(stage.layers.start, lowest) : stage.layers.stop]:
             total += passes * (between_blocks if job.settings.activation_checkpointing else _kept(job, block))
+    if job.offloads_activations:  # One block's input is in use, and the next is on its way back.
+        total = min(total, 2 * between_blocks)
     if share.last:  # The fused loss works out its gradients in the forward pass, and keeps them in fp32.
         total += waiting[-1] * (between_blocks + FP32 * (job.hidden_bytes / job.item + shapes.head.trained / job.tp))
     return total
@@ -135,7 +143,9 @@ def _largest_temporary(job: Job, share: Share) -> float:
     """What the one block or table that is being computed needs for a moment."""
     shapes, recomputed = job.shapes, job.settings.activation_checkpointing
     sizes = [
-        _kept(job, block) * recomputed + job.tokens * block.working / job.tp + block.dequantized * job.item
+        _kept(job, block) * recomputed
+        + max(job.tile * block.working, job.tokens * block.working_outside_tiles) / job.tp
+        + block.dequantized * job.item
         for block in share.blocks
     ]
     if share.first and job.pp > 1:

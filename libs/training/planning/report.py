@@ -139,8 +139,8 @@ def _verdict(job: Job, fits: bool | None, has_advice: bool) -> str:
 
 def _suggestion(suggestion: Suggestion, flags: str) -> str:
     cost = suggestion.cost or "the same result"
-    if suggestion.job.offloads_optimizer:
-        cost += f": {size(sum(memory.host_memory(suggestion.job).values()) * suggestion.job.ranks_per_node)} a node"
+    if suggestion.job.offloads_optimizer or suggestion.job.offloads_activations:
+        cost += f"; host memory: {size(sum(memory.host_memory(suggestion.job).values()) * suggestion.job.ranks_per_node)} a node"
     return f"  {flags}  # {size(memory.needed(suggestion.job))}; {cost}"
 
 
@@ -175,9 +175,9 @@ def _assumptions(job: Job, timed: bool) -> list[str]:
     if timed and job.ranks > 1:
         network = f", and {speed.NETWORK_GB_S} GB/s to other nodes" * (job.ranks > job.ranks_per_node)
         lines.append(f"A node has {job.ranks_per_node} GPUs. Each sends {job.device.link_gb_s:g} GB/s in it{network}.")
-    if timed and (job.offloads_optimizer or job.offloads_weights):
+    if timed and (job.offloads_optimizer or job.offloads_weights or job.offloads_activations):
         lines.append(f"A GPU and its host exchange {speed.HOST_GB_S} GB/s.")
-    if timed and (job.ranks > 1 or job.offloads_optimizer):
+    if timed and (job.ranks > 1 or job.offloads_optimizer or job.offloads_activations):
         lines.append("The shorter time hides all communication behind computation, and the longer hides none.")
     return lines
 

@@ -67,9 +67,14 @@ class Block:
     kept_inputs: float = 0
     """The sublayers' inputs, which every tensor-parallel rank keeps whole."""
     kept_adapter_inputs: float = 0
-    """Under autocast, each fp32 LoRA adapter keeps a 16-bit copy of its input."""
+    """Under autocast, each of peft's fp32 adapters keeps a 16-bit copy of its input."""
+    recomputed: float = 0
+    """The inputs that Ladle's fused adapters compute again, and so do not keep."""
+    kept_in_tiles: float = 0
+    """The part of `kept` that is inside the MLP or the experts, which --activation_offload runs in tiles."""
     working: float = 0
     """What the backward pass of the widest sublayer needs for a moment."""
+    working_outside_tiles: float = 0
     dequantized: float = 0
     """The most elements of NF4 weights that are dequantized at once: one matrix, or all the experts."""
 
@@ -120,8 +125,9 @@ class Shapes:
         heads = getattr(config, "num_attention_heads", None) or 1
         is_stock = getattr(model, "path", None) == "stock"  # It runs transformers' own forward on each sequence.
         reader = _Reader(width, dtype, lora_rank, getattr(config, "num_experts_per_tok", None) or 1, packed)
+        whole_row = set(model.modules() if is_stock else getattr(model, "mixers", ()))
         return cls(
-            [reader.block(block) for block in blocks],
+            [reader.block(block, whole_row) for block in blocks],
             width,
             vocabulary,
             reader.weights(embedding),
@@ -147,7 +153,8 @@ class _Reader:
         packed = sum(_size(p) for p in parameters if id(p) in self._packed)
         return Weights(trained, sum(map(_size, parameters)) - trained, packed)
 
-    def block(self, module: nn.Module) -> Block:
+    def block(self, module: nn.Module, whole_row: set[nn.Module]) -> Block:
+        """Attention, and the modules in `whole_row`, cannot run in tiles."""
         block, routed = Block(), set()
         for name, child in module.named_modules():
             if name.rpartition(".")[2] == "experts":
@@ -157,11 +164,19 @@ class _Reader:
         block.dense += self.weights(*dense)
         block.dequantized = max([block.routed.packed, *(self.weights(parameter).packed for parameter in dense)])
         block.vectors = sum(_size(parameter) for parameter in dense if len(_shape(parameter)) < 2)
+        block.kept_in_tiles = block.kept * (module not in whole_row)  # So far, it holds only the experts' part.
         for name, child in module.named_children():
             parameters = {name: p for name, p in child.named_parameters() if id(p) not in routed}
-            if parameters:
-                has_experts = len(parameters) < len(list(child.parameters()))
-                self._add_sublayer(block, child, parameters, bool(_ATTENTION.search(name)), has_experts)
+            if not parameters:
+                continue
+            has_experts, is_attention = len(parameters) < len(list(child.parameters())), bool(_ATTENTION.search(name))
+            kept, working = self._add_sublayer(block, child, parameters, is_attention, has_experts)
+            block.kept += kept
+            block.working = max(block.working, working)
+            if is_attention or whole_row.intersection(child.modules()):
+                block.working_outside_tiles = max(block.working_outside_tiles, working)
+            elif any(len(_shape(parameter)) > 1 for parameter in parameters.values()):
+                block.kept_in_tiles += kept
         return block
 
     def _add_experts(self, block: Block, experts: Any, parent: Any) -> None:
@@ -178,7 +193,8 @@ class _Reader:
 
     def _add_sublayer(
         self, block: Block, module: nn.Module, parameters: dict[str, Any], is_attention: bool, has_experts: bool
-    ) -> None:
+    ) -> tuple[float, float]:
+        """Returns what the sublayer keeps besides its input, and what its backward pass needs for a moment."""
         width, item = self.width, self.item
         matrices = {name: _shape(p) for name, p in parameters.items() if len(_shape(p)) == 2 and "lora_" not in name}
         adapters = [_shape(p) for name, p in parameters.items() if "lora_A" in name]
@@ -200,17 +216,17 @@ class _Reader:
             if any("norm" in name for name in parameters):
                 kept += block.attention_width + block.kv_width
         kept += sum(shape[0] for shape in adapters) if matrices else width  # A norm keeps its input.
+        is_stock = type(module).__module__.startswith("transformers")
         if adapters:
-            block.kept_adapter_inputs += item * (sum(shape[-1] for shape in adapters) - inputs)
-            block.kept_adapter_inputs -= item * last_inputs * (not is_attention)
+            shared = item * (inputs + last_inputs * (not is_attention))
+            block.kept_adapter_inputs += item * sum(shape[-1] for shape in adapters) - shared
+            block.recomputed += shared * (not is_stock)
 
         kept_bytes, working = float(item * kept), 2.0 * item * max(inner, default=width)
-        is_stock = type(module).__module__.startswith("transformers")
         if is_stock and not (is_attention or has_experts) and (traced := self._trace(module)):
             kept_bytes, working = max(kept_bytes, traced[0] - item * inputs), max(working, 2 * traced[1])
-        block.kept += kept_bytes
         block.kept_inputs += item * inputs
-        block.working = max(block.working, working)
+        return kept_bytes, working
 
     def _trace(self, module: nn.Module) -> tuple[float, float] | None:
         """The bytes that `module` saves for each token, in all and in its largest tensor, from a run without data.

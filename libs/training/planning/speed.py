@@ -86,6 +86,8 @@ def _bytes_sent(job: Job, share: Share, passes: int) -> dict[str, float]:
     if job.offloads_optimizer or job.offloads_weights:
         weights = _gathered(job, share, passes) if job.offloads_weights else share.held.trained
         sent["host"] = (weights * item + passes * share.held.trained * FP32 * job.offloads_optimizer) / job.shards
+    if job.offloads_activations:
+        sent["host"] = sent.get("host", 0) + 2 * passes * len(share.blocks) * job.hidden_bytes
     return sent
 
 

@@ -24,6 +24,7 @@ from tests.tiny_models import tiny_config
 _SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "head_dim": 64}
 _SEQ_LEN = 512
 _QLORA = "--lora_rank 16 --quantize nf4"
+_LONG = "--activation_checkpointing --activation_offload"
 
 
 class LiveTensors(TorchDispatchMode):
@@ -94,6 +95,7 @@ def _slow(nproc, *cases):
         _slow(1, ("llama", "--dtype bfloat16", 256), ("llama", "--dtype bfloat16 --lora_rank 16", 256)),
         _slow(1, ("llama", _QLORA, 64), ("glm4_moe", _QLORA, 64), ("llama", "--optimizer adamw_8bit", 256)),
         _slow(2, ("llama", _QLORA, 128)),
+        _slow(1, ("llama", _LONG, 8192), ("llama", f"{_LONG} {_QLORA}", 8192), ("glm4_moe", _LONG, 4096)),
         _slow(1, ("gemma3", ""), ("qwen3_5", ""), ("lfm2", ""), ("glm4_moe", "")),
         _slow(2, *(("llama", f"--fsdp {name}") for name in ("none", "full_shard", "shard_grad_op", "no_shard"))),
         _slow(2, *(("llama", f"--deepspeed_config zero{stage}") for stage in (1, 2, 3))),
