@@ -140,7 +140,8 @@ def _verdict(job: Job, fits: bool | None, has_advice: bool) -> str:
 def _suggestion(suggestion: Suggestion, flags: str) -> str:
     cost = suggestion.cost or "the same result"
     if suggestion.job.offloads_optimizer or suggestion.job.offloads_activations:
-        cost += f"; host memory: {size(sum(memory.host_memory(suggestion.job).values()) * suggestion.job.ranks_per_node)} a node"
+        host = sum(memory.host_memory(suggestion.job).values()) * suggestion.job.ranks_per_node
+        cost += f", with {size(host)} of host memory a node"
     return f"  {flags}  # {size(memory.needed(suggestion.job))}; {cost}"
 
 
