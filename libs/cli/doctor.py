@@ -40,7 +40,7 @@ _REQUIRED = ("ladle", "torch", "triton", "transformers", "tokenizers", "peft", "
 _OPTIONAL = {
     "deepspeed": "--deepspeed_config",
     "bitsandbytes": "--quantize",
-    "torchao": "--optimizer adamw_8bit",
+    "torchao": "--optimizer adamw_8bit and --fp8",
     "pyarrow": "Parquet files",
     "datasets": "data sets on the Hub",
     "wandb": "--wandb_project",

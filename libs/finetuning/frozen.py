@@ -9,6 +9,7 @@ from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource, WeightReader
 from libs.kernels import Kernels
 from libs.models import CausalLM
+from libs.models.tiling import tile_token_wise_modules
 from libs.parallel import Mesh, allocate, data_parallel, fill
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ def frozen_source(source: ModelSource, mesh: Mesh, name: str | None) -> ModelSou
 def load_weights(model: CausalLM, read: WeightReader, settings: FinetuneSettings, mesh: Mesh, shard: bool) -> None:
     """Freeze `model`, which is on the meta device, give it its weights, and put it in evaluation mode."""
     model.requires_grad_(False).cast_frozen()
+    if settings.activation_offload:
+        tile_token_wise_modules(model)
     if shard and (mesh.dp_cp.size > 1 or settings.offload):
         data_parallel(model, model.blocks, mesh, "full_shard", settings.compute_dtype, offload=settings.offload)
     else:

@@ -3,7 +3,7 @@
 from libs.generation.answers import Answer, answer_prompts
 from libs.generation.decoding import complete, generate
 from libs.generation.rewards.scoring import Rewards, Score, Scores
-from libs.generation.sampling import Completion, Sampling, sample_token
+from libs.generation.sampling import Completion, Sampling
 
 __all__ = [
     "Answer",
@@ -15,5 +15,4 @@ __all__ = [
     "answer_prompts",
     "complete",
     "generate",
-    "sample_token",
 ]

@@ -9,7 +9,6 @@ once, which saves doing so for every token.
 """
 
 import inspect
-import os
 from collections import OrderedDict
 from functools import partial
 from types import FunctionType, MethodType
@@ -22,6 +21,7 @@ from libs.generation.layers import Linear
 from libs.models.layers import Head
 from libs.models.nf4.layers import NF4Linear, NF4Module, unpack_module, unquantized
 from libs.models.nf4.packing import dequantize
+from libs.parallel.host import host_memory_bytes
 from libs.parallel.shards import is_dtensor, whole
 
 _HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)]
@@ -46,7 +46,7 @@ def weight_bytes(model: Any) -> int:
 def spare_bytes(device: torch.device) -> int:
     """A GPU's free memory. Elsewhere it is half of the machine's, so that a resumed run makes the same choices."""
     if device.type != "cuda":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+        return host_memory_bytes() // 2
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 
@@ -56,6 +56,8 @@ class _Copier:
         self._dtype, self._device = model.dtype, model.kernels.device
         # A merged weight is a second copy, unless it had to be gathered anyway.
         self._merges = is_sharded(model) or 2 * weight_bytes(model) <= spare_bytes(self._device)
+        # In 16 bits, merging rounds away an adapter's first small changes, and training would not sample from itself.
+        self._merges &= self._dtype.itemsize >= 4 or not model.training
         with unquantized(model):
             self._dequantizes = self._device.type == "cpu" and 2 * weight_bytes(model) <= spare_bytes(self._device)
         self._copies: dict[int, Any] = {}

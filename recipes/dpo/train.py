@@ -32,9 +32,11 @@ def train(settings: Settings) -> None:
     with Run(settings, mesh) as run:
         source = ModelSource.of_run(run)
         settings = run.settings
+        kernels = Kernels(settings.kernels, mesh.device)
+        logger.info("kernels: %s", kernels.describe())
 
         # The model has no weights yet. build_engine shards it, and each rank then reads only its own slices.
-        model, read = source.build(Kernels(settings.kernels, mesh.device), settings.compute_dtype, settings.seq_len)
+        model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
         disable_dropout(model)
         logger.info("model: %s", model.describe())
         settings = run.plan(model)  # This chooses --micro_batch_size auto.

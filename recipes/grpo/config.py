@@ -61,6 +61,8 @@ class Settings(RewardFlags, FinetuneSettings):
 
     def unused(self) -> dict[str, str]:
         rules = [
+            (self.updates_per_batch == 1, "clip_low", "the ratio is 1 unless --updates_per_batch is over 1"),
+            (self.updates_per_batch == 1, "clip_high", "the ratio is 1 unless --updates_per_batch is over 1"),
             (self.loss == "cispo", "clip_low", "cispo clips the ratio only above"),
             (True, "lora_dropout", "GRPO trains with all dropout off"),
             (True, "last_turn_only", "only the sampled answer is trained"),

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from libs.errors import UserError
 from libs.finetuning.reference.origin import starting_checkpoint
 from libs.parallel import local
@@ -24,7 +26,7 @@ class InitialWeights:
         if not isinstance(engine, TorchEngine):
             raise UserError("The reference model's weights cannot be swapped in under DeepSpeed. Use --fsdp instead.")
         self._parameters = [parameter for parameter in engine.module.parameters() if parameter.requires_grad]
-        self._saved = []
+        self._saved, self._device = [], engine.mesh.device
         if engine.settings.dry_run:
             return
         if checkpoint := starting_checkpoint(engine.settings):
@@ -41,6 +43,8 @@ class InitialWeights:
             self._swap()
 
     def _swap(self) -> None:
+        if self._device.type == "cuda":  # With offloading, FSDP2 may still be copying from the shards in host memory.
+            torch.cuda.synchronize(self._device)
         for index, parameter in enumerate(self._parameters):
             current = local(parameter).to("cpu", copy=True)
             local(parameter).copy_(self._saved[index])

@@ -69,7 +69,9 @@ class Rewards:
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Raise a `UserError` if a function needs something that these records do not have."""
-        columns = [_columns_of(prompt) for prompt in prompts[:_CHECKED_PROMPTS]]
+        if not prompts:
+            return
+        columns = [_columns_of(prompt, builtin=True) for prompt in prompts[:_CHECKED_PROMPTS]]
         self._columns |= {name: None for each in columns for name in each}
         for name, function in self._functions.items():
             given = _accepted(function, dict.fromkeys([*_ALWAYS_GIVEN, *self._columns]))
@@ -134,7 +136,7 @@ class Rewards:
         }
         returned = self._call(list(self._functions), items, hooks)
         for name, result in returned.items():
-            if isinstance(result, Exception):
+            if isinstance(result, BaseException):
                 self._raise_for(name, result, items, hooks)
         rewards = {name: _checked(name, result, items) for name, result in returned.items()}
         scores = []
@@ -149,19 +151,20 @@ class Rewards:
         """What each function returns, or the exception that it raises. The async ones run at the same time."""
         results: dict[str, Any] = {}
         for name in names:
+            function = self._functions[name]
             try:
-                results[name] = self._functions[name](
-                    **_accepted(self._functions[name], self._arguments(items) | hooks)
+                results[name] = function(
+                    **_accepted(function, self._arguments(items, function is BUILTIN.get(name)) | hooks)
                 )
-            except Exception as error:  # The user's function can fail in any way.
+            except (Exception, SystemExit) as error:  # A function that runs generated code can fail in any way.
                 results[name] = error
         if waiting := {name: result for name, result in results.items() if inspect.isawaitable(result)}:
             results |= zip(waiting, self._event_loop.run(_gather(list(waiting.values()))), strict=True)
         return results
 
-    def _arguments(self, items: list[_Item]) -> dict[str, Any]:
+    def _arguments(self, items: list[_Item], builtin: bool) -> dict[str, Any]:
         """A record that wrote its prompt as a string gets strings. One that wrote messages gets lists of messages."""
-        columns = [_columns_of(prompt) for prompt, _ in items]
+        columns = [_columns_of(prompt, builtin) for prompt, _ in items]
         names = self._columns | {name: None for each in columns for name in each}
         arguments = {name: [each.get(name) for each in columns] for name in names}
         arguments["prompts"] = [prompt.messages if prompt.text is None else prompt.text for prompt, _ in items]
@@ -173,7 +176,7 @@ class Rewards:
         # Each entry is copied, so that a function that changes its arguments cannot change what is trained on.
         return {name: list(map(copy.deepcopy, values)) for name, values in arguments.items()}
 
-    def _raise_for(self, name: str, error: Exception, items: list[_Item], hooks: dict[str, Any]) -> None:
+    def _raise_for(self, name: str, error: BaseException, items: list[_Item], hooks: dict[str, Any]) -> None:
         """Finds the record that the function fails on, by calling it on one answer at a time."""
         place = f"the {len(items)} answers to {items[0][0].where} and the records that came with it"
         for prompt, answer in items:
@@ -184,9 +187,11 @@ class Rewards:
         raise UserError(f"The reward function {name} raised {describe_failure(error)} on {place}.") from error
 
 
-def _columns_of(prompt: Prompt) -> dict[str, Any]:
+def _columns_of(prompt: Prompt, builtin: bool) -> dict[str, Any]:
+    """A user's function gets the record's own key `reference`, if it has one. A built-in one gets the parsed answer."""
     own = {key: value for key, value in prompt.record.items() if key not in ("prompt", *_ALWAYS_GIVEN)}
-    return {"reference": prompt.reference, "reference_calls": prompt.reference_calls} | own
+    parsed = {"reference": prompt.reference, "reference_calls": prompt.reference_calls}
+    return own | parsed if builtin and prompt.reference is not None else parsed | own
 
 
 def _accepted(function: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -200,6 +205,7 @@ async def _gather(waiting: list[Awaitable[Any]]) -> list[Any]:
 
 
 def _checked(name: str, result: Any, items: list[_Item]) -> list[float | None]:
+    result = result.tolist() if hasattr(result, "tolist") else result  # An array or a tensor, of any shape.
     if isinstance(result, str | dict) or not hasattr(result, "__len__") or len(result) != len(items):
         what = f"{len(result)} value(s)" if isinstance(result, list | tuple) else repr(result)[:60]
         raise UserError(
@@ -207,9 +213,16 @@ def _checked(name: str, result: Any, items: list[_Item]) -> list[float | None]:
             f"{items[0][0].where}. Return a list with one number, or None, for each."
         )
     for value, (prompt, _) in zip(result, items, strict=True):
-        if value is not None and not (hasattr(value, "__float__") and math.isfinite(value)):
+        if value is not None and not _is_finite_number(value):
             raise UserError(
                 f"The reward function {name} returned {repr(value)[:60]} for an answer to {prompt.where}. Return a "
                 "finite number, or None to leave that answer out."
             )
     return [None if value is None else float(value) for value in result]
+
+
+def _is_finite_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, RuntimeError):  # The last two are for a tensor of several numbers.
+        return False

@@ -1,12 +1,12 @@
 """The device that a job is planned for: a GPU that the user names, or the device of this machine."""
 
 import difflib
-import os
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
+
+from libs.parallel.host import host_memory_bytes
 
 GIB = 2**30
 
@@ -90,16 +90,4 @@ def real_device(device: torch.device) -> Device:
         bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return replace(card, name=name, memory_gib=free / GIB, bf16=bf16)
     name = "CPU" if device.type == "cpu" else device.type.upper()
-    return Device(name, _host_memory() / GIB, is_gpu=False)
-
-
-def _host_memory() -> int:
-    """The machine's memory, or less if a container or a batch system has set a limit."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    groups = Path("/proc/self/cgroup")
-    own = re.search(r"^0::/(.*)", groups.read_text(), re.MULTILINE) if groups.exists() else None
-    folder = Path("/sys/fs/cgroup", own[1] if own else "")
-    for file in (parent / "memory.max" for parent in (folder, *folder.parents)):
-        if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
-            limits.append(int(text))
-    return min(limits)
+    return Device(name, host_memory_bytes() / GIB, is_gpu=False)

@@ -112,6 +112,13 @@ def test_lora_is_merged_from_the_current_weights_if_a_copy_fits(tmp_path, mesh, 
     assert any(hasattr(module, "lora_A") for module in snapshot.snapshot(model).blocks[0].modules()) == (not spare)
 
 
+def test_in_16_bits_an_adapter_that_is_being_trained_is_not_rounded_into_its_base(tmp_path):
+    model = load_patched(save_tiny_model(tmp_path), Lora(4, 8), dtype=torch.bfloat16)
+    for training in (True, False):
+        copied = snapshot.snapshot(model.train(training))
+        assert any(hasattr(module, "lora_A") for module in copied.modules()) == training
+
+
 def test_generate_yields_each_token_before_it_computes_the_next(model, mesh, monkeypatch):
     steps = []
     monkeypatch.setattr(batch, "Decode", lambda *args: steps.append(0) or cache.Decode(*args))

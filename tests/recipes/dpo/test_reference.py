@@ -10,6 +10,8 @@ from pytest import approx
 from libs.errors import UserError
 from libs.finetuning.reference import pairs as reference
 from libs.finetuning.reference.file import FILE_NAME, read_file
+from libs.finetuning.reference.origin import starting_checkpoint
+from libs.training import TrainSettings
 from tests.launch import read_metrics, run_script
 from tests.recipes.dpo.cases import pairs, train_by_formula
 from tests.recipes.sft_llama_fsdp.cases import COMMON, call, command_line, conversations, history_of, write_records
@@ -109,6 +111,21 @@ def test_a_longer_run_from_an_earlier_one_keeps_its_reference(flags, whole, tmp_
     call("train", **flags, num_epochs=1, output_dir=tmp_path / "short")
     call("train", **flags, num_epochs=2, init_from=tmp_path / "short", output_dir=tmp_path / "long")
     assert read_metrics(tmp_path / "long") == read_metrics(whole)[3:]
+    other = flags | {"base_model": tmp_path / "short", "num_epochs": 2, "init_from": tmp_path / "short"}
+    with pytest.raises(UserError, match="took its reference from --base_model"):
+        call("train", **other, output_dir=tmp_path / "other")
+
+
+def test_the_reference_stays_the_checkpoint_that_was_loaded_when_its_run_trains_on(flags, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    call("train", **flags, output_dir=first, stop_after_steps=1)
+    call("train", **flags, init_from=first, init_mode="weights", output_dir=second, stop_after_steps=1)
+    call("train", **flags, output_dir=first, stop_after_steps=2)
+    settings = TrainSettings(init_from=str(first), init_mode="weights", output_dir=str(second))
+    assert starting_checkpoint(settings).step == 1
+    shutil.rmtree(first / "checkpoints/step-1")
+    with pytest.raises(UserError, match="step-1, which is its reference model and is gone"):
+        starting_checkpoint(settings)
 
 
 def test_other_data_is_refused_before_the_reference_pass(flags, tmp_path, computed):

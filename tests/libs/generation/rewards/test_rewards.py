@@ -37,6 +37,15 @@ def test_a_function_gets_what_trl_would_give_it(tmp_path):
     assert scores.groups[1][0].extra == {"note": "c"} and ANSWERS[0][0].ids == [5, 6]
 
 
+def test_a_records_own_reference_key_reaches_a_users_function_but_not_a_built_in_one(tmp_path):
+    (tmp_path / "own.py").write_text("def f(reference): return [each == 'Smith 5' for each in reference]")
+    prompts = [Prompt([1], ASK, None, "q", "4", [], {"answer": "4", "reference": "Smith 5"}, "a.jsonl:1")]
+    rewards = Rewards(["last_number", f"{tmp_path}/own.py:f"])
+    rewards.check([])  # A run may hold nothing out.
+    by_name = [score.by_name for score in rewards.score(prompts, ANSWERS[:1]).groups[0]]
+    assert by_name == [{"last_number": 1, "f": 1}, {"last_number": 0, "f": 1}]
+
+
 def test_none_is_left_out_of_a_functions_mean_and_of_the_weighted_sum(tmp_path):
     code = """
         import torch
@@ -72,6 +81,9 @@ def test_async_functions_run_together_on_one_loop(tmp_path):
         ("def f(completions): return [0, 0, float('nan'), 0]", "f returned nan for an answer to a.jsonl:2"),
         ("def f(completions): return ['1'] * 4", "f returned '1' for an answer to a.jsonl:1"),
         ("def f(completions): return [0]", r"f returned 1 value\(s\) for 4 completions.*a.jsonl:1"),
+        ("def f(completions): raise SystemExit(3)", "f raised SystemExit: 3.*a.jsonl:1"),
+        ("import torch\ndef f(completions): return torch.ones(())", "f returned 1.0 for 4"),
+        ("import torch\ndef f(completions): return list(torch.ones(4, 2))", "f returned tensor.*a.jsonl:1"),
         ("def f(completions): return 1.0", "f returned 1.0 for 4"),
         ("def f(completions, solution): ...", "f cannot be called.*'solution'.*Level"),
         ("def g(): ...", 'has no function "f". The file defines: g'),
