@@ -1,13 +1,25 @@
-"""The recipes chain: what one trains, the next fine-tunes, and plain transformers runs."""
+"""The commands of docs/from-scratch.md: what one recipe trains, the next goes on with, and plain transformers runs."""
 
 import json
+import math
+import re
+import shlex
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.launch import read_metrics, run_script
+from libs.cli import commands
+from tests.launch import ROOT, read_metrics, run_script
 
-ANSWERS = {"sky?": "blue", "grass?": "green"}
+ANSWERS = {"Name a color.": "blue", "Name a plant.": "grass"}
+SENTENCE = "Name a color. Name a plant. The sky is blue and the grass is green."
+# The page's commands, at sizes that suit this test's few words.
+SMALLER = {
+    "pretrain_gpt": "--depth 1 --vocab_size 280 --train_steps 30 --global_batch_size 4 --sample_tokens 0",
+    "sft_llama_fsdp": "--num_epochs 40 --global_batch_size 2 --learning_rate 3e-3 --val_set_size 0",
+    "dpo": "--num_epochs 4 --global_batch_size 2 --val_set_size 0",
+}
 
 
 def load(folder):
@@ -16,30 +28,33 @@ def load(folder):
     return model, AutoTokenizer.from_pretrained(folder)
 
 
-def test_a_pretrained_model_is_exported_and_fine_tuned_and_then_answers_in_plain_transformers(tmp_path):
-    text, chats, pretrained, base, tuned = (tmp_path / name for name in ("a.txt", "a.jsonl", "pre", "base", "tuned"))
-    text.write_text("The sky is blue and the grass is green.\n" * 400)
-    chats.write_text("".join(json.dumps({"prompt": q, "completion": a}) + "\n" for q, a in ANSWERS.items()))
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
-    run_script(
-        "recipes/pretrain_gpt/train.py",
-        *("--config", "modern", "--depth", 1, "--seq_len", 48, "--train_path", text, "--output_dir", pretrained),
-        *("--train_steps", 30, "--global_batch_size", 4, "--learning_rate", 1e-2, "--dtype", "float32"),
-    ).ok()
-    run_script("recipes/pretrain_gpt/export.py", "--checkpoint", pretrained, "--output_dir", base).ok()
-    model, tokenizer = load(base)
-    ids = tokenizer("The sky is blue and the grass is green.", return_tensors="pt").input_ids
+
+def test_raw_text_becomes_a_model_that_chats_in_ladle_and_in_plain_transformers(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(f"{SENTENCE}\n" * 400)
+    write_lines(tmp_path / "chats.jsonl", ({"prompt": q, "completion": a} for q, a in ANSWERS.items()))
+    write_lines(tmp_path / "pairs.jsonl", ({"prompt": q, "chosen": a, "rejected": "sky"} for q, a in ANSWERS.items()))
+    block = re.search(r"```sh\n(.*?)```", (ROOT / "docs/from-scratch.md").read_text(), re.DOTALL)[1]
+    *stages, chat = (shlex.split(line)[1:] for line in block.replace("\\\n", "").splitlines())
+    for _, recipe, *flags in stages:
+        script = flags.pop(0) if flags[0] == "export" else "train"
+        smaller = f"{SMALLER[recipe]} --dtype float32".split() if script == "train" else []
+        run_script(f"recipes/{recipe}/{script}.py", *flags, *smaller).ok()
+
+    model, tokenizer = load("models/base")
+    ids = tokenizer(SENTENCE, return_tensors="pt").input_ids
     with torch.no_grad():
-        assert model(ids, labels=ids).loss < read_metrics(pretrained)[0] / 3
-    assert tokenizer.chat_template is None
+        assert model(ids, labels=ids).loss < read_metrics("runs/pretrained")[0] / 3
+    assert type(model).__name__ == "NanoChatForCausalLM" and tokenizer.chat_template is None
+    first, *_, last = read_metrics("runs/dpo")
+    assert first == pytest.approx(math.log(2)) and last < first
 
-    tuning = run_script(
-        "recipes/sft_llama_fsdp/train.py",
-        *("--base_model", base, "--data_path", chats, "--val_set_size", 0, "--seq_len", 48, "--output_dir", tuned),
-        *("--train_steps", 80, "--global_batch_size", 2, "--learning_rate", 1e-2, "--dtype", "float32"),
-    ).ok()
-    assert "no chat template" in tuning.stderr
-    model, tokenizer = load(tuned)
+    commands.main(chat)
+    assert capsys.readouterr().out.strip() == "blue"
+    model, tokenizer = load("runs/dpo")
     for question, answer in ANSWERS.items():
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"

@@ -1,7 +1,8 @@
 """Fused operations, each with a Triton kernel and a tuned PyTorch path. `Kernels` chooses between the two."""
 
+from libs.kernels.attention.documents import DocumentMask
 from libs.kernels.attention.sdpa import grouped_sdpa
 from libs.kernels.flops import training_flops
 from libs.kernels.selection import Kernels
 
-__all__ = ["Kernels", "grouped_sdpa", "training_flops"]
+__all__ = ["DocumentMask", "Kernels", "grouped_sdpa", "training_flops"]

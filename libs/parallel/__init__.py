@@ -3,7 +3,7 @@
 from libs.parallel.combined import Combined
 from libs.parallel.context import RingAttention
 from libs.parallel.data import Sharding, data_parallel
-from libs.parallel.expert import ExpertParallel
+from libs.parallel.expert import ExpertParallel, split_experts
 from libs.parallel.gather import gather_to_main
 from libs.parallel.mesh import Axis, Mesh, choose_device, launched_world_size
 from libs.parallel.model import LossFunction, Objective, ParallelModel, optimize_blocks
@@ -46,6 +46,7 @@ __all__ = [
     "optimize_blocks",
     "schedule_length",
     "seeded_normal",
+    "split_experts",
     "split_layers",
     "tensor",  # A module. It imports DTensor, which is slow, so it is loaded only when asked for.
     "whole",

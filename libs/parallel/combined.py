@@ -1,11 +1,11 @@
-"""A training step under any mix of data, pipeline, context and tensor parallelism.
+"""A training step under any mix of data, expert, pipeline, context and tensor parallelism.
 
 The pipeline schedule, DDP or FSDP2 runs the forward and backward passes. This file adds the gradient sums that they
 leave out, by one rule: where several ranks hold the same weight and each computed a part of its gradient, the parts
 are added up.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,9 @@ from libs.parallel.context import split_sequences
 from libs.parallel.data import Sharding, data_parallel
 from libs.parallel.gather import gather_to_main
 from libs.parallel.mesh import Mesh
-from libs.parallel.model import LossFunction, Objective, ParallelModel
+from libs.parallel.model import LossFunction, Objective, ParallelModel, sum_gradients
 from libs.parallel.pipeline import Pipeline, PipelineEngine, Stage
 from libs.parallel.shards import allocate, local
-
-# Gradients up to this size are all-reduced in one buffer, because each collective has a fixed latency.
-_SMALL_ELEMENTS = 2**16
 
 
 class Combined(ParallelModel):
@@ -29,6 +26,7 @@ class Combined(ParallelModel):
 
     `blocks_of(stage_module)` lists the modules that FSDP2 gathers one at a time. `width` is the hidden size of the
     activations that pass between stages. `tied` names the parameter, if any, that the first and last stages both hold.
+    `experts` are the modules that `split_experts` has spread over the ranks.
     """
 
     def __init__(
@@ -42,16 +40,18 @@ class Combined(ParallelModel):
         dtype: torch.dtype,
         width: int,
         tied: str | None,
+        experts: Collection[nn.Module] = (),
     ) -> None:
         # DDP supports neither DTensors nor a pipeline's order of passes. In those layouts this class sums the
         # replicas' gradients itself.
-        has_engine = fsdp or mesh.tp.size == mesh.pp.size == 1
+        has_engine = fsdp or mesh.tp.size == mesh.pp.size == mesh.ep.size == 1
         # A pipeline runs many micro-batches, so its weights stay gathered for the whole step.
         sharding: Sharding = "replicate" if not fsdp else "shard_grad_op" if mesh.pp.size > 1 else "full_shard"
 
         def distribute(stage_module: nn.Module, root: nn.Module) -> ParallelModel:
             if has_engine:
-                return data_parallel(root, blocks_of(stage_module), mesh, sharding, dtype)
+                own = [module for module in stage_module.modules() if module in experts]
+                return data_parallel(root, blocks_of(stage_module), mesh, sharding, dtype, experts=own)
             allocate(root, mesh.device)
             return ParallelModel(root, mesh)
 
@@ -66,8 +66,13 @@ class Combined(ParallelModel):
 
         # With the sums in this order, all copies of a weight take part in the same last sum, and so stay bit for
         # bit equal.
-        parameters: dict[str, Any] = dict(self.module.named_parameters())
+        routed = dict.fromkeys(parameter for module in experts for parameter in module.parameters())
+        parameters: dict[str, Any] = {name: p for name, p in self.module.named_parameters() if p not in routed}
         self._sums: list[tuple[list[nn.Parameter], dist.ProcessGroup]] = []
+        if mesh.ep_replicas.group and not has_engine:
+            self._sums.append((list(routed), mesh.ep_replicas.group))
+        # FSDP2 divides an expert's gradient by the number of its replicas, and the others' by dp × cp.
+        self._rescaled = list(routed) if has_engine and mesh.ep_replicas.size != mesh.dp_cp.size else []
         if mesh.dp_cp.group and not has_engine:
             self._sums.append((list(parameters.values()), mesh.dp_cp.group))
         if mesh.tp.group:
@@ -83,6 +88,9 @@ class Combined(ParallelModel):
         self._passes.forward_backward(self._our_positions(micro_batches), loss_fn, objective)
         for parameters, group in self._sums:
             sum_gradients(parameters, group)
+        for parameter in self._rescaled:
+            if parameter.grad is not None:
+                local(parameter.grad).mul_(self.mesh.ep_replicas.size / self.mesh.dp_cp.size)
 
     def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
         self._passes._watch_backward(on_pass, on_gradient)
@@ -103,27 +111,6 @@ class Combined(ParallelModel):
         if self.mesh.cp.size == 1:
             return micro_batches
         return [split_sequences(micro_batch, self.mesh.cp) for micro_batch in micro_batches]
-
-
-def sum_gradients(parameters: Iterable[Tensor], group: dist.ProcessGroup) -> None:
-    """All-reduce the gradients of the `parameters` that train. One that this rank did not use adds zeros."""
-    gradients = []
-    for parameter in parameters:
-        if parameter.requires_grad:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(local(parameter.grad))
-    in_place = [gradient.numel() > _SMALL_ELEMENTS and gradient.is_contiguous() for gradient in gradients]
-    large = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if alone]
-    small = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if not alone]
-    transfers = [dist.all_reduce(gradient, group=group, async_op=True) for gradient in large]
-    if small:
-        flat = torch.cat([gradient.flatten() for gradient in small])
-        dist.all_reduce(flat, group=group)
-        for gradient, total in zip(small, flat.split([gradient.numel() for gradient in small]), strict=True):
-            gradient.copy_(total.view_as(gradient))
-    for transfer in transfers:
-        transfer.wait()
 
 
 def _pipeline_ends(mesh: Mesh) -> Any:

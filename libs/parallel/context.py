@@ -11,32 +11,45 @@ two chunks per rank, and dealt out and back. With four ranks:
     rank    0 1 2 3 3 2 1 0
 
 Then every rank computes the same amount, half of a block, at every step of the ring: see `_visible`.
+
+With a `DocumentMask`, a block is cut into one smaller block for each document that both its queries and its keys touch.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from libs.kernels import DocumentMask
 from libs.parallel.mesh import Axis
 
 aten = torch.ops.aten
 
+_Index = tuple[slice, slice, slice]
+"""Some of the rows, heads and positions of a tensor."""
+
 
 def zigzag_positions(seq_len: int, cp: Axis, device: torch.device) -> Tensor:
     """The positions that this rank holds: [seq_len / cp.size]."""
-    chunks = torch.arange(seq_len, device=device).view(2 * cp.size, -1)
-    return torch.cat([chunks[cp.rank], chunks[-1 - cp.rank]])
+    return _zigzag(torch.arange(seq_len, device=device), cp.rank, cp.size)
 
 
-def split_sequences(micro_batch: dict[str, Tensor], cp: Axis) -> dict[str, Tensor]:
+def _zigzag(values: Tensor, rank: int, size: int) -> Tensor:
+    """values: [..., seq_len] -> the part that `rank` holds."""
+    chunks = values.chunk(2 * size, dim=-1)
+    return torch.cat([chunks[rank], chunks[-1 - rank]], dim=-1)
+
+
+def split_sequences(micro_batch: dict[str, Any], cp: Axis) -> dict[str, Any]:
     """This rank's columns of each [rows, seq_len] tensor, and their `position_ids`."""
     input_ids = micro_batch["input_ids"]
     positions = zigzag_positions(input_ids.shape[1], cp, input_ids.device)
-    return {"position_ids": positions} | {key: value[:, positions] for key, value in micro_batch.items()}
+    columns = {key: value[:, positions] for key, value in micro_batch.items() if isinstance(value, Tensor)}
+    return {"position_ids": positions} | micro_batch | columns
 
 
 class RingAttention(nn.Module):
@@ -47,12 +60,13 @@ class RingAttention(nn.Module):
         assert cp.group is not None, "A ring needs at least two ranks."
         self.group_name = cp.group.group_name
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: DocumentMask | None = None) -> Tensor:
         """q and the result: [rows, heads, positions, head_dim]. k and v may have fewer heads."""
         head_dim = q.shape[-1]
         if padding := -head_dim % 8:  # CUDA's kernels load eight channels at once. Zeros change no score.
             q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
-        return _ring_attention(q, k, v, head_dim**-0.5, self.group_name)[0][..., :head_dim]
+        starts = None if documents is None else documents.starts
+        return _ring_attention(q, k, v, starts, head_dim**-0.5, self.group_name)[0][..., :head_dim]
 
 
 def _visible(rank: int, source: int, length: int) -> tuple[slice, slice, bool]:
@@ -63,6 +77,25 @@ def _visible(rank: int, source: int, length: int) -> tuple[slice, slice, bool]:
     if source < rank:  # Its early chunk comes before both of ours, and its late chunk after both.
         return everything, early, False
     return late, everything, False  # Both of its chunks lie between ours.
+
+
+def _blocks(rank: int, source: int, size: int, length: int, starts: Tensor | None) -> list[tuple[_Index, _Index, bool]]:
+    """`_visible` as indices of the queries and the keys. With documents, there is one entry for each that both have."""
+    queries, keys, causal = _visible(rank, source, length)
+    everything = slice(None)
+    if starts is None:
+        return [((everything, everything, queries), (everything, everything, keys), causal)]
+    # A rank's positions ascend, so the tokens that it has of one document are next to each other.
+    blocks, ids = [], starts.cumsum(1)
+    for row, (ours, theirs) in enumerate(zip(_zigzag(ids, rank, size), _zigzag(ids, source, size), strict=True)):
+        shared, rows = np.intersect1d(ours[queries], theirs[keys]), slice(row, row + 1)
+        spans = (
+            np.searchsorted(held[part].numpy(), [shared, shared + 1]).T + (part.start or 0)
+            for held, part in ((ours, queries), (theirs, keys))
+        )
+        for q_span, k_span in zip(*spans, strict=True):
+            blocks.append(((rows, everything, slice(*q_span)), (rows, everything, slice(*k_span)), causal))
+    return blocks
 
 
 def _pass_on(tensor: Tensor, group: dist.ProcessGroup) -> Callable[[], Tensor]:
@@ -85,54 +118,70 @@ def _pass_on(tensor: Tensor, group: dist.ProcessGroup) -> Callable[[], Tensor]:
     return wait
 
 
-def _visits(k: Tensor, v: Tensor, group: dist.ProcessGroup) -> Iterator[tuple[Tensor, slice, slice, bool]]:
+def _visits(
+    k: Tensor, v: Tensor, starts: Tensor | None, group: dist.ProcessGroup
+) -> Iterator[tuple[Tensor, list[tuple[_Index, _Index, bool]]]]:
     """Every rank's stacked keys and values in turn. The next travel while the caller computes on these."""
     kv = torch.stack([k, v]).contiguous()
     rank, size = group.rank(), group.size()
     for hop in range(size):
         arrival = _pass_on(kv, group) if hop < size - 1 else None
-        yield kv, *_visible(rank, (rank - hop) % size, k.shape[2])
+        yield kv, _blocks(rank, (rank - hop) % size, size, k.shape[2], starts)
         if arrival:
             kv = arrival()
 
 
 # As custom ops, the two passes are single nodes to torch.compile, which cannot trace sends and receives.
 @torch.library.custom_op("ladle::ring_attention", mutates_args=())
-def _ring_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, group_name: str) -> tuple[Tensor, Tensor]:
+def _ring_attention(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, scale: float, group_name: str
+) -> tuple[Tensor, Tensor]:
     # Positions before heads in memory, as the output projection reads them.
     out = torch.zeros_like(q.transpose(1, 2), dtype=torch.float32, memory_format=torch.contiguous_format)
     out = out.transpose(1, 2)
     lse = torch.full(q.shape[:3], -torch.inf, dtype=torch.float32, device=q.device)
-    for kv, queries, keys, causal in _visits(k, v, _group(group_name)):
-        block = attend_block(q[:, :, queries], kv[0, :, :, keys], kv[1, :, :, keys], causal, scale)
-        merge_block(out[:, :, queries], lse[:, :, queries], *block)
+    for kv, blocks in _visits(k, v, starts, _group(group_name)):
+        for queries, keys, causal in blocks:
+            merge_block(out[queries], lse[queries], *attend_block(q[queries], kv[0][keys], kv[1][keys], causal, scale))
     return out.to(q.dtype), lse
 
 
 @torch.library.custom_op("ladle::ring_attention_backward", mutates_args=())
 def _ring_attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scale: float, group_name: str
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    group_name: str,
 ) -> tuple[Tensor, Tensor]:
     group = _group(group_name)
     dq = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
     arrival = None
-    for kv, queries, keys, causal in _visits(k, v, group):
-        our_grad, our_q, our_out, our_lse = (x[:, :, queries] for x in (grad, q, out, lse))
-        block_dq, block_dk, block_dv = attend_block_backward(
-            our_grad, our_q, our_out, our_lse, kv[0, :, :, keys], kv[1, :, :, keys], causal, scale
-        )
-        dq[:, :, queries] += block_dq
+    for kv, blocks in _visits(k, v, starts, group):
+        key_gradients = []
+        for queries, keys, causal in blocks:
+            our_grad, our_q, our_out, our_lse = (x[queries] for x in (grad, q, out, lse))
+            block_dq, block_dk, block_dv = attend_block_backward(
+                our_grad, our_q, our_out, our_lse, kv[0][keys], kv[1][keys], causal, scale
+            )
+            dq[queries] += block_dq
+            key_gradients.append((keys, block_dk, block_dv))
         # A block's gradient follows the block around the ring, one step behind, so sending it overlaps with compute.
         dkv = arrival() if arrival else torch.zeros_like(kv, dtype=torch.float32)
-        dkv[0, :, :, keys] += block_dk
-        dkv[1, :, :, keys] += block_dv
+        for keys, block_dk, block_dv in key_gradients:
+            dkv[0][keys] += block_dk
+            dkv[1][keys] += block_dv
         arrival = _pass_on(dkv, group)
     assert arrival is not None
     return dq.to(q.dtype), arrival().to(k.dtype)  # The last hop brings our own block's gradient home.
 
 
 @_ring_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, scale: float, group_name: str) -> tuple[Tensor, Tensor]:
+def _(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.transpose(1, 2).shape).transpose(1, 2), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
@@ -142,13 +191,13 @@ def _(grad: Tensor, q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output)
-    ctx.scale, ctx.group_name = inputs[3:]
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.scale, ctx.group_name = inputs[4:]
 
 
 def _backward(ctx: Any, grad: Tensor, _grad_lse: Tensor) -> tuple[Tensor | None, ...]:
     dq, dkv = _ring_attention_backward(grad, *ctx.saved_tensors, ctx.scale, ctx.group_name)
-    return dq, dkv[0], dkv[1], None, None
+    return dq, dkv[0], dkv[1], None, None, None
 
 
 _ring_attention.register_autograd(_backward, setup_context=_save)

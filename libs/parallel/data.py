@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_map_only
 from libs.errors import UserError
 from libs.parallel.mesh import Mesh
 from libs.parallel.model import LossFunction, Objective, ParallelModel
-from libs.parallel.shards import allocate, is_dtensor, move_buffers
+from libs.parallel.shards import allocate, is_dtensor, local, move_buffers
 from libs.parallel.threads import use_share_of_cores
 
 Sharding = Literal["replicate", "no_shard", "shard_grad_op", "full_shard", "hybrid_shard"]
@@ -38,14 +38,15 @@ def data_parallel(
     dtype: torch.dtype = torch.float32,
     *,
     offload: bool = False,
+    experts: Sequence[nn.Module] = (),
 ) -> ParallelModel:
     """Spread `model` over the data-parallel ranks. Parameters on the meta device are allocated, without values.
 
     FSDP2 gathers the weights of each of `blocks` in turn, in `dtype`. With `offload`, the shards stay in CPU memory
-    and the optimizer steps there.
+    and the optimizer steps there. `experts` are for `Combined`: FSDP2 shards them over `mesh.ep_replicas` only.
     """
     if offload or (mesh.dp_cp.size > 1 and sharding != "replicate"):
-        return _Sharded(model, blocks, mesh, sharding, dtype, offload)
+        return _Sharded(model, blocks, mesh, sharding, dtype, offload, experts)
     allocate(model, mesh.device)
     return _Replicated(model, mesh) if mesh.dp_cp.size > 1 else ParallelModel(model, mesh)
 
@@ -136,6 +137,7 @@ class _Sharded(ParallelModel):
         sharding: Sharding,
         dtype: torch.dtype,
         offload: bool,
+        experts: Sequence[nn.Module],
     ) -> None:
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
@@ -155,10 +157,14 @@ class _Sharded(ParallelModel):
         }
         if mesh.tp.size > 1:
             options["shard_placement_fn"] = partial(_placement_beside_tp, tp=mesh.tp.size, ranks=mesh.dp_cp.size)
+        for unit in experts:
+            own = {"mesh": mesh.expert_device_mesh("ep_replicas"), "shard_placement_fn": partial(_even_placement, mesh)}
+            fully_shard(unit, reshard_after_forward=not self._stays_gathered, **options | own)
         for block in self._units[:-1]:
             block.register_forward_hook(_with_outputs_last)
             fully_shard(block, reshard_after_forward=not self._stays_gathered, **options)
         fully_shard(module, reshard_after_forward=False, **options)
+        self._units = [*experts, *self._units]
         allocate(module, torch.device("cpu") if offload else mesh.device)
         move_buffers(module, mesh.device)
         self._on_gradient: Callable[[Tensor], None] = lambda _: None
@@ -254,6 +260,19 @@ def _placement_beside_tp(parameter: nn.Parameter, tp: int, ranks: int) -> Any:
     raise UserError(
         f"FSDP2 cannot shard a weight of shape {list(parameter.shape)} over {ranks} ranks beside --tp_size {tp}. Use a "
         f"--tp_size that divides {rows}, or turn --fsdp off."
+    )
+
+
+def _even_placement(mesh: Mesh, stack: nn.Parameter) -> Any:
+    """The first dimension of this rank's experts that their replicas can divide evenly."""
+    from torch.distributed.tensor import Shard
+
+    shape, ranks = list(local(stack).shape), mesh.ep_replicas.size
+    if even := [dim for dim, size in enumerate(shape) if size % ranks == 0]:
+        return Shard(even[0])
+    raise UserError(
+        f"FSDP2 cannot divide a rank's experts, of shape {shape}, among the {ranks} ranks that hold them. Use another "
+        "--ep_size or number of ranks, or turn --fsdp off."
     )
 
 

@@ -6,15 +6,15 @@ is dropped and nothing is padded: each all-to-all sends exactly as many rows as 
 """
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from libs.parallel.combined import sum_gradients
 from libs.parallel.mesh import Axis, Mesh
-from libs.parallel.model import LossFunction, Objective, ParallelModel
+from libs.parallel.model import LossFunction, Objective, ParallelModel, sum_gradients
 
 
 class ExpertParallel(ParallelModel):
@@ -40,6 +40,26 @@ class ExpertParallel(ParallelModel):
 
     def copies(self, name: str, parameter: Tensor) -> int:
         return self.mesh.ep_replicas.size if name in self._expert_names else self.mesh.dp.size
+
+
+def split_experts(experts: nn.Module, mesh: Mesh) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """Give this rank its share of a layer's `experts`, for `Combined`. Call the result in place of the module.
+
+    The module's parameters are [experts, ...], and become DTensors, so it must compute on their `to_local()`. It is
+    called as `experts(hidden, expert_ids, routing)`, with the shapes that `run_on_owners` describes.
+    """
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    for name, parameter in experts.named_parameters():
+        share = distribute_tensor(parameter.detach(), mesh.expert_device_mesh("ep"), [Shard(0)], src_data_rank=None)
+        setattr(experts, name, nn.Parameter(share, parameter.requires_grad))
+    per_rank, trains = len(parameter) // mesh.ep.size, parameter.requires_grad
+
+    def here(rows: Tensor, ids: Tensor) -> Tensor:
+        return experts(rows, ids[:, None], rows.new_ones(len(rows), 1))
+
+    # The number of rows that arrive is different in every pass, so a compiled block would compile again and again.
+    return torch._disable_dynamo(partial(run_on_owners, here, per_rank=per_rank, axis=mesh.ep, trains=trains))
 
 
 def run_on_owners(

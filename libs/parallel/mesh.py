@@ -76,14 +76,15 @@ class Mesh:
 
         grid = torch.arange(self.world_size).view(dp, pp, cp, tp)
         by_stage = grid.transpose(0, 1).reshape(pp, dp * cp, tp)
-        by_expert = grid.view(dp // ep, ep, -1)
         self._by_stage = by_stage
+        # A stage's experts are held whole by every rank that has the same place in its ep group.
+        self._by_expert = grid.view(dp // ep, ep, pp, cp, tp).permute(2, 0, 3, 4, 1).reshape(pp, -1, ep)
         self._groups: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup] = {}
         self.dp, self.pp, self.cp, self.tp = (self._axis(grid, dim) for dim in range(4))
         self.dp_cp = self._axis(by_stage, 1)
         """Ranks that hold the same weights and see different tokens: gradients are summed over them."""
-        self.ep = self._axis(by_expert, 1)
-        self.ep_replicas = self._axis(by_expert, 0)
+        self.ep = self._axis(self._by_expert, 2)
+        self.ep_replicas = self._axis(self._by_expert, 1)
         """Ranks that hold the same experts."""
         self.host_group = self.new_host_group()
         """All ranks, over gloo: for agreeing on things without waiting for a GPU."""
@@ -109,6 +110,10 @@ class Mesh:
     def device_mesh(self, *names: str) -> DeviceMesh:
         """The grid as DTensor and FSDP2 take it. `names` are some of "pp", "dp_cp", "tp", in that order."""
         return self._root[names]
+
+    def expert_device_mesh(self, *names: str) -> DeviceMesh:
+        """The same ranks, as experts are spread over them. `names` are some of "pp", "ep_replicas", "ep"."""
+        return self._expert_root[names]
 
     def hybrid_device_mesh(self, ranks_per_copy: int | None = None) -> DeviceMesh:
         """All ranks as a [replicas, shards] mesh for hybrid sharding. By default each node holds one replica."""
@@ -153,6 +158,10 @@ class Mesh:
     def _root(self) -> DeviceMesh:
         self._require_group()
         return DeviceMesh(self.device.type, self._by_stage, mesh_dim_names=("pp", "dp_cp", "tp"))
+
+    @cached_property
+    def _expert_root(self) -> DeviceMesh:
+        return DeviceMesh(self.device.type, self._by_expert, mesh_dim_names=("pp", "ep_replicas", "ep"))
 
     def _require_group(self) -> None:
         if not dist.is_initialized():  # One process can use FSDP2 too, for its offloading.

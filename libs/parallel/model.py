@@ -6,16 +6,20 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from libs.parallel.mesh import Mesh
 from libs.parallel.offload import HostOffload
-from libs.parallel.shards import is_dtensor
+from libs.parallel.shards import is_dtensor, local
 
 LossFunction = Callable[[Any, dict[str, Any]], Any]
 """`loss_fn(model, micro_batch)` runs the model, and returns the loss summed over the trained tokens, or a `Loss`."""
 Objective = Callable[[Any], Tensor]
 """Records what a loss function returned, and gives the scalar to call `backward()` on."""
+
+# Gradients up to this size are all-reduced in one buffer, because each collective has a fixed latency.
+_SMALL_ELEMENTS = 2**16
 
 
 class ParallelModel:
@@ -74,6 +78,27 @@ class ParallelModel:
     def checkpoint_views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """How a checkpoint stores a parameter, or optimizer state of its shape: a view of `tensor` for each key."""
         return {name: tensor}
+
+
+def sum_gradients(parameters: Iterable[Tensor], group: dist.ProcessGroup) -> None:
+    """All-reduce the gradients of the `parameters` that train. One that this rank did not use adds zeros."""
+    gradients = []
+    for parameter in parameters:
+        if parameter.requires_grad:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(local(parameter.grad))
+    in_place = [gradient.numel() > _SMALL_ELEMENTS and gradient.is_contiguous() for gradient in gradients]
+    large = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if alone]
+    small = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if not alone]
+    transfers = [dist.all_reduce(gradient, group=group, async_op=True) for gradient in large]
+    if small:
+        flat = torch.cat([gradient.flatten() for gradient in small])
+        dist.all_reduce(flat, group=group)
+        for gradient, total in zip(small, flat.split([gradient.numel() for gradient in small]), strict=True):
+            gradient.copy_(total.view_as(gradient))
+    for transfer in transfers:
+        transfer.wait()
 
 
 def optimize_blocks(

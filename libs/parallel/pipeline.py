@@ -124,6 +124,7 @@ class Pipeline(ParallelModel):
             self._schedule_fits = (length, shape, training)
             self._schedule = self._new_schedule(length, shape)
         for runner in self._runners:
+            runner.module.training = self.module.training  # With several stages, `module` has only their children.
             waiting = deque([*micro_batches, *[None] * (length - len(micro_batches))])
             runner.step = _Step(waiting, loss_fn, objective, self._on_pass, shape, self.mesh.device)
         # torch's schedule expects a whole batch to split into micro-batches. Ours are split already, and each stage

@@ -14,6 +14,7 @@ DTensor's dispatch, and slices may be unequal, so a vocabulary or an MLP needs n
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,16 @@ def _gather_first_argument(tp: DeviceMesh, module: nn.Module, args: tuple[Any, .
     return gather_sequence(args[0], tp), *args[1:]
 
 
-class ColumnLinear(nn.Module):
+class _SplitLinear(nn.Module):
+    linear_function: Callable[..., Tensor] = F.linear
+    """--fp8 replaces this."""
+    weight: Any
+
+    def _ours(self, parameter: Any) -> Tensor:
+        return parameter.to_local()
+
+
+class ColumnLinear(_SplitLinear):
     """[rows, seq, in] -> [rows, seq, out / tp]."""
 
     def __init__(self, linear: nn.Linear, tp: DeviceMesh) -> None:
@@ -56,10 +66,11 @@ class ColumnLinear(nn.Module):
         self.bias = _distribute(linear.bias, tp, Shard(0))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight.to_local(), None if self.bias is None else self.bias.to_local())
+        bias = None if self.bias is None else self.bias.to_local()
+        return self.linear_function(hidden, self.weight.to_local(), bias)
 
 
-class RowLinear(nn.Module):
+class RowLinear(_SplitLinear):
     """[rows, seq, in / tp] -> [rows, seq / tp, out]."""
 
     def __init__(self, linear: nn.Linear, tp: DeviceMesh) -> None:
@@ -69,7 +80,7 @@ class RowLinear(nn.Module):
         self.bias = _distribute(linear.bias, tp, Replicate())
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = scatter_sequence(F.linear(hidden, self.weight.to_local()), self.tp)
+        hidden = scatter_sequence(self.linear_function(hidden, self.weight.to_local()), self.tp)
         return hidden if self.bias is None else hidden + self.bias.to_local().to(hidden.dtype)
 
 
@@ -80,7 +91,7 @@ def key_value_linear(linear: nn.Linear, tp: DeviceMesh, heads: int, kv_heads: in
     return _ReplicatedHeads(linear, tp, heads, kv_heads)
 
 
-class _ReplicatedHeads(nn.Module):
+class _ReplicatedHeads(_SplitLinear):
     """For key-value heads that do not divide among the ranks. Each rank holds them all, and computes its own."""
 
     def __init__(self, linear: nn.Linear, tp: DeviceMesh, heads: int, kv_heads: int) -> None:
@@ -95,7 +106,8 @@ class _ReplicatedHeads(nn.Module):
         self.starts = [query // per_kv_head * self.head_dim for query in queries]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self._ours(self.weight), None if self.bias is None else self._ours(self.bias))
+        bias = None if self.bias is None else self._ours(self.bias)
+        return self.linear_function(hidden, self._ours(self.weight), bias)
 
     def _ours(self, parameter: Any) -> Tensor:
         whole = parameter.to_local()

@@ -9,9 +9,11 @@ from libs.training.flags.compute import ComputeFlags
 from libs.training.flags.parsing import Flags, OriginalFlags, parse_flags
 from libs.training.flags.script import main
 from libs.training.flags.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
+from libs.training.fp8 import use_fp8
 from libs.training.held_out import held_out_batches, require_training_data
 from libs.training.loss import Loss, Term, model_loss, per_example, per_token
-from libs.training.optimizers import Muon, WholeMatrices, build_optimizer
+from libs.training.muon import Muon
+from libs.training.optimizers import WholeMatrices, build_optimizer
 from libs.training.planning.dry_run import print_plan
 from libs.training.run.file import read_run_file
 from libs.training.run.folder import new_folder
@@ -59,6 +61,7 @@ __all__ = [
     "print_plan",
     "read_run_file",
     "require_training_data",
+    "use_fp8",
     "verify_model",
     "with_progress",
     "zero_config",

@@ -22,6 +22,7 @@ from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.sharded_state import load_state, save_state
 from libs.training.flags.settings import TrainSettings
 from libs.training.loss import Unit, model_loss, terms_of
+from libs.training.optimizers import share_work
 from libs.training.totals import Totals
 from libs.training.unused import UnusedParameters
 
@@ -229,6 +230,7 @@ class TorchEngine(Engine):
             raise UserError(
                 f"The optimizer does not hold {missed[0]}. Freeze it, or build the optimizer after sharding."
             )
+        share_work(optimizer, self._trained, mesh)
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         self._copies = {name: parallel.copies(name, parameter) for name, parameter in self._trained.items()}
         self._unused = UnusedParameters(parallel, self._trained, mesh)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from libs.data import Batches, Batching, Group, GroupBatches, MicroBatch, prefetch
 from libs.parallel import Mesh
 from libs.training.engine import Engine
+from libs.training.loss import terms_of
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ def mean_loss(model: nn.Module, batches: Batches, mesh: Mesh, dtype: torch.dtype
     model.eval()
     with torch.autocast(mesh.device.type, dtype, enabled=dtype != torch.float32):
         for batch in prefetch(batches, with_progress(range(1, len(batches) + 1), "Loss", mesh), mesh.device):
-            total += sum(model(**micro_batch).item() for micro_batch in batch.micro_batches)
+            total += sum(terms_of(model(**micro))[0]["loss"].sum.item() for micro in batch.micro_batches)
             tokens += batch.tokens
     model.train(was_training)
     return sum(mesh.gather(total)) / tokens, tokens

@@ -29,4 +29,4 @@ def held_out_batches(run_dir: Path, data: TokenData, batching: Batching) -> Batc
     if dev is None:
         raise UserError(f"--dev_path is needed: {run_dir} held out no data.")
     require_training_data(run_dir, train.fingerprint, "--dev_path")
-    return TokenBatches(dev.streams, replace(batching, shuffle=False))
+    return TokenBatches(dev.streams, replace(batching, shuffle=False), eot_id=dev.eot_id)

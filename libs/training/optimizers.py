@@ -8,16 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from libs.parallel import local, local_slices, whole
+from libs.parallel import Mesh, local, local_slices, whole
 from libs.parallel.shards import is_dtensor
 from libs.training.adamw_8bit import AdamW8bit
 from libs.training.flags.settings import TrainSettings
-
-# The Newton-Schulz coefficients of torch's Muon. Five rounds take every singular value to between about 0.7 and 1.2.
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_NEWTON_SCHULZ_ROUNDS = 5
-# Matrices of one shape are orthogonalised together, up to this many elements at a time.
-_MUON_BATCH_ELEMENTS = 2**26
+from libs.training.muon import Muon
 
 
 def build_optimizer(
@@ -36,12 +31,14 @@ def build_optimizer(
 
     def groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
         # The first group's rate is the one that is logged.
-        members: dict[tuple[float, bool], list[Tensor]] = {(1, True): [], (1, False): []}
+        members: dict[tuple[float, bool, int], list[Tensor]] = {(1, True, 0): [], (1, False, 0): []}
+        meshes: dict[Any, int] = {}  # A fused update needs its tensors on one mesh, and experts have their own.
         for parameter in parameters:
-            members.setdefault((ratios.get(id(parameter), 1), parameter.ndim >= 2), []).append(parameter)
+            mesh = meshes.setdefault(getattr(parameter, "device_mesh", None), len(meshes))
+            members.setdefault((ratios.get(id(parameter), 1), parameter.ndim >= 2, mesh), []).append(parameter)
         return [
             {"params": group, "lr": rate * ratio, "weight_decay": decay if matrices else 0.0}
-            for (ratio, matrices), group in members.items()
+            for (ratio, matrices, _), group in members.items()
         ]
 
     def adamw(parameters: Iterable[Tensor]) -> Optimizer:
@@ -62,69 +59,19 @@ def build_optimizer(
     hidden = {
         name: parameter
         for name, parameter in trained.items()
-        if parameter.ndim == 2 and id(parameter) not in tables and "lm_head" not in name and "embed" not in name
+        if (parameter.ndim == 2 and id(parameter) not in tables and "lm_head" not in name and "embed" not in name)
+        or (parameter.ndim == 3 and ".experts." in name and settings.muon_experts)
     }
     dtype = torch.bfloat16 if settings.dtype == "bfloat16" else torch.float32
     muon = Muon(groups(hidden.values()), rate, settings.muon_momentum, decay, dtype)
     return _Joint(muon, adamw(parameter for name, parameter in trained.items() if name not in hidden))
 
 
-class Muon(Optimizer):
-    """Nesterov momentum, orthogonalised, then scaled to the size of an AdamW update so that one rate serves both.
-
-    This is `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, except that it is correct on shards, batches
-    matrices of equal shape, and orthogonalises in `dtype`: torch's always rounds to bf16, which magnifies
-    the differences between layouts and which many CPUs only emulate.
-    """
-
-    def __init__(
-        self,
-        params: Any,
-        lr: float,
-        momentum: float = 0.95,
-        weight_decay: float = 0.0,
-        dtype: torch.dtype = torch.float32,
-    ) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self._dtype = dtype
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    by_shape[parameter.shape].append(parameter)
-            for shape, parameters in by_shape.items():
-                count = max(1, _MUON_BATCH_ELEMENTS // shape.numel())
-                for start in range(0, len(parameters), count):
-                    self._step_batch(parameters[start : start + count], group)
-
-    def _step_batch(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        directions = []
-        for parameter in parameters:
-            state = self.state[parameter]
-            if not state:
-                state["momentum_buffer"] = torch.zeros_like(parameter)
-            state["momentum_buffer"].lerp_(parameter.grad, 1 - group["momentum"])
-            directions.append(whole(parameter.grad.lerp(state["momentum_buffer"], group["momentum"]).to(self._dtype)))
-        updates = _orthogonalize(torch.stack(directions))
-        step_size = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
-        for parameter, update in zip(parameters, updates, strict=True):
-            shard = local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
-            shard.sub_(update[local_slices(parameter)].to(shard.device), alpha=step_size)
-
-
-def _orthogonalize(matrices: Tensor) -> Tensor:
-    """matrices: [count, rows, columns], each taken to nearly U Vᵀ of its singular value decomposition."""
-    a, b, c = _NEWTON_SCHULZ
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(_NEWTON_SCHULZ_ROUNDS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+def share_work(optimizer: Optimizer, named: Mapping[str, Tensor], mesh: Mesh) -> None:
+    """If `optimizer` is or has a Muon, divide its matrices among the ranks. Every rank must call this."""
+    for part in optimizer._parts if type(optimizer) is _Joint else [optimizer]:
+        if isinstance(part, Muon) and mesh.world_size > 1:
+            part._share_work(named, mesh)
 
 
 class _Joint(Optimizer):

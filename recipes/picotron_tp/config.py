@@ -3,9 +3,9 @@
 The flags that every recipe shares, such as --seq_len, are inherited from `TrainSettings`.
 """
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from layout import Layout, data_parallel_size
 from libs.parallel import PipelineEngine, launched_world_size
@@ -24,14 +24,15 @@ SMALL_LLAMA = {
 
 class Settings(TrainSettings):
     model_name: str | None = None
-    """A Llama model's name on the Hugging Face Hub, or its folder. Its config and tokenizer are used. Its weights are
-    used only with --pretrained."""
+    """The name of a Llama, Qwen3 or Qwen3-MoE model on the Hugging Face Hub, or its folder. Its config and tokenizer
+    are used. Its weights are used only with --pretrained."""
     pretrained: bool = False
     """Start from the weights of --model_name instead of random weights."""
     trust_remote_code: bool = False
     """Allow a Hugging Face tokenizer to run the Python code that comes with it."""
     architecture: dict[str, Any] | None = SMALL_LLAMA
-    """Describe the model yourself instead of giving --model_name, with the keys of transformers' LlamaConfig."""
+    """Describe the model yourself instead of giving --model_name, with the keys of transformers' LlamaConfig. With the
+    key model_type set to qwen3 or qwen3_moe, they are those of Qwen3Config or Qwen3MoeConfig."""
     num_hidden_layers: PositiveInt | None = None
     """Override the model's number of layers."""
     num_attention_heads: PositiveInt | None = None
@@ -46,6 +47,18 @@ class Settings(TrainSettings):
     """Override the model's vocabulary size. If neither this flag nor the model gives one, the tokenizer's is used."""
     tie_word_embeddings: bool | None = None
     """Override whether the output head shares its weight with the token embedding."""
+    num_experts: PositiveInt | None = None
+    """Override the number of experts in each layer of a mixture of experts."""
+    num_experts_per_tok: PositiveInt | None = None
+    """Override the number of experts that each token visits."""
+    moe_intermediate_size: PositiveInt | None = None
+    """Override the inner size of each expert."""
+    balance_loss_weight: NonNegativeFloat | Literal["auto"] = "auto"
+    """For a mixture of experts: the weight of each layer's balance loss. auto takes it from the config's
+    router_aux_loss_coef, or is 0 if --balance_bias_rate is given."""
+    balance_bias_rate: NonNegativeFloat = 0.0
+    """For a mixture of experts: balance the load as DeepSeek-V3 does, by moving each expert's routing bias this far
+    after every step. DeepSeek used 0.001. transformers' Qwen3-MoE has no such bias, so the model is not exported."""
 
     train_path: str | None = None
     """The training data: token files, text, or records such as JSON Lines. Give a file, a folder, a glob, or a weighted
@@ -59,6 +72,11 @@ class Settings(TrainSettings):
     """The key or column of each record that holds its text."""
     skip_bad_records: bool = False
     """Skip and count the records that cannot be read. Without this flag, such a record is an error."""
+    mask_documents: bool = False
+    """Let each token attend only to its own document. Without this flag, it also sees earlier documents in its row."""
+    fp8: bool = False
+    """Multiply in 8-bit floating point in the blocks' linear layers, with torchao. Use it with --compile, on an H100,
+    an RTX 4090 or later. The experts and the head keep --dtype."""
 
     tp_size: PositiveInt = 1
     """Tensor parallelism: the number of ranks that split each weight matrix. It must divide the number of attention
@@ -70,6 +88,9 @@ class Settings(TrainSettings):
     dp_size: PositiveInt | None = None
     """Data parallelism: the number of ranks that split the batch. The default is the number of processes divided by the
     other three sizes. With --dry_run, give any size to plan a larger job."""
+    ep_size: PositiveInt = 1
+    """Expert parallelism: the number of data-parallel ranks that split each layer's experts. It must divide both the
+    number of those ranks and the number of experts."""
     fsdp: bool = False
     """Shard the weights, gradients and optimizer state over the data- and context-parallel ranks, with FSDP2."""
     pp_engine: PipelineEngine = "1f1b"
@@ -89,10 +110,11 @@ class Settings(TrainSettings):
     largest = TrainSettings.largest | {
         **{"num_hidden_layers": 2**12, "hidden_size": 2**17, "intermediate_size": 2**20, "vocab_size": 2**24},
         **{"num_attention_heads": 2**13, "num_key_value_heads": 2**13, "cpu_threads": 2**12},
-        **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "pp_chunks"), 2**20),
+        **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "pp_chunks"), 2**20),
+        **{"num_experts": 2**16, "num_experts_per_tok": 2**16, "moe_intermediate_size": 2**20},
     }
     free_on_resume = TrainSettings.free_on_resume | {
-        *("tp_size", "pp_size", "cp_size", "dp_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),
+        *("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),
         *("train_path", "tokenizer", "text_column", "skip_bad_records", "trust_remote_code"),
     }
 
@@ -123,10 +145,10 @@ class Settings(TrainSettings):
         return super().unused() | {name: why for applies, name, why in rules if applies}
 
     def layout(self) -> Layout:
-        """The four parallel sizes, including dp. A dry run on one process plans for as many ranks as they need."""
+        """The parallel sizes, including dp. A dry run on one process plans for as many ranks as they need."""
         pp, cp, tp = self.pp_size, self.cp_size, self.tp_size
         if self.dry_run and not self.plan_ranks and launched_world_size() == 1:
-            dp = self.dp_size or 1
+            dp = self.dp_size or self.ep_size
         else:
             dp = data_parallel_size(self.plan_ranks or launched_world_size(), self.dp_size, pp, cp, tp)
-        return Layout(dp, pp, cp, tp, self.fsdp, self.pp_engine, self.pp_chunks)
+        return Layout(dp, pp, cp, tp, self.fsdp, self.pp_engine, self.pp_chunks, self.ep_size)

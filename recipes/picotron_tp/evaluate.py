@@ -55,7 +55,9 @@ def evaluate(flags: EvaluateFlags) -> None:
 
     # With a --dev_path, given now or to the run, the training data is not needed.
     train_path = None if settings.dev_path else settings.train_path
-    options = settings.model_dump(include={"dev_path", "text_column", "skip_bad_records", "val_fraction"})
+    options = settings.model_dump(
+        include={"dev_path", "text_column", "skip_bad_records", "val_fraction", "mask_documents"}
+    )
     options |= {"tokenizer": source.tokenizer, "vocab_size": source.config.vocab_size}
     with mesh.main_first():
         data = TokenData(train_path, evaluation_only=bool(settings.dev_path), **options)
@@ -68,7 +70,9 @@ def evaluate(flags: EvaluateFlags) -> None:
         model = Llama(source.config, flags.kernels_on(mesh.device), dtype)
     allocate(model, mesh.device)
     fill(model, lambda name, slices: weights[name])
-    model.load_state_dict(checkpoint.buffers(), strict=False)
+    for name, values in checkpoint.buffers().items():  # Such as the routers' biases.
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, values.to(mesh.device))
     loss, tokens = mean_loss(model.eval(), batches, mesh, dtype)
     if mesh.is_main:
         print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))

@@ -1,18 +1,17 @@
 """A job's layout: how many ranks split the data (dp), the layers (pp), each sequence (cp) and each matrix (tp).
+Groups of data-parallel ranks can also split the experts (ep).
 
 This file checks that those sizes fit the model and the batch, and divides the layers among the pipeline's stages.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from experts import has_experts
 from libs.errors import UserError
 from libs.kernels import training_flops
 from libs.parallel import PipelineEngine, Stage, split_layers
-
-if TYPE_CHECKING:
-    from transformers import LlamaConfig
+from model import Config
 
 
 @dataclass(frozen=True)
@@ -24,9 +23,10 @@ class Layout:
     fsdp: bool = False
     pp_engine: PipelineEngine = "1f1b"
     pp_chunks: int = 2
+    ep: int = 1
 
     def __str__(self) -> str:
-        dp = f"dp {self.dp}{' (FSDP2)' * (self.fsdp and self.dp * self.cp > 1)}"
+        dp = f"dp {self.dp}{' (FSDP2)' * (self.fsdp and self.dp * self.cp > 1)}{f' (ep {self.ep})' * (self.ep > 1)}"
         pp = f"pp {self.pp}{f' ({self.pp_engine})' * (self.pp > 1)}"
         return f"{dp} × {pp} × cp {self.cp} × tp {self.tp} = {self.world_size} rank(s)"
 
@@ -38,7 +38,7 @@ class Layout:
     def stages_per_rank(self) -> int:
         return self.pp_chunks if self.pp_engine == "interleaved" and self.pp > 1 else 1
 
-    def stages(self, config: "LlamaConfig", seq_len: int) -> list[Stage]:
+    def stages(self, config: Config, seq_len: int) -> list[Stage]:
         """The pipeline's stages, in order. The first and last get fewer layers: they also run the embedding or head."""
         table, layer = config.vocab_size * config.hidden_size, layer_matrix_parameters(config)
         head_cost = training_flops(table) / layer_flops_per_token(config, seq_len)
@@ -47,7 +47,7 @@ class Layout:
         count = self.pp * self.stages_per_rank
         return split_layers(config.num_hidden_layers, count, embedding_cost, head_cost)
 
-    def check(self, config: "LlamaConfig", seq_len: int, global_batch_size: int) -> None:
+    def check(self, config: Config, seq_len: int, global_batch_size: int) -> None:
         heads, layers = config.num_attention_heads, config.num_hidden_layers
         if heads % self.tp:
             raise UserError(
@@ -60,6 +60,14 @@ class Layout:
                     f"--tp_size {self.tp} would leave a rank no part of the {what}, which is {width} wide. "
                     "Use a smaller --tp_size."
                 )
+        if self.ep > 1 and not expert_layers(config):
+            raise UserError(f"--ep_size {self.ep} splits experts, and this model has none. Try --config moe.")
+        if self.ep > 1 and (config.num_experts % self.ep or self.dp % self.ep):
+            fitting = _sizes(self.dp, lambda ep: config.num_experts % ep == self.dp % ep == 0)
+            raise UserError(
+                f"--ep_size {self.ep} must divide both the {config.num_experts} experts and the {self.dp} "
+                f"data-parallel rank(s). Use one of {fitting}, or start more processes."
+            )
         if self.pp * self.stages_per_rank > layers:
             chunks = f" × --pp_chunks {self.pp_chunks}" if self.stages_per_rank > 1 else ""
             raise UserError(
@@ -103,17 +111,27 @@ def data_parallel_size(world_size: int, dp: int | None, pp: int, cp: int, tp: in
     )
 
 
-def layer_matrix_parameters(config: "LlamaConfig") -> int:
-    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-    return config.hidden_size * (attention + 3 * config.intermediate_size)
+def expert_layers(config: Config) -> list[int]:
+    return [layer for layer in range(config.num_hidden_layers) if has_experts(config, layer)]
 
 
-def layer_flops_per_token(config: "LlamaConfig", seq_len: int) -> float:
+def layer_matrix_parameters(config: Config) -> float:
+    """The weights that one token passes through, in an average layer."""
+    attention, mlp = (
+        2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim,
+        config.intermediate_size,
+    )
+    if share := len(expert_layers(config)) / config.num_hidden_layers:
+        mlp += share * (config.num_experts_per_tok * config.moe_intermediate_size - mlp)
+    return config.hidden_size * (attention + 3 * mlp)
+
+
+def layer_flops_per_token(config: Config, seq_len: int) -> float:
     attention_width = config.num_attention_heads * config.head_dim
     return training_flops(layer_matrix_parameters(config), attention_width=attention_width, seq_len=seq_len)
 
 
-def flops_per_token(config: "LlamaConfig", seq_len: int) -> float:
+def flops_per_token(config: Config, seq_len: int) -> float:
     head = training_flops(config.vocab_size * config.hidden_size)
     return config.num_hidden_layers * layer_flops_per_token(config, seq_len) + head
 

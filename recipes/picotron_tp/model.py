@@ -1,4 +1,5 @@
-"""Llama in plain PyTorch, with transformers' parameter names.
+"""Llama in plain PyTorch, with transformers' parameter names. It is also Qwen3, which normalises the queries and keys,
+and Qwen3-MoE, which has experts.py's mixture in place of the MLP.
 
 Nothing here knows about ranks: parallelize.py replaces some of the modules afterwards. Three choices make that
 possible. The number of heads is worked out from a tensor's width, so tensor parallelism can give a rank fewer heads.
@@ -6,30 +7,25 @@ Positions are an argument, so context parallelism can give a rank part of a sequ
 of the layers, so that it can be one stage of a pipeline.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from libs.kernels import Kernels, grouped_sdpa
+from balance import Balance
+from experts import Mixture, has_experts, local_weight
+from libs.kernels import DocumentMask, Kernels, grouped_sdpa
+from libs.training import Loss
 
-if TYPE_CHECKING:
-    from transformers import LlamaConfig
-
-
-def local_weight(weight: Any) -> Tensor:
-    """Tensor parallelism wraps every weight in a DTensor, and a kernel wants the plain tensor inside."""
-    from torch.distributed.tensor import DTensor  # `--help` should not wait for it.
-
-    return weight.to_local() if isinstance(weight, DTensor) else weight
+Config = Any  # transformers' LlamaConfig, Qwen3Config or Qwen3MoeConfig.
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+    def __init__(self, config: Config, kernels: Kernels, width: int | None = None) -> None:
         super().__init__()
         self.kernels, self.eps = kernels, config.rms_norm_eps
-        self.weight = nn.Parameter(torch.ones(config.hidden_size))
+        self.weight = nn.Parameter(torch.ones(width or config.hidden_size))
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.kernels.rms_norm(hidden, local_weight(self.weight), self.eps)
@@ -44,7 +40,7 @@ class Rotary(nn.Module):
 
     inv_freq: Tensor
 
-    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+    def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__()
         self.kernels, self.scale = kernels, 1.0
         rope = config.rope_parameters
@@ -62,13 +58,19 @@ class Rotary(nn.Module):
 
 
 class CausalAttention(nn.Module):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: DocumentMask | None) -> Tensor:
         """q and the result: [rows, heads, seq, head_dim]. k and v may have fewer heads."""
-        return grouped_sdpa(q, k, v, is_causal=True)
+        if documents is None:
+            return grouped_sdpa(q, k, v, is_causal=True)
+        return documents.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.kernels).transpose(1, 2)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+    def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__()
         self.head_dim = config.head_dim
         q_width = config.num_attention_heads * config.head_dim
@@ -77,46 +79,53 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(config.hidden_size, kv_width, config.attention_bias)
         self.v_proj = nn.Linear(config.hidden_size, kv_width, config.attention_bias)
         self.o_proj = nn.Linear(q_width, config.hidden_size, config.attention_bias)
+        has_norms = config.model_type != "llama"
+        self.q_norm = RMSNorm(config, kernels, config.head_dim) if has_norms else nn.Identity()
+        self.k_norm = RMSNorm(config, kernels, config.head_dim) if has_norms else nn.Identity()
         self.rotary = Rotary(config, kernels)
-        self.attend: nn.Module = CausalAttention()
+        self.attend: nn.Module = CausalAttention(kernels)
 
-    def forward(self, hidden: Tensor, position_ids: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, position_ids: Tensor, documents: DocumentMask | None) -> Tensor:
         q = self.q_proj(hidden).unflatten(-1, (-1, self.head_dim))  # [rows, seq, heads, head_dim]
         k = self.k_proj(hidden).unflatten(-1, (-1, self.head_dim))
         v = self.v_proj(hidden).unflatten(-1, (-1, self.head_dim))
-        q, k = self.rotary(q, k, position_ids)
-        attended = self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        q, k = self.rotary(self.q_norm(q), self.k_norm(k), position_ids)
+        attended = self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), documents)
         return self.o_proj(attended.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
-    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+    def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__()
-        self.kernels = kernels
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+        self.kernels, bias = kernels, getattr(config, "mlp_bias", False)
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self.kernels.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
 
 
 class Block(nn.Module):
-    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+    def __init__(self, config: Config, kernels: Kernels, layer: int) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config, kernels)
         self.self_attn = Attention(config, kernels)
         self.post_attention_layernorm = RMSNorm(config, kernels)
-        self.mlp = MLP(config, kernels)
+        self.mlp = Mixture(config, kernels) if has_experts(config, layer) else MLP(config, kernels)
 
-    def forward(self, hidden: Tensor, position_ids: Tensor) -> Tensor:
-        attended = self.self_attn(self.input_layernorm(hidden), position_ids)
+    def forward(
+        self, hidden: Tensor, position_ids: Tensor, documents: DocumentMask | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the new `hidden` and, if the block has experts, the sums of its routing."""
+        attended = self.self_attn(self.input_layernorm(hidden), position_ids, documents)
         normed, hidden = self.post_attention_layernorm.of_sum(attended, hidden)
-        return hidden + self.mlp(normed)
+        update, sums = self.mlp(normed) if isinstance(self.mlp, Mixture) else (self.mlp(normed), None)
+        return hidden + update, sums
 
 
 class Head(nn.Linear):
-    def __init__(self, config: "LlamaConfig", kernels: Kernels) -> None:
+    def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__(config.hidden_size, config.vocab_size, bias=False)
         self.kernels = kernels
 
@@ -133,7 +142,7 @@ class Llama(nn.Module):
 
     def __init__(
         self,
-        config: "LlamaConfig",
+        config: Config,
         kernels: Kernels,
         compute_dtype: torch.dtype = torch.float32,
         layers: range | None = None,
@@ -143,13 +152,14 @@ class Llama(nn.Module):
         super().__init__()
         self.compute_dtype, self.first, self.last = compute_dtype, first, last
         self.tied = last and config.tie_word_embeddings
+        self.balance: Balance | None = None
         self.model: Any = nn.Module()
         # With tied embeddings, the last stage needs its own copy of the embedding. It gets the same name as the first
         # stage's, so that initialising, loading and saving treat the two copies as one weight.
         if first or self.tied:
             self.model.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         layers = range(config.num_hidden_layers) if layers is None else layers
-        self.model.layers = nn.ModuleDict({str(index): Block(config, kernels) for index in layers})
+        self.model.layers = nn.ModuleDict({str(index): Block(config, kernels, index) for index in layers})
         if last:
             self.model.norm = RMSNorm(config, kernels)
             self.lm_head: Any = Head(config, kernels)
@@ -169,16 +179,25 @@ class Llama(nn.Module):
         position_ids: Tensor | None = None,
         hidden: Tensor | None = None,
         log_probs: bool = False,
-    ) -> Tensor:
-        """The loss summed over `targets` [rows, seq], or their `log_probs`. Without targets, logits [rows, seq, vocab].
+        logits: bool = False,
+        documents: DocumentMask | None = None,
+    ) -> Tensor | Loss:
+        """The loss summed over `targets` [rows, seq], or their `log_probs`. With `logits` or no targets, the logits.
 
-        Every pipeline stage but the first starts from `hidden`, and every stage but the last returns `hidden`.
+        Every pipeline stage but the first starts from `hidden`, and every stage but the last returns `hidden`. While
+        a mixture of experts trains with a balance loss, the result is wrapped in a `Loss` that has that penalty.
         """
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         if self.first:
             hidden = self.model.embed_tokens(input_ids).to(self.compute_dtype)
         assert hidden is not None
-        for block in self.blocks():
-            hidden = block(hidden, position_ids)
-        return self.lm_head(self.model.norm(hidden), targets, log_probs) if self.last else hidden
+        routing: dict[int, Tensor] = {}
+        for layer, block in self.model.layers.items():
+            hidden, sums = block(hidden, position_ids, documents)
+            routing |= {} if sums is None else {int(layer): sums}
+        output = self.lm_head(self.model.norm(hidden), None if logits else targets, log_probs) if self.last else hidden
+        if not (routing and self.balance and self.training):
+            return output
+        assert targets is not None, "Balancing needs the targets, to tell padding from text. Pass logits=True too."
+        return self.balance.add_to(output, routing, is_real=(targets != -100).any(1))

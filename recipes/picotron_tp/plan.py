@@ -2,18 +2,14 @@
 
 import logging
 from functools import partial
-from typing import TYPE_CHECKING
 
 from config import Settings
 from libs.data import Batches, Batching
 from libs.kernels import Kernels
 from libs.parallel import Stage, meta_parameters
 from libs.training import Run, print_plan
-from model import Llama
+from model import Config, Llama
 from source import Source
-
-if TYPE_CHECKING:
-    from transformers import LlamaConfig
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +30,17 @@ def dry_run(settings: Settings) -> None:
     print_plan(settings, whole_model(source.config), batches, stages=partial(stages, source.config))
 
 
-def fit(run: Run[Settings], config: "LlamaConfig") -> Settings:
+def fit(run: Run[Settings], config: Config) -> Settings:
     """The run's settings, with a number in place of --micro_batch_size auto."""
     return run.plan(whole_model(config), stages=partial(stages, config))
 
 
-def whole_model(config: "LlamaConfig") -> Llama:
+def whole_model(config: Config) -> Llama:
     with meta_parameters():
         return Llama(config, Kernels("torch"))
 
 
-def stages(config: "LlamaConfig", settings: Settings) -> list[Stage]:
+def stages(config: Config, settings: Settings) -> list[Stage]:
     """The planner calls this for each layout that it tries."""
     layout = settings.layout()
     layout.check(config, settings.seq_len, settings.batch_size_on(layout.dp))

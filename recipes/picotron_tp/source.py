@@ -1,32 +1,30 @@
 """The model's config (from --model_name or --architecture), its initial weights, its tokenized data, and its export."""
 
-import copy
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from architecture import CLASSES, balance_weight, build_config, changed_keys, known_keys
+from balance import Balance
 from config import Settings
-from layout import Layout
+from layout import Layout, expert_layers
 from libs.data import TokenData, Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Pretrained, export_model, export_new_model, require_same_tokenizer
 from libs.parallel import Mesh, fill, initialize, meta_parameters
 from libs.training import Checkpoint, open_checkpoint
-from model import Llama
-
-if TYPE_CHECKING:
-    from transformers import LlamaConfig
+from model import Config, Llama
 
 logger = logging.getLogger(__name__)
 
-_OVERRIDES = (
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
-    *("hidden_size", "intermediate_size", "vocab_size", "tie_word_embeddings"),
+CANNOT_EXPORT = (
+    "A model that is trained with --balance_bias_rate cannot be exported: transformers' Qwen3-MoE has no routing bias, "
+    "and would choose other experts. To get a model that can, train on from it without that flag, with --init_from."
 )
 
 
@@ -39,16 +37,11 @@ class Source:
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self.settings, self.layout, name = settings, layout, settings.model_name
         self.base = Pretrained(name, settings.trust_remote_code, weights=settings.pretrained) if name else None
-        if self.base and self.base.config.model_type != "llama":
-            raise UserError(
-                f"--model_name {name} is a {self.base.config.model_type} model, and model.py is a Llama. "
-                "Name a Llama, or fine-tune this one with the recipe sft_llama_fsdp."
-            )
-        keys = self.base.config.to_dict() if self.base else _known_keys(settings.architecture or {})
-        self._changes = _changes(settings, keys)
+        keys = self.base.config.to_dict() if self.base else known_keys(settings.architecture or {})
+        self._changes = changed_keys(settings, keys)
         self._vocab_size = (keys | self._changes).get("vocab_size")
         self._has_own_tokenizer = bool(self.base and self.base.has_tokenizer and not settings.tokenizer)
-        self.config = _llama_config(keys | self._changes, settings.seq_len)
+        self.config = build_config(keys | self._changes, settings)
         layout.check(self.config, settings.seq_len, settings.batch_size_on(layout.dp))
         if self.base and settings.pretrained:
             _check_weights(self.base, self.config)
@@ -80,6 +73,7 @@ class Source:
             text_column=settings.text_column,
             skip_bad_records=settings.skip_bad_records,
             trust_remote_code=settings.trust_remote_code,
+            mask_documents=settings.mask_documents,
         )
         self._take_vocabulary(data.tokenizer, data.vocab_size)
         self.layout.check(self.config, settings.seq_len, settings.batch_size_on(self.layout.dp))
@@ -97,15 +91,24 @@ class Source:
         earlier = open_checkpoint(str(self.settings.init_from))
         require_same_tokenizer(earlier.run_dir, self.tokenizer, self.settings.trust_remote_code)
 
+    def balance(self, mesh: Mesh) -> Balance | None:
+        """None for a model without experts."""
+        if not (layers := expert_layers(self.config)):
+            return None
+        weight = balance_weight(self.config, self.settings)
+        return Balance(layers, self.config.num_experts, mesh, weight, self.settings.balance_bias_rate)
+
     def load_weights(self, model: nn.Module) -> None:
         """Each rank reads, or randomly initializes, only the slices of the weights that it holds."""
         if (base := self.base) and self.settings.pretrained:
-            fill(model, lambda name, slices: base.read(base.stored_as(name)[0], slices))
+            fill(model, base.read_parameter)
         else:
             initialize(model, self.settings.seed, lambda name: self.config.initializer_range)
 
     def export(self, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh | None = None) -> None:
         """Write a transformers folder, and check that it gives model.py's logits. Every rank must call this."""
+        if self.settings.balance_bias_rate:
+            raise UserError(CANNOT_EXPORT)
         tokenizer, dtype = self.tokenizer, self.settings.export_dtype or (None if self.base else "float32")
         with meta_parameters():  # The check reads the weights from the export, one block at a time.
             model = Llama(self.config, Kernels("torch"))
@@ -125,7 +128,7 @@ class Source:
         if self.base:
             export_model(self.base, weights, folder, mesh, **options)
         else:
-            self.config.architectures = ["LlamaForCausalLM"]
+            self.config.architectures = [CLASSES[self.config.model_type]]
             export_new_model(self.config, weights, folder, mesh, **options)
 
     def _take_vocabulary(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
@@ -138,76 +141,12 @@ class Source:
             self.config.update(ids)
 
 
-def _known_keys(architecture: dict[str, Any]) -> dict[str, Any]:
-    from transformers import LlamaConfig
-
-    known = LlamaConfig.__annotations__.keys() | {"rope_theta", "rope_scaling"}
-    if unknown := architecture.keys() - known:
-        raise UserError(f'--architecture: "{min(unknown)}" is not one of {", ".join(sorted(known))}.')
-    return copy.deepcopy(architecture)  # transformers adds nested keys in place, which would change the settings.
-
-
-def _changes(settings: Settings, keys: dict[str, Any]) -> dict[str, Any]:
-    """The keys of the model's config that flags such as --hidden_size change."""
-    given = {name: getattr(settings, name) for name in _OVERRIDES}
-    changes = {name: value for name, value in given.items() if value not in (None, keys.get(name))}
-    if settings.pretrained and changes:
-        name = next(iter(changes))
-        raise UserError(
-            f"--pretrained: the weights of {settings.model_name} are for {name} {keys[name]}, not {changes[name]}. "
-            f"Give --{name} none, or train from random weights with --pretrained false."
-        )
-    if keys.get("head_dim") and changes.keys() & {"hidden_size", "num_attention_heads"}:
-        sizes = keys | changes
-        changes["head_dim"] = sizes["hidden_size"] // sizes["num_attention_heads"]
-    return changes
-
-
-def _llama_config(keys: dict[str, Any], seq_len: int) -> "LlamaConfig":
-    """A LlamaConfig of `keys`. Refuses one that model.py would not compute exactly as transformers does."""
-    from transformers import LlamaConfig
-
-    try:
-        config = LlamaConfig(**{"max_position_embeddings": max(seq_len, 2048)} | keys)
-    except Exception as error:  # Its validators raise several types.
-        raise UserError(f"The model's sizes are not a valid Llama: {str(error.__cause__ or error).strip()}") from None
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if min(config.num_hidden_layers, config.hidden_size, config.intermediate_size, heads, kv_heads) < 1:
-        raise UserError("The model's sizes must all be at least 1. Check --architecture.")
-    if heads % kv_heads:
-        fitting = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
-        raise UserError(
-            f"{kv_heads} key-value heads do not divide {heads} query heads. "
-            f"Give --num_key_value_heads one of {fitting}."
-        )
-    if config.head_dim % 2:
-        raise UserError(
-            f"A width of {config.hidden_size} over {heads} heads gives a head size of {config.head_dim}, and "
-            "RoPE needs an even size. Change --num_attention_heads or --hidden_size."
-        )
-    supported: dict[str, tuple[Any, list[Any]]] = {
-        "hidden_act": (config.hidden_act, ["silu"]),
-        "attention_dropout": (config.attention_dropout or 0, [0]),
-        "rope_type": (config.rope_parameters["rope_type"], ["default", "linear", "llama3", "yarn"]),
-    }
-    for key, (value, choices) in supported.items():
-        if value not in choices:
-            raise UserError(
-                f"The model's config has {key} {value}, and model.py computes only {', '.join(map(str, choices))}. "
-                "Change the config, or fine-tune it with the recipe sft_llama_fsdp."
-            )
-    if seq_len > config.max_position_embeddings:
-        logger.warning("--seq_len %d is beyond the model's %d positions.", seq_len, config.max_position_embeddings)
-    return config
-
-
-def _check_weights(base: Pretrained, config: "LlamaConfig") -> None:
+def _check_weights(base: Pretrained, config: Config) -> None:
     with torch.device("meta"):
         model = Llama(config, Kernels("torch"))
     for name, parameter in model.named_parameters():
-        stored = base.stored_as(name)
-        if not stored or base.shapes[stored[0]] != parameter.shape:
-            found = f"has it as {list(base.shapes[stored[0]])}" if stored else "lacks it"
+        if (stored := base.parameter_shape(name)) != parameter.shape:
+            found = f"has it as {list(stored)}" if stored else "lacks it"
             raise UserError(
                 f"{base.name}: its config calls for {name} of shape {list(parameter.shape)}, but its weights file "
                 f"{found}. Download or copy the model again."

@@ -1,11 +1,12 @@
-"""Train a Llama with tensor, pipeline, context and data parallelism. The loss is the same however it is split.
+"""Train a Llama or a Qwen3-MoE on any mix of five kinds of parallelism. The loss is the same however it is split.
 
     python train.py
     torchrun --nproc_per_node 8 train.py --tp_size 2 --pp_size 2 --cp_size 2
+    torchrun --nproc_per_node 4 train.py --config moe --ep_size 2 --tp_size 2
     python train.py --config llama3_8b --dp_size 64 --dry_run
 
 The training loop is the same as for one process. model.py defines the model, and parallelize.py splits it over the
-ranks. A layout is one choice of --tp_size, --pp_size, --cp_size and --dp_size.
+ranks. A layout is one choice of --tp_size, --pp_size, --cp_size, --dp_size and --ep_size.
 """
 
 import logging
@@ -19,7 +20,7 @@ from libs.parallel import Mesh
 from libs.training import Run, Schedule, TorchEngine, build_optimizer, main
 from parallelize import parallelize
 from plan import dry_run, fit
-from source import Source
+from source import CANNOT_EXPORT, Source
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def train(settings: Settings) -> None:
     layout = settings.layout()
     if settings.cpu_threads:
         torch.set_num_threads(settings.cpu_threads)
-    mesh = Mesh.from_env(settings.device, tp=layout.tp, pp=layout.pp, cp=layout.cp)
+    mesh = Mesh.from_env(settings.device, tp=layout.tp, pp=layout.pp, cp=layout.cp, ep=layout.ep)
 
     with Run(settings, mesh) as run:
         settings = run.settings
@@ -47,7 +48,10 @@ def train(settings: Settings) -> None:
         logger.info("layout: %s", layout)
         logger.info("kernels: %s", kernels.describe())
         logger.info("data: %s", data.summary())
+        if settings.balance_bias_rate:
+            logger.warning("%s", CANNOT_EXPORT)
 
+        balance = source.balance(mesh)
         model = parallelize(
             source.config,
             layout,
@@ -57,6 +61,8 @@ def train(settings: Settings) -> None:
             settings.compute_dtype,
             activation_checkpointing=settings.activation_checkpointing,
             compile=settings.compile,
+            fp8=settings.fp8,
+            balance=balance,
         )
         if run.fresh and data.tokenizer and mesh.is_main:
             data.tokenizer.save(run.folder)  # Saved now, so that any checkpoint can be exported without the data.
@@ -74,13 +80,14 @@ def train(settings: Settings) -> None:
 
         for step, batch in run.steps():
             engine.accumulate(batch)
-            run.log(step, **engine.update(schedule(step)))
+            run.log(step, **engine.update(schedule(step)), **balance.after_step() if balance else {})
             if dev_batches and run.is_due(step, settings.eval_interval):
                 run.evaluate(step, dev_batches)
             run.save_if_due(step)  # After a signal, or at --stop_after_steps, this saves and exits.
 
         with run.finish() as folder:
-            source.export(model.whole_parameters(), folder, mesh)
+            if not settings.balance_bias_rate:
+                source.export(model.whole_parameters(), folder, mesh)
 
 
 if __name__ == "__main__":

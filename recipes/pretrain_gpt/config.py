@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from libs.parallel import Sharding
 from libs.training import TrainSettings
-from model import GPTConfig
+from model import VARIANTS, GPTConfig
 from original_flags import CS336Flags, LightGPTFlags
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
@@ -32,6 +32,8 @@ class Settings(TrainSettings):
     random_windows: bool = False
     """Start each training sequence at a random position in the data. By default the data is cut into consecutive
     windows of --seq_len tokens, and each window is visited once per epoch."""
+    mask_documents: bool = False
+    """Let each token attend only to its own document. Without this flag, it also sees earlier documents in its row."""
     tokenizer: str | None = None
     """bytes, r50k_base, p50k_base, cl100k_base, o200k_base, a .tiktoken file, a Hugging Face name or folder, or bpe
     (which trains a tokenizer of --vocab_size tokens on your text). By default, token files use the tokenizer that wrote
@@ -50,9 +52,9 @@ class Settings(TrainSettings):
     fineweb_workers: PositiveInt = 8
     """The number of workers that tokenize FineWeb."""
 
-    architecture: Literal["modern", "gpt2", "cs336", "lightgpt"] = "modern"
+    architecture: Literal["modern", "nanochat", "gpt2", "cs336", "lightgpt"] = "modern"
     """The kind of transformer. modern is Qwen3's architecture: RoPE, RMSNorm, QK-norm and SwiGLU. The recipe's README
-    compares all four."""
+    compares all five."""
     depth: PositiveInt | None = None
     """Size the model with one number: --depth N gives N layers and a --d_model of 64 × N."""
     num_layers: PositiveInt | None = None
@@ -75,6 +77,9 @@ class Settings(TrainSettings):
     """The dropout probability on the embedding, and on the outputs of each attention and feed-forward layer."""
     attention_dropout: Probability | None = None
     """The dropout probability on the attention weights. The default is --dropout."""
+    fp8: bool = False
+    """Multiply in 8-bit floating point in the blocks' linear layers, with torchao. Use it with --compile, on an H100,
+    an RTX 4090 or later. The head keeps --dtype."""
 
     embedding_lr_ratio: PositiveFloat = 1.0
     """The token embedding's learning rate, as a multiple of --learning_rate."""
@@ -118,7 +123,8 @@ class Settings(TrainSettings):
         if self.tokenizer is None and self.vocab_size is None and (self.architecture == "gpt2" or self.fineweb_subset):
             self.tokenizer = "r50k_base"
 
-        unit = 2 if self.architecture == "modern" else 1  # RoPE rotates pairs, so a head's size must be even.
+        has_rope = VARIANTS[self.architecture].positions == "rope"
+        unit = 2 if has_rope else 1  # RoPE rotates pairs, so a head's size must be even.
         if width % (heads * unit):
             fitting = [count for count in range(1, width + 1) if width % (count * unit) == 0]
             nearest = f"; {min(fitting, key=lambda count: abs(count - heads))} would" if fitting else ""
@@ -129,13 +135,17 @@ class Settings(TrainSettings):
             raise ValueError(
                 f"--num_kv_heads {self.num_kv_heads} does not divide --num_heads {heads}; use one of {fitting}"
             )
-        if self.architecture != "modern" and (self.num_kv_heads != heads or not self.tie_embeddings):
-            raise ValueError("fewer --num_kv_heads and --tie_embeddings false are for --architecture modern")
+        if not has_rope and (self.num_kv_heads != heads or not self.tie_embeddings):
+            raise ValueError(
+                "fewer --num_kv_heads and --tie_embeddings false are for --architecture modern or nanochat"
+            )
+        if self.architecture == "nanochat" and self.tie_embeddings:
+            raise ValueError("--architecture nanochat starts its head at zero, so it needs --tie_embeddings false")
         return self
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
-        if self.architecture != "modern":
+        if VARIANTS[self.architecture].positions != "rope":
             unused["rope_theta"] = f"--architecture {self.architecture} has no RoPE"
         if self.architecture != "lightgpt":
             unused["lightgpt_epoch_steps"] = "it is for --architecture lightgpt"

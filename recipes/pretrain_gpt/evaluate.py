@@ -74,6 +74,10 @@ def evaluate(flags: EvaluateFlags) -> None:
 def read_file(stored: StoredModel, flags: EvaluateFlags, batching: Batching) -> Batches:
     tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
     options = flags.model_dump(include={"text_column", "skip_bad_records"})
+    if (
+        stored.folder and (stored.folder / "run.yaml").is_file()
+    ):  # A model is scored with the mask that it learned with.
+        options["mask_documents"] = read_run_file(stored.folder)[0].get("mask_documents", False)
     vocab_size = stored.config.vocab_size
     data = TokenData(None, flags.dev_path, evaluation_only=True, tokenizer=tokenizer, vocab_size=vocab_size, **options)
     if data.tokenizer and not tokenizer:

@@ -1,10 +1,11 @@
-"""A decoder-only transformer in four variants: GPT-2, Qwen3 ("modern"), CS336's and LightGPT's.
+"""A decoder-only transformer in five variants: GPT-2, Qwen3 ("modern"), nanochat's, CS336's and LightGPT's.
 
 Two things differ from nanoGPT. A block returns its output and the residual stream separately, so that the next norm
 can add them and normalise the sum in one pass over memory. And when the model is given targets it returns the loss,
 computed by a fused kernel, so that the logits (the largest tensor in training) never exist all at once.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -12,24 +13,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from libs.kernels import Kernels, grouped_sdpa, training_flops
+from libs.kernels import DocumentMask, Kernels, grouped_sdpa, training_flops
 from libs.parallel import meta_parameters
 
 
 class Variant(NamedTuple):
     positions: str  # "learned", "rope" or "none"
-    activation: str  # "gelu", "gelu_tanh", "silu" or "swiglu"
+    activation: str  # "gelu", "gelu_tanh", "silu", "relu2" or "swiglu"
     norm_eps: float
     biases: bool = False  # A model with biases uses LayerNorm. One without uses RMSNorm.
     qk_norm: bool = False
+    bare_norms: bool = False  # The norms have no weights, and one more follows the embedding.
+    logit_cap: float | None = None  # Each logit x becomes cap * tanh(x / cap).
     drops_tokens: bool = False  # LightGPT's dropout: it zeroes whole tokens, and only after the feed-forward.
 
 
 VARIANTS = {
     "modern": Variant("rope", "swiglu", 1e-6, qk_norm=True),
+    "nanochat": Variant("rope", "relu2", 1e-6, qk_norm=True, bare_norms=True, logit_cap=15.0),
     "gpt2": Variant("learned", "gelu_tanh", 1e-5, biases=True),
     "cs336": Variant("learned", "gelu", 1e-5),
     "lightgpt": Variant("none", "silu", torch.finfo(torch.float32).eps, drops_tokens=True),
+}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "relu2": lambda x: (positive := F.relu(x)) * positive,  # A GPU's autocast would compute square() in fp32.
 }
 
 
@@ -66,10 +76,12 @@ class GPTConfig:
 
 
 class Norm(nn.Module):
+    weight: Tensor
+
     def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
         super().__init__()
         self.kernels, self.eps = kernels, config.variant.norm_eps
-        self.weight = nn.Parameter(torch.ones(config.d_model))
+        _add_gain(self, "weight", config.d_model, config)
         self.bias = nn.Parameter(torch.zeros(config.d_model)) if config.variant.biases else None
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -83,6 +95,9 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
+    q_norm: Tensor
+    k_norm: Tensor
+
     def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
         super().__init__()
         self.config, self.kernels = config, kernels
@@ -90,11 +105,11 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.d_model, sum(self.heads) * config.head_dim, config.variant.biases)
         self.out = nn.Linear(config.d_model, config.d_model, config.variant.biases)
         if config.variant.qk_norm:
-            self.q_norm = nn.Parameter(torch.ones(config.head_dim))
-            self.k_norm = nn.Parameter(torch.ones(config.head_dim))
+            _add_gain(self, "q_norm", config.head_dim, config)
+            _add_gain(self, "k_norm", config.head_dim, config)
 
     def forward(self, x: Tensor, position_ids: Tensor, inv_freq: Tensor, row: Any) -> Tensor:
-        """x: [batch, tokens, d_model]. `row` is None, except when sampling: see `GPT.next_logits`."""
+        """x: [batch, tokens, d_model]. `row` is None, a `DocumentMask`, or when sampling what `next_logits` gets."""
         config, variant = self.config, self.config.variant
         q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)
         if variant.qk_norm:
@@ -102,10 +117,13 @@ class Attention(nn.Module):
             k = self.kernels.rms_norm(k, self.k_norm, variant.norm_eps)
         if variant.positions == "rope":
             q, k = self.kernels.rope(q, k, position_ids, inv_freq)
+        dropout = config.attention_dropout if self.training else 0.0
+        if isinstance(row, DocumentMask):
+            return self.out(row.attend(q, k, v, self.kernels, dropout).flatten(2))
         if row is not None:
             return self.out(row.attend(self, q[0], k[0], v[0]).flatten(1)[None])
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, tokens, head_dim]
-        y = grouped_sdpa(q, k, v, dropout_p=config.attention_dropout if self.training else 0.0, is_causal=True)
+        y = grouped_sdpa(q, k, v, dropout_p=dropout, is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -121,9 +139,9 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
             return self.out(self.kernels.swiglu(self.gate(x), self.up(x)))
-        if self.activation == "gelu_tanh":
+        if self.activation == "gelu_tanh" and "forward" not in vars(self.out):  # --fp8 replaces that layer's forward.
             return self.kernels.gelu_linear(self.up(x), self.out.weight, self.out.bias)
-        return self.out((F.silu if self.activation == "silu" else F.gelu)(self.up(x)))
+        return self.out(ACTIVATIONS[self.activation](self.up(x)))
 
 
 class Block(nn.Module):
@@ -165,30 +183,43 @@ class GPT(nn.Module):
         exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
         self.register_buffer("inv_freq", 1 / config.rope_theta**exponents, persistent=False)
 
-    def forward(self, input_ids: Tensor, targets: Tensor | None = None, log_probs: bool = False) -> Tensor:
-        """input_ids, targets: [batch, tokens].
+    def forward(
+        self,
+        input_ids: Tensor,
+        targets: Tensor | None = None,
+        log_probs: bool = False,
+        position_ids: Tensor | None = None,
+        documents: DocumentMask | None = None,
+    ) -> Tensor:
+        """input_ids, targets: [batch, tokens]. A micro-batch has `position_ids` and `documents` with --mask_documents.
 
         Returns the loss summed over the targets that are not -100, or with `log_probs` each target's log-probability,
         [batch, tokens]. Without targets it returns the logits, [batch, tokens, vocab].
         """
-        hidden = self._hidden(input_ids, torch.arange(input_ids.shape[1], device=input_ids.device))
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+        hidden = self._hidden(input_ids, position_ids, documents)
         head = self.embedding.weight if self.lm_head is None else self.lm_head.weight
-        if targets is not None and log_probs:
-            return self.kernels.linear_log_probs(hidden, head, targets)
-        if targets is not None:
-            return self.kernels.linear_cross_entropy(hidden, head, targets)
-        return F.linear(hidden, head)
+        if targets is None:
+            return self._capped(F.linear(hidden, head))
+        fused: Any = self.kernels.linear_log_probs if log_probs else self.kernels.linear_cross_entropy
+        return fused(hidden, head, targets, logit_cap=self.config.variant.logit_cap)
 
     def next_logits(self, row: Any) -> Tensor:
         """What `libs.generation` calls. `row` has the new tokens of all its sequences, and their attention's cache."""
         hidden = self._hidden(row.input_ids[None], row.position_ids, row)[0, row.target_positions]
-        return F.linear(hidden, self.embedding.weight) if self.lm_head is None else self.lm_head(hidden)
+        return self._capped(F.linear(hidden, self.embedding.weight) if self.lm_head is None else self.lm_head(hidden))
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        return cap * torch.tanh(logits / cap) if (cap := self.config.variant.logit_cap) else logits
 
     def _hidden(self, input_ids: Tensor, position_ids: Tensor, row: Any = None) -> Tensor:
         x = self.embedding(input_ids)
         if self.positions is not None:
             x = x + self.positions(position_ids)
         x, residual = x.to(self.dtype), None
+        if self.config.variant.bare_norms:
+            x, _ = self.norm(x, None)
         if self.config.dropout and not self.config.variant.drops_tokens:
             x = F.dropout(x, self.config.dropout, self.training)
         for block in self.blocks:
@@ -197,6 +228,9 @@ class GPT(nn.Module):
 
     def init_std(self, name: str) -> float:
         """The standard deviation of the initial weights of the matrix called `name`."""
+        if self.config.architecture == "nanochat":  # Each block starts by adding nothing, and every logit starts at 0.
+            stds = {"embedding": 1.0, "out": 0.0, "lm_head": 0.0}
+            return stds.get(name.split(".")[-2], self.config.d_model**-0.5)
         std = 0.02 if self.config.architecture != "modern" else 0.5 * self.config.d_model**-0.5
         # Each block adds to the residual stream twice. This keeps its variance from growing with depth.
         return std * (2 * self.config.num_layers) ** -0.5 if name.endswith("out.weight") else std
@@ -206,6 +240,14 @@ class GPT(nn.Module):
         config = self.config
         matrices = sum(p.numel() for p in self.blocks.parameters() if p.ndim == 2) + config.vocab_size * config.d_model
         return training_flops(matrices, attention_width=config.num_layers * config.d_model, seq_len=config.seq_len)
+
+
+def _add_gain(module: nn.Module, name: str, width: int, config: GPTConfig) -> None:
+    """A norm's weight. For a bare norm it is a constant, which is neither trained nor stored."""
+    if config.variant.bare_norms:
+        module.register_buffer(name, torch.ones(width), persistent=False)
+    else:
+        module.register_parameter(name, nn.Parameter(torch.ones(width)))
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

@@ -12,7 +12,7 @@ from libs.data import TokenData, prepare_lightgpt
 from libs.errors import printable
 from libs.kernels import Kernels
 from libs.parallel import Mesh, data_parallel, initialize, optimize_blocks
-from libs.training import Run, Schedule, TorchEngine, build_optimizer, main, print_plan
+from libs.training import Run, Schedule, TorchEngine, build_optimizer, main, print_plan, use_fp8
 from model import GPT
 from originals import import_original
 from sample import sample_text
@@ -43,6 +43,8 @@ def train(settings: Settings) -> None:
         model = GPT(settings.gpt_config(data.vocab_size), kernels, settings.compute_dtype)
         settings = run.plan(model)  # This chooses --micro_batch_size auto.
         batches, dev_batches = data.batches(settings.batching(mesh), random_windows=settings.random_windows)
+        if settings.fp8:
+            use_fp8(model.blocks, mesh.device)
         optimize_blocks(
             model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
         )
@@ -118,6 +120,7 @@ def load_data(settings: Settings) -> TokenData:
         text_column=settings.text_column,
         skip_bad_records=settings.skip_bad_records,
         trust_remote_code=settings.trust_remote_code,
+        mask_documents=settings.mask_documents,
     )
 
 

@@ -52,7 +52,7 @@ def test_a_llama_with_another_activation_is_not_exported_and_keeps_its_checkpoin
 
 def test_a_gpt_with_a_buffer_is_evaluated_with_the_buffers_trained_value_and_is_not_exported(tmp_path):
     anchor = '        self.register_buffer("inv_freq"'
-    forward = "        hidden, _ = self.norm(x, residual)\n"
+    forward = "        hidden = self._hidden(input_ids, position_ids, documents)\n"
     counting = "        self.passes += int(self.training)\n        hidden = hidden * (1 + 5 * self.passes)\n"
     script = changed_copy(
         "pretrain_gpt",

@@ -11,6 +11,7 @@ from libs.data.batches import Batch, Batches, Batching, MicroBatch
 from libs.data.order import Indices, Order, random_bits
 from libs.data.tokens.files import TokenStream
 from libs.errors import UserError
+from libs.kernels import DocumentMask
 
 _IGNORED = -100
 
@@ -24,6 +25,9 @@ class TokenBatches:
     With `random_windows`, each window instead starts at a random position, drawn with replacement. That has no effect
     if `batching.shuffle` is false. `same_shape` pads every micro-batch to `micro_batch_size` rows, which pipeline
     parallelism needs for its fixed-size buffers.
+
+    With an `eot_id`, a micro-batch also has `documents`, a `DocumentMask`, and `position_ids`: [rows, seq_len], which
+    start again in each document. A document begins at the end-of-text token, from which its first token is predicted.
     """
 
     parts: dict[str, Batches]
@@ -37,6 +41,7 @@ class TokenBatches:
         *,
         random_windows: bool = False,
         same_shape: bool = False,
+        eot_id: int | None = None,
     ) -> None:
         for stream in streams:
             if len(stream) <= batching.seq_len:
@@ -44,7 +49,7 @@ class TokenBatches:
                     f"{stream.name}: has {len(stream):,} tokens, fewer than one window of --seq_len "
                     f"{batching.seq_len} plus the token to predict. Give more data or a shorter --seq_len."
                 )
-        self.streams, self.batching, self.same_shape = streams, batching, same_shape
+        self.streams, self.batching, self.same_shape, self.eot_id = streams, batching, same_shape, eot_id
         self.parts = {}
         self.random_windows = random_windows and batching.shuffle
         sizes = [(len(stream) - 1) // batching.seq_len for stream in streams]
@@ -86,4 +91,8 @@ class TokenBatches:
         input_ids = np.zeros((rows, self.batching.seq_len), np.int64)
         targets = np.full_like(input_ids, _IGNORED)
         input_ids[: len(windows)], targets[: len(windows)] = windows[:, :-1], windows[:, 1:]
-        return {"input_ids": torch.from_numpy(input_ids), "targets": torch.from_numpy(targets)}
+        micro_batch: MicroBatch = {"input_ids": torch.from_numpy(input_ids), "targets": torch.from_numpy(targets)}
+        if self.eot_id is None:
+            return micro_batch
+        documents = DocumentMask((micro_batch["input_ids"] == self.eot_id) & (micro_batch["targets"] != _IGNORED))
+        return micro_batch | {"position_ids": documents.position_ids(), "documents": documents}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from libs.data.batches import Batching
@@ -34,6 +35,8 @@ class TokenData:
     If `dev_path` is not given, the validation data is the dev.bin of a folder from prepare.py, or else the last
     `val_fraction` of each source. A script that only evaluates passes `train_path=None` and `evaluation_only=True`.
 
+    With `mask_documents`, the batches say where each document begins. See `TokenBatches`.
+
     Every rank may construct this at the same time: one of them tokenizes, and the others wait for it.
     """
 
@@ -50,6 +53,7 @@ class TokenData:
         trust_remote_code: bool = False,
         text_tokenizer: str = "bytes",
         evaluation_only: bool = False,
+        mask_documents: bool = False,
     ) -> None:
         train_sources = [] if train_path is None else parse_sources(train_path, log=False)
         dev_sources = [] if dev_path is None else parse_sources(dev_path, split="validation", log=False)
@@ -74,6 +78,9 @@ class TokenData:
         train = [content(source) for source in train_sources] or (dev if evaluation_only else [BuiltinCorpus()])
         self.tokenizer = _choose_tokenizer(tokenizer, text_tokenizer, train, dev, vocab_size, trust_remote_code)
         self.vocab_size = _choose_vocab_size(vocab_size, self.tokenizer, train + dev)
+        if mask_documents and not self.tokenizer:
+            raise UserError("--mask_documents needs to know the end-of-text token. Give the token files' --tokenizer.")
+        self._eot_id = self.tokenizer.eot_id if mask_documents and self.tokenizer else None
         self._train, self._dev = list(map(self._stream, train)), list(map(self._stream, dev))
         self._is_text = [isinstance(one, Corpus) for one in train]
         self._weights = weights_of(train_sources)
@@ -91,14 +98,15 @@ class TokenData:
         if self._val_fraction:
             splits = [self._hold_out(stream, batching.seq_len + 1) for stream in train]
             train, dev = [head for head, _ in splits], [tail for _, tail in splits]
-        training = TokenBatches(train, batching, self._weights, random_windows=random_windows, same_shape=same_shape)
+        batches_of = partial(TokenBatches, same_shape=same_shape, eot_id=self._eot_id)
+        training = batches_of(train, batching, self._weights, random_windows=random_windows)
         if not dev:
             return training, None
         in_order = replace(batching, shuffle=False)
-        validation = TokenBatches(dev, in_order, same_shape=same_shape)
+        validation = batches_of(dev, in_order)
         if len(self._dev_names) > 1:
             for name, stream in zip(self._dev_names, dev, strict=True):
-                validation.parts[name] = TokenBatches([stream], in_order, same_shape=same_shape)
+                validation.parts[name] = batches_of([stream], in_order)
         return training, validation
 
     def summary(self) -> str:

@@ -80,6 +80,12 @@ class ForestAttention:
         self._plans: dict[tuple[_Path, _Reach], Callable[..., Tensor]] = {}
         self._stored_pairs: dict[tuple[_Reach, bool], int] = {}
 
+    @classmethod
+    def on(cls, device: torch.device, segments: np.ndarray, kernels: Kernels | None = None) -> "ForestAttention":
+        """For a caller that has only the `segments`."""
+        position_ids, subtree_end, _ = Visibility.of(segments).to(device)
+        return cls(segments, position_ids, subtree_end, kernels=kernels)
+
     def __call__(
         self,
         q: Tensor,
@@ -213,10 +219,8 @@ def _check(path: _Path, segments: list[tuple[int, int, int]]) -> Op:
     row = np.array(segments)
 
     def run(path: _Path, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, softcap: Any, sinks: Any) -> Tensor:
-        position_ids, subtree_end, _ = Visibility.of(row).to(q.device)
         options = {name: x for name, x in (("softcap", softcap), ("sinks", sinks)) if x is not None}
-        attention = ForestAttention(row, position_ids, subtree_end)
-        return attention._run(path, q, k, v, reach, scale=q.shape[-1] ** -0.5, **options)
+        return ForestAttention.on(q.device, row)._run(path, q, k, v, reach, scale=q.shape[-1] ** -0.5, **options)
 
     def example(
         random: Random, dtype: torch.dtype, heads: int, kv_heads: int, size: int, value_size: int, *switches: bool

@@ -1,18 +1,14 @@
 """The data flags that the fine-tuning recipes and their scripts share."""
 
 import json
-from contextlib import suppress
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
 
 from libs.data.chat.dataset import ChatOptions
-from libs.errors import UserError
 from libs.training.flags.parsing import Flags
 from libs.training.flags.settings import TrainSettings
-from libs.training.run.file import RUN_FILE, read_run_file
 
 
 class RecordFlags(Flags):
@@ -83,22 +79,7 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     free_on_resume = TrainSettings.free_on_resume | {
         *("share_prefixes", "skip_bad_records", "ignore_keys", "data_version", "activation_offload")
     }
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_data_version(cls, values: Any) -> Any:
-        """Otherwise a run of Ladle 0.1 would go on with another split, and validate on examples that it trained on."""
-        if not isinstance(values, dict) or "data_version" in values:
-            return values
-        output_dir, init_from = (values.get(name) for name in ("output_dir", "init_from"))
-        folders = [Path(output_dir)] if isinstance(output_dir, str) else []
-        if isinstance(init_from, str):  # A run's folder, or RUN/checkpoints/step-N.
-            folders += [Path(init_from), Path(init_from, "..", "..")]
-        for folder in folders:
-            with suppress(UserError, OSError, RuntimeError):  # `Run` explains what is wrong with such a folder.
-                if (folder.expanduser() / RUN_FILE).is_file():
-                    return values | {"data_version": read_run_file(folder.expanduser())[0].get("data_version", 1)}
-        return values
+    former_defaults = TrainSettings.former_defaults | {"data_version": 1}
 
     def unused(self) -> dict[str, str]:
         both = self.dev_path and self.val_set_size

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sized
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
@@ -16,9 +18,11 @@ from pydantic import (
 )
 
 from libs.data import Batching
+from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training.flags.parsing import Alternatives, Flags
 from libs.training.planning.machines import find_gpu
+from libs.training.run.file import RUN_FILE, read_run_file
 
 ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
 ExportType = Literal["float32", "bfloat16", "float16"]
@@ -51,7 +55,7 @@ class TrainSettings(Flags):
     """auto, cpu, cuda, cuda:N or mps. auto uses a CUDA GPU if there is one, and otherwise the CPU."""
     dtype: ComputeType = "auto"
     """The precision of the forward and backward passes. auto picks the fastest that the device supports. Trained
-    weights and the optimizer state are always kept in float32."""
+    weights are always kept in float32."""
     export_dtype: ExportType | None = None
     """The precision of the exported model. By default it is the base model's, or float32 if there is no base model."""
     kernels: KernelChoice = "auto"
@@ -114,6 +118,8 @@ class TrainSettings(Flags):
     """AdamW's epsilon, which is added to the denominator of the update."""
     muon_momentum: _Beta = 0.95
     """Muon's Nesterov momentum."""
+    muon_experts: bool = True
+    """Whether Muon also trains a mixture's stacked experts, each as a matrix of its own. With false, AdamW does."""
     adafactor_beta2_decay: Annotated[float, Field(le=0)] = -0.8
     """Adafactor's beta2_decay: at step t, its moving average of the squared gradient has beta2 = 1 - t ** this."""
     adafactor_low_memory: bool = False
@@ -180,6 +186,9 @@ class TrainSettings(Flags):
         *("wandb_watch", "wandb_log_model", "patience", "timeout_minutes"),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
+    former_defaults: ClassVar[dict[str, Any]] = {"muon_experts": False}
+    """For a flag that is newer than some runs, the value that gives what those runs did. A run that continues, or that
+    starts from another with --init_from, keeps the earlier run's value of each of these flags."""
     largest: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size", "gradient_accumulation_steps"), 2**24),
         **dict.fromkeys(("train_steps", "num_epochs"), 10**10),
@@ -198,6 +207,22 @@ class TrainSettings(Flags):
         if name is not None:
             find_gpu(name)
         return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_earlier_values(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        output_dir, init_from = (values.get(name) for name in ("output_dir", "init_from"))
+        folders = [Path(output_dir)] if isinstance(output_dir, str) else []
+        if isinstance(init_from, str):  # A run's folder, or RUN/checkpoints/step-N.
+            folders += [Path(init_from), Path(init_from, "..", "..")]
+        for folder in folders:
+            with suppress(UserError, OSError, RuntimeError):  # `Run` explains what is wrong with such a folder.
+                if (folder.expanduser() / RUN_FILE).is_file():
+                    stored = read_run_file(folder.expanduser())[0]
+                    return {name: stored.get(name, former) for name, former in cls.former_defaults.items()} | values
+        return values
 
     @model_validator(mode="wrap")
     @classmethod
@@ -241,6 +266,8 @@ class TrainSettings(Flags):
             return "--optimizer adamw_8bit does not work with --deepspeed_config. Use --fsdp full_shard, or adamw"
         if self.optimizer == "adamw_8bit" and (getattr(self, "tp_size", None) or 1) > 1:
             return "--optimizer adamw_8bit does not work with --tp_size, which would cut its blocks apart. Use adamw"
+        if self.optimizer == "adamw_8bit" and getattr(self, "fsdp", None) and getattr(self, "ep_size", 1) > 1:
+            return "--optimizer adamw_8bit does not work with --ep_size and --fsdp together. Use adamw"
         return None
 
     def unused(self) -> dict[str, str]:
@@ -248,7 +275,7 @@ class TrainSettings(Flags):
             (self.lr_scheduler != "wsd", ["decay_steps", "decay_ratio"], "it is for --lr_scheduler wsd"),
             (self.lr_scheduler == "constant", ["min_lr_ratio"], "--lr_scheduler constant never decays"),
             (self.optimizer == "adafactor", ["adam_beta1", "adam_beta2", "adam_eps"], "the optimizer is adafactor"),
-            (self.optimizer != "muon", ["muon_momentum"], "it is for --optimizer muon"),
+            (self.optimizer != "muon", ["muon_momentum", "muon_experts"], "it is for --optimizer muon"),
             (
                 self.optimizer != "adafactor",
                 ["adafactor_beta2_decay", "adafactor_low_memory"],

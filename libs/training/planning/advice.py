@@ -62,7 +62,7 @@ LEVERS = (
     Lever("fsdp", lambda job: _fsdp(job, offload=False)),
     Lever("ddp_sharding_level", lambda job: [2, 3]),
     Lever("deepspeed_config", lambda job: [] if job.offloads_optimizer else _zero(job, "zero2", "zero3")),
-    Lever("ep_size", lambda job: _doubled(job.ep, job.dp)),
+    Lever("ep_size", lambda job: _doubled(job.ep, job.dp) * any(block.top_k for block in job.shapes.blocks)),
     Lever("activation_checkpointing", lambda job: [True]),
     Lever("activation_offload", lambda job: [True]),
     Lever("adafactor_low_memory", lambda job: [True] * (job.settings.optimizer == "adafactor")),

@@ -62,6 +62,8 @@ class Share:
     """One rank's weights outside the blocks, before FSDP2 or ZeRO shards them."""
     held: Weights
     """All of one rank's weights, before FSDP2 or ZeRO shards them."""
+    experts: Weights
+    """The routed experts among them."""
 
 
 class Planner:
@@ -101,6 +103,8 @@ class Job:
         self._check_layout()
         self.replicas = self.dp * self.cp
         """The ranks that hold the same weights, unless they shard them."""
+        self.expert_replicas = self.replicas * self.tp // self.ep if self.ep > 1 else self.replicas
+        """The same for the routed experts, which tensor parallelism does not split."""
         per_node = RANKS_PER_NODE if device.is_gpu else self.ranks
         launched = 0 if settings.plan_ranks or self.ranks != launched_world_size() else self.ranks
         self.ranks_per_node = min(self.ranks, int((launched and os.environ.get("LOCAL_WORLD_SIZE")) or per_node))
@@ -143,7 +147,7 @@ class Job:
     def on_rank(self, block: Block) -> Weights:
         """A rank's part of `block` under tensor and expert parallelism."""
         whole = self.unsplit(block) / max(block.dense.total, 1)
-        return block.dense * (whole + (1 - whole) / self.tp) + block.routed * (1 / self.ep / self.tp)
+        return block.dense * (whole + (1 - whole) / self.tp) + block.routed * (1 / self.ep)
 
     def unsplit(self, block: Block) -> int:
         """The elements of `block` of which every tensor-parallel rank has a copy."""
@@ -182,4 +186,5 @@ class Job:
         blocks = [block for stage in stages for block in shapes.blocks[stage.layers.start : stage.layers.stop]]
         tables = shapes.embedding * first + shapes.head * (last and not (first and shapes.tied))
         outside = tables * (1 / self.tp) + shapes.others * last
-        return Share(stages, blocks, first, last, outside, sum(map(self.on_rank, blocks), outside))
+        experts = sum((block.routed for block in blocks), Weights()) * (1 / self.ep)
+        return Share(stages, blocks, first, last, outside, sum(map(self.on_rank, blocks), outside), experts)

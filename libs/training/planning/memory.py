@@ -55,7 +55,7 @@ def host_memory(job: Job) -> Parts:
     state = _state(job, share)
     parts = {name: size for name, size in state.items() if size and _on_host(job, name)}
     # A save copies the state to the host and writes it in the background. Ranks with the same state split that work.
-    saved = (FP32 + _STATE_BYTES[job.settings.optimizer]) * share.held.trained / job.replicas
+    saved = (FP32 + _STATE_BYTES[job.settings.optimizer]) * _as_if_on_all_replicas(job, share).trained / job.replicas
     if job.sharding in ("zero1", "zero2"):
         saved += job.item * share.held.trained
     if job.offloads_activations:
@@ -76,10 +76,11 @@ def in_flight(job: Job, pp_rank: int) -> list[int]:
 
 def _state(job: Job, share: Share) -> Parts:
     """What lasts from step to step, wherever it is kept."""
-    trained, optimizer = share.held.trained, job.settings.optimizer
+    held = _as_if_on_all_replicas(job, share) if job.shards > 1 else share.held
+    trained, optimizer = held.trained, job.settings.optimizer
     moments = _STATE_BYTES[optimizer] * trained + FP32 * share.outside.trained * (optimizer == "muon")
     if not job.sharding.startswith("zero"):
-        weights = share.held.bytes(job.item) + (FP32 - job.item) * trained
+        weights = held.bytes(job.item) + (FP32 - job.item) * trained
         parts = {"weights": weights, "gradients": FP32 * trained, "optimizer": moments}
         return {name: size / job.shards for name, size in parts.items()}
     # ZeRO computes with weights in the compute type, and its optimizer has a shard of an fp32 copy.
@@ -88,6 +89,11 @@ def _state(job: Job, share: Share) -> Parts:
         "gradients": trained * (job.item if job.sharding == "zero1" else FP32 / job.shards),
         "optimizer": (moments + FP32 * trained) / job.shards,
     }
+
+
+def _as_if_on_all_replicas(job: Job, share: Share) -> Weights:
+    """Weights that, divided by `job.replicas`, give a rank's part. An expert has another number of replicas."""
+    return share.held + share.experts * (job.replicas / job.expert_replicas - 1)
 
 
 def _on_host(job: Job, part: str) -> bool:

@@ -1,5 +1,7 @@
 """What a rank sends in one optimizer step, and how long the step takes. Collectives are counted as rings."""
 
+from dataclasses import replace
+
 from libs.kernels import training_flops
 from libs.training.planning.job import Job, Share
 from libs.training.planning.shapes import FP32, Weights
@@ -66,8 +68,9 @@ def _bytes_sent(job: Job, share: Share, passes: int) -> dict[str, float]:
     item, again, layers = job.item, job.settings.activation_checkpointing, len(share.blocks)
 
     # Two all-gathers and two reduce-scatters in each pass over a block. Recomputing stops before the last.
-    collectives = layers * (8 + 3 * again) + 2 * share.last + 2 * share.first * FP32 / item
-    replicated = sum(map(job.unsplit, share.blocks)) * FP32 / job.shards
+    mixtures = sum(bool(block.top_k) for block in share.blocks)  # There, only attention is split.
+    collectives = layers * (8 + 3 * again) - mixtures * (4 + again) + 2 * share.last + 2 * share.first * FP32 / item
+    replicated = (sum(map(job.unsplit, share.blocks)) + share.experts.trained * (job.ep == 1)) * FP32 / job.shards
     tp = (passes * collectives * job.hidden_bytes + 2 * replicated) * (1 - 1 / job.tp)
 
     # Keys and values travel round the ring in each pass. In backward their gradients do too, in fp32.
@@ -105,8 +108,12 @@ def _gathered(job: Job, share: Share, passes: int) -> float:
 def _data_parallel_bytes(job: Job, share: Share, passes: int) -> float:
     gradients = FP32 * share.held.trained
     if job.sharding == "replicate":  # One all-reduce. An expert's gradient goes only to the ranks with that expert.
-        experts = FP32 * sum(block.routed.trained for block in share.blocks) / job.ep / job.tp
-        return 2 * (gradients - experts) * (1 - 1 / job.replicas) + 2 * experts * (1 - job.ep / job.replicas)
+        experts = FP32 * share.experts.trained
+        return 2 * (gradients - experts) * (1 - 1 / job.replicas) + 2 * experts * (1 - 1 / job.expert_replicas)
+    if job.ep > 1:  # The experts go round a ring of another size.
+        ratio = (1 - 1 / job.expert_replicas) / (1 - 1 / job.shards)
+        share = replace(share, held=share.held + share.experts * (ratio - 1))
+        gradients = FP32 * share.held.trained
     scatters = 1 if job.pp > 1 or job.sharding == "zero1" else passes
     if job.sharding in ("zero1", "zero2"):
         scatters *= 2  # DeepSpeed all-reduces each bucket.

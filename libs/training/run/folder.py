@@ -211,6 +211,7 @@ def stored_form(settings: TrainSettings) -> dict[str, Any]:
 
 def refuse_changed_maths(settings: TrainSettings, stored: dict[str, Any], run_dir: Path) -> None:
     defaults = type(settings).model_construct().model_dump(mode="json")  # For flags added since the run began.
+    defaults |= settings.former_defaults
     changes = [
         f"--{name} was {was} and is now {now}"
         for name, now in stored_form(settings).items()

@@ -46,6 +46,8 @@ def resolve_settings(settings: TrainSettings, folder: RunFolder, mesh: Mesh) -> 
     }
     resolved |= {name: stored.get(name) for name in settings.resolved_later if getattr(settings, name) is None}
     if stored:
+        newer = settings.former_defaults.keys() - settings.model_fields_set
+        resolved |= {name: stored.get(name, settings.former_defaults[name]) for name in newer}
         refuse_changed_maths(settings.model_copy(update=resolved), stored, folder.path)
     new_stamp = {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": mesh.dp.size}
     return resolved, stamp or new_stamp
@@ -63,6 +65,8 @@ class Origin:
         """The checksum of each of the recipe's Python files. Checkpoints store these."""
         self.resumed = self._own_checkpoint(Path(str(settings.output_dir)))
         """The run's own checkpoint to continue from, if it has one."""
+        self.init_step: int | None = None
+        """The step of the --init_from checkpoint, once `load` has read it."""
         self._source: Checkpoint | None = None
         if self.resumed:
             self._warn_of_changed_code(self.resumed)
@@ -101,6 +105,7 @@ class Origin:
                     "read. Use that engine, or start a new run with --init_from and --init_mode weights."
                 )
             engine.load(source, weights_only)
+            self.init_step = None if self.resumed else step
         if weights_only:
             logger.info("Starting from the weights of %s", path)
             return 0

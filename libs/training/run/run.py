@@ -21,6 +21,7 @@ from libs.training.checkpoints.saver import Saver
 from libs.training.engine import Engine, NotFiniteError
 from libs.training.flags.script import claim_first_error, is_out_of_memory
 from libs.training.flags.settings import TrainSettings
+from libs.training.fp8 import require_fp8
 from libs.training.loss import model_loss
 from libs.training.planning.job import Planner, Stages
 from libs.training.run.file import RUNNING, write_run_file
@@ -79,6 +80,8 @@ class Run(Generic[S]):
         require_trackers(self.settings)
         if self.settings.optimizer == "adamw_8bit":
             require_torchao()
+        if getattr(self.settings, "fp8", False):
+            require_fp8(self.mesh.device)
         with ExitStack() as cleanup:
             resolved, self._stamp, finished = self.mesh.broadcast(self._claim_folder(cleanup))
             self.settings, self.folder = self.settings.model_copy(update=resolved), Path(resolved["output_dir"])
@@ -182,6 +185,8 @@ class Run(Generic[S]):
             raise SystemExit(0)
 
         self._step = self._restored_step = self._origin.load(engine, schedule.total_steps, import_checkpoint)
+        if self._origin.init_step is not None:
+            self._stamp["init_step"] = self._origin.init_step
         if resumed:
             self._validation.resume(resumed, settings, mesh)
         # The device is not among the settings, where "auto" lets run.yaml serve as --config on another machine.

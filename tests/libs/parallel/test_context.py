@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from libs.kernels import DocumentMask
 from libs.parallel import Axis, Mesh, RingAttention
 from libs.parallel.context import (
+    _blocks,
     _visible,
     attend_block,
     attend_block_backward,
@@ -70,6 +72,20 @@ def test_each_visit_is_the_causal_mask_and_costs_every_rank_the_same(size):
             assert torch.equal(mask.tril() if causal else mask, expected)
             costs.add((source == rank, int(expected.sum())))
     assert costs == {(True, 21), (False, 18)}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_blocks_of_documents_cover_each_visible_pair_once(size):
+    seq_len = 8 * size
+    starts = DocumentMask(torch.rand(5, seq_len, generator=torch.Generator().manual_seed(0)) < 0.2).starts
+    ids, seen = starts.cumsum(1), torch.zeros(5, 1, seq_len, seq_len)
+    for rank in range(size):
+        for source in range(size):
+            ours, theirs = (positions_of(each, size, seq_len) for each in (rank, source))
+            for (rows, _, queries), (_, _, keys), causal in _blocks(rank, source, size, 8, starts):
+                block = torch.ones(len(ours[queries]), len(theirs[keys]))
+                seen[rows, 0, ours[queries, None], theirs[keys]] += block.tril() if causal else block
+    assert torch.equal(seen[:, 0], (ids[:, :, None] == ids[:, None]).float().tril())
 
 
 def on_cuda(dtype, tolerance):

@@ -30,6 +30,31 @@ def test_one_process_plans_512_gpus_and_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_moe_preset_has_the_published_size_and_each_expert_is_sharded_over_its_own_replicas():
+    def planned(flags):
+        return run_script(SCRIPT, *f"--config qwen3_30b_a3b --dry_run --plan_gpu H100 {flags}".split()).json()
+
+    eight, one = planned("--plan_ranks 32"), planned("--plan_ranks 32 --ep_size 1")
+    assert eight["parameters"] == 30_532_122_624 and eight["fits"]
+    assert eight["memory_bytes"][0] > 16 * eight["parameters"] / 32
+    assert eight["host_memory_bytes"] == pytest.approx(one["host_memory_bytes"])
+    assert eight["bytes_sent"]["ep"] > 0 and eight["bytes_sent"]["dp"] < one["bytes_sent"]["dp"] / 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--ep_size 2", "this model has none"),
+        ("--balance_bias_rate 0.1", "--balance_bias_rate would have no effect"),
+        ("--config moe --ep_size 5", "must divide both the 12 experts"),
+        ("--config moe --num_experts_per_tok 13", "cannot visit 13 of 12"),
+        ("--config moe --intermediate_size 64", "Use --moe_intermediate_size"),
+    ],
+)
+def test_a_flag_for_experts_that_cannot_apply_is_refused(flags, message):
+    assert message in run_script(SCRIPT, *flags.split(), "--dry_run").refusal()
+
+
 def test_a_dry_run_refuses_what_the_job_would():
     assert "1, 2, 4, 8, 16, 32" in run_script(SCRIPT, "--config", "llama3_8b", "--tp_size", 6, "--dry_run").refusal()
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from libs.errors import UserError
-from libs.kernels import Kernels
+from libs.kernels import DocumentMask, Kernels
 from libs.parallel import allocate, initialize
 from libs.training import parse_flags
 from tests.launch import load_recipe, read_metrics, run_script
+from tests.tiny_models import assert_near
 
 gpt, sample, config, storage = (load_recipe("pretrain_gpt", name) for name in ("model", "sample", "config", "storage"))
 
@@ -51,6 +52,36 @@ def test_the_cache_gives_the_tokens_of_a_full_pass_also_past_the_context(archite
     for _ in range(12):
         ids.append(model(torch.tensor([ids[-8:]]))[0, -1].argmax().item())
     assert list(sample.generate(model, ids[:3], max_new_tokens=12, temperature=0)) == ids[3:]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("architecture", gpt.VARIANTS)
+def test_masked_documents_give_each_documents_log_probabilities_and_gradient_alone(architecture, device):
+    model = build(architecture).to(device)
+    ids = torch.randint(30, (2, 9), generator=torch.Generator().manual_seed(0)).to(device)
+    lengths = [[3, 1, 4], [8]]
+    documents = DocumentMask(torch.tensor([[0, 0, 0, 1, 1, 0, 0, 0], [0] * 8]).bool())
+    together = model(ids[:, :-1], ids[:, 1:], True, documents.position_ids().to(device), documents).flatten()
+    alone = [
+        model(inputs[None], targets[None], log_probs=True)[0]
+        for row, sizes in zip(ids, lengths, strict=True)
+        for inputs, targets in zip(row[:-1].split(sizes), row[1:].split(sizes), strict=True)
+    ]
+    assert_near(together, torch.cat(alone))
+    gradients = [torch.autograd.grad(each.sum(), model.parameters()) for each in (together, torch.cat(alone))]
+    assert_near(*(torch.cat([gradient.flatten() for gradient in each]) for each in gradients))
+
+
+def test_a_run_with_masked_documents_is_evaluated_with_the_mask(train, tmp_path):
+    records = tmp_path / "short.jsonl"
+    records.write_text("".join(f'{{"text": "line {index}"}}\n' for index in range(60)))
+    flags = ["--train_path", records, "--dev_path", records]
+    train(tmp_path / "masked", *flags, "--mask_documents").ok()
+    train(tmp_path / "plain", *flags).ok()
+    masked, plain = (read_metrics(tmp_path / run, "eval_loss")[-1] for run in ("masked", "plain"))
+    assert masked != pytest.approx(plain, rel=1e-4)
+    result = run_script("recipes/pretrain_gpt/evaluate.py", "--checkpoint", tmp_path / "masked").json()
+    assert result["loss"] == pytest.approx(masked, rel=1e-5)
 
 
 def test_lightgpt_drops_whole_tokens_after_the_feed_forward():

@@ -20,7 +20,8 @@ def assert_has(settings, **expected):
 
 @pytest.mark.parametrize("preset", Settings.presets())
 def test_every_preset_parses_and_gives_way_to_deepspeed(preset):
-    settings = parse_flags(Settings, ["--config", preset, "--data_path", "x", "--deepspeed_config", "zero3"])
+    flags = ["--config", preset, "--data_path", "x", "--deepspeed_config", "zero3", "--quantize", "none"]
+    settings = parse_flags(Settings, flags)
     assert settings.fsdp is None and settings.deepspeed_file == str(ROOT / "recipes" / RECIPE / "configs/zero3.json")
 
 

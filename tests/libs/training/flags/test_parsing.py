@@ -173,4 +173,4 @@ def test_help_explains_every_flag():
     text = " ".join(help_text(Settings, ["--help"], "train.py", "About.").split())
     for name, field in Settings.model_fields.items():
         assert f"--{name} " in text and field.description.split()[0] in text
-    assert "--optimizer adamw|adafactor|muon (default: adamw)" in text
+    assert "--optimizer adamw|adamw_8bit|adafactor|muon (default: adamw)" in text

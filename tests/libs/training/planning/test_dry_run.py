@@ -74,11 +74,12 @@ def test_an_8b_model_is_planned_from_its_config_alone(plan, tmp_path):
 
 
 @pytest.mark.parametrize("card", ["12gb", "24gb", "80gb"])
-def test_a_preset_fits_its_card_only_by_offloading_activations(plan, card, tmp_path):
+def test_a_preset_fits_its_card_and_a_smaller_one_needs_its_offloading(plan, card, tmp_path):
     AutoConfig.for_model("llama", **_8B).save_pretrained(tmp_path)
     flags = f"--config llama3_8b_{card} --base_model {tmp_path} --plan_gpu {card}"
     assert plan(SFT, flags)["fits"]
-    assert "--activation_offload" in plan(SFT, f"{flags} --activation_offload False")["suggestions"]
+    if card != "80gb":
+        assert "--activation_offload" in plan(SFT, f"{flags} --activation_offload False")["suggestions"]
 
 
 @pytest.mark.parametrize(
