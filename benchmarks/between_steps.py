@@ -2,19 +2,16 @@
 
 import contextlib
 import multiprocessing
-import runpy
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Bench
+from benchmarks.recipes import run_recipe
 from libs.training import TorchEngine, TrainSettings
 
-_RECIPES = Path(__file__).resolve().parent.parent / "recipes"
 _STEPS = {"pretrain_gpt": 40, "sft_llama_fsdp": 6, "esft_deepseek_moe": 12, "picotron_tp": 12}
 
 
@@ -42,10 +39,8 @@ def _measure(recipe: str, steps: int) -> dict[str, float]:
     TorchEngine.accumulate, TorchEngine.update = timed_accumulate, timed_update  # type: ignore[assignment, method-assign]
     saved_step = steps // 2 + 1
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(SystemExit):
-        sys.path.insert(0, str(_RECIPES / recipe))
-        sys.argv = ["train.py", "--device=cpu", f"--output_dir={folder}", "--eval_interval=0"]
-        sys.argv += [f"--stop_after_steps={steps}", f"--save_interval={saved_step}"]
-        runpy.run_path(str(_RECIPES / recipe / "train.py"), run_name="__main__")
+        flags = {"device": "cpu", "output_dir": folder, "eval_interval": 0}
+        run_recipe(recipe, flags | {"stop_after_steps": steps, "save_interval": saved_step})
 
     step = statistics.median(end - start for start, end in zip(starts, ends, strict=True))
     gaps = [start - end for end, start in zip(ends, starts[1:], strict=False)]

@@ -18,8 +18,8 @@ _FIRST = (
     *("sft", "sft_shared_prefix"),
     *("esft", "expert_mlp", "expert_training", "esft_whole"),
     *("gpt2_profile", "gpt2"),
-    "generate",
-    "qlora_8b",
+    *("generate", "dpo", "grpo"),
+    *("qlora_8b", "fp8"),
 )
 _LIMIT_S = 470
 _KERNEL_TESTS = "tests/libs/kernels"

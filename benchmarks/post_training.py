@@ -9,12 +9,10 @@ The CPU parts read preference/dpo_en_demo.json and gsm8k/train.jsonl from the fo
 
 import json
 import math
-import runpy
 import string
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -25,14 +23,14 @@ import torch
 
 from benchmarks.harness import Bench, Report
 from benchmarks.inputs import data_file
-from benchmarks.runner import ROOT
+from benchmarks.recipes import run_recipe
 from benchmarks.sft import _LLAMA_3_2_1B, _SMOLLM2, _TOY_SIZES, gsm8k_file
 from libs.data import ChatData, ChatOptions, load_tokenizer, read_template
 from libs.data.builtin import builtin_prompts
 from libs.generation.rewards.builtin import exact
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import Pretrained
-from libs.training import Run
+from libs.training import Run, choose_dtype
 from libs.training.run.metrics import read_metrics
 
 _LEARNING_RATE = 1e-6
@@ -54,6 +52,11 @@ class Work:
     peer_batch: int
     """The pairs or samples that TRL puts in a pass."""
     new_tokens: int = _NEW_TOKENS
+    cpu_type: torch.dtype = torch.float32
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.device.type == "cuda" else self.cpu_type
 
     @property
     def data(self) -> Path:
@@ -111,6 +114,7 @@ def grpo_learning(bench: Bench) -> None:
     for seed in range(3):
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
             work = Work(_SMOLLM2, _write(folder, builtin_prompts()), bench.device, _LEARNING_STEPS, 1024, 1, 8, 4)
+            work = replace(work, cpu_type=choose_dtype("auto", bench.device))
             runs = [pool.submit(side, work, seed) for side in (_ladle_rewards, _trl_rewards)]
             for of_side, run in zip(curves.values(), runs, strict=True):
                 of_side.append(run.result())
@@ -262,14 +266,11 @@ def _run_recipe(name: str, work: Work, **own_flags: Any) -> None:
         "output_dir": work.folder / "run",
         "val_set_size": 0,
     }
-    flags |= {"device": work.device.type, "dtype": "bfloat16" if work.device.type == "cuda" else "float32"}
+    flags |= {"device": work.device.type, "dtype": str(work.dtype).removeprefix("torch.")}
     flags |= {"seq_len": work.seq_len, "micro_batch_size": work.rows, "shuffle": False, "warmup_ratio": 0}
     flags |= {"learning_rate": _LEARNING_RATE, "lr_scheduler": "constant", "eval_interval": 0}
     flags |= {"train_steps": work.steps + (name == "grpo")}  # A last step would also save, which TRL does not.
-    script = ROOT / "recipes" / name / "train.py"
-    sys.path.insert(0, str(script.parent))
-    sys.argv = [str(script), *(f"--{flag}={value}" for flag, value in (flags | own_flags).items())]
-    runpy.run_path(str(script), run_name="__main__")
+    run_recipe(name, flags | own_flags)
 
 
 def _peer_model(work: Work) -> tuple[Any, Any]:
@@ -285,7 +286,7 @@ def _peer_arguments(work: Work, batch: int) -> dict[str, Any]:
         **{"per_device_train_batch_size": work.peer_batch, "gradient_accumulation_steps": batch // work.peer_batch},
         **{"learning_rate": _LEARNING_RATE, "lr_scheduler_type": "constant", "adam_beta2": 0.95},
         **{"optim": "adamw_torch_fused", "gradient_checkpointing": False, "logging_nan_inf_filter": False},
-        **{"bf16": work.device.type == "cuda", "use_cpu": work.device.type == "cpu"},
+        **{"bf16": work.dtype == torch.bfloat16, "use_cpu": work.device.type == "cpu"},
         **{"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True},
     }
 

@@ -24,11 +24,11 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Bench, Report
 from benchmarks.inputs import data_file
+from benchmarks.recipes import report_each_loss, run_recipe
 from libs.data import builtin_text
 from libs.kernels import training_flops
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import choose_device, initialize
-from libs.training import Run
 
 _ROOT = Path(__file__).resolve().parent.parent
 _RECIPE = _ROOT / "recipes" / "pretrain_gpt"
@@ -112,13 +112,7 @@ def _compare(
 
 
 def ladle(work: Work, report: Report) -> None:
-    log = Run.log
-
-    def log_and_report(run: Run[Any], step: int, **metrics: float) -> None:
-        log(run, step, **metrics)
-        report(metrics["loss"])
-
-    Run.log = log_and_report  # type: ignore[assignment]
+    report_each_loss(report)
     flags = {
         name: getattr(work, name) for name in ("device", "vocab_size", "seq_len", "d_model", "num_layers", "num_heads")
     }
@@ -126,9 +120,7 @@ def ladle(work: Work, report: Report) -> None:
     flags |= {"global_batch_size": work.rows, "micro_batch_size": work.micro_rows, "val_fraction": 0}
     flags |= {"learning_rate": _LEARNING_RATE, "lr_scheduler": "constant", "warmup_steps": 0, "weight_decay": 0}
     flags |= {"dtype": str(work.dtype).removeprefix("torch."), "compile": work.device == "cuda"}
-    sys.path.insert(0, str(_RECIPE))
-    sys.argv = ["train.py", *(f"--{name}={value}" for name, value in flags.items())]
-    runpy.run_path(str(_RECIPE / "train.py"), run_name="__main__")
+    run_recipe("pretrain_gpt", flags)
 
 
 class PlainGPT2(nn.Module):
