@@ -171,7 +171,9 @@ class CausalLM(nn.Module):
 
     def _is_sharded(self) -> bool:
         """Whether FSDP2 or ZeRO-3 makes the ranks communicate in every pass through the model."""
-        return hasattr(self, "reshard") or hasattr(next(self.parameters()), "ds_id")
+        # An export's check runs the model on one rank, with plain tensors in place of the parameters.
+        first = next(self.parameters())
+        return isinstance(first, nn.Parameter) and (hasattr(self, "reshard") or hasattr(first, "ds_id"))
 
     def cast_frozen(self) -> None:
         """Put the weights that do not train in the compute type. Call it before sharding."""
