@@ -1,6 +1,6 @@
 """pretrain_gpt's speedrun preset against its modern preset, at a size that a CPU trains in under a minute.
 
-Both models have two layers of width 128 on bytes, and equally many parameters. Each preset's learning rate is tuned on
+Both models have two layers of width 128 on bytes, and speedrun has 4% fewer parameters. Each learning rate is tuned on
 the built-in text. They are then compared on c4/c4_demo.jsonl, from the folder that LADLE_BENCH_DATA names, where
 speedrun gets 1.3 times fewer tokens. Two runs go on at a time, on one thread each.
 """
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable
+from functools import partialmethod
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -26,18 +27,18 @@ from libs.training.run.metrics import read_metrics
 Flags = dict[str, Any]
 
 _STEPS, _FEWER, _SEEDS = 325, 1.3, 3
-_RATES = (4e-3, 8e-3, 1.6e-2, 3.2e-2)
+_RATES = (5e-3, 1e-2, 2e-2)
 _COMMON = {"depth": 2, "seq_len": 128, "global_batch_size": 16, "device": "cpu", "dtype": "float32"}
 _COMMON |= {"val_fraction": 0.08, "eval_interval": 0, "eval_iters": 24, "sample_tokens": 0, "save_interval": 0}
-# Each takes one of speedrun's changes away. `variant` and `std` change model.py, and the rest are flags.
+# The first few take a change away. The rest add one of modded-nanogpt's, which `_change_model` makes.
 _ABLATIONS: dict[str, Flags] = {
-    "nothing": {},
-    "SwiGLU instead of squared ReLU": {"variant": {"activation": "swiglu"}, "d_ff": 341},
-    "norms with weights, and none after the embedding": {"variant": {"bare_norms": False}},
-    "no logit cap": {"variant": {"logit_cap": None}},
-    "no zero initialisation": {"std": 0.02},
-    "one learning rate": {"embedding_lr_ratio": 1, "head_lr_ratio": 1},
-    "modern's schedule and betas": {"decay_ratio": 0.2, "adam_beta1": 0.9, "muon_momentum": 0.95},
+    "speedrun": {},
+    "a tied head and one learning rate": {"tie_embeddings": True, "embedding_lr_ratio": 1, "d_ff_ratio": 3},
+    "modern's decay of the learning rate": {"decay_ratio": 0.2},
+    "modern's momentum and weight decay": {"adam_beta1": 0.9, "muon_momentum": 0.95, "weight_decay": 0.1},
+    "squared ReLU": {"change": "relu", "d_ff_ratio": 3.75},
+    "zero initialisation": {"change": "zero"},
+    "a logit cap": {"change": "cap"},
 }
 
 
@@ -69,7 +70,7 @@ def ablation(bench: Bench) -> None:
     flags: Flags = {
         "config": "speedrun",
         "train_steps": 2 if bench.toy else round(_STEPS / _FEWER),
-        "learning_rate": 1.6e-2,
+        "learning_rate": 1e-2,
     }
     seeds = range(1 if bench.toy else 2)
     losses = {
@@ -77,7 +78,7 @@ def ablation(bench: Bench) -> None:
         for name, changes in _ABLATIONS.items()
     }
     means = {name: round(statistics.mean(values), 4) for name, values in losses.items()}
-    bench.save({"name": "speedrun's held-out loss with one change taken away", **means, "details": losses})
+    bench.save({"name": "speedrun's held-out loss with one thing changed", **means, "details": losses})
 
 
 def train_each(runs: Iterable[Flags]) -> list[tuple[float, float]]:
@@ -90,17 +91,25 @@ def train_each(runs: Iterable[Flags]) -> list[tuple[float, float]]:
 
 def _train(flags: Flags) -> tuple[float, float]:
     torch.set_num_threads(1)
-    sys.path.insert(0, str(ROOT / "recipes" / "pretrain_gpt"))
-    model = importlib.import_module("model")
-    model.VARIANTS["nanochat"] = model.VARIANTS["nanochat"]._replace(**flags.pop("variant", {}))
-    if std := flags.pop("std", None):
-        init_std = model.GPT.init_std
-        model.GPT.init_std = lambda self, name: init_std(self, name) or std
+    _change_model(flags.pop("change", None))
     ends: list[float] = []
     report_each_loss(lambda _: ends.append(time.perf_counter()))
     with tempfile.TemporaryDirectory() as folder:
         run_recipe("pretrain_gpt", _COMMON | flags | {"output_dir": folder})
         return read_metrics(Path(folder, "metrics.jsonl"))[-1]["eval_loss"], ends[-1] - ends[0]
+
+
+def _change_model(change: str | None) -> None:
+    sys.path.insert(0, str(ROOT / "recipes" / "pretrain_gpt"))
+    model = importlib.import_module("model")
+    if change == "relu":
+        model.VARIANTS["modern"] = model.VARIANTS["modern"]._replace(activation="relu")
+        model.FeedForward.forward = lambda self, x: self.out(self.up(x).relu().square())
+    elif change == "zero":
+        usual, zeroed = model.GPT.init_std, ("out.weight", "lm_head.weight")
+        model.GPT.init_std = lambda self, name: 0.0 if name.endswith(zeroed) else usual(self, name)
+    elif change == "cap":
+        model.Kernels.linear_cross_entropy = partialmethod(model.Kernels.linear_cross_entropy, logit_cap=15.0)
 
 
 CPU_PARTS = {"speedrun": speedrun, "speedrun_ablation": ablation}

@@ -48,7 +48,7 @@ def test_raw_text_becomes_a_model_that_chats_in_ladle_and_in_plain_transformers(
     ids = tokenizer(SENTENCE, return_tensors="pt").input_ids
     with torch.no_grad():
         assert model(ids, labels=ids).loss < read_metrics("runs/pretrained")[0] / 3
-    assert type(model).__name__ == "NanoChatForCausalLM" and tokenizer.chat_template is None
+    assert type(model).__name__ == "Qwen3ForCausalLM" and tokenizer.chat_template is None
     first, *_, last = read_metrics("runs/dpo")
     assert first == pytest.approx(math.log(2)) and last < first
 

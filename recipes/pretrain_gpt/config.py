@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from libs.parallel import Sharding
 from libs.training import TrainSettings
-from model import VARIANTS, GPTConfig
+from model import GPTConfig
 from original_flags import CS336Flags, LightGPTFlags
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
@@ -52,9 +52,9 @@ class Settings(TrainSettings):
     fineweb_workers: PositiveInt = 8
     """The number of workers that tokenize FineWeb."""
 
-    architecture: Literal["modern", "nanochat", "gpt2", "cs336", "lightgpt"] = "modern"
+    architecture: Literal["modern", "gpt2", "cs336", "lightgpt"] = "modern"
     """The kind of transformer. modern is Qwen3's architecture: RoPE, RMSNorm, QK-norm and SwiGLU. The recipe's README
-    compares all five."""
+    compares all four."""
     depth: PositiveInt | None = None
     """Size the model with one number: --depth N gives N layers and a --d_model of 64 × N."""
     num_layers: PositiveInt | None = None
@@ -123,8 +123,7 @@ class Settings(TrainSettings):
         if self.tokenizer is None and self.vocab_size is None and (self.architecture == "gpt2" or self.fineweb_subset):
             self.tokenizer = "r50k_base"
 
-        has_rope = VARIANTS[self.architecture].positions == "rope"
-        unit = 2 if has_rope else 1  # RoPE rotates pairs, so a head's size must be even.
+        unit = 2 if self.architecture == "modern" else 1  # RoPE rotates pairs, so a head's size must be even.
         if width % (heads * unit):
             fitting = [count for count in range(1, width + 1) if width % (count * unit) == 0]
             nearest = f"; {min(fitting, key=lambda count: abs(count - heads))} would" if fitting else ""
@@ -135,17 +134,13 @@ class Settings(TrainSettings):
             raise ValueError(
                 f"--num_kv_heads {self.num_kv_heads} does not divide --num_heads {heads}; use one of {fitting}"
             )
-        if not has_rope and (self.num_kv_heads != heads or not self.tie_embeddings):
-            raise ValueError(
-                "fewer --num_kv_heads and --tie_embeddings false are for --architecture modern or nanochat"
-            )
-        if self.architecture == "nanochat" and self.tie_embeddings:
-            raise ValueError("--architecture nanochat starts its head at zero, so it needs --tie_embeddings false")
+        if self.architecture != "modern" and (self.num_kv_heads != heads or not self.tie_embeddings):
+            raise ValueError("fewer --num_kv_heads and --tie_embeddings false are for --architecture modern")
         return self
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
-        if VARIANTS[self.architecture].positions != "rope":
+        if self.architecture != "modern":
             unused["rope_theta"] = f"--architecture {self.architecture} has no RoPE"
         if self.architecture != "lightgpt":
             unused["lightgpt_epoch_steps"] = "it is for --architecture lightgpt"

@@ -1,4 +1,4 @@
-"""Write a gpt2, modern or nanochat model as a folder for one of transformers' own classes, with no custom code.
+"""Write a gpt2 or modern model as a transformers folder: GPT2LMHeadModel or Qwen3ForCausalLM, with no custom code.
 
 The export is run beside model.py's model, and is refused if their logits differ, as they may once you change model.py.
 """
@@ -45,10 +45,6 @@ _QWEN3_NAMES = {
     "blocks.N.ffn.out": "model.layers.N.mlp.down_proj",
     "norm": "model.norm",
 }
-_NANOCHAT_NAMES = _QWEN3_NAMES | {
-    "blocks.N.ffn.up": "model.layers.N.mlp.fc1",
-    "blocks.N.ffn.out": "model.layers.N.mlp.fc2",
-}
 
 
 class ExportFlags(Flags):
@@ -73,10 +69,9 @@ def export(flags: ExportFlags) -> None:
 def write(flags: ExportFlags, folder: Path) -> None:
     stored = open_model(flags.checkpoint)
     config = stored.config
-    converters = {"gpt2": as_gpt2, "modern": as_qwen3, "nanochat": as_nanochat}
-    if config.architecture not in converters:
+    if config.architecture not in ("gpt2", "modern"):
         raise UserError(
-            f"transformers has no class for the {config.architecture} architecture. It has for {', '.join(converters)}."
+            f"transformers has no class for the {config.architecture} architecture. Only gpt2 and modern export."
         )
     tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
 
@@ -88,7 +83,7 @@ def write(flags: ExportFlags, folder: Path) -> None:
     weights = {
         name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in stored.weights.items()
     }
-    hf_config, renamed = converters[config.architecture](config, weights, shared)
+    hf_config, renamed = (as_gpt2 if config.architecture == "gpt2" else as_qwen3)(config, weights, shared)
     # The embedding may have rows that stand for no text, and sampling must never choose one of them.
     meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, config.vocab_size)] if tokenizer else []
     export_new_model(
@@ -136,52 +131,34 @@ def as_gpt2(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any
 def as_qwen3(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     from transformers import Qwen3Config
 
-    hf_config = Qwen3Config(architectures=["Qwen3ForCausalLM"], **_sizes(config), **shared)
-    return hf_config, _renamed(config, weights, _QWEN3_NAMES)
-
-
-def as_nanochat(config: GPTConfig, weights: dict[str, Tensor], shared: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
-    from transformers import NanoChatConfig
-
-    options = _sizes(config) | shared | {"final_logit_softcapping": config.variant.logit_cap}
-    renamed = _renamed(config, weights, _NANOCHAT_NAMES)
-    # That class's RoPE turns the other way. Negating the second half of each head's queries and keys undoes that.
-    signs = torch.tensor([1, -1]).repeat_interleave(config.head_dim // 2)[:, None]
-    for name in [name for name in renamed if name.endswith(("q_proj.weight", "k_proj.weight"))]:
-        renamed[name] = (renamed[name].unflatten(0, (-1, config.head_dim)) * signs).flatten(0, 1)
-    return NanoChatConfig(architectures=["NanoChatForCausalLM"], **options), renamed
-
-
-def _sizes(config: GPTConfig) -> dict[str, Any]:
-    return {
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": config.seq_len,
-        "hidden_size": config.d_model,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_heads,
-        "num_key_value_heads": config.num_kv_heads,
-        "head_dim": config.head_dim,
-        "intermediate_size": config.d_ff,
-        "rms_norm_eps": config.variant.norm_eps,
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
-        "attention_dropout": config.attention_dropout,
-        "tie_word_embeddings": config.tie_embeddings,
-    }
-
-
-def _renamed(config: GPTConfig, weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
+    hf_config = Qwen3Config(
+        architectures=["Qwen3ForCausalLM"],
+        vocab_size=config.vocab_size,
+        max_position_embeddings=config.seq_len,
+        hidden_size=config.d_model,
+        num_hidden_layers=config.num_layers,
+        num_attention_heads=config.num_heads,
+        num_key_value_heads=config.num_kv_heads,
+        head_dim=config.head_dim,
+        intermediate_size=config.d_ff,
+        rms_norm_eps=config.variant.norm_eps,
+        rope_parameters={"rope_type": "default", "rope_theta": config.rope_theta},
+        attention_dropout=config.attention_dropout,
+        tie_word_embeddings=config.tie_embeddings,
+        **shared,
+    )
     renamed: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         module = name.removesuffix(".weight")
         # A name that the table lacks stays as it is, so that a refusal can quote it.
-        theirs = name if rename(module, names) == module else f"{rename(module, names)}.weight"
-        if "{}" in theirs:  # transformers has three matrices where this model has one.
+        theirs = name if rename(module, _QWEN3_NAMES) == module else f"{rename(module, _QWEN3_NAMES)}.weight"
+        if "{}" in theirs:  # Qwen3 has three matrices where this model has one.
             kv_rows = config.num_kv_heads * config.head_dim
             parts = tensor.tensor_split([config.d_model, config.d_model + kv_rows])
             renamed |= {theirs.format(letter): part for letter, part in zip("qkv", parts, strict=True)}
         else:
             renamed[theirs] = tensor
-    return renamed
+    return hf_config, renamed
 
 
 if __name__ == "__main__":

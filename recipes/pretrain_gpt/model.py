@@ -1,11 +1,10 @@
-"""A decoder-only transformer in five variants: GPT-2, Qwen3 ("modern"), nanochat's, CS336's and LightGPT's.
+"""A decoder-only transformer in four variants: GPT-2, Qwen3 ("modern"), CS336's and LightGPT's.
 
 Two things differ from nanoGPT. A block returns its output and the residual stream separately, so that the next norm
 can add them and normalise the sum in one pass over memory. And when the model is given targets it returns the loss,
 computed by a fused kernel, so that the logits (the largest tensor in training) never exist all at once.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -19,27 +18,18 @@ from libs.parallel import meta_parameters
 
 class Variant(NamedTuple):
     positions: str  # "learned", "rope" or "none"
-    activation: str  # "gelu", "gelu_tanh", "silu", "relu2" or "swiglu"
+    activation: str  # "gelu", "gelu_tanh", "silu" or "swiglu"
     norm_eps: float
     biases: bool = False  # A model with biases uses LayerNorm. One without uses RMSNorm.
     qk_norm: bool = False
-    bare_norms: bool = False  # The norms have no weights, and one more follows the embedding.
-    logit_cap: float | None = None  # Each logit x becomes cap * tanh(x / cap).
     drops_tokens: bool = False  # LightGPT's dropout: it zeroes whole tokens, and only after the feed-forward.
 
 
 VARIANTS = {
     "modern": Variant("rope", "swiglu", 1e-6, qk_norm=True),
-    "nanochat": Variant("rope", "relu2", 1e-6, qk_norm=True, bare_norms=True, logit_cap=15.0),
     "gpt2": Variant("learned", "gelu_tanh", 1e-5, biases=True),
     "cs336": Variant("learned", "gelu", 1e-5),
     "lightgpt": Variant("none", "silu", torch.finfo(torch.float32).eps, drops_tokens=True),
-}
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "silu": F.silu,
-    "relu2": lambda x: (positive := F.relu(x)) * positive,  # A GPU's autocast would compute square() in fp32.
 }
 
 
@@ -76,12 +66,10 @@ class GPTConfig:
 
 
 class Norm(nn.Module):
-    weight: Tensor
-
     def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
         super().__init__()
         self.kernels, self.eps = kernels, config.variant.norm_eps
-        _add_gain(self, "weight", config.d_model, config)
+        self.weight = nn.Parameter(torch.ones(config.d_model))
         self.bias = nn.Parameter(torch.zeros(config.d_model)) if config.variant.biases else None
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -95,9 +83,6 @@ class Norm(nn.Module):
 
 
 class Attention(nn.Module):
-    q_norm: Tensor
-    k_norm: Tensor
-
     def __init__(self, config: GPTConfig, kernels: Kernels) -> None:
         super().__init__()
         self.config, self.kernels = config, kernels
@@ -105,8 +90,8 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.d_model, sum(self.heads) * config.head_dim, config.variant.biases)
         self.out = nn.Linear(config.d_model, config.d_model, config.variant.biases)
         if config.variant.qk_norm:
-            _add_gain(self, "q_norm", config.head_dim, config)
-            _add_gain(self, "k_norm", config.head_dim, config)
+            self.q_norm = nn.Parameter(torch.ones(config.head_dim))
+            self.k_norm = nn.Parameter(torch.ones(config.head_dim))
 
     def forward(self, x: Tensor, position_ids: Tensor, inv_freq: Tensor, row: Any) -> Tensor:
         """x: [batch, tokens, d_model]. `row` is None, a `DocumentMask`, or when sampling what `next_logits` gets."""
@@ -139,9 +124,11 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.activation == "swiglu":
             return self.out(self.kernels.swiglu(self.gate(x), self.up(x)))
-        if self.activation == "gelu_tanh" and "forward" not in vars(self.out):  # --fp8 replaces that layer's forward.
+        if self.activation == "gelu_tanh" and "forward" in vars(self.out):  # --fp8 has replaced that layer's matmul.
+            return self.out(F.gelu(self.up(x), approximate="tanh"))
+        if self.activation == "gelu_tanh":
             return self.kernels.gelu_linear(self.up(x), self.out.weight, self.out.bias)
-        return self.out(ACTIVATIONS[self.activation](self.up(x)))
+        return self.out((F.silu if self.activation == "silu" else F.gelu)(self.up(x)))
 
 
 class Block(nn.Module):
@@ -200,26 +187,22 @@ class GPT(nn.Module):
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         hidden = self._hidden(input_ids, position_ids, documents)
         head = self.embedding.weight if self.lm_head is None else self.lm_head.weight
-        if targets is None:
-            return self._capped(F.linear(hidden, head))
-        fused: Any = self.kernels.linear_log_probs if log_probs else self.kernels.linear_cross_entropy
-        return fused(hidden, head, targets, logit_cap=self.config.variant.logit_cap)
+        if targets is not None and log_probs:
+            return self.kernels.linear_log_probs(hidden, head, targets)
+        if targets is not None:
+            return self.kernels.linear_cross_entropy(hidden, head, targets)
+        return F.linear(hidden, head)
 
     def next_logits(self, row: Any) -> Tensor:
         """What `libs.generation` calls. `row` has the new tokens of all its sequences, and their attention's cache."""
         hidden = self._hidden(row.input_ids[None], row.position_ids, row)[0, row.target_positions]
-        return self._capped(F.linear(hidden, self.embedding.weight) if self.lm_head is None else self.lm_head(hidden))
-
-    def _capped(self, logits: Tensor) -> Tensor:
-        return cap * torch.tanh(logits / cap) if (cap := self.config.variant.logit_cap) else logits
+        return F.linear(hidden, self.embedding.weight) if self.lm_head is None else self.lm_head(hidden)
 
     def _hidden(self, input_ids: Tensor, position_ids: Tensor, row: Any = None) -> Tensor:
         x = self.embedding(input_ids)
         if self.positions is not None:
             x = x + self.positions(position_ids)
         x, residual = x.to(self.dtype), None
-        if self.config.variant.bare_norms:
-            x, _ = self.norm(x, None)
         if self.config.dropout and not self.config.variant.drops_tokens:
             x = F.dropout(x, self.config.dropout, self.training)
         for block in self.blocks:
@@ -228,9 +211,6 @@ class GPT(nn.Module):
 
     def init_std(self, name: str) -> float:
         """The standard deviation of the initial weights of the matrix called `name`."""
-        if self.config.architecture == "nanochat":  # Each block starts by adding nothing, and every logit starts at 0.
-            stds = {"embedding": 1.0, "out": 0.0, "lm_head": 0.0}
-            return stds.get(name.split(".")[-2], self.config.d_model**-0.5)
         std = 0.02 if self.config.architecture != "modern" else 0.5 * self.config.d_model**-0.5
         # Each block adds to the residual stream twice. This keeps its variance from growing with depth.
         return std * (2 * self.config.num_layers) ** -0.5 if name.endswith("out.weight") else std
@@ -240,14 +220,6 @@ class GPT(nn.Module):
         config = self.config
         matrices = sum(p.numel() for p in self.blocks.parameters() if p.ndim == 2) + config.vocab_size * config.d_model
         return training_flops(matrices, attention_width=config.num_layers * config.d_model, seq_len=config.seq_len)
-
-
-def _add_gain(module: nn.Module, name: str, width: int, config: GPTConfig) -> None:
-    """A norm's weight. For a bare norm it is a constant, which is neither trained nor stored."""
-    if config.variant.bare_norms:
-        module.register_buffer(name, torch.ones(width), persistent=False)
-    else:
-        module.register_parameter(name, nn.Parameter(torch.ones(width)))
 
 
 def _table(rows: int, width: int) -> nn.Embedding:

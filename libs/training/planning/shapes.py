@@ -167,7 +167,7 @@ class _Reader:
         block.kept_in_tiles = block.kept * (module not in whole_row)  # So far, it holds only the experts' part.
         for name, child in module.named_children():
             parameters = {name: p for name, p in child.named_parameters() if id(p) not in routed}
-            if not parameters and "norm" not in name:  # A norm without a weight still keeps its input.
+            if not parameters:
                 continue
             has_experts, is_attention = len(parameters) < len(list(child.parameters())), bool(_ATTENTION.search(name))
             kept, working = self._add_sublayer(block, child, parameters, is_attention, has_experts)
@@ -213,7 +213,7 @@ class _Reader:
             block.attention_width = last_inputs or width
             block.kv_weights = sum(math.prod(s) for name, s in matrices.items() if _KEYS_AND_VALUES.search(name))
             block.kv_width = block.kv_weights // (2 * width) or block.attention_width
-            if any("norm" in name for name in (*parameters, *dict(module.named_buffers()))):
+            if any("norm" in name for name in parameters):
                 kept += block.attention_width + block.kv_width
         kept += sum(shape[0] for shape in adapters) if matrices else width  # A norm keeps its input.
         is_stock = type(module).__module__.startswith("transformers")
