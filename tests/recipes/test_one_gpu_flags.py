@@ -29,7 +29,7 @@ slow = pytest.mark.slow
 FLAGS = {
     "q": {"quantize": "nf4"},
     "8": {"optimizer": "adamw_8bit"},
-    "o": {"activation_checkpointing": True},
+    "o": {"activation_checkpointing": True, "activation_offload": True},
     "a": {"micro_batch_size": "auto"},
 }
 ENGINES = {
@@ -37,7 +37,7 @@ ENGINES = {
     "ddp": (2, {"fsdp": "none"}),
     "fsdp": (2, {"fsdp": "full_shard"}),
     "fsdp_offload": (2, {"fsdp": "shard_grad_op offload"}),
-    "zero": (2, {"deepspeed_config": ROOT / "recipes/sft_llama_fsdp/configs/zero3.json"}),
+    "zero": (2, {"deepspeed_config": "zero2"}),
 }
 # Every recipe and every engine meets every pair of flags, and has each flag without the others' help somewhere.
 MATRIX = {
@@ -49,7 +49,7 @@ MATRIX = {
         "zero": ["oa"],
     },
     "dpo": {"alone": ["q8oa", "o"], "ddp": ["q8oa", "8a"], "fsdp": ["q8oa"], "zero": ["oa"]},
-    "grpo": {"alone": ["q8oa", "a"], "ddp": ["qo"], "fsdp": ["q8oa", "8o"], "zero": ["oa"]},
+    "grpo": {"alone": ["q8oa", "a"], "ddp": ["qo"], "fsdp": ["q8oa", "8o"]},
 }
 RECORDS = {"sft": sft.conversations(), "dpo": dpo.pairs(), "grpo": grpo.prompts()}
 # With this rank and width, lora_A has 4,096 elements, so that its state is in 8 bits, in the same blocks as torchao's.

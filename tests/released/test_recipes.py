@@ -40,7 +40,9 @@ RUNS = {
 SCRIPTS = {
     "pretrain_gpt/prepare.py": (None, "--train_path {text} --tokenizer bytes --workers 1 --output_dir {out}"),
     "pretrain_gpt/evaluate.py": ("pretrain", "--checkpoint {run} --dev_path {text}"),
-    "pretrain_gpt/sample.py": ("pretrain", "--checkpoint {run} --prompt the --max_new_tokens 8 --dtype float32"),
+    # Greedy, because a seed's random draws are the same only within one release.
+    "pretrain_gpt/sample.py": ("pretrain", "--checkpoint {run} --prompt the --max_new_tokens 8 --temperature 0 "
+                               "--dtype float32"),
     "pretrain_gpt/export.py": ("pretrain", "--checkpoint {run} --output_dir {out}"),
     "picotron_tp/evaluate.py": ("picotron", "--checkpoint {run} --dev_path {text}"),
     "picotron_tp/export.py": ("picotron", f"--checkpoint {{run}}/checkpoints/step-{STEPS} --output_dir {{out}}"),
@@ -165,7 +167,8 @@ def test_the_other_scripts_give_the_released_results(
         torch.testing.assert_close(weights_in(out), weights, rtol=1e-5, atol=1e-7)
     elif printed.rstrip().endswith("}"):
         for key, value in json.loads(printed.replace(str(written), str(out)).splitlines()[-1]).items():
-            assert result.json()[key] == (pytest.approx(value, rel=1e-5) if isinstance(value, float) else value), key
+            expected = pytest.approx(value, rel=1e-5) if isinstance(value, float) else value
+            assert key == "seconds" or result.json()[key] == expected, key
     else:
         assert result.stdout == printed != ""
 

@@ -99,6 +99,13 @@ def picotron(world, tp=1, pp=1, cp=1, engine="1f1b", sharded=False):
     return Case("picotron_tp", flags + " --fsdp" * sharded, world, sorted(range(8) if world == 8 else ranks), formula)
 
 
+def mixture(world, flags, ranks):
+    """Where the tokens go depends on the routers, so only the order and the pairing of the calls are checked."""
+    sizes = '"num_experts":8,"num_experts_per_tok":2,"moe_intermediate_size":32,"mlp_only_layers":[0]'
+    model = '--num_hidden_layers 4 --architecture {{"model_type":"qwen3_moe",' + sizes + "}}"
+    return Case("picotron_tp", f"{flags} {model}", world, ranks, None)
+
+
 def esft(world, ep):
     ranks = sorted({0, ep - 1, world - ep})
     return Case("esft_deepseek_moe", f"--ep_size {ep}", world, ranks, partial(needs.expert_parallel, ep=ep))
@@ -127,6 +134,8 @@ WIDER = [
     picotron(64, pp=4),
     picotron(64, pp=4, engine="afab"),
     picotron(512, tp=2, pp=4, engine="interleaved", sharded=True),
+    mixture(8, "--ep_size 2 --tp_size 2 --pp_size 2 --fsdp --optimizer muon", list(range(8))),
+    mixture(64, "--ep_size 4 --tp_size 2 --fsdp", [0, 1, 2, 6, 62]),
     after_sft("dpo", "none"),
     after_sft("dpo", "full_shard"),
     after_sft("grpo", "none"),
