@@ -11,6 +11,7 @@ import json
 import math
 import string
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -26,15 +27,13 @@ from benchmarks.inputs import data_file
 from benchmarks.recipes import run_recipe
 from benchmarks.sft import _LLAMA_3_2_1B, _SMOLLM2, _TOY_SIZES, gsm8k_file
 from libs.data import ChatData, ChatOptions, load_tokenizer, read_template
-from libs.data.builtin import builtin_prompts
-from libs.generation.rewards.builtin import exact
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import Pretrained
-from libs.training import Run, choose_dtype
+from libs.training import Run
 from libs.training.run.metrics import read_metrics
 
 _LEARNING_RATE = 1e-6
-_LEARNING_STEPS, _LEARNING_TASK_RATE = 12, 1e-5
+_LEARNING_STEPS, _LEARNING_SEEDS, _LEARNING_TOKENS, _LEARNING_TASK_RATE = 60, 6, 8, 1e-2
 _PAIRS, _PROMPTS, _SAMPLES, _NEW_TOKENS = 16, 4, 8, 96
 
 
@@ -52,11 +51,6 @@ class Work:
     peer_batch: int
     """The pairs or samples that TRL puts in a pass."""
     new_tokens: int = _NEW_TOKENS
-    cpu_type: torch.dtype = torch.float32
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.device.type == "cuda" else self.cpu_type
 
     @property
     def data(self) -> Path:
@@ -106,42 +100,53 @@ def grpo_gsm8k(bench: Bench) -> None:
     _compare_grpo(bench, "SmolLM2-135M-Instruct on GSM8K behind two worked examples", _SMOLLM2, records)
 
 
+def digits(completions: list[Any], **_: Any) -> list[float]:
+    """The number of digits in each answer, over the most that it could have."""
+    return [sum(map(string.digits.__contains__, answer[0]["content"])) / _LEARNING_TOKENS for answer in completions]
+
+
 def grpo_learning(bench: Bench) -> None:
-    """The reward of each step on the recipe's built-in task, for three seeds on each side."""
-    if bench.toy:
-        return grpo_llama(bench)
-    curves: dict[str, list[list[float]]] = {"ladle": [], "trl": []}
-    for seed in range(3):
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
-            work = Work(_SMOLLM2, _write(folder, builtin_prompts()), bench.device, _LEARNING_STEPS, 1024, 1, 8, 4)
-            work = replace(work, cpu_type=choose_dtype("auto", bench.device))
-            runs = [pool.submit(side, work, seed) for side in (_ladle_rewards, _trl_rewards)]
-            for of_side, run in zip(curves.values(), runs, strict=True):
-                of_side.append(run.result())
-    bench.save({"name": "GRPO's reward on the built-in task, by step, for seeds 0 to 2", "rewards": curves})
+    """The reward of each step, as a tiny random Llama learns to write digits. It is small enough for many seeds."""
+    tiny, (seeds, steps) = replace(bench, toy=True), (2, 2) if bench.toy else (_LEARNING_SEEDS, _LEARNING_STEPS)
+    text = _RandomText(tiny)
+    records = [{"prompt": [{"role": "user", "content": text(64, 128)}]} for _ in range(steps * _PROMPTS)]
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        model = _save_random_llama(tiny, f"{folder}/model")
+        work = Work(model, _write(folder, records), bench.device, steps, 1024, 1, 32, _LEARNING_TOKENS)
+        runs = [pool.submit(_learn, side, work, seeds) for side in (_ladle_rewards, _trl_rewards)]
+        curves = {name: np.array(run.result()) for name, run in zip(("ladle", "trl"), runs, strict=True)}
+    summary = {
+        name: [
+            f"{part.mean():.3f} ± {part.mean(1).std(ddof=1):.3f}" for part in np.array_split(curve, min(4, steps), 1)
+        ]
+        for name, curve in curves.items()
+    }
+    name = f"GRPO's mean reward in each quarter of {steps} steps, ± the standard deviation over {seeds} seeds"
+    bench.save({"name": name, **summary, "details": {name: curve.tolist() for name, curve in curves.items()}})
+
+
+def _learn(side: Callable[[Work, int], list[float]], work: Work, seeds: int) -> list[list[float]]:
+    torch.set_num_threads(1)
+    return [side(work, seed) for seed in range(seeds)]
 
 
 def _ladle_rewards(work: Work, seed: int) -> list[float]:
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    flags = {"reward": "exact", "max_new_tokens": work.new_tokens, "train_steps": work.steps, "seed": seed}
-    _run_recipe("grpo", work, **flags, global_batch_size=_PROMPTS, learning_rate=_LEARNING_TASK_RATE)
-    return [row["reward"] for row in read_metrics(work.folder / "run" / "metrics.jsonl")]
+    flags = {"reward": f"{__name__}:digits", "max_new_tokens": work.new_tokens, "train_steps": work.steps, "seed": seed}
+    flags |= {"output_dir": (folder := work.folder / f"run-{seed}"), "learning_rate": _LEARNING_TASK_RATE}
+    _run_recipe("grpo", work, **flags, global_batch_size=_PROMPTS)
+    return [row["reward"] for row in read_metrics(folder / "metrics.jsonl")]
 
 
 def _trl_rewards(work: Work, seed: int) -> list[float]:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    options = {"num_generations": _SAMPLES, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
-    options = (
-        _peer_arguments(work, _PROMPTS * _SAMPLES) | options | {"learning_rate": _LEARNING_TASK_RATE, "seed": seed}
-    )
-    rows = [{"prompt": record["prompt"], "reference": record["answer"]} for record in builtin_prompts()]
+    options = _peer_arguments(work, _PROMPTS * _SAMPLES) | {"learning_rate": _LEARNING_TASK_RATE, "seed": seed}
+    options |= {"num_generations": _SAMPLES, "max_completion_length": work.new_tokens, "shuffle_dataset": False}
+    dataset = Dataset.from_list([json.loads(line) for line in work.data.read_text().splitlines()])
     model, tokenizer = _peer_model(work)
-    trainer = GRPOTrainer(model, exact, GRPOConfig(**options), Dataset.from_list(rows), processing_class=tokenizer)
-    with fastest_matmuls(work.device, model):
-        trainer.train()
+    trainer = GRPOTrainer(model, digits, GRPOConfig(**options), dataset, processing_class=tokenizer)
+    trainer.train()
     return [row["reward"] for row in trainer.state.log_history if "reward" in row]
 
 
@@ -248,7 +253,7 @@ def _compare_grpo(bench: Bench, name: str, model: str, records: list[Any]) -> No
     on_gpu, steps, new_tokens = bench.device.type == "cuda", len(records) // _PROMPTS, 4 if bench.toy else _NEW_TOKENS
     with tempfile.TemporaryDirectory() as folder:
         work = Work(
-            model, _write(folder, records), bench.device, steps, 1024, *((8, 32) if on_gpu else (1, 4)), new_tokens
+            model, _write(folder, records), bench.device, steps, 1024, *((8, 32) if on_gpu else (2, 4)), new_tokens
         )
         bench.compare(
             f"GRPO, {name}: {_PROMPTS} prompts with {_SAMPLES} samples of at most {new_tokens} tokens",
@@ -266,7 +271,7 @@ def _run_recipe(name: str, work: Work, **own_flags: Any) -> None:
         "output_dir": work.folder / "run",
         "val_set_size": 0,
     }
-    flags |= {"device": work.device.type, "dtype": str(work.dtype).removeprefix("torch.")}
+    flags |= {"device": work.device.type, "dtype": "bfloat16" if work.device.type == "cuda" else "float32"}
     flags |= {"seq_len": work.seq_len, "micro_batch_size": work.rows, "shuffle": False, "warmup_ratio": 0}
     flags |= {"learning_rate": _LEARNING_RATE, "lr_scheduler": "constant", "eval_interval": 0}
     flags |= {"train_steps": work.steps + (name == "grpo")}  # A last step would also save, which TRL does not.
@@ -286,7 +291,7 @@ def _peer_arguments(work: Work, batch: int) -> dict[str, Any]:
         **{"per_device_train_batch_size": work.peer_batch, "gradient_accumulation_steps": batch // work.peer_batch},
         **{"learning_rate": _LEARNING_RATE, "lr_scheduler_type": "constant", "adam_beta2": 0.95},
         **{"optim": "adamw_torch_fused", "gradient_checkpointing": False, "logging_nan_inf_filter": False},
-        **{"bf16": work.dtype == torch.bfloat16, "use_cpu": work.device.type == "cpu"},
+        **{"bf16": work.device.type == "cuda", "use_cpu": work.device.type == "cpu"},
         **{"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True},
     }
 
