@@ -89,7 +89,7 @@ def run_chat(flags: TalkFlags) -> None:
     if flags.prompt is not None:
         answer([*opening, {"role": "user", "content": flags.prompt}])
         return
-    messages = list(opening)
+    messages: list[dict[str, Any]] = list(opening)
     with suppress(EOFError):
         while True:
             if not (turn := _read_line()).strip():

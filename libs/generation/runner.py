@@ -23,7 +23,7 @@ class Runner:
     """Holds a snapshot of `model`. If the model is sharded, every rank must build one."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model: Any = snapshot(model)
+        self.model = snapshot(model)
         self.device: torch.device = self.model.kernels.device
         pack_for_cpu(self.model, spare_bytes(self.device))
         self.static = self.device.type != "cpu"

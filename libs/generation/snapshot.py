@@ -28,7 +28,7 @@ _HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name an
 
 
 @torch.no_grad()
-def snapshot(model: Any) -> nn.Module:
+def snapshot(model: Any) -> Any:
     """If `model` is sharded, every rank must call this. It gathers each weight once."""
     with torch.autocast(model.kernels.device.type, enabled=False):
         return _Copier(model).copy(model)
@@ -87,7 +87,8 @@ class _Copier:
             return self._copies.setdefault(id(module), merged)
         # `fully_shard` gives a module a new class, which inherits from FSDPModule and from the module's own.
         kind = next(kind for kind in inspect.getmro(type(module)) if not kind.__module__.startswith("torch.distrib"))
-        copy = self._copies[id(module)] = object.__new__(kind)
+        copy: Any = object.__new__(kind)
+        self._copies[id(module)] = copy
         if isinstance(module, nn.Embedding) and id(weight := module._parameters.get("weight")) not in self._copies:
             self._copies[id(weight)] = self._gather(weight, cast=True)  # It may be the head's weight too.
         # The order of a module's attributes is the same on every rank, and so is the order of the gathers.

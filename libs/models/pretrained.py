@@ -55,7 +55,7 @@ class Pretrained:
         if not (self.folder / "config.json").is_file():
             raise UserError(f"{name} is not a transformers model. A model is a folder with a config.json.")
         self.whole_config = _load("AutoConfig", "config.json", self.folder, self.name, trust_remote_code)
-        self.quantization = take_quantization(self.whole_config)
+        self.quantization: dict[str, Any] | None = take_quantization(self.whole_config)
         """The `quantization_config` in config.json, or None."""
         self.config = text_config_of(self.whole_config)
         """The config of the language model. For a multimodal checkpoint, this is a part of `whole_config`."""

@@ -158,8 +158,9 @@ class _Sharded(ParallelModel):
         if mesh.tp.size > 1:
             options["shard_placement_fn"] = partial(_placement_beside_tp, tp=mesh.tp.size, ranks=mesh.dp_cp.size)
         for unit in experts:
-            own = {"mesh": mesh.expert_device_mesh("ep_replicas"), "shard_placement_fn": partial(_even_placement, mesh)}
-            fully_shard(unit, reshard_after_forward=not self._stays_gathered, **options | own)
+            own: dict[str, Any] = options | {"mesh": mesh.expert_device_mesh("ep_replicas")}
+            own["shard_placement_fn"] = partial(_even_placement, mesh)
+            fully_shard(unit, reshard_after_forward=not self._stays_gathered, **own)
         for block in self._units[:-1]:
             block.register_forward_hook(_with_outputs_last)
             fully_shard(block, reshard_after_forward=not self._stays_gathered, **options)

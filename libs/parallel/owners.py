@@ -87,7 +87,7 @@ class Owners:
             for each in mine:
                 batches[each.shape, *each.boxes].append(each)
             stacks = [self._empty((len(batch), *batch[0].shape), dtype) for batch in batches.values()]
-            wholes = {}
+            wholes: dict[_Matrix, Tensor] = {}
             for batch, stack in zip(batches.values(), stacks, strict=True):
                 wholes |= dict(zip(batch, stack, strict=True))
 

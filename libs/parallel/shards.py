@@ -66,7 +66,7 @@ def meta_parameters() -> Iterator[None]:
         # One that is there already stays the same object, so that tied weights stay tied.
         return None if parameter.is_meta else nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

@@ -64,7 +64,7 @@ class AdamW8bit(Optimizer):
         if moments[0].is_floating_point():
             single_param_adam(weight, gradient, state["step"], *moments, *options)
         elif weight.numel():
-            update = _compiled_update() if self._compile or weight.is_cuda else _update
+            update: Callable[..., None] = _compiled_update() if self._compile or weight.is_cuda else _update
             tensors = [weight, gradient.contiguous(), *moments, *(local(state[key + SCALES]) for key in _MOMENTS)]
             rows = max(1, _AT_A_TIME.get(weight.device.type, _AT_A_TIME["cuda"]) // weight.shape[-1])
             for piece in zip(*(tensor.view(-1, tensor.shape[-1]).split(rows) for tensor in tensors), strict=True):

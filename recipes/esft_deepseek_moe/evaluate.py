@@ -99,7 +99,7 @@ def held_out(adapter: ExpertAdapter | None, tokenizer: Any, mesh: Mesh) -> tuple
     if not (adapter and (stored.get("dev_path") or stored.get("val_set_size"))):
         raise UserError("--data_path is needed, unless --adapter_dir is a run that held out examples.")
     # A run without a data_version is from before that setting. `tokenizer` already has the run's chat template.
-    settings = Settings(**{"data_version": 1} | stored | {"chat_template": None})
+    settings = Settings.model_validate({"data_version": 1} | stored | {"chat_template": None})
     if settings.dev_path:
         options = settings.chat_options(
             settings.dev_path, dev_path=None, val_set_size=0, random_concat_ratio=0.0, data_split="validation"

@@ -98,7 +98,8 @@ def read_held_out(stored: StoredModel, flags: EvaluateFlags, batching: Batching)
         as_trained = {name: values[name] for name in ("dev_path", "text_column", "skip_bad_records")}
         return read_file(stored, flags.model_copy(update=as_trained), batching)
     # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
-    settings = Settings.model_construct(**values | {"trust_remote_code": flags.trust_remote_code})
+    values["trust_remote_code"] = flags.trust_remote_code
+    settings = Settings.model_construct(**values)
     return held_out_batches(stored.folder, load_data(settings), batching)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from libs.data.tokens.checksums import read_chunks
@@ -18,6 +19,7 @@ def verify_tokens(path: Path) -> list[str]:
     """
     if not path.exists():
         raise UserError(f"{path}: no such file or folder.")
+    checks: list[tuple[Callable[[Path], str], Path]]
     if path.is_dir():
         checks = [(_verify_file, file) for file in sorted(path.iterdir()) if _holds_tokens(file)]
         checks += [(_verify_tokenizer, manifest)] if (manifest := find_manifest(path)) else []

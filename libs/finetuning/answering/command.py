@@ -59,7 +59,7 @@ def run_generate(flags: GenerateFlags) -> None:
             output = stack.enter_context(closing(AnswerFile(path, stamp)))
             if baseline and output.rows < len(records):
                 side = stack.enter_context(closing(AnswerFile(side_path, stamp)))
-        done, side_done = mesh.broadcast((output and output.rows, side and side.rows))
+        done, side_done = mesh.broadcast((output.rows if output else None, side.rows if side else None))
         if done or side_done:
             logger.info("%s has %d of its %d rows from an earlier launch.", path, done, len(records))
 

@@ -102,7 +102,7 @@ def _compute(run: Run[Any], model: CausalLM, pairs: Sequence[tuple[PairBatches, 
     size, reported = max(batching.global_batch_size, batching.ranks), time.monotonic()
     for start in with_progress(range(0, len(pairs), size), "Reference", mesh):
         groups = [batches.group(index) for batches, index in pairs[start : start + size]]
-        mine = []
+        mine: list[tuple[int, float]] = []
         with fastest_matmuls(mesh.device, model), torch.autocast(mesh.device.type, dtype, dtype != torch.float32):
             for micro_batch in pack_groups(groups, batching, run.settings.share_prefixes).micro_batches:
                 forest = micro_batch["forest"].to(mesh.device)

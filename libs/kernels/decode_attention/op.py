@@ -118,8 +118,8 @@ class Layout:
 
         own = self.own_visible(capacity, window, chunk)[:, None, None]
         bands: list[tuple[Any, ...]] = [((slice(None),), bias(own))] if self.static else []
-        for rows, length in () if self.static else _bands(self.lengths.tolist()):
-            bands.append(((rows, slice(None), slice(length)), bias(own[rows, ..., :length])))
+        for band, length in () if self.static else _bands(self.lengths.tolist()):
+            bands.append(((band, slice(None), slice(length)), bias(own[band, ..., :length])))
         parts: list[tuple[Any, ...]] = []
         if len(self.stop):
             visible = self.shared_visible(window, chunk)
