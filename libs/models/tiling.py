@@ -54,7 +54,9 @@ def _forward(module: nn.Module, function: Callable[..., Any], *inputs: Any, **kw
     if kwargs or not inputs or not all(isinstance(x, Tensor) and x.shape[:-2] in ((), (1,)) for x in inputs):
         return function(*inputs, **kwargs)
     tile = CPU_TILE if inputs[0].is_cpu else GPU_TILE
-    if any(x.ndim < 2 or x.shape[-2] != inputs[0].shape[-2] for x in inputs) or inputs[0].shape[-2] <= tile:
+    # In training, even a short row is one tile. ZeRO needs every rank's gradients to arrive in the same order.
+    fewest = 1 if torch.is_grad_enabled() else tile + 1
+    if any(x.ndim < 2 or x.shape[-2] != inputs[0].shape[-2] for x in inputs) or inputs[0].shape[-2] < fewest:
         return function(*inputs)
     return (torch.compiler.disable(_in_tiles) if torch.compiler.is_compiling() else _in_tiles)(
         module, function, tile, inputs

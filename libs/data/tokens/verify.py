@@ -1,8 +1,7 @@
 """Verifies stored token files and tokenizers by reading them in full. `ladle doctor PATH` calls this."""
 
 import hashlib
-from collections.abc import Sequence
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from libs.data.tokens.checksums import read_chunks

@@ -80,7 +80,8 @@ class AnswerFile:
         self._file.truncate(sum(sizes))
 
     def _compare(self, earlier: dict[str, Any]) -> None:
-        for name, value in self._stamp["settings"].items():
+        settings: Any = self._stamp["settings"]
+        for name, value in settings.items():
             if (before := earlier.get("settings", {}).get(name)) != value:
                 what = f"{_SHOWN[name]} changed" if name in _SHOWN else f"--{name} was {before}, and is now {value}"
                 raise UserError(

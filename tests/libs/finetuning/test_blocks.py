@@ -48,7 +48,7 @@ def build(config, lora=None, flags=None, device="cpu", dtype=torch.float32, nf4=
     def read(name, slices):
         if len(shapes[name]) == 1:
             return torch.ones(shapes[name])
-        return seeded_normal(0, name, shapes[name], (slice(0, shapes[name][0]),)) * shapes[name][-1] ** -0.5
+        return seeded_normal(0, name, shapes[name], (slice(0, shapes[name][0]),))[slices] * shapes[name][-1] ** -0.5
 
     read = quantize_frozen(model, read) if nf4 else read
     if flags:
@@ -117,9 +117,9 @@ def test_a_tile_drops_in_backward_what_it_dropped_in_forward(pretend):
     mlp = build(tiny_config(), Lora(2, 4, dropout=0.5), FLAGS).blocks[0].mlp
     x, trained = torch.randn(3 * TILE, tiny_config().hidden_size), [p for p in mlp.parameters() if p.requires_grad]
     gradients = []
-    for pieces in ([x], x.split(TILE)):  # A piece as short as a tile runs as usual.
+    for forward, pieces in ((mlp, [x]), (type(mlp).forward.__get__(mlp), x.split(TILE))):
         torch.manual_seed(0)
-        loss = sum(mlp(piece).square().sum() for piece in pieces)
+        loss = sum(forward(piece).square().sum() for piece in pieces)
         gradients.append(torch.cat([gradient.flatten() for gradient in torch.autograd.grad(loss, trained)]))
     assert_near(*gradients)
 
@@ -156,7 +156,7 @@ def _one_step_of_each(cases):
 
 @pytest.mark.slow
 def test_two_ranks_with_different_numbers_of_tiles_take_the_plain_loops_step(tmp_path, monkeypatch):
-    layouts = [{"fsdp": "none"}, {"fsdp": "full_shard"}, {"fsdp": "shard_grad_op offload"}]
+    layouts = [{"fsdp": None}, {"fsdp": "full_shard"}, {"fsdp": "shard_grad_op offload"}]
     for stage in (1, 2) if importlib.util.find_spec("deepspeed") else ():
         (tmp_path / f"{stage}.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
         layouts.append({"deepspeed_config": str(tmp_path / f"{stage}.json")})
