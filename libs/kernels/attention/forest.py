@@ -16,7 +16,7 @@ There are five implementations, called paths. None of them builds the mask of a 
 |---|---|
 | on CUDA in 16 bits, with no shared tokens, cap or sinks | variable-length flash attention |
 | other rows on CUDA | FlexAttention, with a block mask computed on the CPU (flex.py) |
-| on a CPU in fp32 or with oneDNN, with short examples | matmuls, one block of queries at a time (blocks.py) |
+| on a CPU, with short examples | matmuls, one block of queries at a time (blocks.py) |
 | other rows on a CPU; MPS; short rows; dropout | scaled_dot_product_attention (SDPA), in tiles (tiles.py) |
 | what tiles cannot do: a cap, sinks, or masks too large to keep | recomputed in backward (streamed.py) |
 
@@ -38,7 +38,6 @@ from libs.kernels.attention.sdpa import flash_takes
 from libs.kernels.attention.streamed import Streamed
 from libs.kernels.attention.tiles import Tiles, stored_pairs
 from libs.kernels.attention.visibility import Visibility, positions_of, send
-from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random
 from libs.kernels.selection import Kernels
 
@@ -135,9 +134,7 @@ class ForestAttention:
         if "dropout" not in options:
             if self._fused and (path := self._choose_fused(q, k, v, reach, options)):
                 return path
-            # The blocks path computes in fp32. For 16-bit inputs, that is known to beat SDPA only with oneDNN.
-            faster = q.dtype in (torch.float32, torch.float64) or uses_onednn(q) or not plain
-            if q.is_cpu and self._shallow and faster:
+            if q.is_cpu and self._shallow:  # It computes in fp32, and still beats SDPA in 16 bits.
                 return "blocks"
         if not plain:
             return "streamed"

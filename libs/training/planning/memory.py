@@ -120,8 +120,9 @@ def _kept(job: Job, block: Block) -> float:
         per_token += -block.recomputed if job.fuses_adapters else block.kept_adapter_inputs * job.autocasts
     if job.ep > 1:  # The rows that arrive for this rank's experts, and those that come back.
         per_token += 2 * block.top_k * job.shapes.width * job.item
-    if block.attention_width and not job.device.is_gpu and job.item == FP32 and hasattr(job.settings, "share_prefixes"):
+    if block.attention_width and not job.device.is_gpu and hasattr(job.settings, "share_prefixes"):
         per_token += job.shapes.heads * min(job.settings.seq_len / 2, _KEPT_KEYS) * FP32
+        per_token += (block.attention_width + 2 * block.kv_width) * (FP32 - job.item)  # It keeps q, k and v in fp32.
     return job.tokens * per_token + _casts(job, job.on_rank(block))
 
 
