@@ -1,7 +1,7 @@
 """The command behind `make bench` and `make gpu-check`.
 
-It finds the benchmarks ("parts"), runs each in its own process, and writes their results with the hardware and
-versions.
+It finds the benchmarks ("parts") and runs each in its own process. Each kind of machine has one result file, in which
+a part replaces its earlier result.
 """
 
 import argparse
@@ -28,7 +28,7 @@ import torch
 from benchmarks.harness import Bench
 
 ROOT = Path(__file__).resolve().parent.parent
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _PACKAGES = ("torch", "triton", "transformers", "liger-kernel", "trl", "peft", "accelerate", "tiktoken")
 
 
@@ -54,16 +54,20 @@ def main(command: str, table: str, description: str, limit_s: float, first: Sequ
         return
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, and so stops the running part
-    report: dict[str, Any] = _stamp(device, flags.commit) | {"toy": flags.toy, "parts": {}}
-    words = f"{'toy' if flags.toy else ''} {command} {report['hardware']} {report['date']}"
+    machine, stamp = _machine(device), _stamp(flags.commit)
+    words = " ".join(["toy"] * flags.toy + [command, *machine.values()])
     path = flags.output_dir / f"{'-'.join(re.findall('[a-z0-9]+', words.lower()))}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
+    earlier = json.loads(path.read_text())["parts"] if path.exists() else {}
+    ran = {}
     for name in flags.parts or parts:
         print(f"Running {name}", file=sys.stderr, flush=True)
-        report["parts"][name] = _run_part(command, name, flags.toy, flags.limit_s)
+        ran[name] = stamp | _run_part(command, name, flags.toy, flags.limit_s)
+        report = {"format_version": _FORMAT_VERSION, **machine, "toy": flags.toy, "parts": earlier | ran}
         path.write_text(json.dumps(report, indent=1) + "\n")  # after every part: a later one may hang
-    print(_table(report), f"Written to {path}", sep="\n")
-    sys.exit(any(part["status"] != "passed" for part in report["parts"].values()))
+    heading = f"{machine['hardware']}, torch {torch.__version__}, commit {stamp['commit']}"
+    print(heading, _table(ran), f"Written to {path}", sep="\n")
+    sys.exit(any(part["status"] != "passed" for part in ran.values()))
 
 
 def _find_parts(table: str) -> dict[str, Callable[[Bench], Any]]:
@@ -98,7 +102,14 @@ def _run_part(command: str, name: str, toy: bool, limit_s: float) -> dict[str, A
     return {"status": status, "seconds": round(time.monotonic() - started, 1), "results": comparisons}
 
 
-def _stamp(device: torch.device, commit: str | None) -> dict[str, Any]:
+def _machine(device: torch.device) -> dict[str, str]:
+    if device.type == "cuda":
+        return {"hardware": torch.cuda.get_device_name(device)}
+    # A virtual machine may give several generations of a CPU one name.
+    return {"hardware": _processor(), "cpu_capability": torch.backends.cpu.get_cpu_capability()}
+
+
+def _stamp(commit: str | None) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -108,12 +119,9 @@ def _stamp(device: torch.device, commit: str | None) -> dict[str, Any]:
             describe = ["git", "describe", "--always", "--dirty"]
             commit = subprocess.check_output(describe, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()
     return {
-        "format_version": _FORMAT_VERSION,
         "date": datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S"),
         "commit": commit,
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "processor": _processor(),
-        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "versions": versions,
     }
@@ -126,9 +134,9 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _table(report: dict[str, Any]) -> str:
-    lines = [f"{report['hardware']}, torch {report['versions']['torch']}, commit {report['commit']}"]
-    for name, part in report["parts"].items():
+def _table(parts: dict[str, Any]) -> str:
+    lines = []
+    for name, part in parts.items():
         lines.append(f"\n{name}: {part['status']} in {part['seconds']:.0f} s")
         for result in part["results"]:
             lines.append(f"  {result['name']}")

@@ -66,7 +66,8 @@ def test_a_result_gives_medians_and_ratios_and_marks_losses_that_disagree():
     assert sides["ladle"]["seconds"] == [1, 2, 9]
 
 
-def test_a_part_that_fails_keeps_its_results_and_the_next_part_runs(tmp_path, monkeypatch):
+@pytest.fixture
+def run_parts(tmp_path, monkeypatch):
     (tmp_path / "benchmarks").mkdir()
     (tmp_path / "benchmarks" / "__init__.py").touch()
     (tmp_path / "benchmarks" / "cpu.py").write_text(
@@ -79,18 +80,33 @@ def test_a_part_that_fails_keeps_its_results_and_the_next_part_runs(tmp_path, mo
     monkeypatch.setattr(runner, "ROOT", tmp_path)
     monkeypatch.setattr(runner, "_find_parts", lambda _: dict.fromkeys(["fails", "hangs", "works"]))
     monkeypatch.setattr(runner.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(sys, "argv", ["cpu", "--commit", "abc1234"])
-    with pytest.raises(SystemExit) as exited:
-        runner.main("cpu", "CPU_PARTS", "", limit_s=2)
-    (path,) = (tmp_path / "benchmarks" / "results").iterdir()
-    report = json.loads(path.read_text())
-    assert exited.value.code
-    assert (report["commit"], report["versions"]["torch"]) == ("abc1234", torch.__version__)
-    assert {name: (part["status"], part["results"]) for name, part in report["parts"].items()} == {
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["cpu", *arguments])
+        with pytest.raises(SystemExit) as exited:
+            runner.main("cpu", "CPU_PARTS", "", limit_s=2)
+        (path,) = (tmp_path / "benchmarks" / "results").iterdir()
+        return exited.value.code, json.loads(path.read_text())["parts"]
+
+    return run
+
+
+def test_a_part_that_fails_keeps_its_results_and_the_next_part_runs(run_parts):
+    failed, parts = run_parts()
+    assert failed
+    assert {name: (part["status"], part["results"]) for name, part in parts.items()} == {
         "fails": ("failed with status 1", [{"name": "fails"}]),
         "hangs": ("stopped after 2 s", [{"name": "hangs"}]),
         "works": ("passed", [{"name": "works"}]),
     }
+
+
+def test_a_machine_has_one_file_in_which_a_part_replaces_only_its_own_result(run_parts):
+    run_parts("fails", "works", "--commit", "first")
+    failed, parts = run_parts("works", "--commit", "second")
+    assert not failed
+    assert {name: part["commit"] for name, part in parts.items()} == {"fails": "first", "works": "second"}
+    assert parts["works"]["versions"]["torch"] == torch.__version__
 
 
 @pytest.mark.slow
