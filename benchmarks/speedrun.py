@@ -27,7 +27,7 @@ from libs.training.run.metrics import read_metrics
 Flags = dict[str, Any]
 
 _STEPS, _FEWER, _SEEDS = 325, 1.3, 3
-_RATES = (5e-3, 1e-2, 2e-2)
+_RATES = (2.5e-3, 3.5e-3, 5e-3, 1e-2, 2e-2, 4e-2)
 _COMMON = {"depth": 2, "seq_len": 128, "global_batch_size": 16, "device": "cpu", "dtype": "float32"}
 _COMMON |= {"val_fraction": 0.08, "eval_interval": 0, "eval_iters": 24, "sample_tokens": 0, "save_interval": 0}
 # The first few take a change away. The rest add one of modded-nanogpt's, which `_change_model` makes.
