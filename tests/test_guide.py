@@ -145,10 +145,14 @@ def test_dpo_starts_at_ln_2_and_resumes_under_ddp_and_fsdp_with_one_processs_los
     assert read_metrics(runs[0], "eval_reward_accuracy")[-1] == 1
 
 
-def test_the_distillation_example_minimises_the_divergence_from_the_teacher(tmp_path, monkeypatch):
+def test_the_distillation_example_minimises_the_divergence_and_continues_only_with_the_same_teacher(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     save_tiny_model(tmp_path / "base")
-    tiny_model(seed=1).save_pretrained(save_tiny_model(tmp_path / "teacher"))
+    padded = tiny_model(seed=1)
+    padded.resize_token_embeddings(padded.config.vocab_size + 16, mean_resizing=False)
+    padded.save_pretrained(save_tiny_model(tmp_path / "teacher"))
     Path("chats.jsonl").write_text("".join(f'{{"prompt": "1 + 1?", "completion": "It is {n}."}}\n' for n in range(5)))
     (example,) = [block for _, block in blocks((ROOT / "docs/training-step.md").read_text()) if "def distill" in block]
     example = textwrap.indent(example.replace("HuggingFaceTB/SmolLM2-360M-Instruct", "teacher"), " " * 8)
@@ -157,22 +161,20 @@ def test_the_distillation_example_minimises_the_divergence_from_the_teacher(tmp_
     text = script.read_text().replace("        schedule = ", example + "        schedule = ")
     imports = "import torch\nfrom libs.finetuning import load_frozen\nfrom libs.training import per_token\n"
     script.write_text(imports + text.replace("engine.accumulate(batch, loss_fn)", "engine.accumulate(batch, distill)"))
-    run_script(
-        script.absolute(),
-        *FLAGS["pairs"],
-        "--data_path",
-        "chats.jsonl",
-        "--val_set_size",
-        0,
-        "--output_dir",
-        "run",
-        nproc=2,
-    ).ok()
+    command = (script.absolute(), *FLAGS["pairs"], "--data_path", "chats.jsonl", "--val_set_size", 0)
+    command += ("--output_dir", "run", "--stop_after_steps", 3)
+    assert "To continue, run the same command." in run_script(*command).ok().stderr
+    tiny_model(seed=2).save_pretrained("teacher")
+    assert "the frozen model teacher has changed" in run_script(*command).refusal()
+    padded.save_pretrained("teacher")
+    run_script(*command, nproc=2).ok()
 
     student, teacher, divergences = load_reference("base"), load_reference("teacher"), []
-    examples = ChatData(ChatOptions("chats.jsonl"), Pretrained("base").tokenizer()).train
+    tokenizer = Pretrained("base").tokenizer()
+    examples, size = ChatData(ChatOptions("chats.jsonl"), tokenizer).train, len(tokenizer)
     for ids, trained, _ in (branch for index in range(5) for branch in examples[index]):
-        found, wanted = (m(torch.tensor(ids.tolist())[None]).logits[0, :-1].log_softmax(-1) for m in (student, teacher))
+        logits = (m(torch.tensor(ids.tolist())[None]).logits[0, :-1, :size] for m in (student, teacher))
+        found, wanted = (each.log_softmax(-1) for each in logits)
         divergences += (
             torch.nn.functional.kl_div(found, wanted, reduction="none", log_target=True).sum(1)[trained[1:]].tolist()
         )

@@ -2,6 +2,10 @@
 
 import copy
 import logging
+from collections.abc import Iterable
+
+import xxhash
+from torch import Tensor
 
 from libs.errors import UserError
 from libs.finetuning.reference.origin import starting_checkpoint
@@ -23,7 +27,8 @@ def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, sha
 
     `name` is anything that `ModelSource.open` takes: a model's folder or Hub name, an adapter, a run or a checkpoint.
     Without `name`, you get the weights that the run had before its first step, also after the run has resumed.
-    The model uses the run's --dtype, --kernels, --quantize and --seq_len.
+    The model uses the run's --dtype, --kernels, --quantize and --seq_len. A run refuses to continue if the weights
+    under that name have changed.
 
     Every rank must call this. By default each rank holds the whole model, which works beside every engine. With
     `shard=True`, FSDP2 spreads the weights over the ranks. All ranks must then call the model equally often, which
@@ -31,9 +36,27 @@ def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, sha
     """
     settings = source.settings
     kernels = Kernels(settings.kernels, mesh.device)
-    model, read = frozen_source(source, mesh, name).build(kernels, settings.compute_dtype, settings.seq_len)
+    frozen, what = frozen_source(source, mesh, name), f"the frozen model {name or settings.base_model}"
+    model, read = frozen.build(kernels, settings.compute_dtype, settings.seq_len)
+    if source._run and not settings.dry_run:
+        # The base's own fingerprint stands for the other weights, whose NF4 codes may depend on the device.
+        trainable = [(key, weight) for key, weight in model.named_parameters() if weight.requires_grad]
+        source._run.require_same(what, hash_weights(trainable, read, frozen.base.fingerprint()))
+    logger.info("Loading %s.", what)
     load_weights(model, read, settings, mesh, shard=shard)
     return model
+
+
+def hash_weights(parameters: Iterable[tuple[str, Tensor]], read: WeightReader, prefix: str) -> str:
+    """A hash of `prefix` and the last row of each weight. Any training changes it."""
+    digest = xxhash.xxh3_64(prefix.encode())
+    for name, parameter in parameters:
+        last_row = (
+            *(slice(size - 1, size) for size in parameter.shape[:-1]),
+            *(slice(0, n) for n in parameter.shape[-1:]),
+        )
+        digest.update(read(name, last_row).float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def frozen_source(source: ModelSource, mesh: Mesh, name: str | None) -> ModelSource:

@@ -56,6 +56,7 @@ class ModelSource:
         """The folder that `open` found the trained model in, if it is a local one."""
         self.run_settings: dict[str, Any] = checkpoint.settings if checkpoint else {}
         """Every setting that the opened run stored, including its recipe's own. Empty if there was no run."""
+        self._run: Run[Any] | None = None
         self.adapter = _open_adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
         if weights and settings.quantize:
@@ -119,6 +120,7 @@ class ModelSource:
         with run.mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
             source = cls(settings.model_copy(update={"base_fingerprint": fingerprint}))
         run.resolve(base_fingerprint=source.settings.base_fingerprint)
+        source._run = run
         return source
 
     @classmethod

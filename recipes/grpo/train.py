@@ -61,6 +61,8 @@ def train(settings: Settings) -> None:
 
         engine = build_engine(model, read, settings, mesh)
         initial = InitialWeights(engine) if settings.beta else None
+        if initial:  # Checkpoints do not hold the reference, so a run that continues reads it again.
+            run.require_same("the base model", source.base.fingerprint())
         schedule = Schedule.of(settings, settings.total_steps(order))
         steps_done = run.start(engine, order, schedule)
 

@@ -38,6 +38,7 @@ def train(settings: Settings) -> None:
         logger.info("model: %s", model.describe())
         settings = run.plan(model)  # This chooses --micro_batch_size auto.
         # For another objective, replace model_loss with a function of your own: loss_fn(model, micro_batch).
+        # To evaluate with it too, pass it to run.evaluate_before_training and run.evaluate.
         loss_fn = with_balance_loss(model_loss, model, settings)
 
         data, task = load_data(settings, source.tokenizer)

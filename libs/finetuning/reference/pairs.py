@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from libs.data import Group, PairBatches, pack_groups
 from libs.errors import UserError
-from libs.finetuning.frozen import frozen_source, load_weights
+from libs.finetuning.frozen import frozen_source, hash_weights, load_weights
 from libs.finetuning.reference.file import FILE_NAME, LogProbs, append, header_of, key_of, read_file
-from libs.finetuning.source import ModelSource, WeightReader
+from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import CausalLM
@@ -50,7 +49,7 @@ def with_reference(
     if run.fresh or not known.keys() >= pairs.keys():
         kernels = Kernels(settings.kernels, mesh.device)
         model, read = frozen_source(source, mesh, name).build(kernels, settings.compute_dtype, settings.seq_len)
-        if (identity := _identity(model, read, settings.dtype)) != stored_model:
+        if (identity := hash_weights(model.named_parameters(), read, settings.dtype)) != stored_model:
             if stored_model and not run.fresh:
                 raise UserError(
                     f"The reference model is not the one that {run.folder} was trained with so far, and {path} lacks "
@@ -80,18 +79,6 @@ def _used(batches: PairBatches, steps: int) -> list[int]:
         if len(used) == len(batches.examples):
             break
     return list(used)
-
-
-def _identity(model: CausalLM, read: WeightReader, dtype: str) -> str:
-    """A hash of the last row of every weight. Any training changes it."""
-    digest = xxhash.xxh3_64(dtype.encode())
-    for name, parameter in model.named_parameters():
-        last_row = (
-            *(slice(size - 1, size) for size in parameter.shape[:-1]),
-            *(slice(0, n) for n in parameter.shape[-1:]),
-        )
-        digest.update(read(name, last_row).float().numpy().tobytes())
-    return digest.hexdigest()
 
 
 @torch.no_grad()

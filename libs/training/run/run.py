@@ -156,6 +156,18 @@ class Run(Generic[S]):
         """Refuse to continue on other training data. `start` does this too; call it first if long work comes before."""
         self._origin.require_same_data(batches.fingerprint, self._stamp)
 
+    def require_same(self, what: str, fingerprint: str) -> None:
+        """Refuse to continue if `what`, an input that checkpoints do not hold, had another fingerprint before."""
+        known = self._stamp.setdefault("fingerprints", {})
+        if not self.fresh and known.get(what, fingerprint) != fingerprint:
+            raise UserError(
+                f"{self.folder} cannot continue, because {what} has changed since the run began. Restore it, or start "
+                f"a new run with --init_from {self.folder} and another --output_dir."
+            )
+        known[what] = fingerprint
+        if self._saver is not None:
+            self._update_stamp()
+
     def start(
         self,
         engine: Engine,
@@ -320,9 +332,8 @@ class Run(Generic[S]):
             self._saver.wait()
             self.mesh.barrier()
             self._update_stamp(status=f"stopped by {reason} after step {step:,}")
-            logger.info(
-                "Stopped after step %d. To continue, add --output_dir %s to the same command.", step, self.folder
-            )
+            how = "run the same command" if self._given.output_dir else f"add --output_dir {self.folder} to the command"
+            logger.info("Stopped after step %d. To continue, %s.", step, how)
             raise SystemExit(0)
 
     def restore_best(self, engine: Engine) -> Checkpoint | None:

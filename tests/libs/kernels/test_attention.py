@@ -155,12 +155,13 @@ def test_short_branches_that_share_a_tile_are_right(window, cpu_path):
     ("lengths", "dtype", "keeps_probabilities"),
     [
         ([200] * 3, torch.float32, True),
-        ([200] * 3, torch.bfloat16, False),
+        ([200] * 3, torch.bfloat16, True),
+        ([700], torch.bfloat16, False),
         ([700], torch.float32, False),
         ([1300] + [20] * 100, torch.float32, False),
     ],
 )
-def test_only_short_examples_in_fp32_keep_their_probabilities(lengths, dtype, keeps_probabilities):
+def test_only_short_examples_keep_their_probabilities(lengths, dtype, keeps_probabilities):
     forest, sizes = forest_of([[index] * length for index, length in enumerate(lengths)]), []
     q, k, v, _ = inputs(forest, 2, 1, 4, 4, dtype)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):

@@ -1,5 +1,6 @@
 import html
 import math
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ from libs.models import CausalLM
 from tests.launch import read_metrics, run_script
 from tests.recipes.grpo.cases import logged_groups, prompts
 from tests.recipes.sft_llama_fsdp.cases import call, command_line, write_records
+from tests.tiny_models import tiny_model
 
 
 def script(flags, **options):
@@ -27,6 +29,16 @@ def test_stop_and_resume_is_bit_for_bit_with_the_samples_and_the_reference(flags
     for key in ("loss", "kl", "reward", "reward/spread", "reward_std", "completion_tokens", "truncated", "eval_reward"):
         assert read_metrics(tmp_path / "parts", key) == read_metrics(tmp_path / "whole", key) != [], key
     assert read_metrics(tmp_path / "whole", "kl")[0] == 0 < read_metrics(tmp_path / "whole", "kl")[3]
+
+
+def test_a_run_does_not_continue_on_a_reference_whose_weights_have_changed(flags, tmp_path):
+    base = shutil.copytree(flags["base_model"], tmp_path / "base")
+    flags = flags | {"beta": 0.1, "base_model": base, "output_dir": tmp_path / "run", "stop_after_steps": 1}
+    call("train", **flags)
+    tiny_model(seed=1).save_pretrained(tmp_path / "other")
+    shutil.copy(tmp_path / "other" / "model.safetensors", base)
+    with pytest.raises(UserError, match="the base model has changed"):
+        call("train", **flags)
 
 
 def test_groups_with_equal_rewards_are_not_run_and_nothing_else_is_run_twice(flags, tmp_path, monkeypatch):
