@@ -40,7 +40,7 @@ from libs.training.flags.settings import choose_dtype
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _RANK, _LEARNING_RATE, _EXAMPLES = 16, 1e-4, 8
-_CPU_CAP, _GPU_CAP = 1.5 * 2**30, 24e9
+_CPU_CAP, _GPU_CAP = 2 * 2**30, 24e9
 _CUDA_CONTEXT = 2**29
 _LONG = {"activation_checkpointing": True, "activation_offload": True}
 _LLAMA_3_1_8B = _LLAMA_3_2_1B | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -57,6 +57,11 @@ class LoraWork(Work):
     @property
     def dtype(self) -> torch.dtype:
         return getattr(torch, self.precision)
+
+    @property
+    def tolerance(self) -> float:
+        """How far the sides' losses may be apart, as a share of the loss."""
+        return 1e-3 if self.dtype == torch.float32 else 2e-2
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -78,7 +83,7 @@ def step(nf4: bool, bench: Bench) -> None:
         f"{'QLoRA' if nf4 else 'LoRA'} of rank {_RANK} on SmolLM2-360M-Instruct, {_EXAMPLES} GSM8K examples a step",
         {"ladle": partial(ladle, work), "trl": partial(trl, work)},
         steps=len(work.steps) - 1,
-        tolerance=1e-3 if work.dtype == torch.float32 else 2e-2,
+        tolerance=work.tolerance,
         precision=work.precision,
         target="1.5x the speed, in 0.6 of the memory",
     )
@@ -93,7 +98,7 @@ def longest(bench: Bench) -> None:
     steps = {name: _until_full(side, work, _CPU_CAP) for name, side in {"ladle": ladle, "trl": trl}.items()}
     fits = {name: [row["tokens"] for row in rows if row["peak_bytes"] <= _CPU_CAP] for name, rows in steps.items()}
     pairs = zip(*steps.values(), strict=False)
-    agree = all(abs(ours["loss"] - theirs["loss"]) <= 2e-2 * theirs["loss"] for ours, theirs in pairs)
+    agree = all(abs(ours["loss"] - theirs["loss"]) <= work.tolerance * theirs["loss"] for ours, theirs in pairs)
     name = f"The longest example in {_CPU_CAP / 2**30:g} GiB: LoRA on two layers of SmolLM2-360M's shape"
     result = {"longest": {side: max(tokens, default=0) for side, tokens in fits.items()}, "losses_agree": agree}
     bench.save({"name": name, **result, "precision": work.precision, "target": "4x", "details": steps})
@@ -249,7 +254,7 @@ def _toy_config() -> Any:
 def _random_work(bench: Bench, config: Any, lengths: Sequence[int]) -> LoraWork:
     """Random weights, and a step for each of `lengths` that has one example, all of it trained."""
     random = np.random.default_rng(0)
-    steps = [[Branch(random.integers(config.vocab_size, size=length), np.ones(length, bool))] for length in lengths]
+    steps = [[Branch(random.integers(config.vocab_size, size=length), np.arange(length) > 0)] for length in lengths]
     return LoraWork(config, None, steps, bench.device, max(lengths), 1, _fastest_type(bench))
 
 
