@@ -8,7 +8,8 @@ of a row, the blocks are the same as torchao's on one process.
 
 import importlib.util
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -68,7 +69,8 @@ class AdamW8bit(Optimizer):
             tensors = [weight, gradient.contiguous(), *moments, *(local(state[key + SCALES]) for key in _MOMENTS)]
             rows = max(1, _AT_A_TIME.get(weight.device.type, _AT_A_TIME["cuda"]) // weight.shape[-1])
             for piece in zip(*(tensor.view(-1, tensor.shape[-1]).split(rows) for tensor in tensors), strict=True):
-                update(*(tensor.detach() for tensor in piece), *_code_values(weight.device), state["step"], options)
+                with _in_blocks(*(tensor.detach() for tensor in piece)) as blocks:
+                    update(*blocks, *_code_values(weight.device), state["step"], options)
 
 
 def zero_scales(parameter: Any) -> Tensor:
@@ -103,6 +105,25 @@ def _code_values(device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.tensor(create_dynamic_map(signed), device=device) for signed in (True, False))
 
 
+@contextmanager
+def _in_blocks(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    """Takes `_update`'s first six tensors by rows, and gives them by blocks, with a row's last block filled with zeros.
+
+    This stays outside the compiled update: Inductor's CPU code gets the last block of a padded row wrong.
+    """
+    matrices, scales = tensors[:4], tensors[4:]
+    columns, blocks = matrices[0].shape[1], scales[0].shape[1]
+    block = math.ceil(columns / blocks)
+    filled = matrices
+    if padding := blocks * block - columns:
+        zero_codes = [int(values.abs().argmin()) for values in _code_values(torch.device("cpu"))]
+        filled = tuple(F.pad(x, (0, padding), value=z) for x, z in zip(matrices, (0, 0, *zero_codes), strict=True))
+    yield [*(matrix.view(-1, block) for matrix in filled), *(each.view(-1, 1) for each in scales)]
+    if padding:
+        for matrix, updated in zip(matrices, filled, strict=True):
+            matrix.copy_(updated[:, :columns])
+
+
 def _update(
     weight: Tensor,
     gradient: Tensor,
@@ -115,26 +136,17 @@ def _update(
     step: Tensor,
     options: Sequence[Any],
 ) -> None:
-    """weight, gradient, and the moments' codes: [rows, columns]; scales: [rows, blocks]"""
+    """weight, gradient, and the moments' codes: [blocks, elements in a block]; scales: [blocks, 1]"""
     from torchao.optim.adam import single_param_adam
     from torchao.optim.quant_utils import scale_tensor
 
-    (rows, columns), blocks = weight.shape, first_scales.shape[1]
-    block = (columns + blocks - 1) // blocks
-
-    def in_blocks(matrix: Tensor) -> Tensor:
-        return F.pad(matrix, (0, blocks * block - columns)).view(rows, blocks, block)
-
     stored = ((first, first_scales, first_values), (second, second_scales, second_values))
-    moments = [
-        (values[in_blocks(codes).int()] * scales[:, :, None]).flatten(1)[:, :columns]
-        for codes, scales, values in stored
-    ]
+    moments = [values[codes.int()] * scales for codes, scales, values in stored]
     single_param_adam(weight, gradient, step, *moments, *options)
     for moment, (codes, scales, values) in zip(moments, stored, strict=True):
-        scaled, new_scales = scale_tensor(in_blocks(moment), block)
-        codes.copy_(_nearest_codes(scaled, values).flatten(1)[:, :columns])
-        scales.copy_(new_scales.view(rows, blocks))
+        scaled, new_scales = scale_tensor(moment, moment.shape[1])
+        codes.copy_(_nearest_codes(scaled, values))
+        scales.copy_(new_scales[:, None])
 
 
 def _nearest_codes(scaled: Tensor, values: Tensor) -> Tensor:

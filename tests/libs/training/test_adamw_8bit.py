@@ -61,7 +61,7 @@ def test_the_steps_are_those_of_torchaos_optimizer(monkeypatch):
     ],
 )
 def test_any_shape_moves_as_under_adamw_in_a_third_of_the_memory(device, flags):
-    shapes = SHAPES[:1] if flags else SHAPES
+    shapes = SHAPES[:4] if flags else SHAPES
     start, exact, rounded = (model_of(shapes, device) for _ in range(3))
     expected = take_steps(exact, optimizer_of(exact, "adamw"), range(8))
     actual = take_steps(rounded, optimizer := optimizer_of(rounded, **flags), range(8))
