@@ -151,7 +151,7 @@ class Llama(nn.Module):
     ) -> None:
         super().__init__()
         self.compute_dtype, self.first, self.last = compute_dtype, first, last
-        self.tied = last and config.tie_word_embeddings
+        self.config, self.tied = config, last and config.tie_word_embeddings
         self.balance: Balance | None = None
         self.model: Any = nn.Module()
         # With tied embeddings, the last stage needs its own copy of the embedding. It gets the same name as the first
