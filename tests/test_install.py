@@ -99,10 +99,16 @@ def test_every_file_of_the_libraries_and_the_recipes_is_installed(kind, clone, r
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_trains_from_a_wheel(from_wheel, recipe, tmp_path):
     chats = tmp_path / "chats.jsonl"
-    chats.write_text("".join(f'{{"prompt": "{n} + 1?", "completion": "{n + 1}"}}\n' for n in range(40)))
+    answers = '"chosen": "{}", "rejected": "0"' if recipe == "dpo" else '"completion": "{}"'
+    chats.write_text("".join(f'{{"prompt": "{n} + 1?", {answers.format(n + 1)}}}\n' for n in range(40)))
     flags = ["--eval_iters", 1]
-    if recipe == "sft_llama_fsdp":
-        flags += ["--base_model", save_tiny_model(tmp_path / "base"), "--data_path", chats, "--preview_tokens", 0]
+    own = {
+        "sft_llama_fsdp": ["--preview_tokens", 0],
+        "dpo": [],
+        "grpo": ["--reward", "last_number", "--max_new_tokens", 4],
+    }
+    if recipe in own:
+        flags += ["--base_model", save_tiny_model(tmp_path / "base"), "--data_path", chats, *own[recipe]]
     if recipe == "esft_deepseek_moe":
         flags += ["--base_model_path", save_tiny_model(tmp_path / "base", "mixtral"), "--train_dataset", chats]
     from_wheel.ladle("run", recipe, *SHORT, *flags, "--output_dir", tmp_path / "run").ok()

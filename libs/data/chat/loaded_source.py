@@ -46,6 +46,7 @@ class LoadedSource:
     ) -> None:
         """`reserved` of the `seq_len` tokens are kept free, for the answer that will be generated."""
         self._limit = f"--seq_len {seq_len}" + (f" less --max_new_tokens {reserved}" if reserved else "")
+        self._advice = "Raise --seq_len" + ("" if reserved else ", or pass --overlong cut")  # A prompt cannot be cut.
         seq_len -= reserved
         self.name, self.store = source.name if source else "The built-in task", store
         title = self.name + (f", weight {source.weight:g}" if source and source.weight else "")
@@ -120,7 +121,7 @@ class LoadedSource:
         if len(store) and overlong == "drop":
             return (
                 f"all {len(store):,} examples are longer than {self._limit} (the shortest has "
-                f"{store.details.length.min():,} tokens). Raise it, or pass --overlong cut"
+                f"{store.details.length.min():,} tokens). {self._advice}"
             )
         if len(store):
             return f"every answer starts past {self._limit}. Raise it over {store.details.last_needed.min():,}"

@@ -1,4 +1,4 @@
-# A Qwen3-MoE of 3.9 million parameters on the built-in text, as bytes. It needs no network and no GPU.
+# A Qwen3-MoE of 4.0 million parameters on the built-in text, as bytes. It needs no network and no GPU.
 # Each token visits 2 of 12 experts, so --ep_size can be anything from 1 to 4, as the other sizes can.
 architecture:
   model_type: qwen3_moe

@@ -108,7 +108,7 @@ def test_a_wrong_gradient_a_crash_and_a_hang_each_fail_only_their_own_row(tmp_pa
     call = "from tests.libs.cli.test_distributed import doctor_with_faults; doctor_with_faults()"
     status, rows = results(start("-c", call, cwd=tmp_path))
     assert (status, rows["ddp"]) == (1, "ok")
-    assert re.fullmatch("FAILED: differs from one process in .*grad_norm.*", rows["tensor"])
+    assert re.fullmatch("FAILED: differs from one process in .*weights", rows["tensor"])  # The norms' weights.
     assert rows["pipeline"].startswith("FAILED: while training, rank 1 exited with status 7")
     assert rows["context"].startswith("FAILED: while training")
     assert any("in _visits" in log.read_text() for log in tmp_path.glob("*/logs/context-training/*.log"))

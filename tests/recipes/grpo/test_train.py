@@ -94,6 +94,7 @@ def test_patience_follows_the_reward_and_the_report_shows_the_samples_as_text(fl
         ({"reward": None}, "--reward is needed"),
         ({"reward": "last_number"}, "prompts.jsonl:1 has none"),
         ({"max_new_tokens": 128}, "must have room"),
+        ({"max_new_tokens": 126}, r"Raise --seq_len\.$"),
         ({"num_generations": 1}, "num_generations"),
     ],
 )
