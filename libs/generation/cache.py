@@ -7,7 +7,8 @@ A pass is given to the model as `row=`, in place of the `Row` of training. Every
 and every recurrent layer its `mix`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,19 +35,19 @@ class Cache:
 
     def __init__(self, rows: int, capacity: int, blocks: int) -> None:
         self.rows, self.capacity, self.blocks = rows, capacity, blocks
-        self._layers: dict[nn.Module, Layer] = {}
+        self._layers: dict[Hashable, Layer] = {}
         self.states: dict[nn.Module, list[Tensor]] = {}
         """Each recurrent layer's states, each [rows, ...]."""
         self.carriers: dict[nn.Module, Any] = {}
         """For each recurrent layer, a transformers cache that has seen a prompt. It hands the states to the layer."""
 
-    def layer(self, module: nn.Module, k: Tensor, v: Tensor) -> Layer:
-        if module not in self._layers:
+    def layer(self, key: Hashable, k: Tensor, v: Tensor) -> Layer:
+        if key not in self._layers:
             # Zeros, because attention multiplies a hidden value by 0, and 0 * NaN is NaN.
             own = (x.new_zeros(self.rows, x.shape[1], self.capacity, x.shape[2]) for x in (k, v))
             shared = (x.new_zeros(x.shape[1], self.blocks * BLOCK, x.shape[2]) for x in (k, v))
-            self._layers[module] = Layer(*own, *shared)
-        return self._layers[module]
+            self._layers[key] = Layer(*own, *shared)
+        return self._layers[key]
 
     def by_row(self) -> Iterator[Tensor]:
         """Every buffer whose first dimension is the row."""
@@ -89,6 +90,12 @@ class Pass:
         self.inv_freq: Any = getattr(rotary, "inv_freq", None)
         self.rope_scale: float = getattr(rotary, "attention_scaling", 1.0)
         self.kept: Tensor | None = None
+        self._calls: Counter[nn.Module] = Counter()
+
+    def _layer(self, module: nn.Module, k: Tensor, v: Tensor) -> Layer:
+        """Each call has its own buffers: a looped model, or differential attention, calls a module more than once."""
+        self._calls[module] += 1
+        return self._cache.layer((module, self._calls[module]), k, v)
 
     def _cast(self, *tensors: Tensor) -> list[Tensor]:
         return [x if x.dtype == self._model.dtype else x.to(self._model.dtype) for x in tensors]
@@ -129,7 +136,7 @@ class Prefill(Pass):
 
     def attend(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         q, k, v = self._cast(q, k, v)
-        layer = self._cache.layer(module, k, v)
+        layer = self._layer(module, k, v)
         if len(self._read):
             size = len(self._fresh) + len(self._read)
             q, k, v = (x.new_zeros(size, *x.shape[1:]).index_copy_(0, self._fresh, x) for x in (q, k, v))
@@ -184,7 +191,7 @@ class Decode(Pass):
     ) -> Tensor:
         q, k, v = self._cast(q, k, v)
         (rows, heads, size), (_, kv_heads, value_size) = q.shape, v.shape
-        own_k, own_v, *shared = self._cache.layer(module, k, v)
+        own_k, own_v, *shared = self._layer(module, k, v)
         if kv_heads not in self._places:
             starts = torch.arange(rows * kv_heads, device=q.device).view(rows, -1) * self._cache.capacity
             self._places[kv_heads] = (starts + self._layout.lengths[:, None] - 1).flatten()

@@ -5,6 +5,7 @@ that it fits that module. The probe does, by running both on the same input and 
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -30,13 +31,20 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self.length = 0
-        self._layers: dict[nn.Module, tuple[Tensor, ...]] = {}
+        self._layers: dict[tuple[nn.Module, int], tuple[Tensor, ...]] = {}
+        self._calls: Counter[nn.Module] = Counter()
+
+    def begin_pass(self, tokens: int) -> None:
+        self.length += tokens
+        self._calls.clear()
 
     def extend(self, layer: nn.Module, *new: Tensor) -> tuple[Tensor, ...]:
         """Appends each of `new`, which are [tokens, ...], to what `layer` has stored, and returns the whole."""
-        if layer in self._layers:
-            new = tuple(torch.cat(pair) for pair in zip(self._layers[layer], new, strict=True))
-        self._layers[layer] = new
+        self._calls[layer] += 1  # A looped model calls a layer several times in a pass, with other keys each time.
+        key = layer, self._calls[layer]
+        if key in self._layers:
+            new = tuple(torch.cat(pair) for pair in zip(self._layers[key], new, strict=True))
+        self._layers[key] = new
         return new
 
     def attend(
@@ -89,7 +97,7 @@ class Row:
         self._kernels, self._chunks = kernels, functools.cache(lambda: Chunks(root_to_leaf(forest.segments)))
         if cache is not None:
             self.position_ids = self.position_ids + cache.length
-            cache.length += len(forest)
+            cache.begin_pass(len(forest))
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """q: [tokens, heads, d]; k, v: [tokens, kv_heads, d] -> [tokens, heads, d]"""
@@ -123,7 +131,7 @@ def prepare_attention(module: Any, limit: str | None, config: Any) -> None:
     """Leave on an attention module what `transformers_attention` needs to know, and is not told by the module."""
     if limit is not None:
         size = getattr(config, {"window": "sliding_window", "chunk": "attention_chunk_size"}[limit], None)
-        module.mask_limit = {limit: size}
+        module.mask_limit = {limit: size or None}
     if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", True):
         # The module would scale each query by its index in the row, which is not its position in its sequence.
         module.attn_temperature_tuning, module.scales_by_position = False, True
@@ -151,7 +159,7 @@ def transformers_attention(
     if getattr(module, "scales_by_position", False):
         steps = ((row.position_ids + 1) // module.floor_scale).float()
         q = (q * (steps.log1p() * module.attn_scale + 1)[:, None, None]).to(v.dtype)
-    given = {"window": sliding_window, "softcap": softcap, "sinks": s_aux}
+    given = {"window": sliding_window or None, "softcap": softcap, "sinks": s_aux}
     options = {"window": None} | getattr(module, "mask_limit", {}) | {n: x for n, x in given.items() if x is not None}
     return row.attend(module, q, k, v, scale=scaling, dropout=dropout, **options)[None].contiguous(), None
 
@@ -215,7 +223,8 @@ class Attention(nn.Module):
         self.q_norm: Any = getattr(original, "q_norm", None)
         self.k_norm: Any = getattr(original, "k_norm", None)
         self.head_dim, self.scale = original.head_dim, original.scaling
-        self.window = getattr(original, "sliding_window", getattr(original.config, "sliding_window", None))
+        # Some configs write 0 for no window.
+        self.window = getattr(original, "sliding_window", getattr(original.config, "sliding_window", None)) or None
         self.kernels = kernels
 
     def forward(self, hidden_states: Tensor, *_: Any, row: Row, **__: Any) -> tuple[Tensor, None]:

@@ -3,16 +3,21 @@ import torch
 
 from libs.errors import UserError
 from libs.generation import Sampling, complete, layers
+from libs.generation.single import with_plain_cache
 from tests.generating import branching_prompts
 from tests.libs.models.test_every_type import CAUSAL_TYPES, UNCHECKED, VOCABULARY, default_config, tiny_reference
 from tests.tiny_models import with_weights_of
 
-pytestmark = pytest.mark.slow
+# An attention module that is called twice, a looped model, and a config with a window of 0.
+QUICK = ("diffllama", "hrm_text", "qwen2_moe")
+# With random weights, changing each by 1e-7 changes these models' logits by 0.4. So their matmuls must round alike.
+CHAOTIC = ("gemma3n", "gemma3n_text")
+TYPES = [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in sorted({*CAUSAL_TYPES} - {*UNCHECKED})]
 
 
-@pytest.mark.parametrize("model_type", sorted(set(CAUSAL_TYPES) - set(UNCHECKED)))
+@pytest.mark.parametrize("model_type", TYPES)
 def test_a_type_that_trains_samples_with_transformers_probabilities(model_type, monkeypatch):
-    monkeypatch.setattr(layers, "_MIN_PACKED_ELEMENTS", 0)
+    monkeypatch.setattr(layers, "_MIN_PACKED_ELEMENTS", 2**62 if model_type in CHAOTIC else 0)
     config = default_config(model_type)
     if config.is_encoder_decoder:
         pytest.skip("an encoder-decoder does not train")
@@ -30,6 +35,11 @@ def test_a_type_that_trains_samples_with_transformers_probabilities(model_type, 
             options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None, "output_logits": True}
             logits = torch.cat(reference.generate(ids[:, :-4], return_dict_in_generate=True, **options).logits)
         assert done.log_prob == log_prob(logits, done.ids), model.path
+    if model.path != "stock":  # The cache of a model that is too large to gather.
+        next_logits, ids = with_plain_cache(model), ids[0].tolist()
+        with torch.no_grad():
+            logits = torch.cat([next_logits(ids[:end]) for end in range(-4, 0)])
+        assert done.log_prob == log_prob(logits, done.ids)
 
 
 def log_prob(logits, ids):
