@@ -18,7 +18,7 @@ help: ## List these goals
 setup: $(VENV)/.dev ## Make .venv, with every extra but the benchmarks' peers
 
 run: $(VENV)/.base ## Train: [RECIPE=pretrain_gpt] [NPROC=1] [ARGS="--seed 1"]
-	@$(BIN)/python -m libs.cli run "$(RECIPE)" --nproc $(NPROC) $(ARGS)
+	@$(BIN)/python -m ladle run "$(RECIPE)" --nproc $(NPROC) $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests that need no network and no GPU; ARGS go to pytest
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow and not gpu" $(ARGS)
@@ -30,7 +30,7 @@ test-slow: $(VENV)/.dev ## Run the tests on real models, many ranks and injected
 lint: $(VENV)/.dev ## Run ruff on everything and mypy on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy libs benchmarks
+	$(BIN)/mypy libs ladle benchmarks
 	@set -e; for recipe in recipes/*/; do echo "mypy $$recipe"; MYPYPATH=$$recipe $(BIN)/mypy $$recipe; done
 
 bench: $(VENV)/.bench ## Compare with the peers on this machine's CPU; ARGS name the parts

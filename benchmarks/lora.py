@@ -235,7 +235,7 @@ def _dry_run(work: LoraWork) -> int:
     with tempfile.TemporaryDirectory() as folder:
         work.config.save_pretrained(folder)
         flags = work.flags | {"base_model": folder, "micro_batch_size": 1, "plan_gpu": "24GB", "dry_run": True}
-        script = [sys.executable, "-m", "libs.cli", "run", "sft_llama_fsdp"]
+        script = [sys.executable, "-m", "ladle", "run", "sft_llama_fsdp"]
         plan = subprocess.check_output([*script, *(f"--{name}={x}" for name, x in flags.items())], cwd=ROOT, text=True)
     return json.loads(plan.splitlines()[-1])["memory_bytes"][0]
 

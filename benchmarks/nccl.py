@@ -17,9 +17,9 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import Bench
-from libs.cli.distributed.comparison import Comparison
-from libs.cli.distributed.layouts import LAYOUTS
-from libs.cli.distributed.ranks import Ranks
+from ladle.distributed.comparison import Comparison
+from ladle.distributed.layouts import LAYOUTS
+from ladle.distributed.ranks import Ranks
 
 _JOB_LIMIT_S = 180
 # Only these start a process group when there is one rank.

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from libs.cli import commands
+from ladle import commands
 from tests.launch import ROOT, read_metrics, run_script
 
 ANSWERS = {"Name a color.": "blue", "Name a plant.": "grass"}

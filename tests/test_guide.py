@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
-from libs.cli import commands
+from ladle import commands
 from libs.data import ChatData, ChatOptions
 from libs.models import Pretrained
 from tests.launch import ROOT, read_metrics, run_script

@@ -12,7 +12,7 @@ from tests.launch import ROOT
 
 LAYERS = {
     **{"errors": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
-    **{"generation": 4, "training": 5, "finetuning": 6, "cli": 7},
+    **{"generation": 4, "training": 5, "finetuning": 6},
 }
 HEAVY = (
     *("transformers", "peft", "triton", "deepspeed", "wandb", "matplotlib", "pyarrow", "datasets", "tiktoken"),
@@ -54,7 +54,7 @@ def imports_of(file):
 
 
 def test_no_library_and_no_recipe_imports_a_heavy_module_until_it_needs_it():
-    arguments = json.dumps([HEAVY, [f"libs.{name}" for name in LAYERS]])
+    arguments = json.dumps([HEAVY, [*(f"libs.{name}" for name in LAYERS), "ladle"]])
     done = subprocess.run(
         [sys.executable, "-c", IMPORT_EVERYTHING, arguments], cwd=ROOT, capture_output=True, text=True
     )
@@ -68,7 +68,7 @@ def test_libraries_import_only_the_layers_below_them():
         own = file.relative_to(ROOT / "libs").parts[0].removesuffix(".py")
         for top, *rest in imports_of(file):
             upwards = top == "libs" and rest[0] != own and LAYERS[rest[0]] >= LAYERS[own]
-            if upwards or top in ("recipes", "ladle_recipes", "tests", "benchmarks"):
+            if upwards or top in ("ladle", "recipes", "ladle_recipes", "tests", "benchmarks"):
                 wrong.append(f"{file} imports {'.'.join([top, *rest])}")
     # The one exception keeps a released name working. It runs only when a caller asks libs.models for `generate`.
     assert wrong == [f"{ROOT / 'libs/models/__init__.py'} imports libs.generation.generate"]
@@ -99,16 +99,17 @@ def module_of(file):
 
 
 def test_no_two_files_import_each_other_even_indirectly_or_inside_functions():
-    files = {module_of(file): file for file in [*(ROOT / "libs").rglob("*.py"), *ROOT.glob("recipes/*/*.py")]}
+    patterns = ("libs/**/*.py", "ladle/**/*.py", "recipes/*/*.py")
+    files = {module_of(file): file for pattern in patterns for file in ROOT.glob(pattern)}
     graph = {}
     for module, file in files.items():
         beside = module_of(file.parent).split(".") if module.startswith("recipes.") else []
         graph[module] = set()
         for parts in imports_of(file):
-            parts = parts if parts[0] == "libs" else [*beside, *parts]
+            parts = parts if parts[0] in ("libs", "ladle") else [*beside, *parts]
             # `from a.b import c` imports the file a/b/c.py if there is one, and otherwise a name from a/b.
             names = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
             graph[module].update(islice(filter(files.__contains__, names), 1))
-    assert "libs.errors" in graph["libs.cli.commands"]
+    assert "libs.errors" in graph["ladle.commands"]
     assert "recipes.pretrain_gpt.model" in graph["recipes.pretrain_gpt.train"]
     TopologicalSorter(graph).prepare()  # Raises a CycleError that lists the files.

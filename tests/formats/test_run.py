@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from libs.cli.verify import verify_paths
+from ladle.verify import verify_paths
 from libs.training import open_checkpoint
 from tests.launch import read_metrics, run_script
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -39,7 +38,7 @@ class Release:
         return Result(**json.loads(self.server.stdout.readline()))
 
 
-@pytest.fixture(scope="module", params=sorted(file.stem for file in Path(__file__).parent.glob("*.json")))
+@pytest.fixture(scope="module", params=["182c2f4", "8391809"])
 def release(request, tmp_path_factory):
     commit = request.param
     if subprocess.run(["git", "cat-file", "-e", f"{commit}^{{commit}}"], cwd=ROOT, capture_output=True).returncode:

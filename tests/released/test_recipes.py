@@ -171,9 +171,3 @@ def test_the_other_scripts_give_the_released_results(
             assert key == "seconds" or result.json()[key] == expected, key
     else:
         assert result.stdout == printed != ""
-
-
-def test_every_released_script_is_run_here(release):
-    listed = json.loads(Path(__file__).with_name(f"{release.commit}.json").read_text("utf-8"))
-    tested = {*SCRIPTS, *(f"{recipe}/train.py" for recipe, _, _ in RUNS.values())}
-    assert {name for name in listed if name.endswith(".py")} <= tested

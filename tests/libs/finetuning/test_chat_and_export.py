@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from libs.cli import main
+from ladle.commands import main
 from libs.errors import UserError
 from tests.launch import ROOT, Job, run_script
 from tests.mock_hub import MockHub

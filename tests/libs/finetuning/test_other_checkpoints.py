@@ -62,7 +62,7 @@ def test_a_multimodal_run_resumes_chats_and_exports_from_a_checkpoint(tmp_path, 
     call("train", **flags, output_dir=run)
     assert read_metrics(run) == read_metrics(tmp_path / "unbroken")
     chat = ("chat", "--checkpoint", run, "--prompt", "Hello", "--max_new_tokens", 4)
-    assert run_script("libs/cli/__main__.py", *chat).ok().stdout
+    assert run_script("ladle/__main__.py", *chat).ok().stdout
 
 
 @slow

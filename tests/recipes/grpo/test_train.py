@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from libs.cli.report import write_report
+from ladle.report import write_report
 from libs.errors import UserError
 from libs.models import CausalLM
 from tests.launch import read_metrics, run_script

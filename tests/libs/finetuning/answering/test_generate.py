@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from libs.cli import main
+from ladle.commands import main
 from libs.errors import UserError
 from libs.finetuning.answering import respondent
 from libs.finetuning.answering.command import GenerateFlags, run_generate

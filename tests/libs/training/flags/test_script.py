@@ -36,7 +36,7 @@ def script(function, nproc=1, traceback=""):
 
 def ladle(*words, traceback=""):
     def run():
-        from libs.cli import main
+        from ladle.commands import main
 
         main(words)
 

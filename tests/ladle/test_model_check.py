@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from libs.cli import main
-from libs.cli.model_check import names_a_model
+from ladle.commands import main
+from ladle.model_check import names_a_model
 from tests.tiny_families import family_config
 from tests.tiny_models import tiny_config
 

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from libs.cli.runs import Experts, RunRecord
+from ladle.runs import Experts, RunRecord
 from libs.errors import printable
 from libs.models.esft.heat_map import heat_map_height, plot_scores
 

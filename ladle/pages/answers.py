@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from libs.cli.pages.rendering import render_page
+from ladle.pages.rendering import render_page
 from libs.errors import UserError
 from libs.finetuning.answering.file import read_rows
 from libs.finetuning.answering.summary import BASELINE, difference_of, summarize

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from libs.cli import main
+from ladle.commands import main
 from tests.launch import ROOT, Job, Result, read_metrics
 
 PRELUDE = """
@@ -44,7 +44,7 @@ def write_recipe(folder, body):
 
 def ladle(*words):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    command, env = [sys.executable, "-m", "libs.cli", *words], os.environ | {"PYTHONPATH": path}
+    command, env = [sys.executable, "-m", "ladle", *words], os.environ | {"PYTHONPATH": path}
     process = subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     output = process.communicate()
     return process.pid, Result(process.returncode, *output)
@@ -137,7 +137,7 @@ def test_a_signal_reaches_each_rank_and_a_save_outlasts_torchruns_limit(tmp_path
 
 def test_a_second_ctrl_c_does_not_wait_for_the_save(tmp_path):
     body = """
-    from libs.cli import main  # The checkout's libraries are in reach.
+    from ladle.commands import main  # The checkout's libraries are in reach.
     def save(number, frame):
         signal.signal(signal.SIGINT, lambda *_: os._exit(130))
         pathlib.Path(f"saving-{rank}").touch()

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from libs.cli.pages.rendering import render_page
-from libs.cli.plots import chart_svg, charts_of, heat_map_svg, line_style, overview_png
-from libs.cli.runs import RunRecord, read_runs
+from ladle.pages.rendering import render_page
+from ladle.plots import chart_svg, charts_of, heat_map_svg, line_style, overview_png
+from ladle.runs import RunRecord, read_runs
 from libs.errors import UserError
 
 _ABSENT = "–"

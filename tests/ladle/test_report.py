@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from libs.cli import main
-from libs.cli.plots import charts_of, moving_average, thin_out
-from libs.cli.runs import read_runs
+from ladle.commands import main
+from ladle.plots import charts_of, moving_average, thin_out
+from ladle.runs import read_runs
 from libs.errors import UserError
 from libs.training.run.file import write_run_file
 from tests.libs.training.run.toy import fail_at, train

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from libs.cli import main
-from libs.cli.recipes import find_recipe
+from ladle.commands import main
+from ladle.recipes import find_recipe
 from tests.launch import ROOT
 
 RECIPES = ("pretrain_gpt", "sft_llama_fsdp", "esft_deepseek_moe", "picotron_tp")
@@ -91,5 +91,5 @@ def test_help_goes_to_standard_output(capsys, words):
 
 
 def test_the_command_itself_does_not_import_torch():
-    code = "import sys; from libs.cli import main; main(['list']); sys.exit('torch' in sys.modules)"
+    code = "import sys; from ladle.commands import main; main(['list']); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).returncode == 0

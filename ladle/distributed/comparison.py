@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from libs.cli.distributed.layouts import RESUME_AFTER, STEPS, Layout, Run, write_data
-from libs.cli.distributed.ranks import Job, Ranks
-from libs.cli.recipes import RECIPES
+from ladle.distributed.layouts import RESUME_AFTER, STEPS, Layout, Run, write_data
+from ladle.distributed.ranks import Job, Ranks
+from ladle.recipes import RECIPES
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training.run.metrics import read_metrics

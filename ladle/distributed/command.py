@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torch
 
-from libs.cli.distributed.comparison import TOLERANCES, Comparison
-from libs.cli.distributed.layouts import LAYOUTS, RESUME_AFTER, STEPS, Layout
-from libs.cli.distributed.ranks import Ranks
+from ladle.distributed.comparison import TOLERANCES, Comparison
+from ladle.distributed.layouts import LAYOUTS, RESUME_AFTER, STEPS, Layout
+from ladle.distributed.ranks import Ranks
 from libs.errors import UserError, printable
 from libs.parallel import launched_world_size
 

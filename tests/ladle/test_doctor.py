@@ -4,7 +4,8 @@ import re
 import pytest
 import torch
 
-from libs.cli import doctor, main
+from ladle import doctor
+from ladle.commands import main
 from libs.kernels.swiglu import op as swiglu
 from tests.launch import Job
 

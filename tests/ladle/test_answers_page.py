@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from libs.cli import main
+from ladle.commands import main
 from libs.finetuning.answering.file import AnswerFile
 from tests.launch import ROOT
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from libs.cli import main
+from ladle.commands import main
 from libs.errors import UserError
 from libs.training import verify_model
 from tests.damage import flip_byte

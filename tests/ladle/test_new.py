@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from libs.cli import main
-from libs.cli.copied_docs import adapt_readme
+from ladle.commands import main
+from ladle.copied_docs import adapt_readme
 from tests.launch import ROOT, Result
 from tests.test_docs import broken_links
 
@@ -81,7 +81,7 @@ def test_the_slurm_script_of_a_copy_starts_that_copy_with_this_python(tmp_path, 
 def run_mine(folder, files):
     script = "import libs.errors\nfrom libs.mine import WORD\nprint(WORD)"
     write(folder, {"recipes/mine/train.py": script} | files)
-    command = [sys.executable, "-P", "-m", "libs.cli", "run", "mine"]  # -P: like `ladle`, leave . off the path.
+    command = [sys.executable, "-P", "-m", "ladle", "run", "mine"]  # -P: like `ladle`, leave . off the path.
     done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": ROOT}, capture_output=True, text=True)
     return Result(done.returncode, done.stdout, done.stderr)
 

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from libs.cli.launch import launch, launch_command
-from libs.cli.recipes import copy_recipe, find_recipe, named_recipes
+from ladle.launch import launch, launch_command
+from ladle.recipes import copy_recipe, find_recipe, named_recipes
 from libs.errors import UserError, error_report, printable
 
 
@@ -176,19 +176,19 @@ def _doctor(paths: list[Path], device: str, distributed: bool, trust_remote_code
     if paths and device != "auto":
         raise UserError("--device would have no effect: checking a model or stored files uses no device.")
     if distributed:
-        from libs.cli.distributed.command import examine_ranks
+        from ladle.distributed.command import examine_ranks
 
         passed = examine_ranks(device, **of_ranks)
     elif paths:
-        from libs.cli.model_check import examine_model, names_a_model
-        from libs.cli.verify import verify_paths
+        from ladle.model_check import examine_model, names_a_model
+        from ladle.verify import verify_paths
 
         paths = [path.expanduser() for path in paths]
         verdicts = [examine_model(str(path), trust_remote_code) for path in paths if names_a_model(path)]
         stored = [path for path in paths if not names_a_model(path)]
         passed = (not stored or verify_paths(stored)) and all(verdicts)
     else:
-        from libs.cli.doctor import examine
+        from ladle.doctor import examine
 
         passed = examine(device)
     if not passed:
@@ -197,11 +197,11 @@ def _doctor(paths: list[Path], device: str, distributed: bool, trust_remote_code
 
 def _report(folders: list[Path], output: Path) -> None:
     if len(folders) == 1 and (file := folders[0].expanduser()).is_file():
-        from libs.cli.pages.answers import write_answers
+        from ladle.pages.answers import write_answers
 
         write_answers(file, output.expanduser())
         return print(f"Wrote {output.expanduser()}")
-    from libs.cli.report import write_report
+    from ladle.report import write_report
 
     page, picture = write_report(folders, output.expanduser())
     print(f"Wrote {page} and {picture}")

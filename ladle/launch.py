@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from libs.cli.recipes import IN_CHECKOUT, ROOT
+from ladle.recipes import IN_CHECKOUT, ROOT
 from libs.errors import UserError
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -35,7 +35,7 @@ def launch(script: Path, flags: Sequence[str], nproc: int) -> NoReturn:
 
 def launch_command(words: Sequence[str], nproc: int) -> NoReturn:
     """Runs `ladle WORDS` on `nproc` ranks."""
-    sys.exit(_run_ranks(["--module", "libs.cli"], words, nproc))
+    sys.exit(_run_ranks(["--module", "ladle"], words, nproc))
 
 
 def _set_import_path(script: Path) -> None:

@@ -13,14 +13,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from libs.cli import main
-from libs.cli.distributed import command
-from libs.cli.distributed.comparison import differences
-from libs.cli.distributed.layouts import LAYOUTS
-from libs.cli.distributed.ranks import Ranks
+from ladle.commands import main
+from ladle.distributed import command
+from ladle.distributed.comparison import differences
+from ladle.distributed.layouts import LAYOUTS
+from ladle.distributed.ranks import Ranks
 from tests.launch import ROOT, free_port
 
-DOCTOR = ("-m", "libs.cli", "doctor", "--distributed")
+DOCTOR = ("-m", "ladle", "doctor", "--distributed")
 
 
 def start(*words, cwd):
@@ -105,7 +105,7 @@ def doctor_with_faults():
 
 @pytest.mark.slow
 def test_a_wrong_gradient_a_crash_and_a_hang_each_fail_only_their_own_row(tmp_path):
-    call = "from tests.libs.cli.test_distributed import doctor_with_faults; doctor_with_faults()"
+    call = "from tests.ladle.test_distributed import doctor_with_faults; doctor_with_faults()"
     status, rows = results(start("-c", call, cwd=tmp_path))
     assert (status, rows["ddp"]) == (1, "ok")
     assert re.fullmatch("FAILED: differs from one process in .*weights", rows["tensor"])  # The norms' weights.

@@ -6,6 +6,6 @@ import jinja2
 
 
 def render_page(template: str, /, **values: Any) -> str:
-    loader = jinja2.PackageLoader("libs.cli.pages", "")
+    loader = jinja2.PackageLoader("ladle.pages", "")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.get_template(template).render(**values)

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from libs.cli.copied_docs import adapt_readme, add_slurm_script
+from ladle.copied_docs import adapt_readme, add_slurm_script
 from libs.errors import UserError
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[1]
 """The folder that holds `libs`: a checkout, or site-packages."""
 
 # A wheel installs recipes/ and docs/ under names that no other distribution is likely to use.

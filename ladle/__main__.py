@@ -1,0 +1,3 @@
+from ladle.commands import main
+
+main()

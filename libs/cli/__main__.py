@@ -1,3 +1,0 @@
-from libs.cli import main
-
-main()
