@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from libs.data.files.atomic import drafting
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -34,20 +35,15 @@ def cache_entry(kind: str, key: object, build: Callable[[Path], object]) -> Path
     entry = cache_dir() / kind / name
     if entry.is_dir():
         return entry
-    staging = entry.with_suffix(".partial")
     try:
         with locked(entry.with_suffix(".lock")):
             if entry.is_dir():
                 return entry
-            shutil.rmtree(staging, ignore_errors=True)  # Left by a builder that was killed.
-            staging.mkdir()
-            try:
-                build(staging)
-                for path in [*staging.rglob("*"), staging]:
-                    flush_to_disk(path)
-                staging.rename(entry)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+            for leftover in entry.parent.glob(f"*{name}*.partial"):  # From a builder that was killed.
+                shutil.rmtree(leftover, ignore_errors=True)
+            with drafting(entry) as draft:
+                draft.mkdir()
+                build(draft)
     except OSError as error:
         raise UserError(
             f"{entry.parent}: cannot write the cache: {error.strerror or error}. "
@@ -72,12 +68,3 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def flush_to_disk(path: Path) -> None:
-    """Calls fsync. Without that, a power cut just after a rename can leave an empty file under the new name."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -8,7 +8,7 @@ from libs.data.tokens.documents import HubCorpus, Piece
 from libs.data.tokens.files import TokenFile
 from libs.data.tokens.progress import Progress
 from libs.data.tokens.vocabularies import ENCODINGS, load_tokenizer
-from libs.data.tokens.writer import publish, staging_folder, tokenize, write_tokens
+from libs.data.tokens.writer import publish_tokens, staging_folder, tokenize, write_tokens
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def prepare_lightgpt(
                     write_tokens(staging / test.name, blocks, tokenizer, header=wide)
                 blocks = tokenize(pieces, tokenizer, workers, progress=progress)
                 write_tokens(staging / train.name, blocks, tokenizer, header=wide, kept=progress.tokens)
-                publish(staging, [test.name, train.name])
+                publish_tokens(staging, [test.name, train.name])
     for path in paths:
         _require_finished(TokenFile.open(path))
     return str(train), str(test)

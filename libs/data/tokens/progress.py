@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from libs.data.files.cache import flush_to_disk
+from libs.data.files.atomic import flush_to_disk, write_atomically
 from libs.data.tokens.documents import Corpus, HubCorpus, Piece
 
 logger = logging.getLogger(__name__)
@@ -64,10 +64,8 @@ class Progress:
         """Call this once the `tokens` before `bookmark` have been written."""
         if time.monotonic() - self._saved_at < _SAVE_SECONDS:
             return
-        draft = self._file.with_suffix(".new")
-        sizes = {"tokens": tokens, "bytes": self._path.stat().st_size}
-        draft.write_text(json.dumps({"request": self._request} | sizes | bookmark))
         for path in self._path.parent.iterdir():
             flush_to_disk(path)
-        draft.replace(self._file)
+        sizes = {"tokens": tokens, "bytes": self._path.stat().st_size}
+        write_atomically(self._file, json.dumps({"request": self._request} | sizes | bookmark))
         self._saved_at = time.monotonic()

@@ -4,12 +4,11 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from libs.data.files.cache import flush_to_disk
+from libs.data.files.atomic import drafting
 from libs.data.files.folders import is_run_folder
 from libs.data.files.text_files import read_json
 from libs.errors import UserError, check_format_version, printable
@@ -59,8 +58,7 @@ def write_saved(folder: Path, write_files: Callable[[Path], dict[str, Any]]) -> 
     """
     target = folder / SAVED_FOLDER
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=f".{SAVED_FOLDER}.") as scratch:
-        draft = Path(scratch, SAVED_FOLDER)  # Unlike the temporary folder itself, this has the usual permissions.
+    with drafting(target) as draft:
         draft.mkdir()
         manifest = {"version": _FORMAT_VERSION, **write_files(draft)}
         manifest |= {"run": _run_id(folder)} if is_run_folder(folder) else {}
@@ -68,12 +66,8 @@ def write_saved(folder: Path, write_files: Callable[[Path], dict[str, Any]]) -> 
         manifest["checksums"] = {file.relative_to(draft).as_posix(): _checksum(file.read_bytes()) for file in files}
         manifest["checksums"][MANIFEST] = _manifest_checksum(manifest)
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
-        for file in [*files, draft / MANIFEST]:
-            flush_to_disk(file)
         if left_by_this_run(folder):
             shutil.rmtree(target)
-        draft.rename(target)  # This fails rather than replace a folder that has files.
-    flush_to_disk(folder)
 
 
 def left_by_this_run(folder: Path) -> bool:

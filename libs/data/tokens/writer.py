@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from libs.data.files.cache import cache_entry, flush_to_disk, locked
+from libs.data.files.atomic import publish
+from libs.data.files.cache import cache_entry, locked
 from libs.data.files.workers import map_in_order
 from libs.data.tokens.checksums import TableWriter, finish_table, read_chunks, table_path
 from libs.data.tokens.documents import PIECE_CHARS, Corpus, Piece
@@ -85,7 +86,7 @@ def prepare_folder(
             if val_fraction:
                 _move_tail(staging / TRAIN_FILE, staging / DEV_FILE, val_fraction, tokenizer)
             tokenizer.save(folder)
-            publish(staging, [DEV_FILE, TRAIN_FILE] if val_fraction else [TRAIN_FILE])
+            publish_tokens(staging, [DEV_FILE, TRAIN_FILE] if val_fraction else [TRAIN_FILE])
     return TokenFile.open(train), TokenFile.open(dev) if val_fraction else None
 
 
@@ -111,14 +112,11 @@ def staging_folder(folder: Path) -> Iterator[Path]:
         raise UserError(f"{folder}: cannot be written: {error.strerror or error}.") from None
 
 
-def publish(staging: Path, names: Sequence[str]) -> None:
+def publish_tokens(staging: Path, names: Sequence[str]) -> None:
     """Moves finished token files out of a staging folder in the given order, each after its block checksums."""
-    names = [path.name for name in names for path in (table_path(staging / name), staging / name) if path.exists()]
     for name in names:
-        flush_to_disk(staging / name)
-    for name in names:
-        (staging / name).rename(staging.parent / name)
-    flush_to_disk(staging.parent)
+        for path in filter(Path.exists, (table_path(staging / name), staging / name)):
+            publish(path, staging.parent / path.name)
 
 
 def tokenize(

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from libs.data import Group, PairBatches, pack_groups
+from libs.data.files.atomic import write_atomically
 from libs.errors import UserError
 from libs.finetuning.frozen import frozen_source, hash_weights, load_weights
 from libs.finetuning.reference.file import FILE_NAME, LogProbs, append, header_of, key_of, read_file
@@ -19,7 +20,6 @@ from libs.kernels import Kernels
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import CausalLM
 from libs.training import Run, with_progress
-from libs.training.run.file import write_atomically
 
 logger = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from libs.data.files.cache import flush_to_disk
+from libs.data.files.atomic import publish
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training.checkpoints.buffers import read_buffers
@@ -32,7 +32,6 @@ from libs.training.checkpoints.checksums import changed_files, checked_json, fil
 from libs.training.checkpoints.final_model import read_final_model
 from libs.training.checkpoints.stored_weights import StoredWeights
 from libs.training.checkpoints.zero_state import read_weights
-from libs.training.run.file import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -227,8 +226,6 @@ def commit(
     `checksums` are those that the ranks have computed already. Any others are computed here.
     """
     draft, final, known = draft_folder(run_dir, step), run_dir / CHECKPOINTS / f"step-{step}", checksums or {}
-    for path in draft.rglob("*"):
-        flush_to_disk(path)
     files = {name: (draft / name).stat().st_size for name in sorted({*files_in(draft), *known})}
     manifest: dict[str, Any] = {
         "step": step,
@@ -240,11 +237,10 @@ def commit(
         "checksums": known | file_checksums(draft, sorted(files.keys() - known.keys())),
         "run_state": run_state or {},
     }
-    write_atomically(draft / MANIFEST, checked_json({"format_version": _FORMAT_VERSION} | manifest))
+    (draft / MANIFEST).write_text(checked_json({"format_version": _FORMAT_VERSION} | manifest), encoding="utf-8")
     if final.exists():
         set_aside(final)
-    draft.rename(final)
-    flush_to_disk(final.parent)
+    publish(draft, final)
     return Checkpoint(final, **manifest)
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from libs.data.files.atomic import write_atomically
 from libs.errors import UserError
 from libs.training.checkpoints.checksums import changed_files, checked_json, file_checksums, read_checked_json
-from libs.training.run.file import RUN_FILE, write_atomically
+from libs.training.run.file import RUN_FILE
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from libs.data.files.cache import flush_to_disk
+from libs.data.files.atomic import write_atomically
 from libs.data.files.text_files import read_yaml
 from libs.errors import check_format_version
 
@@ -50,16 +50,3 @@ def library_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return versions
-
-
-def write_atomically(file: Path, text: str) -> None:
-    """Replace `file` in such a way that, after a crash, it holds either all of the old text or all of the new."""
-    draft = file.with_name(f".{file.name}.partial")
-    try:
-        draft.write_text(text, encoding="utf-8")
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(file)) from None
-    flush_to_disk(draft)
-    draft.replace(file)
-    flush_to_disk(file.parent)

@@ -6,13 +6,12 @@ import glob
 import hashlib
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from libs.data.files.cache import flush_to_disk
+from libs.data.files.atomic import drafting, flush_to_disk
 from libs.errors import UserError
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, checkpoint_folders, remove_leftovers
 from libs.training.checkpoints.final_model import FINISHED_FILE, mark_finished
@@ -174,12 +173,10 @@ def new_folder(output_dir: str | Path) -> Iterator[Path]:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"--output_dir {output_dir} is not empty. Name a new folder.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
-        draft = Path(scratch, "draft")  # Unlike the temporary folder itself, this has the usual permissions.
+    with drafting(target) as draft:
         draft.mkdir()
         yield draft
         _settle(draft)
-        draft.replace(target)
 
 
 def default_folder(settings: TrainSettings) -> Path:

@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from libs.data.files.atomic import write_atomically
 from libs.errors import UserError
-from libs.training.run.file import write_atomically
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,44 @@
+"""Writes a file or a folder so that, after a crash or a power cut, it is either whole or not there."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """Gives a hidden path beside `target`, at which to create a file or a folder. It is published if nothing fails."""
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield draft
+        publish(draft, target)
+    finally:
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+
+
+def write_atomically(file: Path, text: str) -> None:
+    try:
+        with drafting(file) as draft:
+            draft.write_text(text, encoding="utf-8")
+    except OSError as error:  # The user does not know the draft's name.
+        raise OSError(error.errno, error.strerror, str(file)) from None
+
+
+def publish(draft: Path, target: Path) -> None:
+    """Renames a finished file or folder. That replaces a file or an empty folder, but never a folder that has files."""
+    for path in [*draft.rglob("*"), draft]:
+        flush_to_disk(path)
+    draft.replace(target)
+    flush_to_disk(target.parent)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Calls fsync. Without that, a power cut just after a rename can leave an empty file under the new name."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
