@@ -72,6 +72,7 @@ class FinetuneSettings(ChatTrainSettings):
     eval_micro_batch_size: PositiveInt | None = None
     """The number of rows of --seq_len tokens in one forward pass of evaluation. The default is --micro_batch_size."""
 
+    run_kind = "finetune"
     alternatives = (
         *ChatTrainSettings.alternatives,
         (("fsdp", "fsdp_wrap"), ("deepspeed_config",)),

@@ -299,8 +299,6 @@ def _settings_of(stored: dict[str, Any], given: dict[str, Any], path: str) -> Fi
     """
     only_for_training = TrainSettings.model_fields.keys() - {"seq_len", "seed", "dev_path"} | {"activation_offload"}
     wanted = FinetuneSettings.model_fields.keys() - only_for_training - {"fsdp", "fsdp_wrap", "deepspeed_config"}
-    if stored:  # Ladle 0.1 did not store data_version, and chose the held-out examples in another way.
-        stored = {"data_version": 1} | stored
     try:
         return FinetuneSettings(**{name: stored[name] for name in wanted & stored.keys()} | given)
     except pydantic.ValidationError as error:

@@ -78,6 +78,7 @@ class Settings(SelectionFlags, ChatTrainSettings):
     not_stored = ChatTrainSettings.not_stored | {"full_micro_batches"}
     largest = ChatTrainSettings.largest | {"toy_steps": 10**6}
     # Paths may change on resume, because the run checks their content: the tokens, the base's weights and the experts.
+    run_kind = "esft"
     free_on_resume = ChatTrainSettings.free_on_resume | {
         *("base_model_path", "train_dataset", "general_dataset", "expert_config"),
         *("ep_size", "full_micro_batches", "export_best"),

@@ -113,6 +113,7 @@ class Settings(TrainSettings):
         **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "pp_chunks"), 2**20),
         **{"num_experts": 2**16, "num_experts_per_tok": 2**16, "moe_intermediate_size": 2**20},
     }
+    run_kind = "picotron"
     free_on_resume = TrainSettings.free_on_resume | {
         *("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),
         *("train_path", "tokenizer", "text_column", "skip_bad_records", "trust_remote_code"),

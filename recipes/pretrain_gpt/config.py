@@ -106,6 +106,7 @@ class Settings(TrainSettings):
         **{"d_ff": 2**20, "d_ff_ratio": 2**10, "vocab_size": 2**24, "sample_tokens": 2**24, "fineweb_workers": 2**12},
     }
     resolved_later = frozenset({"vocab_size"})
+    run_kind = "gpt"
     free_on_resume = TrainSettings.free_on_resume | {
         *("train_path", "fineweb_dir", "fineweb_workers", "trust_remote_code", "ddp_sharding_level", "sample_tokens")
     }

@@ -18,7 +18,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from torch import Size, Tensor
 from libs.data.files.atomic import publish
 from libs.errors import UserError
 from libs.parallel import Mesh
+from libs.training import migrate
 from libs.training.checkpoints.buffers import read_buffers
 from libs.training.checkpoints.checksums import changed_files, checked_json, file_checksums, read_checked_json
 from libs.training.checkpoints.final_model import read_final_model
@@ -37,8 +38,6 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
-VALIDATION_FLAGS = ("dev_path", "eval_iters")
-"""The flags that choose the validation set, and that may change when a run is resumed."""
 _FORMAT_VERSION = 2
 
 # File times advance in ticks of some milliseconds, so a file this new could be changed without its time changing.
@@ -66,10 +65,15 @@ class Checkpoint:
     """The validation loss, if the run was evaluated at this step."""
     files: dict[str, int]
     """The size of each file, in bytes."""
-    checksums: dict[str, str] = field(default_factory=dict)
-    """The checksum of each file. Checkpoints of Ladle 0.1 have none."""
-    run_state: dict[str, Any] = field(default_factory=dict)
+    checksums: dict[str, str]
+    """The checksum of each file."""
+    run_state: dict[str, Any]
     """What `Run` needs in order to continue, such as the count for `--patience`."""
+
+    @property
+    def kind(self) -> str | None:
+        """The `run_kind` of the settings that it was trained with."""
+        return self.run_state.get("kind")
 
     @property
     def run_dir(self) -> Path:
@@ -81,7 +85,7 @@ class Checkpoint:
         return read_weights(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
 
     def buffers(self) -> Mapping[str, Tensor]:
-        """The model's persistent buffers by name. Checkpoints of Ladle 0.1 have none."""
+        """The model's persistent buffers by name."""
         self.verify()
         return read_buffers(self.path)
 
@@ -179,8 +183,11 @@ def newest_undamaged(checkpoints: list[Checkpoint], mesh: Mesh | None = None) ->
 
 def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     """The checkpoint with the lowest validation loss, among those evaluated on the same data as the newest one."""
-    evaluated = [checkpoint for checkpoint in checkpoints if checkpoint.eval_loss is not None]
-    comparable = [checkpoint for checkpoint in evaluated if _same_validation_set(checkpoint, checkpoints[-1])]
+    sets = [checkpoint.run_state.get("validation_set") for checkpoint in checkpoints]
+    newest = next(filter(None, reversed(sets)), None)
+    comparable = [
+        one for one, its in zip(checkpoints, sets, strict=True) if its == newest and one.eval_loss is not None
+    ]
     return min(comparable, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
 
 
@@ -198,8 +205,9 @@ def checkpoint_folders(run_dir: Path) -> list[Path]:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read the manifest in `path`, and check its own checksum and the sizes of the other files."""
     try:
-        checkpoint = Checkpoint(path, **read_checked_json(path / MANIFEST, _FORMAT_VERSION, unchecked_versions=(1,)))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        manifest = read_checked_json(path / MANIFEST, _FORMAT_VERSION, migrate.UNCHECKED_MANIFESTS)
+        checkpoint = Checkpoint(path, **migrate.manifest(manifest))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, KeyError):
         raise DamagedError(f"{path} is damaged: its {MANIFEST} is missing, cut short or changed.") from None
     for name, size in checkpoint.files.items():
         if not (path / name).is_file() or (path / name).stat().st_size != size:
@@ -259,14 +267,6 @@ def remove_leftovers(run_dir: Path) -> None:
     for path in (run_dir / CHECKPOINTS).glob(".step-*"):
         if re.fullmatch(r"\.step-\d+\.(partial|removed)", path.name):
             shutil.rmtree(path, ignore_errors=True)
-
-
-def _same_validation_set(first: Checkpoint, second: Checkpoint) -> bool:
-    sets = [checkpoint.run_state.get("validation_set") for checkpoint in (first, second)]
-    if all(sets):
-        return sets[0] == sets[1]
-    # Ladle 0.1 did not record the data that it evaluated on, so the flags that choose that data have to do.
-    return all(first.settings.get(name) == second.settings.get(name) for name in VALIDATION_FLAGS)
 
 
 @functools.cache

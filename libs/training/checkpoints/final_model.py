@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from libs.data.files.atomic import write_atomically
 from libs.errors import UserError
+from libs.training import migrate
 from libs.training.checkpoints.checksums import changed_files, checked_json, file_checksums, read_checked_json
 from libs.training.run.file import RUN_FILE
 
@@ -19,7 +20,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".pt", ".bin")
 
 
 class FinalModel(NamedTuple):
-    """What `finished` says. Ladle 0.1 left that file empty."""
+    """What `finished` says."""
 
     checksums: dict[str, str]
     """For each exported file, by its path inside the run's folder."""
@@ -36,7 +37,7 @@ def mark_finished(run_dir: Path, exported: Iterable[Path], best_step: int | None
 def read_final_model(run_dir: Path) -> FinalModel:
     """The record has no files unless `run_dir` is a finished run. Raises ValueError if `finished` is damaged."""
     file = run_dir / FINISHED_FILE
-    if not (os.path.isfile(file) and file.stat().st_size and (run_dir / RUN_FILE).exists()):
+    if not (os.path.isfile(file) and migrate.has_checksums(file) and (run_dir / RUN_FILE).exists()):
         return FinalModel({}, None)
     return FinalModel(**read_checked_json(file, _FORMAT_VERSION))
 

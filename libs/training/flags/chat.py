@@ -79,7 +79,6 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     free_on_resume = TrainSettings.free_on_resume | {
         *("share_prefixes", "skip_bad_records", "ignore_keys", "data_version", "activation_offload")
     }
-    former_defaults = TrainSettings.former_defaults | {"data_version": 1}
 
     def unused(self) -> dict[str, str]:
         both = self.dev_path and self.val_set_size

@@ -20,6 +20,7 @@ from pydantic import (
 from libs.data import Batching
 from libs.errors import UserError
 from libs.parallel import Mesh
+from libs.training import migrate
 from libs.training.flags.parsing import Alternatives, Flags
 from libs.training.planning.machines import find_gpu
 from libs.training.run.file import RUN_FILE, read_run_file
@@ -186,9 +187,8 @@ class TrainSettings(Flags):
         *("wandb_watch", "wandb_log_model", "patience", "timeout_minutes"),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
-    former_defaults: ClassVar[dict[str, Any]] = {"muon_experts": False}
-    """For a flag that is newer than some runs, the value that gives what those runs did. A run that continues, or that
-    starts from another with --init_from, keeps the earlier run's value of each of these flags."""
+    run_kind: ClassVar[str | None] = None
+    """Which code can build the model: "finetune", "esft", "gpt" or "picotron". run.yaml and checkpoints record it."""
     largest: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size", "gradient_accumulation_steps"), 2**24),
         **dict.fromkeys(("train_steps", "num_epochs"), 10**10),
@@ -221,7 +221,8 @@ class TrainSettings(Flags):
             with suppress(UserError, OSError, RuntimeError):  # `Run` explains what is wrong with such a folder.
                 if (folder.expanduser() / RUN_FILE).is_file():
                     stored = read_run_file(folder.expanduser())[0]
-                    return {name: stored.get(name, former) for name, former in cls.former_defaults.items()} | values
+                    kept = migrate.FORMER_DEFAULTS.keys() & stored.keys() & cls.model_fields.keys()
+                    return {name: stored[name] for name in kept} | values
         return values
 
     @model_validator(mode="wrap")

@@ -12,6 +12,7 @@ import yaml
 from libs.data.files.atomic import write_atomically
 from libs.data.files.text_files import read_yaml
 from libs.errors import check_format_version
+from libs.training import migrate
 
 RUN_FILE = "run.yaml"
 STAMP_KEY = "ladle"
@@ -34,7 +35,7 @@ def read_run_file(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     settings = read_yaml(file, dumped=True)
     stamp = settings.pop(STAMP_KEY, None) if isinstance(settings, dict) else None
     check_stamp(stamp, file)
-    return settings, stamp or {}
+    return migrate.settings(settings), migrate.stamp(stamp or {}, settings)
 
 
 def check_stamp(stamp: Any, file: Path) -> None:

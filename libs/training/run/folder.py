@@ -13,6 +13,7 @@ from typing import Any
 
 from libs.data.files.atomic import drafting, flush_to_disk
 from libs.errors import UserError
+from libs.training import migrate
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, checkpoint_folders, remove_leftovers
 from libs.training.checkpoints.final_model import FINISHED_FILE, mark_finished
 from libs.training.flags.settings import TrainSettings
@@ -29,8 +30,6 @@ _RESULTS = (
     *("gpt.json", "model_config.json", "tokenizer_config.json", "tokenizer.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", SAMPLE_FILE, CHECKPOINTS, FINISHED_FILE),
 )
-# Ladle 0.1 kept no list of the files that a run wrote. In the folder of such a run, these are taken to be its own.
-_ALSO_IN_OLD_RUNS = ("expert_*", "adapter_origin.json", "*.index.json", "tokenizer", "profile", "tensorboard", "wandb")
 _LOCK_ATTEMPTS, _SECONDS_BETWEEN_ATTEMPTS = 10, 0.02
 
 
@@ -47,7 +46,7 @@ class RunFolder:
         is_run = (path / RUN_FILE).exists()
         if is_run:
             read_run_file(path)  # This raises an error for a run.yaml that Ladle did not write.
-        self._own = OwnFiles(path, self._names_like(*_RESULTS, *_ALSO_IN_OLD_RUNS) if is_run else ())
+        self._own = OwnFiles(path, migrate.files_written(path) if is_run else ())
         if not (is_run or (path / METRICS_FILE).exists()):  # `rm folder/*` leaves the hidden list of a run behind.
             self._own.names.clear()
         found = [name for name in self._names_like(*_RESULTS) if name not in self._own.names]
@@ -208,7 +207,6 @@ def stored_form(settings: TrainSettings) -> dict[str, Any]:
 
 def refuse_changed_maths(settings: TrainSettings, stored: dict[str, Any], run_dir: Path) -> None:
     defaults = type(settings).model_construct().model_dump(mode="json")  # For flags added since the run began.
-    defaults |= settings.former_defaults
     changes = [
         f"--{name} was {was} and is now {now}"
         for name, now in stored_form(settings).items()

@@ -9,6 +9,7 @@ from typing import Any
 
 from libs.errors import UserError
 from libs.parallel import Mesh
+from libs.training import migrate
 from libs.training.checkpoints.checkpoint import (
     CHECKPOINTS,
     Checkpoint,
@@ -46,11 +47,11 @@ def resolve_settings(settings: TrainSettings, folder: RunFolder, mesh: Mesh) -> 
     }
     resolved |= {name: stored.get(name) for name in settings.resolved_later if getattr(settings, name) is None}
     if stored:
-        newer = settings.former_defaults.keys() - settings.model_fields_set
-        resolved |= {name: stored.get(name, settings.former_defaults[name]) for name in newer}
+        kept = migrate.FORMER_DEFAULTS.keys() & stored.keys() - settings.model_fields_set
+        resolved |= {name: stored[name] for name in kept}
         refuse_changed_maths(settings.model_copy(update=resolved), stored, folder.path)
     new_stamp = {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": mesh.dp.size}
-    return resolved, stamp or new_stamp
+    return resolved, stamp or new_stamp | {"kind": settings.run_kind}
 
 
 class Origin:

@@ -28,7 +28,7 @@ class OwnFiles:
     """The names, at the top level of `folder`, that the run may write to."""
 
     def __init__(self, folder: Path, if_unlisted: Iterable[str] = ()) -> None:
-        """`if_unlisted` are the run's own names if the folder has no list, as in a run that Ladle 0.1 began."""
+        """`if_unlisted` are the run's own names if the folder has no list."""
         self._folder = folder
         try:
             self.names = set(json.loads((folder / LIST_FILE).read_bytes()))

@@ -327,7 +327,11 @@ class Run(Generic[S]):
         scheduled = self.is_due(step, settings.save_interval) or step == self._schedule.last_stable_step
         if reason or scheduled or validation.needs_checkpoint(step):
             self._logs.make_durable()
-            self._saver.start(step, validation.loss_at(step), validation.state() | {"code": self._origin.code})
+            self._saver.start(
+                step,
+                validation.loss_at(step),
+                validation.state() | {"code": self._origin.code, "kind": settings.run_kind},
+            )
         if reason:
             self._saver.wait()
             self.mesh.barrier()
@@ -401,7 +405,7 @@ class Run(Generic[S]):
         loss = terms["eval_loss"] if "eval_loss" in terms else -terms.get("eval_reward", math.nan)
         is_trained = step > self._restored_step
         is_comparable = (is_trained or self.fresh) and math.isfinite(loss)
-        if is_comparable and self._validation.use_set(name_validation_set(self._engine, loss)):
+        if is_comparable and self._validation.use_set(name_validation_set(self._engine, loss), self.settings):
             self._update_stamp(validation_changed_at=step)
         if is_trained:  # The starting weights have no checkpoint, so they cannot be the best.
             if self.settings.patience and step <= self._save_checked_step:

@@ -7,7 +7,6 @@ from typing import Any
 
 from libs.parallel import Mesh
 from libs.training.checkpoints.checkpoint import (
-    VALIDATION_FLAGS,
     Checkpoint,
     best_checkpoint,
     list_checkpoints,
@@ -31,9 +30,7 @@ class Validation:
     def resume(self, resumed: Checkpoint, settings: TrainSettings, mesh: Mesh) -> None:
         """Take up the count where the checkpoint left it. Every rank must call this."""
         self._validation_set = resumed.run_state.get("validation_set")
-        # Ladle 0.1 did not record the validation set. Then only the flags can tell whether it is still the same.
-        same_flags = all(resumed.settings.get(name) == getattr(settings, name) for name in VALIDATION_FLAGS)
-        if self._patience and (self._validation_set or same_flags):
+        if self._patience:
             self._since_best = resumed.run_state.get("evaluations_since_best", 0)
             best = best_undamaged(Path(str(settings.output_dir)), resumed.step, mesh, verified_step=resumed.step)
             self._best_loss = math.inf if best is None or best.eval_loss is None else best.eval_loss
@@ -42,8 +39,10 @@ class Validation:
         """What a checkpoint stores for `resume`, and for choosing the best checkpoint."""
         return {"validation_set": self._validation_set, "evaluations_since_best": self._since_best}
 
-    def use_set(self, validation_set: str) -> bool:
+    def use_set(self, validation_set: str, settings: TrainSettings) -> bool:
         """Say which data the next loss is measured on. Returns True if it differs from the data of the earlier ones."""
+        if self._validation_set == _name_by_flags(settings):  # Nothing more is known of the earlier ones' data.
+            return False
         changed = self._validation_set not in (None, validation_set)
         if changed:
             logger.warning(
@@ -87,11 +86,15 @@ def name_validation_set(engine: Engine, loss: float) -> str:
     If the recipe computed the loss in some other way, the flags that choose the validation data stand in.
     """
     if loss not in engine._measured_on:
-        return repr([getattr(engine.settings, name) for name in VALIDATION_FLAGS])
+        return _name_by_flags(engine.settings)
     # Each part is FINGERPRINT:BATCHES. The count may depend on the number of ranks, and matters only where
     # --eval_iters cut the data short.
     parts, cut = engine._measured_on[loss].split(","), f":{engine.settings.eval_iters}"
     return ",".join(part if part.endswith(cut) else part.rpartition(":")[0] for part in parts)
+
+
+def _name_by_flags(settings: TrainSettings) -> str:
+    return repr([settings.dev_path, settings.eval_iters])
 
 
 def best_undamaged(run_dir: Path, last_step: int, mesh: Mesh, verified_step: int) -> Checkpoint | None:

@@ -59,7 +59,7 @@ def test_a_run_keeps_the_data_version_that_it_began_with(tmp_path):
         return parse_flags(ChatTrainSettings, [str(flag) for flag in flags]).chat_options(None).data_version
 
     old, new = tmp_path / "old", tmp_path / "new"
-    for folder, settings in ((old, {"seed": 0}), (new, {"data_version": 2})):
+    for folder, settings in ((old, {"val_set_size": 0}), (new, {"data_version": 2})):
         (folder / "checkpoints/step-1").mkdir(parents=True)
         write_run_file(folder, settings, {})
     assert version("--output_dir", old) == version("--init_from", old) == 1

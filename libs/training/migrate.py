@@ -1,0 +1,60 @@
+"""Upgrading what earlier releases stored. The readers apply these functions, so other code knows only today's format.
+
+Nothing on the disk is rewritten. Each function takes plain values as they were read, and returns today's form of them.
+"""
+
+from pathlib import Path
+from typing import Any
+
+FORMER_DEFAULTS: dict[str, tuple[Any, str]] = {
+    "muon_experts": (False, "optimizer"),
+    "data_version": (1, "val_set_size"),
+}
+"""Flags that are newer than some runs, and whose default is not what those runs did. Each has the value that gives the
+old behaviour, and an older flag that every recipe with the new flag has. A run that continues, or that starts from
+another with --init_from, keeps the earlier run's value of these flags."""
+
+UNCHECKED_MANIFESTS = (1,)
+"""The versions of checkpoint.json that have no checksums."""
+
+_KIND_BY_FLAG = {"lora_targets": "finetune", "expert_config": "esft", "pp_engine": "picotron", "architecture": "gpt"}
+_FILES_OF_A_RUN = (
+    *("model.pt", "*.safetensors", "*config.json", "result.json", "gpt.json", "tokenizer", "tokenizer.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "sample.txt", "checkpoints", "finished"),
+    *("expert_*", "adapter_origin.json", "*.index.json", "profile", "tensorboard", "wandb"),
+)
+
+
+def settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings, from its run.yaml or from one of its checkpoints."""
+    newer = {name: value for name, (value, sibling) in FORMER_DEFAULTS.items() if sibling in stored}
+    return stored | {name: value for name, value in newer.items() if name not in stored}
+
+
+def stamp(stored: dict[str, Any], run_settings: dict[str, Any]) -> dict[str, Any]:
+    """The `ladle` section of run.yaml."""
+    return stored | {"kind": stored.get("kind") or _kind(run_settings)}
+
+
+def manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    """The fields of checkpoint.json."""
+    flags = stored["settings"]
+    # Version 1 did not record the data that it evaluated on, so the flags that choose that data stand in.
+    by_flags = {"validation_set": repr([flags.get("dev_path"), flags.get("eval_iters")])}
+    run_state = stamp(stored.get("run_state", by_flags), flags)
+    return {"checksums": {}} | stored | {"settings": settings(flags), "run_state": run_state}
+
+
+def has_checksums(finished: Path) -> bool:
+    """The first release left the file `finished` empty."""
+    return finished.stat().st_size > 0
+
+
+def files_written(run_dir: Path) -> list[str]:
+    """The names that a run of the first release, which kept no list of them, may have written in its folder."""
+    return [file.name for pattern in _FILES_OF_A_RUN for file in run_dir.glob(pattern)]
+
+
+def _kind(run_settings: dict[str, Any]) -> str | None:
+    """Runs did not record their kind, and copies of the recipes of that time still do not. Their flags tell it."""
+    return next((kind for flag, kind in _KIND_BY_FLAG.items() if flag in run_settings), None)
