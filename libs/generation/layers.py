@@ -31,6 +31,11 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
+    def forward_plus(self, x: Tensor, change: Tensor) -> Tensor:
+        """`self(x) + change`, where a LoRA adapter's small `change` is added before the product is rounded."""
+        out = torch.addmm(change.flatten(0, -2), x.flatten(0, -2), self.weight.T).view(change.shape)
+        return out if self.bias is None else out.add_(self.bias)
+
 
 def pack_for_cpu(model: Any, spare_bytes: int) -> None:
     """Replace the layers of a snapshot with faster ones, if this machine has them and has room for a second copy."""
@@ -84,6 +89,10 @@ class _PackedLinear(nn.Module):
     def forward(self, x: Tensor, activation: str = "none") -> Tensor:
         x = x if x.dtype == self._dtype else x.to(self._dtype)
         return self._multiply(x, self._packed, self.bias, activation, [], "")
+
+    def forward_plus(self, x: Tensor, change: Tensor) -> Tensor:
+        x, change = x.to(self._dtype), change.to(self._dtype)
+        return torch.ops.mkldnn._linear_pointwise.binary(x, change, self._packed, self.bias, "add")
 
 
 class _SwiGLU(nn.Module):

@@ -84,7 +84,7 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
     for layer in adapted_layers(model).values():
         if isinstance(layer.get_base_layer(), StackedExperts):
             layer.forward = partial(_pass_factors_down, layer)
-        elif "default" in layer.lora_A:  # An embedding's adapter has other names.
+        else:
             layer.forward = partial(adapted_forward, layer)
     model.mixture.watch(model)
     model.cast_frozen()

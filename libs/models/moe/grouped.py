@@ -16,6 +16,7 @@ from torch import Tensor
 from libs.kernels import Kernels
 from libs.kernels.expert_mlp import linear
 from libs.kernels.expert_mlp import op as expert_mlp
+from libs.parallel.rounding import add_unbiased
 
 _WIDTH, _INNER = 12, 4
 
@@ -112,7 +113,8 @@ def run_experts(
             return out
         # Adding the adapter to the stack, as peft does, would need a copy of the stack and its whole gradient.
         a, b = projection.factors if layout.transposed else projection.factors[::-1]
-        return out + (multiply(multiply(x, a, True), b, None) if gather else multiply(multiply(x, a, None), b, False))
+        change = multiply(multiply(x, a, True), b, None) if gather else multiply(multiply(x, a, None), b, False)
+        return add_unbiased(out, change)
 
     # Each bias is chosen by a matmul. Indexing would need atomic adds in backward, which are not deterministic.
     def choices(ids: Tensor, values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from libs.data import Forest
+from libs.generation.layers import Linear, _PackedLinear
 from libs.kernels import Kernels
 from libs.models import CausalLM, Lora, add_lora
 from libs.models.lora import adapted_layers
@@ -46,6 +47,7 @@ def loss_and_gradient(model):
         ("qwen2", {}, 1e-5),
         ("llama", {"targets": ("q_proj", "v_proj", "up_proj"), "rslora": True}, 1e-5),
         ("llama", {"dropout": 0.3}, 1e-5),
+        ("llama", {"targets": ("embed_tokens", "lm_head")}, 1e-5),
         ("llama", {"dtype": torch.bfloat16}, 5e-2),
     ],
 )
@@ -53,6 +55,52 @@ def test_the_loss_and_the_gradient_are_pefts(family, options, tolerance):
     model = adapted(family, **options)
     for ours, pefts in zip(loss_and_gradient(model), loss_and_gradient(with_pefts_forward(model)), strict=True):
         assert_near(ours, pefts, tolerance)
+
+
+def layer_and_input(case):
+    """A bf16 layer with an adapter, and its arguments."""
+    torch.manual_seed(0)
+    target = {"embedding": "embed_tokens", "head": "lm_head", "experts": "experts"}.get(case, "up_proj")
+    family = "mixtral" if case == "experts" else "llama"
+    model = adapted(family, torch.bfloat16, targets=(target,), dropout=0.1 * (case == "dropout"))
+    layer, x = next(iter(adapted_layers(model).values())), torch.randn(2048, model.config.hidden_size).bfloat16()
+    if case == "embedding":
+        return layer, (torch.arange(model.config.vocab_size),)
+    if case == "experts":
+        return layer, (x, torch.rand(len(x), layer.num_experts).topk(2).indices, torch.rand(len(x), 2))
+    if case == "zero3":
+        layer.lora_A["default"].weight.ds_id = 0
+    if case.startswith("sampling"):
+        layer.base_layer = Linear(layer.base_layer.weight, None)
+    if case.endswith("packed"):
+        if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+            pytest.skip("This CPU cannot pack bf16 weights.")
+        layer.base_layer = _PackedLinear(layer.base_layer)
+    if case == "compiled":
+        layer.compile(backend="aot_eager", fullgraph=True)
+    return layer, (x,)
+
+
+@pytest.mark.parametrize(
+    "case", ["fused", "dropout", "zero3", "compiled", "embedding", "head", "experts", "sampling", "sampling packed"]
+)
+def test_a_small_adapter_is_not_rounded_away_in_bfloat16(case):
+    layer, inputs = layer_and_input(case)
+    factors = {p: p.detach().clone() for name, p in layer.named_parameters() if "_B." in name}
+
+    def output(size):
+        torch.manual_seed(0)
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            for parameter, value in factors.items():
+                parameter.copy_(value * size)
+            return layer(*inputs).float().flatten()
+
+    # An adapter that is a hundred times smaller must have a hundredth of the effect, on average.
+    start = output(0)
+    large, small = output(0.03) - start, output(0.0003) - start
+    assert small @ large / (large @ large) == pytest.approx(0.01, rel=0.2)
+    if case in ("zero3", "compiled", "embedding"):
+        assert torch.equal(start, layer.base_layer(*inputs).float().flatten())
 
 
 def test_a_disabled_adapter_adds_nothing():
