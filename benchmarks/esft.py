@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from benchmarks.harness import Bench, Report
 from benchmarks.kernels import measure
-from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, prefetch
+from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest
+from libs.data.batches import prefetch
 from libs.kernels import Kernels, training_flops
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import ExpertConfig, MoeLM, Pretrained, score_experts

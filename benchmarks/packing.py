@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.harness import Bench
 from libs.data import Batch, Batching, ChatData, ChatOptions, Group, GroupBatches, load_tokenizer, pack_groups
-from libs.data.chat.batches import Examples
+from libs.data.chat.examples import Examples
 
 _ROW_TOKENS, _STEPS = 4096, 15
 

@@ -26,7 +26,8 @@ from benchmarks.harness import Bench, Report
 from benchmarks.inputs import data_file
 from benchmarks.recipes import run_recipe
 from benchmarks.sft import _LLAMA_3_2_1B, _SMOLLM2, _TOY_SIZES, gsm8k_file
-from libs.data import ChatData, ChatOptions, load_tokenizer, read_template
+from libs.data import ChatData, ChatOptions, load_tokenizer
+from libs.data.chat.template import read_template
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import Pretrained
 from libs.training import Run

@@ -41,7 +41,8 @@ def at_scale(bench: Bench) -> None:
 
 def chats_at_scale(bench: Bench) -> None:
     """Times inspect_data.py with an empty cache, and again with a full one, on numbered copies of built-in chats."""
-    from libs.data import builtin_task, load_tokenizer
+    from libs.data import load_tokenizer
+    from libs.data.builtin import builtin_task
 
     for count in (100, 1000) if bench.toy else (10**5, 10**6):
         with tempfile.TemporaryDirectory() as folder:

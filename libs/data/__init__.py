@@ -1,16 +1,15 @@
 """Token files, tokenizers, record readers, chat rendering, packing and sampling."""
 
-from libs.data.batches import Batch, Batches, Batching, MicroBatch, prefetch
-from libs.data.builtin import builtin_task, builtin_text
-from libs.data.chat.batches import Examples
+from libs.data.batches import Batch, Batches, Batching, MicroBatch
+from libs.data.builtin import builtin_text
 from libs.data.chat.conversation import RecordError
 from libs.data.chat.dataset import ChatData, ChatOptions
-from libs.data.chat.pairs import PairBatches
+from libs.data.chat.examples import Examples
 from libs.data.chat.parsing.values import plain_keys
 from libs.data.chat.prompts import Prompt
-from libs.data.chat.template import ChatTemplate, read_template
-from libs.data.files.cache import cache_dir, cache_entry
-from libs.data.files.records import BadRecords, Record, read_records
+from libs.data.chat.template import ChatTemplate
+from libs.data.files.cache import cache_entry
+from libs.data.files.records import BadRecords, read_records
 from libs.data.files.sources import parse_sources, stamp_files
 from libs.data.files.text_files import read_json, read_text, read_yaml
 from libs.data.forest import Branch, Forest
@@ -23,6 +22,8 @@ from libs.data.tokens.fineweb import prepare_lightgpt
 from libs.data.tokens.tokenizer import Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.data.tokens.vocabularies import load_tokenizer, train_bpe
 from libs.data.tokens.writer import prepare_folder
+
+PairBatches = GroupBatches  # Copies of the dpo recipe call it by this name.
 
 __all__ = [
     "BadRecords",
@@ -42,15 +43,12 @@ __all__ = [
     "MicroBatch",
     "PairBatches",
     "Prompt",
-    "Record",
     "RecordError",
     "TokenBatches",
     "TokenData",
     "Tokenizer",
     "TransformersTokenizer",
-    "builtin_task",
     "builtin_text",
-    "cache_dir",
     "cache_entry",
     "corpora_of",
     "load_tokenizer",
@@ -58,12 +56,10 @@ __all__ = [
     "pack_groups",
     "parse_sources",
     "plain_keys",
-    "prefetch",
     "prepare_folder",
     "prepare_lightgpt",
     "read_json",
     "read_records",
-    "read_template",
     "read_text",
     "read_yaml",
     "saved_tokenizer",

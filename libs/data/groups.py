@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -55,18 +55,56 @@ def pack_groups(groups: Sequence[Group], batching: Batching, share_prefixes: boo
 
 
 class GroupBatches:
-    """A data set of groups, cut into steps of `global_batch_size` groups. Each epoch has a new seeded order."""
+    """A data set cut into steps of `global_batch_size` examples. Each epoch has a new seeded order.
 
-    def __init__(self, groups: Sequence[Group], batching: Batching, share_prefixes: bool = True) -> None:
+    `examples` is a list of your own groups, or the `Examples` of a `ChatData`: conversations, pairs or prompts.
+    """
+
+    def __init__(self, examples: Any, batching: Batching, share_prefixes: bool = True) -> None:
+        self.examples: Any = examples if hasattr(examples, "pack") else _Groups(examples, share_prefixes)
+        self.batching, sizes = batching, self.examples.sizes
+        weights = self.examples.weights if len(sizes) > 1 else None
+        self._order = Order(sizes, weights, seed=batching.seed, shuffle=batching.shuffle)
+        self._offsets = np.cumsum([0, *sizes])
+
+    @classmethod
+    def of(cls, data: Any, train: Batching, dev: Batching) -> tuple[Self, Self | None]:
+        """The training steps of a `ChatData`, and its validation steps if it has any."""
+        return cls(data.train, train), cls(data.dev, dev) if data.dev else None
+
+    @property
+    def fingerprint(self) -> str:
+        return self.examples.fingerprint
+
+    @cached_property
+    def parts(self) -> dict[str, "GroupBatches"]:
+        """The batches of each source, by name, if these are validation examples from several sources. Else empty."""
+        return {name: GroupBatches(part, self.batching) for name, part in self.examples.parts().items()}
+
+    def __len__(self) -> int:
+        return self._order.steps_per_epoch(self.batching.global_batch_size)
+
+    def __getitem__(self, step: int) -> Batch:
+        return self.examples.pack(self.indices(step), self.batching)
+
+    def indices(self, step: int) -> list[int]:
+        """The indices of a step's examples, on all ranks together."""
+        sources, indices = self._order.step(step, self.batching.global_batch_size)
+        return (self._offsets[sources] + indices).tolist()
+
+
+class _Groups:
+    """A list of groups, with the methods of `Examples` that `GroupBatches` calls."""
+
+    def __init__(self, groups: Sequence[Group], share_prefixes: bool) -> None:
         _check(groups)
-        self.groups, self.batching, self.share_prefixes = groups, batching, share_prefixes
-        self._order = Order([len(groups)], seed=batching.seed, shuffle=batching.shuffle)
+        self._groups, self._share_prefixes, self.sizes = groups, share_prefixes, [len(groups)]
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the tokens and the values. Floats are left out: computed ones differ a little between machines."""
         digest = hashlib.sha256()
-        for group in self.groups:
+        for group in self._groups:
             arrays = [np.asarray(array) for branch in group.branches for array in (branch.ids, branch.trained)]
             values = (_as_tensor(entry) for name in sorted(group.values) for entry in group.values[name])
             arrays += [value.numpy() for value in values if not value.is_floating_point()]
@@ -74,15 +112,11 @@ class GroupBatches:
             digest.update(b"".join(array.astype("<i8").tobytes() for array in arrays))
         return digest.hexdigest()[:16]
 
-    def __len__(self) -> int:
-        return self._order.steps_per_epoch(self.batching.global_batch_size)
+    def parts(self) -> dict[str, Any]:
+        return {}
 
-    def __getitem__(self, step: int) -> Batch:
-        return _pack_checked([self.groups[index] for index in self.indices(step)], self.batching, self.share_prefixes)
-
-    def indices(self, step: int) -> list[int]:
-        """Which groups are in `step`, over all ranks."""
-        return self._order.step(step, self.batching.global_batch_size)[1].tolist()
+    def pack(self, indices: Sequence[int], batching: Batching) -> Batch:
+        return _pack_checked([self._groups[index] for index in indices], batching, self._share_prefixes)
 
 
 def _check(groups: Sequence[Group]) -> None:

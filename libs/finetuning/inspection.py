@@ -8,7 +8,8 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from libs.data import Batching, Branch, ChatData, PairBatches
+from libs.data import Batching, Branch, ChatData
+from libs.data.chat.dataset import describe_sharing
 from libs.errors import printable
 from libs.finetuning.settings import FinetuneSettings
 from libs.training import ChatFlags
@@ -36,7 +37,7 @@ def show_data(data: ChatData, settings: FinetuneSettings, examples: int) -> None
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     steps = range(1, min(len(batches), -(-examples // size)) + 1)
     for index in [index for step in steps for index in batches.indices(step)][:examples]:
-        for part, branch in _named_branches(data, batching, index):
+        for part, branch in _named_branches(data, index):
             title = f"example {index + 1}{part}: {len(branch.ids)} tokens, {branch.trained.sum()} ⟦trained⟧"
             console.rule(title, align="left")
             console.print(highlighted(branch, data.template.tokenizer))
@@ -55,7 +56,7 @@ def show_data(data: ChatData, settings: FinetuneSettings, examples: int) -> None
     )
     console.rule("records", align="left")
     console.print(data.summary())
-    console.print(batches.describe_sharing())
+    console.print(describe_sharing(batches))
     result = {
         "examples": len(lengths),
         "dev_examples": len(data.dev or ()),
@@ -69,10 +70,10 @@ def show_data(data: ChatData, settings: FinetuneSettings, examples: int) -> None
     print(json.dumps(result))
 
 
-def _named_branches(data: ChatData, batching: Batching, index: int) -> list[tuple[str, Branch]]:
+def _named_branches(data: ChatData, index: int) -> list[tuple[str, Branch]]:
     sides = {"": data.train[index]}
     if data.options.kind == "pairs":
-        group = PairBatches(data.train, batching).group(index)
+        group = data.train.pair(index)
         chosen = sum(group.values["chosen"])
         sides = {", chosen": list(group.branches[:chosen]), ", rejected": list(group.branches[chosen:])}
     return [

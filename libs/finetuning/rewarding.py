@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import Field
 
 from libs.data import ChatData, Prompt
 from libs.data.chat.tokenizing import NO_PROMPT
@@ -26,7 +26,7 @@ class RewardFlags(Flags):
     """The reward functions, as a,b. Each is exact, last_number, tool_calls, or your own as FILE.py:FUNCTION."""
     reward_weights: list[float] = []
     """The weight of each reward function in the sum, as 1,0.5. By default each has weight 1."""
-    max_new_tokens: PositiveInt = 256
+    max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
     """The most tokens in a generated answer."""
 
 

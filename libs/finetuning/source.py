@@ -11,7 +11,8 @@ import pydantic
 import torch
 from torch import Tensor
 
-from libs.data import ChatData, ChatTemplate, read_template
+from libs.data import ChatData, ChatTemplate
+from libs.data.chat.template import read_template
 from libs.errors import UserError
 from libs.finetuning.other_runs import has_experts, refuse_other_recipe
 from libs.finetuning.positions import warn_if_too_long
@@ -219,7 +220,7 @@ class ModelSource:
         A token may have no row in the embedding. Or LoRA may leave frozen the rows of chat template markers that a base
         model has never seen.
         """
-        token_ids, stop = data.template_token_ids, data.stop_token_id
+        token_ids, stop = data.template_token_ids, next(iter(data.stop_token_ids), None)
         require_trained_tokens(model, self.base, self.tokenizer, token_ids, stop, self.new_tokens)
         data.require_vocabulary(model.config.vocab_size, "Pass --smart_embedding to give it a row.")
 

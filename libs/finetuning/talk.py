@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from libs.data import ChatTemplate, RecordError
 from libs.data.chat.conversation import Message
@@ -43,7 +43,7 @@ class TalkFlags(ComputeFlags):
     chat_template: str | None = None
     """Another chat template than the model's own: a Jinja file, a model's name or folder, or chatml (which supports
     tools)."""
-    max_new_tokens: PositiveInt = 256
+    max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
     """The most tokens in an answer."""
     temperature: NonNegativeFloat = 0.0
     """The sampling temperature. With 0, the most likely token is always chosen."""

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from libs.data import Batch, Batches, MicroBatch, prefetch
+from libs.data import Batch, Batches, MicroBatch
+from libs.data.batches import prefetch
 from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, Objective, ParallelModel, local, whole

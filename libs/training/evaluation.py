@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from libs.data import Batches, Batching, Group, GroupBatches, MicroBatch, prefetch
+from libs.data import Batches, Batching, Group, GroupBatches, MicroBatch
+from libs.data.batches import prefetch
 from libs.parallel import Mesh
 from libs.training.engine import Engine
 from libs.training.loss import terms_of

@@ -8,7 +8,7 @@ import logging
 from functools import partial
 
 from config import Settings
-from libs.data import PairBatches
+from libs.data import GroupBatches
 from libs.finetuning import (
     ModelSource,
     build_engine,
@@ -45,7 +45,7 @@ def train(settings: Settings) -> None:
         data = settings.load_data(source.tokenizer)
         logger.info("%s", data.summary())
         source.check_tokens(model, data)
-        batches, dev_batches = PairBatches.of(data, settings.batching(mesh), settings.dev_batching(mesh))
+        batches, dev_batches = GroupBatches.of(data, settings.batching(mesh), settings.dev_batching(mesh))
         if settings.has_reference:  # This adds micro_batch["reference"], and stores it in the run's folder.
             batches, dev_batches = with_reference(run, source, batches, dev_batches, settings.reference_model)
 

@@ -8,9 +8,9 @@ import json
 import logging
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 
 from config import Settings
 from libs.data import BadRecords, Batching, ChatData, Examples, RecordError, parse_sources, read_records
@@ -38,7 +38,7 @@ class EvaluateFlags(ChatFlags, ComputeFlags):
     the run's validation data: its --dev_path, or the examples that its --val_set_size held out."""
     max_examples: PositiveInt | None = None
     """Evaluate only this many records, from the start of the data."""
-    max_new_tokens: NonNegativeInt = 512
+    max_new_tokens: Annotated[int, Field(ge=0, le=2**20)] = 512
     """The longest answer to generate for a {"prompt", "answers"} record. With 0, nothing is generated."""
     output_path: str | None = None
     """Write the answered records to this JSON Lines file, each with its "prediction" and whether that is "correct"."""

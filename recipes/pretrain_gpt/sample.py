@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from libs.data import Tokenizer
 from libs.errors import UserError, printable
@@ -24,7 +24,7 @@ class SampleFlags(ComputeFlags):
     """The prompt as token ids, such as 1,2,3, for a model that has no tokenizer. The output is then token ids too."""
     tokenizer: str | None = None
     """The tokenizer to use. The default is the one that the model was trained with."""
-    max_new_tokens: PositiveInt = 256
+    max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
     """The most tokens to generate. Generation also stops at the end-of-text token."""
     temperature: NonNegativeFloat = 0.8
     """The sampling temperature. With 0, the most likely token is always chosen."""

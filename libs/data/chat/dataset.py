@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from libs.data.batches import Batching
-from libs.data.chat.batches import SAMPLE_STREAM, ChatBatches, Examples
 from libs.data.chat.cache import tokenize
 from libs.data.chat.conversation import AnswerTurn
 from libs.data.chat.encoding import ChatEncoder
+from libs.data.chat.examples import SAMPLE_STREAM, Examples
 from libs.data.chat.loaded_source import LoadedSource
 from libs.data.chat.prompts import Prompts
 from libs.data.chat.report import quoted
@@ -25,6 +25,7 @@ from libs.data.chat.template import ChatTemplate
 from libs.data.chat.tokenizing import TRAINED_BIT, Converter, Kind, RecordTokenizer
 from libs.data.files.sources import Source, parse_sources, source_names, weights_of
 from libs.data.forest import Branch
+from libs.data.groups import GroupBatches
 from libs.data.order import permute, random_bits
 from libs.errors import UserError
 
@@ -35,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 # Each use of the seed has its own random stream, which also differs from the streams that shuffle the epochs.
 _CAP, _CHAINS = SAMPLE_STREAM - 1, SAMPLE_STREAM - 2
+_SAMPLED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -123,13 +125,8 @@ class ChatData:
             )
 
     @property
-    def stop_token_id(self) -> int | None:
-        """The token that training teaches the model to end its answers with."""
-        return self.template.stop_token_id if self._has_conversations else self.template.tokenizer.eos_token_id
-
-    @property
     def stop_token_ids(self) -> list[int]:
-        """`stop_token_id`, and then the token that ends a tool call if the template has another one for that."""
+        """The token that training teaches the model to end its answers with, then any other that ends a tool call."""
         ids = self.template.stop_token_ids if self._has_conversations else [self.template.tokenizer.eos_token_id]
         return [id_ for id_ in ids if id_ is not None]
 
@@ -144,12 +141,11 @@ class ChatData:
         """The tokens in every example, training or validation, before any was dropped or cut for its length."""
         return np.concatenate([source.store.details.length for source in self._sources])
 
-    def batches(self, batching: Batching) -> tuple[ChatBatches, ChatBatches | None]:
+    def batches(self, batching: Batching) -> tuple[GroupBatches, GroupBatches | None]:
         """The training steps, and the validation steps, which are never shuffled."""
-        train = self.train.batches(batching)
         if self.options.share_prefixes and logger.isEnabledFor(logging.INFO):
-            logger.info("%s", train.describe_sharing())
-        return train, self.dev.batches(replace(batching, shuffle=False)) if self.dev else None
+            logger.info("%s", describe_sharing(self.train.batches(batching)))
+        return GroupBatches.of(self, batching, replace(batching, shuffle=False))
 
     def prompts(self, examples: Examples) -> Prompts:
         """What to generate from, and to score, for each of `examples`, which are `train`, `dev` or a part of them."""
@@ -305,6 +301,15 @@ class ChatData:
         starts = np.append(np.flatnonzero(~continues), len(records))
         self._lines.append(f"{continues.sum():,} examples continue the one before them.")
         return replace(examples, starts=starts, lengths=so_far[starts[1:] - 1], candidates=None)
+
+
+def describe_sharing(batches: GroupBatches) -> str:
+    steps = [batches[step] for step in range(1, min(len(batches), _SAMPLED_STEPS) + 1)]
+    whole = sum(batch.input_tokens for batch in steps)
+    saved = whole - sum(batch.computed_tokens or 0 for batch in steps)
+    return (
+        f"Sharing prefixes saves {saved:,} of {whole:,} tokens ({saved / whole:.0%}) in the first {len(steps)} step(s)."
+    )
 
 
 def record_tokenizer(options: ChatOptions, template: ChatTemplate, convert: Converter | None = None) -> RecordTokenizer:

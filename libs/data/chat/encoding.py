@@ -24,8 +24,7 @@ from libs.errors import UserError
 class ChatEncoder:
     def __init__(self, template: ChatTemplate, last_turn_only: bool = False) -> None:
         self.template, self.last_turn_only = template, last_turn_only
-        self._renderer = template._renderer  # ChatTemplate is public, and keeps this out of its interface.
-        self._coverage = CoverageCheck(self._renderer)
+        self._coverage = CoverageCheck(self.template)
         self._backend = template.tokenizer.backend_tokenizer
         # A tokenizer.json can turn on truncation and padding, and either would change the ids.
         self._backend.no_truncation()
@@ -48,7 +47,7 @@ class ChatEncoder:
         if self.last_turn_only:
             example = replace(example, trained=example.trained[-1:])
         found: list[str] = []
-        layouts = lay_out(self._renderer, example, found)
+        layouts = lay_out(self.template, example, found)
         self._coverage.check(example, layouts, found)
         if notes is not None:
             notes += dict.fromkeys(found)
@@ -58,8 +57,8 @@ class ChatEncoder:
         """The ids that a server would give the model for `question`, up to the header of the assistant's turn."""
         example = _answered(question, ANSWER)
         self._check_tools(example)
-        self._coverage.check(example, lay_out(self._renderer, example, []), notes)
-        text = self._renderer.render(question.messages, question.tools, True)
+        self._coverage.check(example, lay_out(self.template, example, []), notes)
+        text = self.template.render(question.messages, question.tools, True)
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def reference_text(self, question: Question) -> str | None:
@@ -124,7 +123,7 @@ class ChatEncoder:
     def _encode_layout(self, layout: Layout, parts: int) -> Branch:
         # Nothing after the last stop token is needed, and no token can reach across an added token.
         end = layout.turns[-1].stop
-        text = layout.text[:end] if layout.text.endswith(self._renderer.turn_endings, 0, end) else layout.text
+        text = layout.text[:end] if layout.text.endswith(self.template.turn_endings, 0, end) else layout.text
         encoding: Any = self._backend.encode(text, add_special_tokens=False)
         ids = np.fromiter(encoding.ids, np.int64)
         trained = np.zeros(len(ids), dtype=bool)

@@ -3,12 +3,11 @@
 import inspect
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from libs.data.chat.conversation import Message
 from libs.data.chat.rendering.probes import ANSWER, CALLER, REASONING, RESULT, SYSTEM, TOOLS, USER
 from libs.data.chat.rendering.renderer import Renderer
 from libs.data.files.text_files import read_json, read_text
@@ -23,7 +22,7 @@ BUILTIN_TEMPLATES = {path.stem: path for path in sorted(Path(__file__).parent.gl
 _DEFAULT_TEMPLATE = "esft"
 
 
-class ChatTemplate:
+class ChatTemplate(Renderer):
     """Renders conversations with a tokenizer's chat template.
 
     `source` is a built-in template's name, a file, or a model's name or folder. That template is set on `tokenizer`,
@@ -42,36 +41,19 @@ class ChatTemplate:
         if not source and not tokenizer.chat_template:
             source = _DEFAULT_TEMPLATE
             logger.info('The model has no chat template, so turns are "User: ..." and "Assistant: ...".')
-        if source:
-            tokenizer.chat_template = read_template(source)
-        self.tokenizer, self.kwargs = tokenizer, dict(kwargs or {})
-        self.name = f"chat template {source}" if source else "model's chat template"
-        self._check_kwargs()
-        self._renderer = Renderer(tokenizer, self.name, self.kwargs)
-        self.added_ids, self.renders_calls = self._renderer.added_ids, self._renderer.renders_calls
-        self.stop_token, self.after_stop = self._renderer.stop_token, self._renderer.after_stop
-
-    def render(
-        self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None, prompt: bool = False
-    ) -> str:
-        """The conversation as text. With `prompt`, the text ends with the header of the assistant's next turn.
-
-        Reasoning, tool calls and tool results are first put in the form that this template expects.
-        """
-        return self._renderer.render(messages, tools, prompt)
-
-    @property
-    def stop_token_id(self) -> int | None:
-        """The token that ends an answer, or None if the template ends answers with plain text."""
-        return self.tokenizer.convert_tokens_to_ids(self.stop_token) if self.stop_token else None
+        if source and (text := read_template(source)) != tokenizer.chat_template:
+            tokenizer.chat_template = text
+            tokenizer.response_template = None  # It said how to parse the answers of the former template.
+        name = f"chat template {source}" if source else "model's chat template"
+        for key in kwargs or {}:
+            if fault := variable_fault(tokenizer, key):
+                raise UserError(f'--chat_template_kwargs: "{key}" {fault}. Remove it.')
+        super().__init__(tokenizer, name, dict(kwargs or {}))
 
     @property
     def stop_token_ids(self) -> list[int]:
-        """Every token that generation has to stop at: `stop_token_id`, then the one that ends a tool call.
-
-        Most templates end both kinds of turn with the same token. GLM's and gpt-oss's do not.
-        """
-        return self.tokenizer.convert_tokens_to_ids(list(self._renderer.turn_endings))
+        """Every token that generation has to stop at: the one that ends an answer, then any other that ends a call."""
+        return self.tokenizer.convert_tokens_to_ids(list(self.turn_endings))
 
     @cached_property
     def start_token_id(self) -> int | None:
@@ -79,38 +61,28 @@ class ChatTemplate:
 
         It is None for SmolLM2, whose `bos_token` opens every turn.
         """
-        ids = self._renderer.ids_of(self._renderer.try_render([USER, ANSWER, USER, ANSWER]))
+        ids = self.ids_of(self.try_render([USER, ANSWER, USER, ANSWER]))
         return None if ids.count(self.tokenizer.bos_token_id) > 1 else self.tokenizer.bos_token_id
 
     @cached_property
     def token_ids(self) -> list[int]:
         """The tokenizer's added tokens that the template writes, such as <|im_start|>."""
-        render = self._renderer.try_render
-        reasoned = self._renderer.reasoning.place(ANSWER | {"reasoning_content": REASONING})
+        render = self.try_render
+        reasoned = self.reasoning.place(ANSWER | {"reasoning_content": REASONING})
         texts = [render(messages) for messages in ([USER, ANSWER], [SYSTEM, USER, ANSWER], [USER, reasoned])]
         texts += [render([USER], prompt=True), render([USER, CALLER, RESULT, ANSWER], TOOLS)]
-        return sorted(self.added_ids.intersection(self._renderer.ids_of("".join(texts))))
-
-    @property
-    def renders_results(self) -> bool:
-        return self._renderer.renders_results
+        return sorted(self.added_ids.intersection(self.ids_of("".join(texts))))
 
     @cached_property
     def renders_tools(self) -> bool:
-        return "marker_purpose" in self._renderer.try_render([USER], TOOLS, prompt=True)
+        return "marker_purpose" in self.try_render([USER], TOOLS, prompt=True)
 
-    @cached_property
-    def renders_system(self) -> bool:
-        return SYSTEM["content"] in self._renderer.try_render([SYSTEM, USER], prompt=True)
 
-    def _check_kwargs(self) -> None:
-        reserved = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
-        words = set(re.findall(r"\w+", str(self.tokenizer.chat_template)))
-        for key in self.kwargs:
-            if key in reserved - {"documents"}:
-                raise UserError(f'--chat_template_kwargs: Ladle sets "{key}" itself for each example. Remove it.')
-            if key not in words:
-                raise UserError(f'--chat_template_kwargs: the {self.name} never reads "{key}". Remove it.')
+def variable_fault(tokenizer: "PreTrainedTokenizerFast", key: str) -> str | None:
+    """Why `key` cannot be passed to the tokenizer's chat template as a variable, or None if it can."""
+    if key != "documents" and key in ("messages", *inspect.signature(tokenizer.apply_chat_template).parameters):
+        return "is set by Ladle itself for each example"
+    return None if key in re.findall(r"\w+", str(tokenizer.chat_template)) else "is never read by the chat template"
 
 
 def read_template(source: str) -> str | dict[str, str]:

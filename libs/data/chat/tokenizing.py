@@ -239,7 +239,7 @@ class RecordTokenizer:
         if isinstance(example, Question):
             return not (self.plain_text and example.text is not None)
         if isinstance(example, Branch):  # Ids that teach the template's stop token were made with that template.
-            return self.encoder.template.stop_token_id in example.ids[example.trained]
+            return bool(np.isin(self.encoder.template.stop_token_ids[:1], example.ids[example.trained]).any())
         return isinstance(example, Conversation)
 
     def _find_unconverted_keys(self, record: dict[str, Any], account: Account, reads: dict[str, bool]) -> None:

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from libs.data import BadRecords, ChatOptions, ChatTemplate, Prompt, Record, parse_sources
+from libs.data import BadRecords, ChatOptions, ChatTemplate, Prompt, parse_sources
 from libs.data.chat.cache import read_items
 from libs.data.chat.dataset import record_tokenizer
 from libs.data.chat.loaded_source import warn_about
 from libs.data.chat.report import Place, Tally
 from libs.data.chat.tokenizing import NO_PROMPT, Item, Kind
-from libs.data.files.records import file_form
+from libs.data.files.records import Record, file_form
 from libs.data.files.sources import weights_of
 from libs.errors import UserError
 from libs.finetuning.answering.models import Source

@@ -11,7 +11,8 @@ from typing import Any, Generic, Self, TypeVar
 
 import torch
 
-from libs.data import Batch, Batches, prefetch
+from libs.data import Batch, Batches
+from libs.data.batches import prefetch
 from libs.errors import UserError
 from libs.parallel import LossFunction, Mesh
 from libs.parallel.shards import derive_seed

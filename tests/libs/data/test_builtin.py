@@ -1,4 +1,5 @@
-from libs.data import builtin_task, builtin_text
+from libs.data import builtin_text
+from libs.data.builtin import builtin_task
 
 
 def test_the_text_is_prose_and_code_and_always_the_same():

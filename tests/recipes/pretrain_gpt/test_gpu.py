@@ -6,7 +6,8 @@ import warnings
 import pytest
 import torch
 
-from libs.data import TokenData, prefetch
+from libs.data import TokenData
+from libs.data.batches import prefetch
 from libs.kernels import Kernels
 from libs.parallel import Mesh, data_parallel, initialize
 from libs.training import TorchEngine, build_optimizer, parse_flags

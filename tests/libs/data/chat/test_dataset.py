@@ -275,9 +275,9 @@ def test_log_says_how_many_tokens_sharing_saves(caplog):
 
 def test_stop_token_and_template_tokens_are_those_that_training_uses():
     chats = load(write(pairs(1)), tiny_tokenizer(eos_token="<|endoftext|>"))
-    assert (chats.stop_token_id, chats.template_token_ids) == (2, [1, 2])
+    assert (chats.stop_token_ids, chats.template_token_ids) == ([2], [1, 2])
     with_tools = tiny_tokenizer()
     with_tools.add_tokens(["<tool_call>"])
     assert load(write(pairs(1)), with_tools, chat_template="chatml").template_token_ids == [1, 2]
     plain = load(write([{"text": "Words"}]), tiny_tokenizer(eos_token="<|endoftext|>"))
-    assert (plain.stop_token_id, plain.template_token_ids) == (0, [])
+    assert (plain.stop_token_ids, plain.template_token_ids) == ([0], [])

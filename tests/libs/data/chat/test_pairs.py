@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from libs.data import Batching, ChatData, ChatOptions, PairBatches
+from libs.data import Batching, ChatData, ChatOptions, GroupBatches
 from libs.errors import UserError
 from tests.recipes.sft_llama_fsdp.cases import write_records
 from tests.tiny_tokenizer import tiny_tokenizer
@@ -38,10 +38,7 @@ def load(tmp_path, records, tokenizer=None, **options):
 
 def shown(data, index=0):
     """For each side, (the untrained text, the trained text) of each of its branches."""
-    group, decode = (
-        PairBatches(data.train, Batching(1, 1, data.options.seq_len)).group(index),
-        data.template.tokenizer.decode,
-    )
+    group, decode = data.train.pair(index), data.template.tokenizer.decode
     texts = [(decode(ids[~trained].tolist()), decode(ids[trained].tolist())) for ids, trained, _ in group.branches]
     count = sum(group.values["chosen"])
     return texts[:count], texts[count:]
@@ -86,7 +83,7 @@ def test_an_answer_of_several_turns_may_be_several_branches(tmp_path):
         ["of is going<|im_end|>"] * 2,
         ["of to sea<|im_end|>"],
     ]
-    (micro_batch,) = PairBatches(data.train, Batching(1, 1, 2048))[1].micro_batches
+    (micro_batch,) = GroupBatches(data.train, Batching(1, 1, 2048))[1].micro_batches
     assert micro_batch["pairs"].tolist() == [0] and micro_batch["answer_ids"].tolist() == [0, 0, 1]
 
 
@@ -103,7 +100,7 @@ def test_plain_texts_get_no_template_and_an_end_token(tmp_path):
 
 def test_pairs_with_one_prompt_compute_it_once(tmp_path):
     records = [{"prompt": "z" * 100, "chosen": a, "rejected": b} for a, b in ("ab", "cd", "ef")]
-    batch = PairBatches(load(tmp_path, records).train, Batching(3, 1, 2048))[1]
+    batch = GroupBatches(load(tmp_path, records).train, Batching(3, 1, 2048))[1]
     assert (batch.examples, batch.tokens) == (3, 12)
     assert batch.computed_tokens == batch.input_tokens / 6 - 2 + 12
 

@@ -142,7 +142,7 @@ def test_template_kwargs_reach_the_template_and_a_misspelt_one_is_refused():
     template = "{{ mood }}" + CHATML
     (branch,), _ = encode(chat("a", "A"), tiny_tokenizer(template), kwargs={"mood": "Calm."})
     assert tiny_tokenizer().decode(branch.ids).startswith("Calm.")
-    with pytest.raises(UserError, match='never reads "mod"'):
+    with pytest.raises(UserError, match='"mod" is never read'):
         ChatTemplate(tiny_tokenizer(template), kwargs={"mod": "Calm."})
 
 

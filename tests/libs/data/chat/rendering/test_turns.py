@@ -61,7 +61,7 @@ def test_next_roles_token_is_trained_as_the_stop():
     ]
     template = ChatTemplate(tokenizer)
     assert template.stop_token_ids == tokenizer.convert_tokens_to_ids(["<|user|>", "<|tool|>"])
-    assert template.stop_token_id == template.stop_token_ids[0] and not notes
+    assert template.stop_token_ids[0] == template.tokenizer.convert_tokens_to_ids(template.stop_token) and not notes
 
 
 def test_token_between_reasoning_and_answer_is_not_the_stop():

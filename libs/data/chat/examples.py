@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -13,12 +13,12 @@ from libs.data.batches import Batch, Batching
 from libs.data.chat.cache import TokenizedChats, ranges
 from libs.data.chat.tokenizing import TRAINED_BIT
 from libs.data.forest import Branch, Forest
-from libs.data.order import Order, permute
+from libs.data.groups import Group, GroupBatches, pack_groups
+from libs.data.order import permute
 from libs.data.packing import pack
 
 logger = logging.getLogger(__name__)
 
-_SAMPLED_STEPS = 8
 SAMPLE_STREAM = -1
 """The random stream, for a given seed, that draws a sample or the validation examples."""
 
@@ -47,6 +47,8 @@ class Examples:
     """For each record of the files, its example's index, or -1 if it was dropped. None if no record was."""
     names: Mapping[int, str] = field(default_factory=dict)
     """A name for each store's index, if the stores are also to be evaluated one by one."""
+    add_values: Callable[[Group], Group] = lambda pair: pair
+    """Adds values to each pair's `Group`. They appear in its micro-batch too."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -138,8 +140,49 @@ class Examples:
             digest.update(array.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
 
-    def batches(self, batching: Batching) -> "ChatBatches":
-        return ChatBatches(self, batching)
+    def parts(self) -> dict[str, "Examples"]:
+        """The examples of each source that has a name."""
+        stores, unnamed = self.records[self.starts[:-1], 0], replace(self, names={})
+        indices = {name: np.flatnonzero(stores == store) for store, name in self.names.items()}
+        return {name: unnamed._select(part) for name, part in indices.items() if len(part)}
+
+    def batches(self, batching: Batching) -> GroupBatches:
+        return GroupBatches(self, batching)
+
+    def pair(self, index: int) -> Group:
+        """One preference pair. Its value "chosen" says which of its branches are the chosen answer's."""
+        store, record = self.records[index].tolist()
+        branches, chosen = self[index], self.stores[store].chosen_branches(record, self.seq_len)
+        return self.add_values(Group(branches, {"chosen": [branch < chosen for branch in range(len(branches))]}))
+
+    def pack(self, indices: list[int], batching: Batching) -> Batch:
+        """This rank's share of a step. Each micro-batch has a "forest" of up to `micro_batch_size * seq_len` tokens.
+
+        A pair is never split, so its prompt is computed once. With pairs, a micro-batch also holds:
+
+            pairs       [pairs] Each pair's index in the step
+            answer_ids  [branches] 2 * i for a branch of the chosen answer of `pairs[i]`, and 1 more for the other's
+
+        An answer is several branches if it has several turns and the chat template rewrites earlier ones.
+        """
+        share, capacity = self.share_prefixes, batching.micro_batch_size * batching.seq_len
+        if self.stores[0].details.chosen_branches[0]:
+            batch = pack_groups([self.pair(index) for index in indices], batching, share)
+            for micro_batch in batch.micro_batches:
+                micro_batch["pairs"], places = micro_batch["group_ids"].unique(return_inverse=True)
+                micro_batch["answer_ids"] = 2 * places + ~micro_batch["chosen"]
+            return batch
+        ids, lengths, parts = self._read(np.array(indices))
+        if lengths.max() > capacity:
+            raise ValueError(f"An example of {lengths.max()} tokens needs a longer seq_len.")
+        trained = ids >= TRAINED_BIT
+        ids &= ~TRAINED_BIT
+        spans = [slice(*bounds) for bounds in pairwise([0, *np.cumsum(lengths).tolist()])]
+        packing = pack([ids[span] for span in spans], capacity, batching.ranks, share)
+        mine = packing.rows[batching.rank]
+        rows = [[Branch(ids[spans[at]], trained[spans[at]], int(parts[at])) for at in row] for row in mine]
+        micro_batches = [{"forest": Forest.of(row, share)} for row in rows]
+        return Batch(micro_batches, int(np.count_nonzero(trained)), len(indices), len(ids), packing.tokens)
 
     def _read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The branches of many examples at once: their stored tokens end to end, their lengths, and their `parts`."""
@@ -164,65 +207,3 @@ class Examples:
         starts = np.concatenate([[0], np.cumsum(counts)])
         records, lengths = self.records[ranges(self.starts[indices], counts)], self.lengths[indices]
         return replace(self, records=records, starts=starts, lengths=lengths, mix=(), candidates=None)
-
-
-class ChatBatches:
-    """Training steps of `global_batch_size` examples each. `batches[step]` is this rank's share of a step.
-
-    A micro-batch is {"forest": Forest}: examples packed into one row of at most `micro_batch_size * seq_len` tokens.
-    """
-
-    def __init__(self, examples: Examples, batching: Batching) -> None:
-        self.examples, self.batching = examples, batching
-        self._capacity = batching.micro_batch_size * batching.seq_len
-        if examples.lengths.max() > self._capacity:
-            raise ValueError(f"Examples of up to {examples.lengths.max()} tokens need a longer seq_len.")
-        weights = examples.weights if examples.mix else None
-        self._order = Order(examples.sizes, weights, seed=batching.seed, shuffle=batching.shuffle)
-        self._offsets = np.cumsum([0, *examples.sizes])
-
-    @property
-    def fingerprint(self) -> str:
-        return self.examples.fingerprint
-
-    @cached_property
-    def parts(self) -> dict[str, "ChatBatches"]:
-        """The batches of each source, by name, if these are validation examples from several sources. Else empty."""
-        examples = self.examples
-        stores, unnamed = examples.records[examples.starts[:-1], 0], replace(examples, names={})
-        indices = {name: np.flatnonzero(stores == store) for store, name in examples.names.items()}
-        return {name: unnamed._select(part).batches(self.batching) for name, part in indices.items() if len(part)}
-
-    def __len__(self) -> int:
-        return self._order.steps_per_epoch(self.batching.global_batch_size)
-
-    def __getitem__(self, step: int) -> Batch:
-        indices = self.indices(step)
-        ids, lengths, parts = self.examples._read(np.array(indices))
-        trained, share = ids >= TRAINED_BIT, self.examples.share_prefixes
-        ids &= ~TRAINED_BIT
-        spans = [slice(*bounds) for bounds in pairwise([0, *np.cumsum(lengths).tolist()])]
-        packing = pack([ids[span] for span in spans], self._capacity, self.batching.ranks, share)
-        mine = packing.rows[self.batching.rank]
-        rows = [[Branch(ids[spans[at]], trained[spans[at]], int(parts[at])) for at in row] for row in mine]
-        return Batch(
-            micro_batches=[{"forest": Forest.of(row, share)} for row in rows],
-            tokens=int(np.count_nonzero(trained)),
-            examples=len(indices),
-            input_tokens=len(ids),
-            computed_tokens=packing.tokens,
-        )
-
-    def indices(self, step: int) -> list[int]:
-        """The indices of a step's examples, on all ranks together."""
-        parts, indices = self._order.step(step, self.batching.global_batch_size)
-        return (self._offsets[parts] + indices).tolist()
-
-    def describe_sharing(self) -> str:
-        steps = [self[step] for step in range(1, min(len(self), _SAMPLED_STEPS) + 1)]
-        whole = sum(batch.input_tokens for batch in steps)
-        computed = sum(batch.computed_tokens or 0 for batch in steps)
-        return (
-            f"Sharing prefixes saves {whole - computed:,} of {whole:,} tokens ({1 - computed / whole:.0%}) "
-            f"in the first {len(steps)} step(s)."
-        )
