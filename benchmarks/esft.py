@@ -24,9 +24,9 @@ from libs.data.batches import prefetch
 from libs.kernels import Kernels, training_flops
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import ExpertConfig, MoeLM, Pretrained, score_experts
-from libs.models.moe.layers import PROJECTIONS
-from libs.models.moe.storage import adapter_key
-from libs.parallel import ExpertParallel, Mesh
+from libs.models.moe.experts import PROJECTIONS
+from libs.models.moe.model import adapter_key
+from libs.parallel import ExpertParallel, Mesh, allocate
 from libs.parallel.shards import derive_seed
 from libs.training import TorchEngine, TrainSettings, build_optimizer
 
@@ -129,7 +129,15 @@ def deepseek_config(layers: int, toy: bool = False) -> Any:
 def ladle_deepseek(config: Any, ids: Tensor, device: torch.device, report: Report) -> None:
     """ids: [micro-batches, examples, tokens]. The first quarter of each example is its prompt."""
     model = _deepseek_model(config, device)
-    model.fill(partial(_random, device=device), device)
+    allocate(model, device)
+    for name, parameter in model.named_parameters():
+        path, _, own = name.partition(".experts.")
+        if not own:
+            parameter.data.copy_(_random(name, parameter.shape, device))
+            continue
+        experts: Any = model.get_submodule(f"{path}.experts")
+        for piece, value in experts.values(own, partial(_random_expert, config, device, f"{path}.experts")):
+            piece.data.copy_(value)
     trained = np.arange(ids.shape[2]) >= ids.shape[2] // 4
     rows = [{"forest": Forest.of([Branch(example, trained) for example in row]).to(device)} for row in ids.numpy()]
     examples = ids.shape[0] * ids.shape[1]
@@ -148,10 +156,8 @@ def transformers_deepseek(config: Any, ids: Tensor, device: torch.device, report
                 parameter.copy_(_random(name, parameter.shape, device))
                 continue
             path, _, stack = name.rpartition(".")
-            names = PROJECTIONS[2:] if stack == "down_proj" else PROJECTIONS[:2]
             for expert, matrices in enumerate(parameter):
-                for projection, matrix in zip(names, matrices.chunk(len(names)), strict=True):
-                    matrix.copy_(_random(f"{path}.{expert}.{projection}.weight", matrix.shape, device))
+                matrices.copy_(_random_expert(config, device, path, stack, expert))
     masks = _freeze_all_but_experts(model, _five_in_each_layer(config))
     optimizer = torch.optim.AdamW(masks, _LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     ids = ids.to(device)
@@ -311,6 +317,12 @@ def _random_ids(bench: Bench, rows: int) -> Tensor:
     """Four micro-batches, each of `rows` times 4,096 tokens in examples of 1,024."""
     shape = (2, 2, 16) if bench.toy else (4, 4 * rows, 1024)
     return torch.randint(deepseek_config(1, bench.toy).vocab_size, shape, generator=torch.Generator().manual_seed(0))
+
+
+def _random_expert(config: Any, device: torch.device, path: str, stack: str, expert: int) -> Tensor:
+    sizes = (config.hidden_size, config.moe_intermediate_size)
+    names, shape = (PROJECTIONS[2:], sizes) if stack == "down_proj" else (PROJECTIONS[:2], sizes[::-1])
+    return torch.cat([_random(f"{path}.{expert}.{name}.weight", torch.Size(shape), device) for name in names])
 
 
 def _random(key: str, shape: torch.Size, device: torch.device) -> Tensor:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from libs.errors import UserError
-from libs.finetuning.other_runs import is_expert_adapter, open_expert_adapter, refuse_other_recipe, run_folder_of
+from libs.finetuning.other_runs import is_expert_adapter, open_expert_adapter, refuse_other_recipe
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import HubRepository, export_model
@@ -84,7 +84,7 @@ def _copy_model(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
 
 
 def _merge_experts(flags: ExportFlags, folder: Path) -> None:
-    adapter, base, step = open_expert_adapter(flags.checkpoint, flags.base_model)
+    adapter, base, _ = open_expert_adapter(flags.checkpoint, flags.base_model)
     logger.info("%s is an ESFT adapter. Merging it into %s.", flags.checkpoint, base.name)
     dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
-    adapter.export(base, folder, dtype=dtype, run_dir=run_folder_of(flags.checkpoint), step=step)
+    adapter.export(base, folder, dtype=dtype)

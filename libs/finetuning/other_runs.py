@@ -33,7 +33,7 @@ def open_expert_adapter(path: str, base_model: str | None) -> tuple[ExpertAdapte
     adapter, step = ExpertAdapter.find(path), None
     if adapter is None:
         checkpoint = open_checkpoint(path)
-        adapter, step = ExpertAdapter(checkpoint.path, checkpoint.weights(), checkpoint.run_dir), checkpoint.step
+        adapter, step = ExpertAdapter(checkpoint.path, checkpoint.weights(), checkpoint.run_dir, checkpoint.step), None
     name = base_model or (adapter.origin and adapter.origin.base_model)
     if not name:
         raise UserError(f"--base_model is needed: the ESFT adapter {path} does not name its base model.")

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
 from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has_tokenizer
-from libs.models.moe.stacked import StackedExperts
+from libs.models.moe.experts import Experts
 from libs.models.nf4.imports import import_bitsandbytes
 from libs.models.pretrained import Pretrained, load_tokenizer, stop_token_ids
 from libs.models.projections import adapted_forward
@@ -82,7 +82,7 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
         warnings.simplefilter("ignore")
         inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     for layer in adapted_layers(model).values():
-        if isinstance(layer.get_base_layer(), StackedExperts):
+        if isinstance(layer.get_base_layer(), Experts):
             layer.forward = partial(_pass_factors_down, layer)
         else:
             layer.forward = partial(adapted_forward, layer)

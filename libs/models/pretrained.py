@@ -141,6 +141,13 @@ class Pretrained:
             return None
         return tuple(shaped.shape)
 
+    def require_parameter(self, name: str, shape: Sequence[int] | None) -> None:
+        """Raise a `UserError` unless the files hold the parameter `name`, with `shape` if that is given."""
+        if (found := self.parameter_shape(name)) is None:
+            raise UserError(f"{self.name} has no tensor for {name}, which its config.json calls for.")
+        if shape is not None and found != tuple(shape):
+            raise UserError(f"{self.name}: {name} has shape {found}, but its config.json calls for {tuple(shape)}.")
+
     def read_parameter(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
         """`slices` of a parameter or buffer as transformers would load it, for example with its experts stacked."""
         if conversion := self._conversion_of(name):

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from libs.models.causal_lm import CausalLM
-from libs.models.moe.layers import Experts
+from libs.models.moe.experts import Experts
 
 GPU_TILE, CPU_TILE = 4096, 1024
 
@@ -44,7 +44,7 @@ def tile_token_wise_modules(model: CausalLM) -> list[nn.Module]:
     modules = list(dict.fromkeys([*(part for block in model.blocks for part in parts(block)), *last_norms]))
     for module in modules:
         # Ranks exchange tokens once for each layer, so expert parallelism tiles only a rank's own work.
-        name = "_run_held" if isinstance(module, Experts) else "forward"
+        name = "_run_held" if isinstance(module, Experts) and module.slots is not None else "forward"
         setattr(module, name, partial(_forward, module, getattr(module, name)))
     return modules
 

@@ -33,11 +33,8 @@ def weight_reader(
     for name, shape in shapes.items():
         if name in trained or ".lora_" in name:
             continue
-        sources[name] = source = name.replace(".base_layer", "")
-        if (found := base.parameter_shape(source)) is None:
-            raise UserError(f"{base.name} has no tensor for {source}.")
-        if found != shape and not name.startswith(grown):
-            raise UserError(f"{base.name}: {source} has shape {found}, but its config.json calls for {tuple(shape)}.")
+        sources[name] = name.replace(".base_layer", "")
+        base.require_parameter(sources[name], None if name.startswith(grown) else shape)
     for name, buffer in model.named_buffers():
         if name in trained:
             buffer.copy_(trained[name])

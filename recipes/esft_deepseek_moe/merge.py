@@ -1,6 +1,6 @@
 """Merge an adapter into its base model, and write the result as a plain transformers folder.
 
-At most 4 GiB of weights are in memory at a time. The weights that did not train are copied bit for bit.
+Only one layer's experts and one file of 4 GiB are in memory at a time. Untrained weights are copied bit for bit.
 """
 
 import logging

@@ -5,10 +5,11 @@ The folder has the ESFT authors' format: `expert_cfg.json`, and safetensors file
 """
 
 import dataclasses
+import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -21,9 +22,7 @@ from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
 from libs.models.esft.selection import ExpertConfig
 from libs.models.export.model import export_model
-from libs.models.moe import storage as moe_storage
-from libs.models.moe.model import MoeLM
-from libs.models.moe.storage import EXPERT_KEY, adapter_key, is_shared_expert
+from libs.models.moe.model import EXPERT_KEY, MoeLM, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained, as_ids
 from libs.models.weight_files import WeightFiles, write_weights
 from libs.parallel import Mesh, gather_to_main
@@ -48,7 +47,7 @@ class AdapterOrigin:
     ) -> Self:
         ids = as_ids(stop_token_id)
         name = str(base.folder.resolve()) if Path(base.name).expanduser().exists() else base.name
-        return cls(name, moe_storage.fingerprint(base), chat_template, ids if len(ids) > 1 else next(iter(ids), None))
+        return cls(name, _fingerprint(base), chat_template, ids if len(ids) > 1 else next(iter(ids), None))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -68,7 +67,7 @@ class AdapterOrigin:
         (folder / _ORIGIN_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
     def check(self, base: Pretrained, source: str | Path) -> None:
-        if moe_storage.fingerprint(base) != self.base_fingerprint:
+        if _fingerprint(base) != self.base_fingerprint:
             raise UserError(
                 f"{source} was trained on another base model: the routers of {base.name} differ from those of "
                 f"{self.base_model} at the time of training. Give that model as --base_model_path."
@@ -87,7 +86,9 @@ class ExpertAdapter:
         """
         self.name, self.origin = str(name), AdapterOrigin.read(folder)
         self.folder, self.step = folder, step
-        self.weights: Mapping[str, Tensor] = _ByKey(weights)
+        # The keys of older adapters lack the `model.` prefix.
+        names = {adapter_key(n if n.startswith(("model.", "lm_head.")) else f"model.{n}"): n for n in weights}
+        self.weights = _Lazy(names, lambda key: weights[names[key]])
         configs = [*folder.glob(self.CONFIG_FILE), *folder.glob(f"*_ep0/{self.CONFIG_FILE}")]
         self.config = ExpertConfig.read(configs[0]) if configs else _config_of(list(self.weights))
 
@@ -131,40 +132,46 @@ class ExpertAdapter:
                 "Check that the folder is an adapter, and for this model."
             )
 
-    def merged(self, base: Pretrained, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Each of the base's tensors that the adapter changes, by its name on disk, one at a time."""
-        return self._merged(MoeLM(base.config, Kernels("torch"), seq_len=16), base, dtype)
+    def parameters(self, base: Pretrained) -> Mapping[str, Tensor]:
+        """The parameters of transformers' model that this adapter changes. Each is read when it is looked up.
 
-    def _merged(self, model: MoeLM, base: Pretrained, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
-        changes = defaultdict(list)
-        for key in self.weights:
-            place = moe_storage.require(base, key, model.expert_parts)
-            changes[place.name].append((key, place))
-        for name, parts in changes.items():
-            tensor = base.read(name).to(dtype or base.dtype_of(name), copy=True)
-            for key, place in parts:
-                place.of(tensor).copy_(self.weights[key])
-            yield name, tensor
-
-    def export(
-        self,
-        base: Pretrained,
-        folder: str | Path,
-        *,
-        dtype: torch.dtype | None = None,
-        run_dir: str | Path | None = None,
-        step: int | None = None,
-    ) -> None:
-        """Write `base` with this adapter merged in, and with the chat template and stop token of its training."""
+        A stack of experts is the base's, in fp32, with the trained experts written into it.
+        """
         model = MoeLM(base.config, Kernels("torch"), seq_len=16)  # It stays on the meta device.
         self.apply(model, base)
+        pieces, routed = defaultdict(list), set(model.expert_names)
+        keys = {name: adapter_key(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+        for name in routed & keys.keys():
+            path, expert, projection, kind = name.rsplit(".", 3)
+            part = model.get_submodule(path).parts[f"{projection}.{kind}"]  # type: ignore[index]
+            pieces[f"{path}.{part.stack}"].append((keys.pop(name), int(expert), part))
+
+        def read(name: str) -> Tensor:
+            if name in keys:
+                return self.weights[keys[name]]
+            stack = base.read_parameter(name).to(torch.float32, copy=True)
+            for key, expert, part in pieces[name]:
+                part.of(stack[expert]).copy_(self.weights[key])
+            return stack
+
+        return _Lazy([*keys, *sorted(pieces)], read)
+
+    def merged(self, base: Pretrained) -> Iterable[tuple[str, Tensor]]:
+        """`parameters`, as `export_model` takes them."""
+        return self.parameters(base).items()
+
+    def tokenizer(self, base: Pretrained) -> Any:
+        """The base's tokenizer, with the chat template that the adapter was trained with."""
         tokenizer = base.tokenizer()
         if self.origin and self.origin.chat_template:
             tokenizer.chat_template = self.origin.chat_template
+        return tokenizer
+
+    def export(self, base: Pretrained, folder: str | Path, *, dtype: torch.dtype | None = None) -> None:
+        """Write `base` with this adapter merged in, and with the chat template and stop token of its training."""
         stop = self.origin.stop_token_id if self.origin else None
-        options: dict[str, Any] = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop}
-        merged = self._merged(model, base, dtype)
-        export_model(base, merged, folder, run_dir=run_dir or self.folder, step=step or self.step, **options)
+        options: dict[str, Any] = {"tokenizer": self.tokenizer(base), "dtype": dtype, "stop_token_id": stop}
+        export_model(base, self.merged(base), folder, run_dir=self.folder, step=self.step, **options)
 
 
 def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:
@@ -184,25 +191,40 @@ def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:
     return sum(4 * torch.Size(shape).numel() for shape in model.trained_shapes().values())
 
 
-class _ByKey(Mapping[str, Tensor]):
-    """A lazy view of `weights` under their adapter keys."""
+class _Lazy(Mapping[str, Tensor]):
+    """Tensors that are read when they are looked up."""
 
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights = weights
-        # The keys of older adapters lack the `model.` prefix.
-        self._names = {adapter_key(n if n.startswith(("model.", "lm_head.")) else f"model.{n}"): n for n in weights}
+    def __init__(self, names: Iterable[str], read: Callable[[str], Tensor]) -> None:
+        self._names, self._read = dict.fromkeys(names), read
 
-    def __getitem__(self, key: str) -> Tensor:
-        return self._weights[self._names[key]]
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name)
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._names
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def _fingerprint(base: Pretrained) -> str:
+    """A hash of the first rows of the routers, which tells two models of the same shape apart.
+
+    Only the signs are hashed, so a copy in another type or file layout has the same fingerprint.
+    """
+    routers: dict[int, str] = {}
+    for name in sorted(base.shapes):  # The model's own layers come before those of a multi-token prediction head.
+        if match := re.search(r"layers\.(\d+)\.\w+\.(gate|router|router\.layer)\.weight$", name):
+            routers.setdefault(int(match[1]), name)
+    digest = hashlib.sha256()
+    for _, name in sorted(routers.items()):
+        digest.update(torch.signbit(base.read(name, (slice(0, 8),)).float()).numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _config_of(keys: list[str]) -> ExpertConfig:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from libs.data.forest import Forest, branch_of_tokens
 from libs.kernels import Kernels
+from libs.models.moe.experts import Experts, InputScaledMixture
 from libs.models.moe.grouped import Layout, layout_of
-from libs.models.moe.stacked import InputScaledMixture, StackedExperts
 
 _DEEPSEEK_BALANCE_WEIGHT = 0.001
 
@@ -170,7 +170,7 @@ def balance_loss(routes: Mapping[int, Route], forest: Forest) -> Tensor:
 def _take_over(model: Any, name: str, count: int, kernels: Kernels) -> MoeLayer:
     block = model.get_submodule(name)
     if layout := layout_of(block.experts):
-        block.experts = StackedExperts(block.experts, layout, kernels)
+        block.experts = Experts(block.experts, layout, kernels)
     elif InputScaledMixture.fits(block):
         model.set_submodule(name, block := InputScaledMixture(block, kernels))
         layout = block.experts.layout

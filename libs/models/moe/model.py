@@ -3,12 +3,11 @@
 It takes any model whose experts have a gate, an up and a down projection, behind a top-k router. mixture.py finds them.
 """
 
-import copy
-import logging
 import math
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +17,23 @@ from libs.kernels import Kernels, training_flops
 from libs.models.causal_lm import CausalLM
 from libs.models.esft.selection import ExpertConfig
 from libs.models.layers import Row
-from libs.models.moe import storage as moe_storage
-from libs.models.moe.grouped import Part
-from libs.models.moe.layers import Experts, Router
+from libs.models.moe.experts import ONE_RANK, Experts
 from libs.models.moe.mixture import MoeLayer
-from libs.models.moe.storage import EXPERT_KEY, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained
 from libs.parallel import Axis, allocate
 
-logger = logging.getLogger(__name__)
-
-_ALONE = Axis((0,), 0, None)
+EXPERT_KEY = re.compile(r"(.*\.layers\.(\d+)\.mlp)\.experts\.(\d+)\.((gate|up|down)_proj\.(weight|bias))")
+"""Matches the adapter key of a routed expert's tensor, such as `model.layers.3.mlp.experts.17.gate_proj.weight`."""
 _FAMILIES = "DeepSeek-V2 or V3, Qwen3-MoE, Qwen3.5-MoE, gpt-oss, GLM-4-MoE, Mixtral or Granite MoE"
+
+
+def adapter_key(parameter_name: str) -> str:
+    """The name of a weight in an ESFT adapter. This is DeepSeek's name for it, whatever the model's family."""
+    return parameter_name.replace(".block_sparse_moe.", ".mlp.")
+
+
+def is_shared_expert(key: str) -> bool:
+    return ".shared_expert" in key or ".shared_mlp." in key
 
 
 class MoeLM(CausalLM):
@@ -44,19 +48,17 @@ class MoeLM(CausalLM):
         config: Any,
         kernels: Kernels,
         *,
-        ep: Axis = _ALONE,
+        ep: Axis = ONE_RANK,
         dtype: torch.dtype = torch.float32,
         seq_len: int = 2048,
     ) -> None:
-        super().__init__(_with_deepseek_yarn(config), kernels, dtype=dtype, seq_len=seq_len)
+        super().__init__(config, kernels, dtype=dtype, seq_len=seq_len)
         self.requires_grad_(False)
         self.selection: ExpertConfig | None = None
         self._ep = ep
         self._experts: dict[int, tuple[str, Experts]] = {}
-        self._routers: list[Router] = []
-        for index, layer in self.mixture.layers.items():
-            self._replace_layer(index, layer)
-        self.mixture.watch(self)
+        self._stored_shapes = {name: parameter.shape for name, parameter in self.named_parameters()}
+        routers = [self._spread_layer(index, layer) for index, layer in self.mixture.layers.items()]
         if not self._experts:
             raise UserError(
                 f"This {config.model_type} model is dense: it has no experts to choose from. Give a mixture of "
@@ -70,7 +72,7 @@ class MoeLM(CausalLM):
         if self.path != "stock" and (last := self._experts.get(len(self.blocks) - 1)):
             block = self.blocks[-1]
             block.forward = partial(_on_kept_tokens, last[1], block.forward)  # type: ignore[method-assign]
-        routing = {parameter for router in self._routers for parameter in router.parameters()}
+        routing = {parameter for router in routers for parameter in router.parameters()}
         for parameter in self.parameters():
             parameter.data = parameter.data.to(torch.float32 if parameter in routing else dtype)
 
@@ -83,11 +85,6 @@ class MoeLM(CausalLM):
     def expert_names(self) -> list[str]:
         """The names of the parameters that no other rank of this expert-parallel group holds."""
         return [name for path, experts in self._experts.values() for name, _ in experts.named_parameters(path)]
-
-    @property
-    def expert_parts(self) -> dict[str, Part]:
-        """Where each tensor of an expert lies in its layer's stacks."""
-        return next(iter(self._experts.values()))[1].parts
 
     @property
     def has_shared_experts(self) -> bool:
@@ -121,27 +118,23 @@ class MoeLM(CausalLM):
     @torch.no_grad()
     def load(self, base: Pretrained, device: torch.device, trained: Mapping[str, Tensor] | None = None) -> None:
         """Read what is still on the meta device: from `trained`, by adapter key, if it is there, else from `base`."""
-        given = trained or {}
-
-        def read(key: str, shape: torch.Size) -> Tensor:
-            return given[key] if key in given else moe_storage.read(base, key, shape, self.expert_parts)
-
-        self.fill(read, device)
-        for name, buffer in self.named_buffers():
-            if place := moe_storage.locate(base, adapter_key(name), {}):
-                buffer.copy_(base.read(place.name))
-
-    @torch.no_grad()
-    def fill(self, read: Callable[[str, torch.Size], Tensor], device: torch.device) -> None:
-        """Give each weight that is still on the meta device the value `read(adapter key, shape)`."""
+        for name, shape in self._stored_shapes.items():
+            base.require_parameter(name, shape)
         empty = {name: parameter for name, parameter in self.named_parameters() if parameter.is_meta}
-        stacked = [(path, experts) for path, experts in self._experts.values() if experts.stacks["down_proj"].is_meta]
         allocate(self, device)
-        stacks = {stack for _, experts in stacked for stack in experts.stacks.values()}
-        targets: list[tuple[str, Tensor]] = [(name, weight) for name, weight in empty.items() if weight not in stacks]
-        targets += [(f"{path}.{name}", view) for path, experts in stacked for name, view in experts.frozen_matrices()]
-        for name, target in targets:
-            target.copy_(read(adapter_key(name), target.shape))
+        layers = dict(self._experts.values())
+        for name, parameter in empty.items():
+            path = f"{name.partition('.experts.')[0]}.experts"
+            if trained and adapter_key(name) in trained:
+                parameter.copy_(trained[adapter_key(name)])
+            elif path in layers:
+                for piece, value in layers[path].values(name[len(path) + 1 :], partial(_read_expert, base, path)):
+                    piece.copy_(value)
+            else:
+                parameter.copy_(base.read_parameter(name))
+        for name, buffer in self.named_buffers():
+            if base.parameter_shape(name) is not None:
+                buffer.copy_(base.read_parameter(name))
 
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every weight that trains on any rank, by adapter key."""
@@ -162,8 +155,8 @@ class MoeLM(CausalLM):
             for p in self.parameters()
             if p.ndim > 1 and p not in routed and (p is not lookup or p is self.get_submodule(self.head_name).weight)
         ]
-        for router, (layer, (_, experts)) in zip(self._routers, self._experts.items(), strict=True):
-            size = 3 * router.top_k * experts.inner * experts.width
+        for layer, (_, experts) in self._experts.items():
+            size = 3 * self.mixture.layers[layer].top_k * experts.inner * experts.width
             work.append((layer, size, len(experts.trained) / experts.count))
         lowest = min((layer for layer, _, trained in work if trained), default=math.inf)
         return sum(
@@ -189,9 +182,10 @@ class MoeLM(CausalLM):
             text += f". Trained experts in each expert-parallel group: {spread}"
         return text + "."
 
-    def _replace_layer(self, index: int, layer: MoeLayer) -> None:
-        router, count = self.get_submodule(layer.router) if layer.router else None, layer.num_experts
-        original = self.get_submodule(layer.experts)
+    def _spread_layer(self, index: int, layer: MoeLayer) -> nn.Module:
+        """Keep this rank's share of the layer's experts, and return its router."""
+        router: Any = self.get_submodule(layer.router) if layer.router else None
+        experts, count = cast(Experts, self.get_submodule(layer.experts)), layer.num_experts
         known = EXPERT_KEY.fullmatch(adapter_key(f"{layer.experts}.0.down_proj.weight"))
         if not (known and layer.router and _is_plain_router(router) and layer.layout and layer.layout.gated):
             raise UserError(
@@ -202,13 +196,20 @@ class MoeLM(CausalLM):
         if count % self._ep.size:
             fitting = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
             raise UserError(f"--ep_size {self._ep.size} does not divide the {count} experts. Use one of {fitting}.")
-        normalizes = _deepseek_v2_normalizes(self.config)
-        if normalizes and not self._routers:
-            _warn_of_difference("norm_topk_prob")
-        self._routers.append(Router(router, normalizes))
-        self._experts[index] = layer.experts, Experts(original, self.kernels, self._ep, self.dtype)
-        self.set_submodule(layer.router, self._routers[-1])
-        self.set_submodule(layer.experts, self._experts[index][1])
+        experts.spread(self._ep)
+        self._experts[index] = layer.experts, experts
+        router.forward = partial(_in_float32, router.forward)
+        return router
+
+
+def _in_float32(route: Callable[..., Any], hidden: Tensor, *others: Tensor) -> Any:
+    """A router's forward. Rounding its logits would send tokens to other experts than those that were selected."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return route(hidden.float(), *others)
+
+
+def _read_expert(base: Pretrained, path: str, stack: str, expert: int) -> Tensor:
+    return base.read_parameter(f"{path}.{stack}", (slice(expert, expert + 1),))[0]
 
 
 def _on_kept_tokens(experts: Experts, forward: Callable[..., Any], *args: Any, row: Row, **kwargs: Any) -> Any:
@@ -222,31 +223,3 @@ def _on_kept_tokens(experts: Experts, forward: Callable[..., Any], *args: Any, r
 
 def _is_plain_router(router: Any) -> bool:
     return hasattr(router, "top_k") and hasattr(router, "weight") and not list(router.children())
-
-
-def _deepseek_v2_normalizes(config: Any) -> bool:
-    """DeepSeek's own code divides the chosen weights by their sum, in place of scaling them."""
-    return config.model_type == "deepseek_v2" and bool(config.norm_topk_prob) and config.num_experts_per_tok > 1
-
-
-def _with_deepseek_yarn(config: Any) -> Any:
-    """DeepSeek's own code reads a missing `mscale` as 1 and `mscale_all_dim` as 0. transformers then drops both."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if not config.model_type.startswith("deepseek_v") or rope.get("rope_type") != "yarn":
-        return config
-    mscale, all_dim, factor = rope.get("mscale") or 1, rope.get("mscale_all_dim") or 0, rope.get("factor") or 1
-    agrees = (rope.get("mscale") and all_dim) or (mscale == 1 and not all_dim)
-    if agrees or factor <= 1 or rope.get("attention_factor") is not None:
-        return config
-    _warn_of_difference("mscale" if rope.get("mscale") else "mscale_all_dim")
-    config, growth = copy.deepcopy(config), 0.1 * math.log(factor)
-    config.rope_parameters["attention_factor"] = (1 + growth * mscale) / (1 + growth * all_dim)
-    return config
-
-
-def _warn_of_difference(key: str) -> None:
-    logger.warning(
-        "This config's %s is applied as DeepSeek's own code applies it. transformers' built-in model ignores it, "
-        "so serve the result with code that does not.",
-        key,
-    )

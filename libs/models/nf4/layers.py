@@ -5,14 +5,13 @@ A module is converted in place, by changing its class. So its hooks, and the LoR
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from libs.models.moe.experts import NO_FACTORS, Experts, Factors
 from libs.models.moe.grouped import projections_of, run_experts
-from libs.models.moe.stacked import StackedExperts
 from libs.models.nf4.packing import dequantize, matmul, packed_shape
 
 
@@ -74,17 +73,11 @@ class _Linear(torch.autograd.Function):
         return matmul(grad, ctx.saved_tensors[0], ctx.shape, False), None, None
 
 
-class NF4Experts(NF4Module, StackedExperts):
+class NF4Experts(NF4Module, Experts):
     """All of a layer's experts are dequantized together, and freed when the layer is done."""
 
     @torch._disable_dynamo
-    def forward(
-        self,
-        hidden: Tensor,
-        expert_ids: Tensor,
-        routing: Tensor,
-        factors: Mapping[str, tuple[Tensor, Tensor]] = MappingProxyType({}),
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor, factors: Factors = NO_FACTORS) -> Tensor:
         stacks = {name: self.dequantized(name) for name in self.plain_shapes}
         projections = projections_of((self._parameters | stacks).__getitem__, self.layout, factors)  # type: ignore[arg-type]
         with self._saving_packed(stacks) if torch.is_grad_enabled() else nullcontext():
@@ -114,7 +107,7 @@ def pack_module(module: Any, names: list[str], dtype: torch.dtype) -> None:
         shape = module.plain_shapes[name] = module._parameters.pop(name).shape
         packed = torch.empty(packed_shape(shape), dtype=torch.uint8, device="meta")
         module.register_parameter(NF4Module.packed_name(name), nn.Parameter(packed, requires_grad=False))
-    module.__class__ = NF4Experts if isinstance(module, StackedExperts) else NF4Linear
+    module.__class__ = NF4Experts if isinstance(module, Experts) else NF4Linear
     if isinstance(module, NF4Linear):
         module.out_features, module.in_features = shape[::-1] if module.is_transposed else shape
 

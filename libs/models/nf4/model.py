@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from libs.models.moe.stacked import StackedExperts
+from libs.models.moe.experts import Experts
 from libs.models.nf4.layers import NF4Linear, NF4Module, pack_module
 from libs.models.nf4.packing import dequantize, quantize
 from libs.models.pretrained import Pretrained
@@ -28,7 +28,7 @@ def quantizable(model: Any) -> list[str]:
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     names = []
     for path, module in model.named_modules():
-        if isinstance(module, StackedExperts):
+        if isinstance(module, Experts):
             names += [f"{path}.{name}" for name in module.layout.names]
         elif type(module) in (nn.Linear, Conv1D) and ".lora_" not in path and uses[module.weight] == 1:
             names += [f"{path}.weight"] * should_convert_module(path.replace(".base_layer", ""), skipped)
@@ -79,5 +79,5 @@ def rounded_to_nf4(model: nn.Module, base: Pretrained, names: list[str]) -> dict
     readers: dict[str, Callable[[], Tensor]] = {}
     for name in names:
         module, plain = model.get_submodule(name.rpartition(".")[0]), name.replace(".base_layer", "")
-        readers[plain] = partial(read, plain, not isinstance(module, nn.Linear | StackedExperts))
+        readers[plain] = partial(read, plain, not isinstance(module, nn.Linear | Experts))
     return readers

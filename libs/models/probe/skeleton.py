@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from libs.models.layers import ATTENTION_NAME, transformers_attention
+from libs.models.moe.deepseek import apply_mscale, apply_norm_topk_prob
 from libs.parallel import meta_parameters
 
 # The largest tensor that each function may really make. Buffers are seldom made empty, and seldom this large.
@@ -39,6 +40,7 @@ def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager
     from transformers import AttentionInterface, AutoModelForCausalLM
 
     AttentionInterface.register(ATTENTION_NAME, transformers_attention)
+    apply_mscale(config := copy.deepcopy(config))
     for mode in (_WithoutWeights(), nullcontext()):
         with meta_parameters(), mode:
             model = (auto_class or AutoModelForCausalLM).from_config(
@@ -52,6 +54,7 @@ def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager
         if not any(isinstance(value, Tensor) and value.is_meta for value in held):
             break  # Otherwise a large tensor was not a weight, and its values are needed.
     model.config._attn_implementation = attention
+    apply_norm_topk_prob(model)
     return model
 
 
