@@ -45,6 +45,11 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     return {"checksums": {}} | stored | {"settings": settings(flags), "run_state": run_state}
 
 
+def file_replaced_defaults(run_stamp: dict[str, Any]) -> bool:
+    """Whether the run began when a --config file took the place of the recipe's defaults. It must continue that way."""
+    return not run_stamp.get("recipe_defaults")
+
+
 def has_checksums(finished: Path) -> bool:
     """The first release left the file `finished` empty."""
     return finished.stat().st_size > 0

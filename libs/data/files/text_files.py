@@ -153,6 +153,7 @@ class _RawLoader(yaml.SafeLoader):
     yaml_implicit_resolvers = {
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        if first  # A value that was left blank stays "", so that it can be told from null.
     }
 
 

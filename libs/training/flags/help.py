@@ -8,24 +8,22 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from libs.training.flags.parsing import ORIGINAL_KEY, Flags, kinds_of, original_of, read_config, split_command_line
-
-HELP_FLAGS = ("--help", "-h")
+from libs.arguments import HELP_FLAGS, split_flags
+from libs.training.flags.parsing import Flags, kinds_of, read_config
 
 _PLACEHOLDERS = {int: "N", float: "X", bool: "true|false", list: "A,B", tuple: "A,B", dict: "JSON"}
 
 
 def help_text(cls: type[Flags], argv: Sequence[str], script: str, about: str) -> str:
-    name = split_command_line([word for word in argv if word not in (*HELP_FLAGS, "--")]).get("config")
-    file, values = read_config(cls, name)
-    original = original_of(cls, values.get(ORIGINAL_KEY), file)
+    name = split_flags([word for word in argv if word not in (*HELP_FLAGS, "--")]).get("config")
+    file, values, _, original = read_config(cls, name)
 
     lines = [f"usage: {script} [--flag value ...]", "", about.strip(), "", "  --config NAME"]
     presets = f", or a preset: {', '.join(cls.presets())}" if cls.presets() else ""
     lines += _wrap(f"A YAML file that sets any of the flags below{presets}. The command line overrides it.")
     taken = original.model_fields if original else {}
     if original:
-        lines += ["", f"flags of the original script ({values[ORIGINAL_KEY]}):"]
+        lines += ["", f"flags of the original script ({next(k for k, v in cls.originals.items() if v is original)}):"]
         for flag, field in taken.items():
             renamed = f"Ladle's --{original.renames[flag]}." if flag in original.renames else ""
             lines += _describe(flag, field, values, field.description or renamed)

@@ -1,6 +1,8 @@
 """Turn a command line and a YAML file into validated settings.
 
-There are three layers of values: the command line overrides the YAML file, and the file overrides the defaults.
+There are three layers of values: the command line overrides the YAML file, and the file overrides the defaults. A
+recipe's defaults are in its configs/default.yaml, and in its settings class for the flags that this file omits.
+
 Every value is read as the text that was typed, and only the flag's declared type decides what that text means. So
 `false` is a boolean and `1e-5` is a number, but a folder called `007` or `a,b` keeps its name.
 """
@@ -9,19 +11,22 @@ import difflib
 import json
 import logging
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-import fire
 import pydantic
 from pydantic.fields import FieldInfo
 
+from libs.arguments import NOT_LOCAL, URL, split_flags
 from libs.data.files.text_files import read_yaml
 from libs.errors import UserError
-from libs.training.run.file import STAMP_KEY, check_stamp
+from libs.training import migrate
+from libs.training.run.file import STAMP_KEY, check_stamp, read_run_file
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +34,9 @@ Values = dict[str, Any]
 Alternatives = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
 F = TypeVar("F", bound="Flags")
 
-ORIGINAL_KEY = "original_flags"
+_ORIGINAL_KEY, _INHERIT_KEY = "original_flags", "presets_inherit"
+_MAY_BE_EMPTY = ("prompt", "system", "fsdp", "ignore_keys", "wandb_project", "wandb_run_name", "run_name")
+_WRITTEN_PATH = re.compile(r"output(_path)?|\w+_dir")
 
 
 class Flags(pydantic.BaseModel):
@@ -49,9 +56,28 @@ class Flags(pydantic.BaseModel):
     originals: ClassVar[dict[str, type["OriginalFlags"]]] = {}
     """The flags of other projects' scripts, by name. A YAML file with `original_flags: NAME` accepts them too."""
     has_presets: ClassVar[bool] = False
-    """Whether `--config` also names the files in `configs/`, and defaults to `configs/default.yaml`."""
+    """Whether `--config` also names the files in `configs/`, and `configs/default.yaml` holds the defaults."""
     folder: ClassVar[Path]
     """The folder of the file that defines the class. For a recipe's settings, this is the recipe's folder."""
+
+    def __init__(self, /, **values: Any) -> None:
+        """The settings that the same flags give on the command line."""
+        cls = type(self)
+        merged = _merge(cls, [*read_config(cls, None).layers({}, 1)[0], values])
+        super().__init__(**merged)
+        if idle := self.unused().keys() & merged.keys() - values.keys():
+            super().__init__(**{name: value for name, value in merged.items() if name not in idle})
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _check_path(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        name = str(info.field_name)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if isinstance(value, str) and not value.strip() and _needs_text(name, cls.model_fields[name]):
+            raise ValueError("is empty, as an unset shell variable would leave it. Give a value, or leave the flag out")
+        if isinstance(value, str) and _WRITTEN_PATH.fullmatch(name) and URL.match(value):
+            raise ValueError(NOT_LOCAL)
+        return value
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -78,28 +104,32 @@ class OriginalFlags(Flags):
         return {name: value for name, value in values.items() if value is not None}
 
 
+class Config(NamedTuple):
+    """What a YAML file sets, together with the defaults that it does not override."""
+
+    file: Path | None
+    values: Values
+    named: Values
+    """Only the file's own values."""
+    original: type[OriginalFlags] | None
+
+    def layers(self, typed: Values, world_size: int) -> tuple[list[Values], Values]:
+        """The layers to merge, with an original script's flags translated, and the typed flags that are Ladle's own."""
+        if self.original is None:
+            return [self.values, typed], typed
+        planned = str((self.values | typed).get("plan_ranks"))  # An original's batch size may depend on the ranks.
+        ranks = max(1, int(planned)) if planned.isdecimal() else world_size
+        return _translate(self.original, self.values, typed, ranks)
+
+
 def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
     """Parse `argv`, and the YAML file that its `--config` names, into `cls`. Bad input raises a `UserError`."""
-    typed = split_command_line(argv)
-    file, written = read_config(cls, typed.pop("config", None))
-    original = original_of(cls, written.pop(ORIGINAL_KEY, None), file)
-    known = cls.model_fields | (original.model_fields if original else {})
-    _refuse_unknown(cls, known, typed, "")
-    _refuse_unknown(cls, known, written, f"{file}: ")
-    _refuse_missing_values(known, typed, argv)
-    typed = {name: _from_text(name, known[name], value) for name, value in typed.items()}
-    if file:
-        with_types = _normalize_keys(read_yaml(file), file)
-        written = {
-            name: _from_text(name, known[name], value) if isinstance(value, str) else with_types[name]
-            for name, value in written.items()
-        }
-
-    layers = [written, typed]
-    if original:
-        planned = str((written | typed).get("plan_ranks"))  # An original's batch size may depend on the ranks.
-        ranks = max(1, int(planned)) if planned.isdecimal() else world_size
-        layers, typed = _translate(original, written, typed, ranks)
+    words = split_flags(argv)
+    name = (words.pop("config") or "") if "config" in words else None
+    config = read_config(cls, name, words.get("output_dir"))
+    layers, typed = config.layers(_read_typed(cls, config.original, words), world_size)
+    for layer in layers if config.original else [typed]:
+        _refuse_both_ways(cls, layer)
     values = _merge(cls, layers)
     settings = _validate(cls, values)
 
@@ -107,48 +137,33 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
     for name, why in unused.items():
         if name in typed:
             raise UserError(f"--{name} would have no effect: {why}.")
-        changed = name in written and getattr(settings, name) != cls.model_fields[name].get_default()
-        if changed and file not in cls.presets().values():
-            logger.warning("%s: %s has no effect: %s.", file, name, why)
+        changed = name in config.named and getattr(settings, name) != cls.model_fields[name].get_default()
+        if changed and config.file not in cls.presets().values():
+            logger.warning("%s: %s has no effect: %s.", config.file, name, why)
     return _validate(cls, {k: v for k, v in values.items() if k not in unused}) if unused else settings
 
 
-def split_command_line(argv: Sequence[str]) -> dict[str, str]:
-    """A dict from each flag's name (with underscores) to the text typed for it. A flag with no value gets "True"."""
-    if nameless := [word for word in argv if word.startswith("--") and not word.lstrip("-").partition("=")[0]]:
-        raise UserError(f'"{nameless[0]}" is not a flag. Write each setting as --name value.')
-    found: dict[str, str] = {}
-
-    # fire reports unknown flags only after it has called the function. So it calls this stub, and not the script.
-    @fire.decorators.SetParseFn(str)
-    def record(*stray: str, **flags: str) -> None:
-        if stray:
-            raise UserError(f'"{stray[0]}" belongs to no flag. Write --name value, and quote a value with spaces.')
-        found.update(flags)
-
-    fire.Fire(record, [*argv, "--", "--separator=\0"])
-    return found
-
-
-def read_config(cls: type[Flags], name: str | None) -> tuple[Path | None, Values]:
-    """The file that `--config` names, and its values as they were typed."""
+def read_config(cls: type[Flags], name: str | None, output_dir: str | None = None) -> Config:
+    """The file that `--config` names, over the recipe's defaults. With no name, only those defaults."""
     presets = cls.presets()
-    file = presets.get("default") if name is None else presets.get(name, Path(os.path.expanduser(name)))
-    if file is None:
-        return None, {}
+    defaults, marks = _read_file(cls, presets["default"]) if "default" in presets else (Config(None, {}, {}, None), {})
+    if name is None:
+        return defaults
+    file = presets.get(name, Path(os.path.expanduser(name)))
     if not file.exists() or file.is_dir():
-        choices = f" The presets are {', '.join(presets)}.{_nearest(str(name), presets)}" if presets else ""
+        choices = f" The presets are {', '.join(presets)}.{_nearest(name, presets)}" if presets else ""
         raise UserError(f'--config "{name}" is neither a preset nor a file.{choices}')
-    values = _normalize_keys(read_yaml(file, raw=True), file)
-    if STAMP_KEY in values:
-        check_stamp(values.pop(STAMP_KEY), file)
-    return file, values
-
-
-def original_of(cls: type[Flags], name: Any, file: Path | None) -> type[OriginalFlags] | None:
-    if name is not None and str(name) not in cls.originals:
-        raise UserError(f'{file}: {ORIGINAL_KEY} "{name}" is not one of: {", ".join(cls.originals) or "none"}.')
-    return cls.originals.get(name)
+    own, own_marks = _read_file(cls, file, defaults.original)
+    is_whole = (
+        STAMP_KEY in own_marks  # A run.yaml.
+        or own.original is not defaults.original  # Another project's script has its own defaults.
+        # Recipes that were copied before `presets_inherit` existed have presets that set all they need.
+        or (file.parent.resolve() == cls.folder / "configs" and not marks.get(_INHERIT_KEY))
+        or _began_without_defaults(output_dir or own.values.get("output_dir"))
+    )
+    if is_whole:
+        return own if _ORIGINAL_KEY in own_marks else own._replace(original=None)
+    return own._replace(values=_merge(cls, [defaults.values, own.values]))
 
 
 def kinds_of(field: FieldInfo) -> list[Any]:
@@ -167,6 +182,58 @@ def kinds_of(field: FieldInfo) -> list[Any]:
     return flatten(field.annotation)
 
 
+def _read_file(cls: type[Flags], file: Path, original: type[OriginalFlags] | None = None) -> tuple[Config, Values]:
+    """One YAML file's settings, and its keys that are no settings. `original` applies unless the file names one."""
+    texts, with_types = (_normalize_keys(read_yaml(file, raw=raw), file) for raw in (True, False))
+    marks = {key: with_types[key] for key in (STAMP_KEY, _ORIGINAL_KEY, _INHERIT_KEY) if key in texts}
+    if STAMP_KEY in marks:
+        check_stamp(marks[STAMP_KEY], file)
+    if (name := marks.get(_ORIGINAL_KEY)) is not None and not (original := cls.originals.get(str(name))):
+        raise UserError(f'{file}: {_ORIGINAL_KEY} "{name}" is not one of: {", ".join(cls.originals) or "none"}.')
+    values = {}
+    for name, text in texts.items():
+        if name not in marks:
+            field = _field(cls, original, name, f"{file}: ")
+            values[name] = _from_text(name, field, text) if isinstance(text, str) else with_types[name]
+    if STAMP_KEY not in marks:
+        _refuse_both_ways(cls, values)
+    return Config(file, values, values, original), marks
+
+
+def _read_typed(cls: type[Flags], original: type[OriginalFlags] | None, words: dict[str, str | None]) -> Values:
+    values, known = {}, cls.model_fields | (original.model_fields if original else {})
+    for name, text in words.items():
+        if text is None and name.startswith("no") and name not in known and name[2:] in known:
+            name, text = name[2:], "false"
+        field = _field(cls, original, name, "--")
+        if text is None and bool not in kinds_of(field):
+            raise UserError(f"--{name} needs a value.")
+        values[name] = True if text is None else _from_text(name, field, text)
+    return values
+
+
+def _field(cls: type[Flags], original: type[OriginalFlags] | None, name: str, where: str) -> FieldInfo:
+    known = cls.model_fields | (original.model_fields if original else {})
+    if name in known:
+        return known[name]
+    hint = _nearest(name, [*known, "config"], "--" if where == "--" else "") or " --help lists them."
+    if owners := [preset for preset, flags in cls.originals.items() if name in flags.model_fields]:
+        hint += f" With --config {owners[0]}, it is taken as that script takes it."
+    raise UserError(f"{where}{name} is not a setting of this script.{hint}")
+
+
+def _began_without_defaults(output_dir: Any) -> bool:
+    with suppress(UserError, OSError):  # `Run` explains what is wrong with such a folder.
+        return bool(output_dir) and migrate.file_replaced_defaults(read_run_file(Path(str(output_dir)))[1])
+    return False
+
+
+def _needs_text(name: str, field: FieldInfo) -> bool:
+    """Whether the flag names something, such as a path or a model. Then an empty value must not mean its default."""
+    kinds = kinds_of(field)
+    return (str in kinds or list in kinds) and dict not in kinds and field.default != "" and name not in _MAY_BE_EMPTY
+
+
 def _normalize_keys(document: Any, file: Path) -> Values:
     if document is None:  # An empty file is often a failed copy. Accepting it would silently train with the defaults.
         raise UserError(f"{file}: is empty. For no settings at all, write {{}} in it.")
@@ -181,6 +248,8 @@ def _normalize_keys(document: Any, file: Path) -> Values:
 def _from_text(name: str, field: FieldInfo, text: str) -> Any:
     """Convert what pydantic cannot: literal choices in any letter case, None, lists, JSON, and 1e6 as an int."""
     kinds = kinds_of(field)
+    if not text.strip() and _needs_text(name, field):
+        return text  # `Flags` refuses it.
     for choice in kinds:
         if not isinstance(choice, type) and str(choice).lower() == text.strip().lower():
             return choice
@@ -227,23 +296,34 @@ def _translate(
 
 
 def _merge(cls: type[Flags], layers: list[Values]) -> Values:
+    """A later layer overrides an earlier one, and clears the other way of setting the same thing."""
     values: Values = {}
     for layer in layers:
         for ways in cls.alternatives:
-            used = [[name for name in way if layer.get(name) is not None] for way in ways]
-            if all(used):
-                raise UserError(f"--{used[0][0]} and --{used[1][0]} exclude each other. Give one of them.")
-            for name in ways[1] if used[0] else ways[0] if used[1] else ():
-                values.pop(name, None)
-                if type(None) in kinds_of(cls.model_fields[name]):
-                    values[name] = None
+            for used, other in (ways, ways[::-1]):
+                for name in other if _given(layer, used) and not _given(layer, other) else ():
+                    values.pop(name, None)
+                    if type(None) in kinds_of(cls.model_fields[name]):
+                        values[name] = None
         values |= layer
     return values
 
 
+def _refuse_both_ways(cls: type[Flags], layer: Values) -> None:
+    for one, other in cls.alternatives:
+        if (first := _given(layer, one)) and (second := _given(layer, other)):
+            raise UserError(f"--{first} and --{second} exclude each other. Give one of them.")
+
+
+def _given(layer: Values, names: Iterable[str]) -> str | None:
+    return next((name for name in names if layer.get(name) is not None), None)
+
+
 def _validate(cls: type[F], values: Values) -> F:
+    settings = cls.__new__(cls)
     try:
-        return cls(**values)
+        pydantic.BaseModel.__init__(settings, **values)  # Not `cls(...)`, which would add the defaults a second time.
+        return settings
     except pydantic.ValidationError as faults:
         fault = faults.errors()[0]
     cause = fault["msg"].removeprefix("Value error, ").rstrip(".")
@@ -256,24 +336,6 @@ def _validate(cls: type[F], values: Values) -> F:
     value = "" if pydantic.SecretStr in kinds else f' "{values.get(name)}"'
     hint = _nearest(str(values.get(name)), [kind for kind in kinds if isinstance(kind, str)])
     raise UserError(f"--{name}{value}: {cause[0].lower()}{cause[1:]}.{hint}")
-
-
-def _refuse_unknown(cls: type[Flags], known: dict[str, FieldInfo], given: Values, where: str) -> None:
-    dashes = "" if where else "--"
-    for name in [name for name in given if name not in known]:
-        owners = [preset for preset, original in cls.originals.items() if name in original.model_fields]
-        hint = _nearest(name, [*known, "config"], dashes) or " --help lists them."
-        if owners:
-            hint += f" With --config {owners[0]}, it is taken as that script takes it."
-        raise UserError(f"{where}{dashes}{name} is not a setting of this script.{hint}")
-
-
-def _refuse_missing_values(known: dict[str, FieldInfo], typed: Values, argv: Sequence[str]) -> None:
-    for word, following in zip(argv, [*argv[1:], "--"], strict=False):
-        name = word.lstrip("-").replace("-", "_")
-        bare = word.startswith("-") and typed.get(name) == "True" and following != "True"
-        if bare and bool not in kinds_of(known[name]):
-            raise UserError(f"--{name} needs a value. One that starts with a dash is written --{name}=VALUE.")
 
 
 def _nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -19,9 +19,10 @@ from typing import NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from libs.arguments import HELP_FLAGS
 from libs.errors import UserError, error_report, printable
 from libs.parallel import launched_world_size
-from libs.training.flags.help import HELP_FLAGS, help_text
+from libs.training.flags.help import help_text
 from libs.training.flags.parsing import Flags, parse_flags
 
 F = TypeVar("F", bound=Flags)
@@ -55,7 +56,7 @@ def main(
     gc.freeze()
     atexit.register(gc.freeze)
     try:
-        if set(HELP_FLAGS) & set(argv):
+        if HELP_FLAGS & set(argv):
             text = help_text(flags, argv, name or Path(sys.argv[0]).name, function.__globals__.get("__doc__") or "")
             if prints:
                 signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly when piped into `head`.

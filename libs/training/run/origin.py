@@ -51,7 +51,7 @@ def resolve_settings(settings: TrainSettings, folder: RunFolder, mesh: Mesh) -> 
         resolved |= {name: stored[name] for name in kept}
         refuse_changed_maths(settings.model_copy(update=resolved), stored, folder.path)
     new_stamp = {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": mesh.dp.size}
-    return resolved, stamp or new_stamp | {"kind": settings.run_kind}
+    return resolved, stamp or new_stamp | {"kind": settings.run_kind, "recipe_defaults": True}
 
 
 class Origin:

@@ -1,5 +1,6 @@
 # SmolLM2-135M-Instruct on a laptop. With --data_path, it trains for one epoch. Without, it trains for 24 steps to
 # prefer a function's real docstring to a chatty or wrong one. For a large model, start from llama3_8b_lora instead.
+presets_inherit: true  # The other files in this folder start from these values, as any --config file does.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 1024
 val_set_size: 0.1

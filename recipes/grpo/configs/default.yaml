@@ -1,5 +1,6 @@
 # SmolLM2-135M-Instruct on a laptop. Without --data_path, it learns in 30 steps to name the second word of a list.
 # For a GPU and a real task, start from gsm8k instead.
+presets_inherit: true  # The other files in this folder start from these values, as any --config file does.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 1024
 val_set_size: 0.05

@@ -39,3 +39,4 @@ min_lr_ratio: 0.1
 weight_decay: 0.1
 eval_interval: 1000
 eval_iters: 2
+val_fraction: 0

@@ -25,3 +25,7 @@ learning_rate: 3.0e-4
 warmup_ratio: 0.01
 min_lr_ratio: 0.1
 weight_decay: 0.1
+train_steps: null  # One epoch.
+val_fraction: 0
+eval_interval: 0
+eval_iters: null

@@ -16,3 +16,4 @@ weight_decay: 0.1
 val_fraction: 0.005
 eval_interval: 500
 eval_iters: 4
+min_lr_ratio: 0

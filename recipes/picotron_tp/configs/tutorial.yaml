@@ -21,3 +21,7 @@ grad_clip: 0
 
 # The tutorial takes one step on random tokens. This preset trains on the built-in text, or on --train_path.
 train_steps: 10
+warmup_steps: null
+val_fraction: 0
+eval_interval: 0
+eval_iters: null

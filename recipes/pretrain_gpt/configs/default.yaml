@@ -1,4 +1,5 @@
 # A small model for a first run. It trains in about a minute on two CPU cores, and needs no network.
+presets_inherit: true  # The other files in this folder start from these values, as any --config file does.
 architecture: modern
 num_layers: 3
 d_model: 96

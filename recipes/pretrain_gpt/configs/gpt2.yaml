@@ -7,9 +7,11 @@ d_model: 768
 seq_len: 1024
 val_fraction: 0.005
 
+dtype: auto
 global_batch_size: 512
 micro_batch_size: 16  # 64 fits on an 80 GB GPU. Add --compile on a GPU.
 train_steps: 19073
+optimizer: adamw
 learning_rate: 6.0e-4
 lr_scheduler: cosine
 warmup_ratio: 0.0375

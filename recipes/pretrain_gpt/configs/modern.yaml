@@ -5,6 +5,7 @@ depth: 12
 seq_len: 1024
 val_fraction: 0.005
 
+dtype: auto
 global_batch_size: 256
 micro_batch_size: 16  # Add --compile on a GPU.
 num_epochs: 1

@@ -26,5 +26,6 @@ decay_ratio: 0.5
 weight_decay: 0.01
 adam_beta1: 0.8
 adam_beta2: 0.99
+eval_interval: 0
 save_interval: 0
 sample_tokens: 60

@@ -7,6 +7,7 @@ d_ff_ratio: 2.5
 seq_len: 1024
 val_fraction: 0.005
 
+dtype: auto
 global_batch_size: 256
 micro_batch_size: 16  # Add --compile on a GPU.
 num_epochs: 1

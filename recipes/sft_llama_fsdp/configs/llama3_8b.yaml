@@ -11,3 +11,4 @@ min_lr_ratio: 0.1
 val_set_size: 0.01
 eval_interval: 200
 save_interval: 200
+preview_tokens: 0

@@ -14,3 +14,4 @@ warmup_ratio: 0.03
 val_set_size: 0.01
 eval_interval: 200
 save_interval: 200
+preview_tokens: 0

@@ -9,3 +9,5 @@ learning_rate: 3e-4
 lr_scheduler: linear
 warmup_ratio: 0.05
 save_interval: 100
+val_set_size: 0
+preview_tokens: 0

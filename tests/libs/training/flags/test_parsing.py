@@ -52,7 +52,7 @@ def test_false_is_false(parse, argv):
 
 def test_numbers_may_be_written_with_exponents(parse):
     settings = parse(
-        "--train_steps", "1e3", "--adafactor_beta2_decay", "-0.5", yaml="learning_rate: 1e-5\noptimizer: Adafactor"
+        "--train_steps", "1e3", "--adafactor_beta2_decay", "-5e-1", yaml="learning_rate: 1e-5\noptimizer: Adafactor"
     )
     assert (settings.learning_rate, settings.train_steps, settings.adafactor_beta2_decay) == (1e-5, 1000, -0.5)
 
@@ -63,7 +63,7 @@ def test_a_path_stays_as_it_was_typed(parse, path):
     assert parse(yaml=f"output_dir: {path if path[0].isalnum() else json.dumps(path)}").output_dir == path
 
 
-@given(st.text(min_size=1).filter(lambda text: text.strip() not in ("None", "none", "null", "")))
+@given(st.text(min_size=1).filter(lambda text: text.strip() not in ("None", "none", "null", "", "--")))
 def test_any_text_survives_the_command_line(text):
     assert parse_flags(Settings, [f"--output_dir={text}"]).output_dir == text
 
@@ -131,6 +131,10 @@ def test_the_higher_layer_clears_the_other_way_to_say_a_thing(parse):
         (["--seq_len", "0"], "greater than 0"),
         (["--learning_rate", "nan"], "finite"),
         (["--output_dir"], "needs a value"),
+        (["--config", ""], "neither a preset nor a file"),
+        (["--config"], "neither a preset nor a file"),
+        (["--output_dir", "s3://bucket/run"], "--output_dir .*s3://bucket/run.* is a URL"),
+        (["--tensorboard", "--tensorboard_dir=gs://bucket"], "--tensorboard_dir .* is a URL"),
         (["--output_dir", "--seed", "1"], "needs a value"),
         (["stray"], "belongs to no flag"),
         (["--train_steps", "1", "--num_epochs", "1"], "exclude each other"),
@@ -153,6 +157,8 @@ def test_a_bad_command_line_is_refused_with_its_cause(parse, argv, message):
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("ladle: {format_version: 99}", "format version 99"),
         ("", "is empty"),
+        ("dev_path:", "--dev_path .* is empty"),
+        ("output_dir: s3://bucket/run", "is a URL"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(parse, yaml, message):

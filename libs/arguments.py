@@ -1,0 +1,37 @@
+"""The command-line parser of the `ladle` command and of every script. It does not import torch."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from libs.errors import UserError
+
+HELP_FLAGS = frozenset({"--help", "-h"})
+URL = re.compile(r"\s*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # One slash is enough, since pathlib drops the second.
+NOT_LOCAL = "is a URL, and only a local path will do here. Mount the storage, or copy the files with its own tool"
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes no abbreviated flags, and raises a `UserError` where argparse would exit."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, argparse takes -1e-5 for a flag.
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def split_flags(argv: Sequence[str]) -> dict[str, str | None]:
+    """Each flag's name, with underscores, and the text that was typed for it. A flag with no value has None."""
+    parser = Parser(add_help=False)
+    for flag in dict.fromkeys(match[1] for word in argv if (match := re.match(r"(--\w[\w-]*)(=|\Z)", word))):
+        parser.add_argument(flag, nargs="?")
+    found, stray = parser.parse_known_args(argv)
+    if stray:
+        raise UserError(
+            f'"{stray[0]}" belongs to no flag. Write --name value, quote a value with spaces, and write one that '
+            "starts with a dash as --name=VALUE."
+        )
+    return vars(found)
