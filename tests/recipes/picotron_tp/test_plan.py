@@ -64,7 +64,8 @@ def test_the_interleaved_bubble_and_activations_are_those_of_torchs_schedule(mic
     """Each rank's passes, in torch's order, are played out with one tick to a pass."""
     from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
-    settings = plan.Settings(global_batch_size=micro_batches, pp_size=4, pp_engine="interleaved", dry_run=True)
+    batch = {"global_batch_size": micro_batches, "micro_batch_size": 1}
+    settings = plan.Settings(**batch, pp_size=4, pp_engine="interleaved", dry_run=True)
     config = tiny_config(num_hidden_layers=8)
     job = Planner(plan.whole_model(config), ANY_GPU, partial(plan.stages, config)).job(settings)
     length = schedule_length("interleaved", micro_batches, 4)
