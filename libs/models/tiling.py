@@ -123,7 +123,7 @@ class _Tiled(torch.autograd.Function):
         host_state, devices, device_states = ctx.random_state
         with torch.random.fork_rng(devices):  # Dropout must drop what it dropped in forward.
             torch.set_rng_state(host_state)
-            set_device_states(devices, device_states)
+            set_device_states(devices, device_states, device_type=inputs[0].device.type)
             for rows in ctx.tiles:
                 leaves = [x[..., rows, :].detach().requires_grad_(at in wanted) for at, x in enumerate(inputs)]
                 with torch.enable_grad(), ctx.autocast():
