@@ -12,15 +12,15 @@ import yaml
 from libs.data import read_text, read_yaml
 from libs.errors import UserError
 from libs.models.download import ADAPTER_CONFIG
-from libs.models.export.base_files import CARD_FILE, METRICS_FILE, RUN_FILE
+from libs.models.export.allowed import CARD_FILE, is_public_name
 from libs.models.lora import Adapter
 from libs.models.pretrained import Pretrained
 from libs.models.stored.multimodal import auto_class_of
 
 logger = logging.getLogger(__name__)
 
+_RUN_FILE, _METRICS_FILE = "run.yaml", "metrics.jsonl"
 _INHERITED = ("license", "license_name", "license_link", "language")
-_DATA = ("data_path", "train_path", "train_dataset", "general_dataset", "dev_path")
 _SETTINGS = (
     *("seq_len", "global_batch_size", "num_epochs", "optimizer", "learning_rate", "lr_scheduler", "weight_decay"),
     *("lora_rank", "dtype", "seed"),
@@ -29,6 +29,7 @@ _NF4_NOTE = (
     "The adapter was trained on the base model in NF4. To load the base in the same way, pass `quantization_config="
     'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`.'
 )
+_LOCAL_BASE_NOTE = "In a downloaded copy, first set `base_model_name_or_path` in adapter_config.json to the base model."
 _LOADING = {
     "model": ("transformers", "AutoModelForCausalLM"),
     "LoRA adapter": ("peft", "AutoPeftModelForCausalLM"),
@@ -41,7 +42,7 @@ def write_model_card(
     """Write README.md into `folder`, which holds a model or an adapter. An existing README.md is kept.
 
     `run_dir` is the run that trained the weights, and `step` the step that they are from. Inside `run.finish()`,
-    `run_dir` may be left out. Cards get published, so this one names files without their folders.
+    `run_dir` may be left out. Cards get published, so this one names no file or folder of the user's.
     """
     folder = Path(folder).expanduser()
     if (folder / CARD_FILE).exists():
@@ -58,13 +59,18 @@ def write_model_card(
     if kind in _LOADING:
         metadata["library_name"] = _LOADING[kind][0]
     if base.shapes:
-        is_local = Path(base.name).expanduser().exists()
-        name = base.folder.resolve().name if is_local else base.name
-        metadata |= _inherited(base.folder / CARD_FILE)
-        if not is_local:  # The Hub rejects a card whose base_model is not a repository.
+        earlier = _metadata_of(base.folder / CARD_FILE)
+        metadata |= {key: earlier[key] for key in _INHERITED if key in earlier}
+        # When a finished run is exported again, `base` is that run's model, and its card knows the real base.
+        is_again = run.resolve() == base.folder.resolve()
+        name = earlier.get("base_model") if is_again else base.name
+        title, origin = f"Trained {kind}", f"This {kind} was made with Ladle"
+        if is_public_name(name):
             metadata |= {"base_model": name, "base_model_relation": "finetune" if is_whole else "adapter"}
-        title = f"Fine-tuned {kind}"
-        origin = f"This {kind} was trained with Ladle from the base model {_code(name)}, whose licence applies to it."
+            origin += f" from the base model {_code(name)}, whose licence applies to it"
+        elif not is_again:
+            origin += f" from a local {_code(base.config.model_type)} model, whose licence applies to it"
+        origin += "."
     else:
         title = f"Pretrained {base.config.model_type} model"
         origin = "This model was trained from random weights with Ladle."
@@ -72,6 +78,8 @@ def write_model_card(
     sections = [f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---", f"# {title}", origin, "## Use"]
     if kind in _LOADING:
         sections += ["`PATH` is this folder, or its name on the Hugging Face Hub."]
+        if kind != "model" and "base_model" not in metadata:
+            sections += [_LOCAL_BASE_NOTE]
         sections += [f"```python\n{_loading_code(kind, base)}\n```"]
         if kind != "model" and Adapter(folder).quantize:
             sections += [_NF4_NOTE]
@@ -97,29 +105,27 @@ def _loading_code(kind: str, base: Pretrained) -> str:
     return f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained(PATH)"
 
 
-def _inherited(card: Path) -> dict[str, Any]:
-    """The licence and languages in the base's card. A missing or malformed card is no reason to refuse an export."""
+def _metadata_of(card: Path) -> dict[str, Any]:
+    """The header of the base's card. A missing or malformed card is no reason to refuse an export."""
     with suppress(UserError, OSError, yaml.YAMLError):
         header = re.match(r"\s*---\r?\n(.*?)\n---", read_text(card), re.DOTALL)
         if header and isinstance(metadata := yaml.safe_load(header[1]), dict):
-            return {key: metadata[key] for key in _INHERITED if key in metadata}
+            return metadata
     return {}
 
 
 def _training_facts(run_dir: Path, step: int | None) -> dict[str, Any]:
-    settings = read_yaml(run_dir / RUN_FILE) if (run_dir / RUN_FILE).is_file() else None
+    settings = read_yaml(run_dir / _RUN_FILE) if (run_dir / _RUN_FILE).is_file() else None
     if not (isinstance(settings, dict) and isinstance(stamp := settings.get("ladle"), dict)):
         return {}
     step = stamp.get("exported_step") if step is None else step  # Set if the best checkpoint was not the last.
     facts = {"recipe": stamp.get("recipe"), "the weights are from step": step}
-    for name in filter(settings.get, _DATA):
-        facts[name] = ", ".join(Path(part).name for part in str(settings[name]).split(","))
     facts |= {name: settings.get(name) for name in _SETTINGS}
     facts["lora_rank"] = facts["lora_rank"] or None
 
     last: dict[str, dict[str, Any]] = {}
-    if (run_dir / METRICS_FILE).is_file():
-        with (run_dir / METRICS_FILE).open("rb") as lines:
+    if (run_dir / _METRICS_FILE).is_file():
+        with (run_dir / _METRICS_FILE).open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, KeyError, TypeError):  # A live or killed run's last line may be cut short.
                     row = json.loads(line)

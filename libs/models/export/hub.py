@@ -4,19 +4,15 @@ import logging
 import os
 from pathlib import Path
 
-from libs.data import read_json
 from libs.errors import UserError
-from libs.models.download import ADAPTER_CONFIG, TEMPLATES_FOLDER
+from libs.models.download import ADAPTER_CONFIG
+from libs.models.export.allowed import TOKENIZER_FILES, WEIGHT_FILES, ready_to_send
 from libs.models.pretrained import GENERATION_CONFIG, first_line
 
 logger = logging.getLogger(__name__)
 
 # An earlier upload's files of these names would be loaded in place of the new ones, or on top of them.
-_REPLACED = (
-    *("model*.safetensors*", "pytorch_model*.bin*", "adapter*.safetensors", "adapter_model.bin", ADAPTER_CONFIG),
-    *("config.json", GENERATION_CONFIG, "chat_template.jinja", f"{TEMPLATES_FOLDER}/*"),
-    *("tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-)
+_REPLACED = (*WEIGHT_FILES, *TOKENIZER_FILES, ADAPTER_CONFIG, "config.json", GENERATION_CONFIG)
 
 
 class HubRepository:
@@ -57,27 +53,22 @@ class HubRepository:
     def upload(self, folder: str | Path) -> str:
         """Upload the export in `folder` in place of the repository's model, and return the repository's URL.
 
-        A new repository is private.
+        Only the model's files and its card are sent, with no local path. A new repository is private.
         """
         folder = Path(folder).expanduser()
-        if (folder / ADAPTER_CONFIG).exists():
-            base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-            if base and Path(base).is_absolute():
-                logger.warning(
-                    "The adapter's base model is the folder %s, which others cannot load. See --merge.", base
+        with ready_to_send(folder) as files:
+            try:
+                url = self._api.create_repo(self.name, private=True, exist_ok=True)
+                self._api.upload_folder(
+                    repo_id=self.name,
+                    folder_path=files,
+                    delete_patterns=list(_REPLACED),
+                    commit_message="Upload with Ladle",
                 )
-        try:
-            url = self._api.create_repo(self.name, private=True, exist_ok=True)
-            self._api.upload_folder(
-                repo_id=self.name,
-                folder_path=folder,
-                delete_patterns=list(_REPLACED),
-                commit_message="Upload with Ladle",
-            )
-        except Exception as error:
-            raise UserError(
-                f"The upload to {self.name} failed ({first_line(error)}). The export in {folder} is complete. "
-                "To try again, give that folder to `hf upload --private`."
-            ) from None
+            except Exception as error:
+                raise UserError(
+                    f"The upload to {self.name} failed ({first_line(error)}). The export in {folder} is complete. "
+                    "To try again, run the same command with a new --output_dir."
+                ) from None
         logger.info("Uploaded to %s", url)
         return str(url)

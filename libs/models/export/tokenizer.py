@@ -11,16 +11,13 @@ from typing import Any
 
 from libs.errors import UserError
 from libs.models.download import TEMPLATES_FOLDER
+from libs.models.export.allowed import TOKENIZER_FILES
 from libs.models.export.base_files import editing_json
 from libs.models.pretrained import Pretrained, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
-_FILES = (
-    *(_CONFIG, "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model*", "*.tiktoken", "tekken.json"),
-)
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _SAMPLE = (
     "The 12345 quick foxes weren't there.\n\n    def été(x):  return x ** 2  # 你好, мир, नमस्ते 🙂\n<a>\n\n</a>\n\n"
@@ -102,7 +99,7 @@ def _edit_template(template: str | dict[str, str] | None, folder: Path) -> None:
 
 def _save_anew(tokenizer: Any, folder: Path) -> None:
     """`save_pretrained`, followed by the changes that let transformers 4 and Ollama read the result."""
-    for file in [file for pattern in _FILES for file in folder.glob(pattern)]:
+    for file in [file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)]:
         file.unlink()
     _remove_templates(folder)
     tokenizer.save_pretrained(folder, save_jinja_files=False)

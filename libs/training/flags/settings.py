@@ -153,6 +153,8 @@ class TrainSettings(Flags):
     gradients and the weights."""
     wandb_log_model: bool = False
     """Upload the final model to Weights & Biases as an artifact."""
+    wandb_log_samples: bool = False
+    """Send the prompts and answers that the log shows to Weights & Biases too, in a recipe that samples."""
     profile: bool = False
     """Profile up to three steps. The trace, and a table of the ten slowest operations, go to profile/ in the run's
     folder."""
@@ -184,7 +186,7 @@ class TrainSettings(Flags):
         *("output_dir", "dev_path", "device", "kernels", "compile", "activation_checkpointing", "export_dtype"),
         *("micro_batch_size", "adafactor_low_memory", "eval_interval", "eval_iters", "save_interval"),
         *("keep_checkpoints", "log_interval", "tensorboard", "tensorboard_dir", "wandb_project", "wandb_run_name"),
-        *("wandb_watch", "wandb_log_model", "patience", "timeout_minutes"),
+        *("wandb_watch", "wandb_log_model", "wandb_log_samples", "patience", "timeout_minutes"),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
     run_kind: ClassVar[str | None] = None
@@ -286,6 +288,7 @@ class TrainSettings(Flags):
             (not self.dry_run, ["plan_ranks", "plan_gpu"], "it is for --dry_run"),
             (not self.tensorboard, ["tensorboard_dir"], "add --tensorboard"),
             (not self.wandb_project, ["wandb_run_name", "wandb_watch", "wandb_log_model"], "add --wandb_project"),
+            (not self.wandb_project, ["wandb_log_samples"], "add --wandb_project"),
         ]
         return super().unused() | {name: why for applies, names, why in rules if applies for name in names}
 

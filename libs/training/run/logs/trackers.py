@@ -1,13 +1,18 @@
-"""Logging to TensorBoard and Weights & Biases. A failure in either never stops a training run."""
+"""Logging to TensorBoard and Weights & Biases. A failure in either never stops a training run.
+
+A tracker gets the metrics, and W&B also gets the settings that `_public_settings` allows. Paths, prompts and other
+text of the user's stay on this machine, unless --wandb_log_samples asks for the samples.
+"""
 
 import importlib.util
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from libs.errors import UserError
+from libs.models.export.allowed import is_public_name, ready_to_send
 from libs.parallel import local
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
@@ -19,6 +24,17 @@ logger = logging.getLogger(__name__)
 
 _WANDB_START_SECONDS = 30
 _HISTOGRAM_INTERVAL = 100
+# These flags take a name or a path. A name, such as a model's on the Hub, is sent.
+_NAMING_FLAGS = {
+    *("base_model", "base_model_path", "model_name", "reference_model", "teacher_model", "tokenizer"),
+    *("chat_template", "reward", "lora_targets", "fsdp", "device"),
+}
+# By default W&B records the command line, the host's name, the console, the code, the git remote and the packages.
+# Its system metrics name the host too.
+_NO_CAPTURE: dict[str, Any] = {
+    **{"console": "off", "host": "", "docker": "", "save_code": False, "x_save_requirements": False},
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "disable_code", "disable_git", "disable_job_creation"), True),
+}
 
 
 def require_trackers(settings: TrainSettings) -> None:
@@ -57,7 +73,7 @@ class Trackers:
                 self._wandb.log(values | {"step": row["step"]})
 
     def log_answers(self, ends: BestAndWorst) -> None:
-        if self._wandb:
+        if self._wandb and self._settings.wandb_log_samples:
             import wandb
 
             with self._surviving("_wandb"):
@@ -68,10 +84,9 @@ class Trackers:
         if self._wandb and self._settings.wandb_log_model:
             import wandb
 
-            with self._surviving("_wandb"):
+            with self._surviving("_wandb"), ready_to_send(self._run_dir, among=files) as folder:
                 artifact = wandb.Artifact(f"model-{self._wandb.id}", type="model")
-                for file in files:
-                    artifact.add_file(str(file), name=str(file.relative_to(self._run_dir)))
+                artifact.add_dir(str(folder))
                 self._wandb.log_artifact(artifact)
 
     def close(self, failed: bool) -> None:
@@ -118,10 +133,34 @@ def _start_wandb(settings: TrainSettings, run_dir: Path, run_id: str) -> Any:
         id=run_id,
         resume="allow",
         dir=run_dir,
-        config=stored_form(settings),
-        # W&B's metadata would record the command line, including any secret key given on it.
-        settings=wandb.Settings(init_timeout=_WANDB_START_SECONDS, console="off", x_disable_meta=True),
+        config=_public_settings(settings),
+        settings=wandb.Settings(init_timeout=_WANDB_START_SECONDS, **_NO_CAPTURE),
     )
     # A resumed run repeats the steps since its checkpoint, and W&B's own step counter cannot go back.
     run.define_metric("*", step_metric="step")
     return run
+
+
+def _public_settings(settings: TrainSettings) -> dict[str, Any]:
+    """Numbers, switches, choices from a fixed list, and public names. Any other text may be a path or a prompt."""
+    fields, public = type(settings).model_fields, {}
+    for flag, value in stored_form(settings).items():
+        if isinstance(value, dict):
+            public[flag] = {key: item for key, item in value.items() if _is_number(item)}
+            continue
+        choices = _choices(fields[flag].annotation)
+        items = value if isinstance(value, list) else [value]
+        if all(_is_number(one) or one in choices or (flag in _NAMING_FLAGS and is_public_name(one)) for one in items):
+            public[flag] = value
+    return public
+
+
+def _is_number(value: Any) -> bool:
+    return value is None or isinstance(value, int | float)
+
+
+def _choices(annotation: Any) -> list[Any]:
+    """The values of every Literal in a type."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]

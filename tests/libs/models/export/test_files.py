@@ -43,13 +43,15 @@ def base(tmp_path):
     return folder
 
 
-def test_every_other_file_is_the_bases_byte_for_byte_or_is_named_in_the_log(base, tmp_path, caplog):
-    carried = ["LICENSE", ".gitattributes", "preprocessor_config.json", "notes/über uns.txt"]
-    left_out = ["pytorch_model.bin", "onnx/model.onnx", "original/consolidated.pth", "original/params.json", ".env"]
-    left_out += ["run.yaml", "metrics.jsonl", "finished", "checkpoints/step-2/checkpoint.json", "trainer_state.json"]
-    for name in carried + left_out:
+def test_the_files_that_define_the_model_are_copied_and_the_log_names_the_rest(base, tmp_path, caplog):
+    code = {"modeling_own.py": "from .layers import Block", "layers.py": "NAMES = {'vocab_file': 'own.vocab'}"}
+    carried = dict.fromkeys(["LICENSE", "USE_POLICY.md", "own.vocab", "preprocessor_config.json"], "{}") | code
+    carried["processor_config.json"] = json.dumps({"auto_map": {"AutoProcessor": "modeling_own.Processor"}})
+    left_out = ["pytorch_model.bin", "onnx/model.onnx", "original/params.json", ".env", "notes/mine.txt", "train.py"]
+    left_out += ["run.yaml", "completions.jsonl", "checkpoints/step-2/config.json", "db_config.json", "license_key.txt"]
+    for name, text in (carried | dict.fromkeys(left_out, "private")).items():
         (base / name).parent.mkdir(parents=True, exist_ok=True)
-        (base / name).write_text(name)
+        (base / name).write_text(text)
     tokenizer = Pretrained(base).tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     with caplog.at_level(logging.INFO, "libs"):
@@ -145,10 +147,19 @@ def test_the_card_names_the_base_its_licence_and_the_training_but_no_local_folde
     card = ModelCard.load(tmp_path / "local" / "README.md")
     assert (card.data.license, card.data.base_model, card.data.tags) == ("apache-2.0", None, ["ladle"])
     loss = json.loads((run / "metrics.jsonl").read_text().splitlines()[1])["loss"]
-    for fact in ("`base`", "| recipe | `pretrain_gpt` |", "| learning_rate | `0.01` |", f"step 2 | `{loss:.4f}`"):
+    for fact in (
+        "a local `llama`",
+        "| recipe | `pretrain_gpt` |",
+        "| learning_rate | `0.01` |",
+        f"step 2 | `{loss:.4f}`",
+    ):
         assert fact in card.text
-    assert str(tmp_path) not in card.content
+    assert tmp_path.name not in card.content and "text.txt" not in card.content
     assert ModelCard.load(tmp_path / "named" / "README.md").data.base_model == "someone/base"
+
+    export_model(Pretrained(tmp_path / "named"), [], tmp_path / "again", run_dir=tmp_path / "named")
+    again = ModelCard.load(tmp_path / "again" / "README.md").data
+    assert (again.base_model, again.license) == ("someone/base", "apache-2.0")
 
 
 def test_a_readme_that_is_already_there_is_kept(base, tmp_path):
