@@ -11,7 +11,8 @@ from libs.data.chat.tokenizing import NO_PROMPT
 from libs.errors import UserError
 from libs.finetuning.positions import too_long_to_answer
 from libs.finetuning.source import ModelSource
-from libs.generation import Answer, Rewards, Sampling, Score, answer_prompts
+from libs.generation import Answer, Rewards, Sampling, answer_prompts
+from libs.generation.rewards.scoring import Score
 from libs.models import CausalLM
 from libs.parallel import Mesh
 from libs.training import Flags
@@ -23,7 +24,7 @@ class RewardFlags(Flags):
     """The flags that name reward functions, for any script that scores answers."""
 
     reward: list[str] = []
-    """The reward functions, as a,b. Each is exact, last_number, tool_calls, or your own as FILE.py:FUNCTION."""
+    """The reward functions, as a,b. Each is exact, last_number, math, tool_calls, or FILE.py:FUNCTION."""
     reward_weights: list[float] = []
     """The weight of each reward function in the sum, as 1,0.5. By default each has weight 1."""
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
@@ -66,7 +67,8 @@ def held_out_reward(
     total_steps = settings.total_steps(data.train.batches(settings.batching(mesh)))
 
     def measure(step: int) -> dict[str, float]:
-        answers = answer_prompts(model, source.tokenizer, [prompt.ids for prompt in prompts], mesh, greedy)
+        ids, tools = [prompt.ids for prompt in prompts], [prompt.tools for prompt in prompts]
+        answers = answer_prompts(model, source.tokenizer, ids, mesh, greedy, tools=tools)
         return rewards.score(prompts, answers, mesh, step=step, total_steps=total_steps).metrics
 
     return measure

@@ -8,6 +8,7 @@ import logging
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
@@ -18,13 +19,16 @@ from libs.data.chat.conversation import Message
 from libs.errors import UserError, printable
 from libs.finetuning.answering.models import load_model, open_source
 from libs.finetuning.answering.tools import (
-    assistant_message,
     describe_call,
+    for_history,
     read_tools,
     require_tool_template,
     result_message,
 )
-from libs.generation import generate
+from libs.generation import Completion, Sampling
+from libs.generation.decoding import stream
+from libs.generation.messages import parse_answer
+from libs.generation.runner import max_positions
 from libs.parallel import Mesh
 from libs.training import ComputeFlags
 
@@ -72,18 +76,27 @@ def run_chat(flags: TalkFlags) -> None:
     if tools:
         require_tool_template(template)
     model = load_model(source, flags, mesh.device)
-    options = flags.model_dump(include={"temperature", "top_p"})
-    options |= {"vocab_size": len(tokenizer), "generator": torch.Generator().manual_seed(flags.seed)}
-    options["stop_ids"] = {*source.stop_token_ids, *template.stop_token_ids}
+    stop_ids = {*source.stop_token_ids, *template.stop_token_ids}
+    sampling = Sampling(
+        flags.max_new_tokens, flags.temperature, top_p=flags.top_p, stop_ids=stop_ids, vocab_size=len(tokenizer)
+    )
+    positions, seeds = max_positions(model), torch.Generator().manual_seed(flags.seed)
 
     def answer(messages: list[Message]) -> Message:
         try:
             prompt = tokenizer.encode(template.render(messages, tools, prompt=True), add_special_tokens=False)
         except RecordError as error:
             raise UserError(f"This conversation cannot be rendered: {error}.") from None
-        length = _room_for_answer(model.config, len(prompt), flags.max_new_tokens)
-        text = _print_as_it_comes(generate(model, prompt, mesh, max_new_tokens=length, **options), tokenizer)
-        return assistant_message(text.strip(), tools, messages)
+        if positions and len(prompt) > positions:
+            raise UserError(
+                f"This conversation has {len(prompt)} tokens, and the model has only {positions} positions. Use "
+                "shorter messages, or enter an empty line sooner to start a new conversation."
+            )
+        seed = int(torch.randint(2**62, (), generator=seeds))
+        done = _print_as_it_comes(stream(model, prompt, mesh, replace(sampling, seed=seed)), tokenizer)
+        if not done.stopped and len(done.ids) < flags.max_new_tokens:
+            logger.warning("The model has %d positions, so this answer got %d tokens.", positions, len(done.ids))
+        return for_history(parse_answer(tokenizer, prompt, done.ids, done.stopped, tools), messages)
 
     opening = [{"role": "system", "content": flags.system}] if flags.system else []
     if flags.prompt is not None:
@@ -104,34 +117,20 @@ def run_chat(flags: TalkFlags) -> None:
                 messages.append(answer(messages))
 
 
-def _room_for_answer(config: Any, prompt_tokens: int, wanted: int) -> int:
-    """A model with learned positions, such as GPT-2, cannot run past the last one. A model with RoPE can."""
-    positions = getattr(config, "max_position_embeddings", None)
-    if not positions or getattr(config, "rope_parameters", None) or prompt_tokens + wanted <= positions:
-        return wanted
-    if prompt_tokens >= positions:
-        raise UserError(
-            f"This conversation has {prompt_tokens} tokens, and the model has only {positions} positions. Use shorter "
-            "messages, or enter an empty line sooner to start a new conversation."
-        )
-    logger.warning("The model has %d positions, so this answer gets %d tokens.", positions, positions - prompt_tokens)
-    return positions - prompt_tokens
-
-
-def _print_as_it_comes(tokens: Iterable[int], tokenizer: Any) -> str:
-    """Print each word as soon as it is complete, and return the whole text."""
+def _print_as_it_comes(growing: Iterable[Completion], tokenizer: Any) -> Completion:
+    """Print each word as soon as it is complete, and return the whole completion."""
     from transformers import TextStreamer
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             super().on_finalized_text(printable(text), stream_end)
 
-    ids, streamer = [], Streamer(tokenizer, skip_special_tokens=True)
-    for token in tokens:
-        ids.append(token)
-        streamer.put(torch.tensor([token]))
+    streamer = Streamer(tokenizer, skip_special_tokens=True)
+    for so_far in growing:
+        if not so_far.stopped:
+            streamer.put(torch.tensor(so_far.ids[-1:]))
     streamer.end()
-    return tokenizer.decode(ids, skip_special_tokens=True)
+    return so_far
 
 
 def _read_line(label: str = "") -> str:

@@ -2,17 +2,7 @@
 
 from libs.generation.answers import Answer, answer_prompts
 from libs.generation.decoding import complete, generate
-from libs.generation.rewards.scoring import Rewards, Score, Scores
+from libs.generation.rewards.scoring import Rewards
 from libs.generation.sampling import Completion, Sampling
 
-__all__ = [
-    "Answer",
-    "Completion",
-    "Rewards",
-    "Sampling",
-    "Score",
-    "Scores",
-    "answer_prompts",
-    "complete",
-    "generate",
-]
+__all__ = ["Answer", "Completion", "Rewards", "Sampling", "answer_prompts", "complete", "generate"]

@@ -1,4 +1,4 @@
-"""The generator's two entry points: `complete` for many prompts, and `generate` for one, token by token."""
+"""The generator's entry points: `complete` for many prompts, and `generate` and `stream` for one, token by token."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -73,6 +73,11 @@ def generate(
         return
     seed = int(torch.randint(2**62, (), generator=generator)) if temperature else 0
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop_ids, vocab_size)
+    yield from (so_far.ids[-1] for so_far in stream(model, prompt_ids, mesh, sampling) if not so_far.stopped)
+
+
+def stream(model: nn.Module, prompt_ids: Sequence[int], mesh: Mesh, sampling: Sampling) -> Iterator[Completion]:
+    """Yield one prompt's completion so far, after each token. Every rank must iterate to the end, and gets rank 0's."""
     queue = _queue(model, [prompt_ids], [0], 1, sampling, mesh)
     if _too_large_to_gather(model, mesh):
         growing = one_at_a_time(model, with_plain_cache, queue, sampling, stream=True, together=mesh)
@@ -80,8 +85,7 @@ def generate(
         if not mesh.is_main:
             queue.sorted.clear()
         growing = _run(Runner(model), queue, sampling, stream=True)
-    tokens = (so_far.ids[-1] for so_far in growing if not so_far.stopped)
-    yield from tokens if mesh.world_size == 1 else mesh.broadcast(list(tokens))
+    yield from growing if mesh.world_size == 1 else mesh.broadcast(list(growing))
 
 
 def _queue(

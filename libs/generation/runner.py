@@ -1,6 +1,7 @@
 """Running the model's forward pass for the generator."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -20,12 +21,15 @@ from libs.parallel import Axis
 
 
 class Runner:
-    """Holds a snapshot of `model`. If the model is sharded, every rank must build one."""
+    """Holds a snapshot of `model`, which lasts as long as this object. If the model is sharded, every rank must build one."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = snapshot(model)
         self.device: torch.device = self.model.kernels.device
+        modules = weakref.WeakSet(self.model.modules())
         pack_for_cpu(self.model, spare_bytes(self.device))
+        modules.update(self.model.modules())
+        weakref.finalize(self, _take_apart, modules)
         self.static = self.device.type != "cpu"
         """Whether a decode step must keep its shapes and never wait for the host. A CPU is faster without that."""
         # Experts that are spread over ranks stay there, so those ranks must run the same number of passes.
@@ -73,6 +77,12 @@ class Runner:
             return self.model.next_logits(row).float()
         forest = replace(self._forest, input_ids=row.input_ids, target_positions=row.target_positions)
         return self.model(forest, "logits", row=row)
+
+
+def _take_apart(modules: Iterable[nn.Module]) -> None:
+    """Modules can refer to themselves, as a wrapped `forward` does. Their weights must not wait for the collector."""
+    for module in list(modules):
+        vars(module).clear()
 
 
 @contextmanager

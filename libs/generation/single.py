@@ -64,7 +64,7 @@ def with_transformers_cache(model: Any) -> Continuation:
             if cache or not cache_names:
                 raise
             cache_names.clear()
-            return next_logits(ids)
+            output = stock(input_ids=input_ids, use_cache=False, **options)
         cache.update({name: output[key] for name in cache_names for key in _CACHES if key in output})
         return output.logits[:, -1]
 

@@ -28,7 +28,8 @@ def sample(
     model: CausalLM, tokenizer: Any, prompts: Sequence[Prompt], mesh: Mesh, sampling: Sampling, count: int
 ) -> list[list[Answer]]:
     """`count` answers to each prompt, from the model as it is now. Every rank calls this, and gets all of them."""
-    return answer_prompts(model, tokenizer, [prompt.ids for prompt in prompts], mesh, sampling, count)
+    ids, tools = [prompt.ids for prompt in prompts], [prompt.tools for prompt in prompts]
+    return answer_prompts(model, tokenizer, ids, mesh, sampling, count, tools)
 
 
 def training_batch(

@@ -38,7 +38,7 @@ _OF_THE_RECORD = (STAMP_KEY, "record", "prompt", "reference", "skipped")
 
 def run_generate(flags: GenerateFlags) -> None:
     """What `ladle generate` does."""
-    rewards = Rewards(flags.reward, flags.reward_weights)
+    rewards = Rewards(flags.reward, flags.reward_weights, flags.timeout_minutes)
     mesh = Mesh.from_env(flags.device)
     with mesh.main_first():  # Rank 0 downloads the models, and the other ranks then find them in the cache.
         source = open_source(flags.checkpoint, flags.base_model, flags.trust_remote_code)

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from libs.data.chat.conversation import AnswerTurn
 from libs.finetuning.rewarding import RewardFlags
@@ -37,6 +37,8 @@ class GenerateFlags(RewardFlags, RecordFlags, ComputeFlags):
     """Sample only from the most likely tokens whose probabilities add up to this value."""
     seed: NonNegativeInt = 0
     """The random seed for sampling."""
+    timeout_minutes: PositiveFloat = 30
+    """The longest that one call of a reward function may take."""
     plain_text: bool = False
     """Continue a prompt that is a string as it is, without the chat template. Use this for a base model."""
     skip_bad_records: bool = False
@@ -50,7 +52,7 @@ class GenerateFlags(RewardFlags, RecordFlags, ComputeFlags):
     def unused(self) -> dict[str, str]:
         sampling = [name for name in ("num_samples", "top_k", "top_p", "seed") if self._is_changed(name)]
         unused = {} if self.temperature else dict.fromkeys(sampling, "add a --temperature above 0")
-        return unused | ({} if self.reward else {"reward_weights": "add --reward"})
+        return unused | ({} if self.reward else dict.fromkeys(["reward_weights", "timeout_minutes"], "add --reward"))
 
     def _is_changed(self, name: str) -> bool:
         return bool(getattr(self, name) != type(self).model_fields[name].default)

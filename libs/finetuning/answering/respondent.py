@@ -85,7 +85,8 @@ class Respondent:
         ids, samples, started = [prompt.ids for prompt in prompts], flags.num_samples, time.perf_counter()
         found: dict[tuple[int, int], Answer] = {}
         for each in complete(model, ids, None, self.sampling, num_samples=samples, prompt_indices=batch):
-            found[each.prompt, each.sample] = answer_of(each, self.source.tokenizer)
+            prompt = prompts[each.prompt]
+            found[each.prompt, each.sample] = answer_of(each, self.source.tokenizer, prompt.ids, prompt.tools)
             advance()
         seconds = time.perf_counter() - started
         answers = [[found[index, sample] for sample in range(samples)] for index in range(len(batch))]

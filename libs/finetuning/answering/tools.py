@@ -5,8 +5,6 @@ it exactly as it did in training.
 """
 
 import json
-import logging
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,14 +12,8 @@ from typing import Any
 from libs.data import ChatTemplate, RecordError, read_json
 from libs.data.chat.conversation import JsonText, Message
 from libs.data.chat.parsing.tools import Tool, parse_tools
-from libs.data.chat.rendering.probes import CALLER, TOOLS, USER
 from libs.errors import UserError
-from libs.generation.rewards.builtin import find_calls
-
-logger = logging.getLogger(__name__)
-
-# What templates write in front of a call's JSON, such as <tool_call>, [TOOL_CALLS][ or ```json.
-_OPENER = re.compile(r"(?:<(?!/)[^<>\s]+>|\[[A-Z_]+\]|```(?:json)?|[\[\s])*\Z")
+from libs.generation.messages import tool_name
 
 
 def read_tools(name: str) -> list[Tool]:
@@ -31,7 +23,7 @@ def read_tools(name: str) -> list[Tool]:
         tools = parse_tools(value.get("tools", value) if isinstance(value, dict) else value)
     except RecordError as error:
         raise UserError(f"--tools {name}: {error}.") from None
-    if not tools or not all(isinstance(_name_of(tool), str) for tool in tools):
+    if not tools or not all(isinstance(tool_name(tool), str) for tool in tools):
         raise UserError(
             f'--tools {name}: every tool needs a name. Write [{{"name": ..., "description": ..., "parameters": ...}}].'
         )
@@ -44,29 +36,16 @@ def require_tool_template(template: ChatTemplate) -> None:
             f"--tools: the {template.name} would leave out the tools, their calls or their results. Pass a "
             "--chat_template that renders them, such as chatml."
         )
-    if not any(arguments == {"query": "marker_argument"} for *_, arguments in find_calls(_example_call(template))):
-        logger.warning(
-            "The %s does not write a call as a JSON object with a name. So the model's calls are shown as text, and "
-            "you are not asked for their results.",
-            template.name,
-        )
 
 
-def assistant_message(text: str, tools: list[Tool] | None, history: list[Message]) -> Message:
-    """The model's answer as a message, with any calls of `tools` in it as `tool_calls`."""
-    names, reasoning_end = [_name_of(tool) for tool in tools or ()], text.rfind("</think>")
-    found = [call for call in find_calls(text) if call[0] > reasoning_end and isinstance(call[2], dict)]
-    # A model may call a tool that it was not given, and should hear so. But {"name": "Ann"} alone is no call.
-    found = [call for call in found if names and (call[1] in names or (call[2] and isinstance(call[1], str)))]
-    if not found:
-        return {"role": "assistant", "content": text}
+def for_history(answer: Message, history: list[Message]) -> Message:
+    """The parsed answer as the chat template takes it: with its reasoning only once, and an id for each call."""
+    if "</think>" in answer["content"]:
+        answer.pop("reasoning_content", None)
     earlier = sum(len(message.get("tool_calls", ())) for message in history)
-    calls = [
-        # Mistral's templates insist on an id of nine letters or digits.
-        {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
-        for number, (_, name, arguments) in enumerate(found, earlier + 1)
-    ]
-    return {"role": "assistant", "content": _OPENER.sub("", text[: found[0][0]]), "tool_calls": calls}
+    for number, call in enumerate(answer.get("tool_calls", ()), earlier + 1):
+        call.setdefault("id", f"call{number:05}")  # Mistral's templates insist on nine letters or digits.
+    return answer | {"content": answer["content"].strip()}
 
 
 def describe_call(call: dict[str, Any]) -> str:
@@ -78,13 +57,3 @@ def result_message(call: dict[str, Any], text: str) -> Message:
     with suppress(ValueError, RecursionError):
         text = JsonText(text) if isinstance(json.loads(text), dict | list) else text
     return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
-
-
-def _name_of(tool: Tool) -> Any:
-    return (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
-
-
-def _example_call(template: ChatTemplate) -> str:
-    with suppress(RecordError):
-        return template.render([USER, CALLER], TOOLS)
-    return ""

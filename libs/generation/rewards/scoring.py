@@ -1,10 +1,11 @@
 """Calls reward functions on generated answers, and checks what they return."""
 
-import asyncio
 import copy
 import inspect
+import logging
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -14,10 +15,11 @@ from libs.data import Prompt
 from libs.errors import UserError
 from libs.generation.answers import Answer
 from libs.generation.rewards.builtin import BUILTIN
-from libs.generation.rewards.loading import RewardFunction, describe_failure, load_reward
-from libs.parallel import Mesh
+from libs.generation.user_code import UserCode, describe_failure
+from libs.parallel import Mesh, derive_seed
 
-_CHECKED_PROMPTS = 1000
+logger = logging.getLogger(__name__)
+
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 _Item = tuple[Prompt, Answer]
 
@@ -44,35 +46,52 @@ class Rewards:
 
         f(prompts=..., completions=..., completion_ids=..., **columns) -> list[float | None]
 
-    The columns are the records' own keys, and `reference` and `reference_calls` as in `Prompt`. A function may be
-    async. Creating this imports the files, so that a mistake in one shows before any long work.
+    Each of `specs` is a function, a built-in name, FILE.py:FUNCTION or MODULE:FUNCTION. A function may be async, and
+    one call may take `timeout_minutes`. The columns are the records' own keys, and `reference` and `reference_calls`
+    as in `Prompt`. Creating this imports the files, so that a mistake in one shows before any long work.
     """
 
-    def __init__(self, specs: Sequence[str], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self,
+        specs: Sequence[str | Callable[..., Any]],
+        weights: Sequence[float] | None = None,
+        timeout_minutes: float = 30,
+    ) -> None:
         if weights and len(weights) != len(specs):
             raise UserError(f"--reward_weights has {len(weights)} number(s) for {len(specs)} reward function(s).")
-        self._functions: dict[str, RewardFunction] = {}
-        for name, function in map(load_reward, specs):
+        self._code = UserCode("--reward", timeout_minutes)
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for spec in specs:
+            if isinstance(spec, str) and not (spec in BUILTIN or ":" in spec or spec.endswith(".py")):
+                names = ", ".join(BUILTIN)
+                raise UserError(f"--reward {spec} is not one of {names}. For your own, write FILE.py:FUNCTION.")
+            name, function = (
+                (spec, BUILTIN[spec]) if isinstance(spec, str) and spec in BUILTIN else self._code.load(spec)
+            )
+            name = f"lambda_{len(self._functions) + 1}" if name == "<lambda>" else name
             if name in self._functions:
                 raise UserError(f'--reward has two functions called "{name}". Their metrics need different names.')
             self._functions[name] = function
         self._weights = dict(zip(self._functions, weights or [1.0] * len(specs), strict=True))
+        self._builtin = {name: each for name, each in self._functions.items() if each in BUILTIN.values()}
+        self._need_messages = set(self._builtin)
         self._columns: dict[str, None] = {}
-        # One event loop for the whole run, because an async client is tied to the loop that it was first used on.
-        self._event_loop = asyncio.Runner()
+        self._has_declined: set[str] = set()
 
     def source_files(self) -> list[Path]:
         """The files that define the functions, apart from the built-in ones."""
-        own = (function for name, function in self._functions.items() if function is not BUILTIN.get(name))
-        files = (getattr(inspect.getmodule(function), "__file__", None) for function in own)
-        return [Path(file) for file in files if file]
+        return [file for file in self._code.files if file != Path(inspect.getfile(BUILTIN["exact"]))]
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Raise a `UserError` if a function needs something that these records do not have."""
-        if not prompts:
+        """Refuse records that lack what a function needs, and warn of references that a built-in one cannot read."""
+        if not (prompts and self._functions):
             return
-        columns = [_columns_of(prompt, builtin=True) for prompt in prompts[:_CHECKED_PROMPTS]]
-        self._columns |= {name: None for each in columns for name in each}
+        unread: dict[str, list[tuple[str, str | None]]] = {name: [] for name in self._builtin}
+        for prompt in prompts:
+            self._columns |= dict.fromkeys(columns := _columns_of(prompt, builtin=True))
+            for name, function in self._builtin.items():
+                if not _reads_reference(function, prompt):
+                    unread[name].append((prompt.where, columns["reference"]))
         for name, function in self._functions.items():
             given = _accepted(function, dict.fromkeys([*_ALWAYS_GIVEN, *self._columns]))
             try:
@@ -82,11 +101,20 @@ class Rewards:
                     f"The reward function {name} cannot be called: {error}. Its arguments can be prompts, "
                     f"completions, completion_ids, and the data's keys: {', '.join(self._columns)}."
                 ) from None
-            if function is BUILTIN.get(name) and all(each["reference"] is None for each in columns):
-                raise UserError(
-                    f"--reward {name} compares with the record's own answer, and {prompts[0].where} has none. If a "
-                    "key holds the answer, name it with --columns completion=KEY."
-                )
+        for name, records in unread.items():
+            if not records:
+                continue
+            where, reference = records[0]
+            found = "none" if reference is None else repr(str(reference)[-80:])
+            advice = "If another key holds the answer, name it with --columns completion=KEY."
+            advice += " For formulas, use --reward math." if name == "last_number" and reference else ""
+            report = (
+                f"--reward {name} compares with the record's own answer, and cannot read that of {len(records):,} of "
+                f"the {len(prompts):,} record(s), so it gives them no score: {where} has {found}. {advice}"
+            )
+            if len(records) == len(prompts):
+                raise UserError(report)
+            logger.warning("%s", report)
 
     def score(
         self,
@@ -127,64 +155,96 @@ class Rewards:
         return Scores(groups, {name: fmean(each) for name, each in sorted(values.items())})
 
     def _score(self, items: list[_Item], state: Any) -> tuple[list[Score], list[tuple[str, float]]]:
-        extra: dict[str, list[Any]] = {}
-        logged: list[tuple[str, float]] = []
-        hooks = {
-            "trainer_state": state,
-            "log_extra": lambda column, values: extra.update({column: list(values)}),
-            "log_metric": lambda name, value: logged.append((name, float(value))),
-        }
-        returned = self._call(list(self._functions), items, hooks)
-        for name, result in returned.items():
+        logs: dict[str, SimpleNamespace] = {}
+        calls = {name: partial(self._call, name, items, state, logs) for name in self._functions}
+        # Every input of the call is in the seed, so a run that continues draws the same numbers.
+        seed = derive_seed(state.global_step, *(token for _, answer in items for token in answer.ids))
+        rewards = {}
+        for name, result in self._code.run(calls, seed).items():
+            if isinstance(result, BaseException) and self._fails_on_strings(name, items, state):
+                logger.info("The reward function %s reads messages, so it gets each string as a message.", name)
+                self._need_messages.add(name)
+                result = self._code.run({name: calls[name]}, seed)[name]
             if isinstance(result, BaseException):
-                self._raise_for(name, result, items, hooks)
-        rewards = {name: _checked(name, result, items) for name, result in returned.items()}
+                self._raise_for(name, result, items, state)
+            rewards[name] = _checked(name, result, items)
+        for name in self._builtin:
+            rewards[name] = [self._settled(name, *each) for each in zip(rewards[name], items, strict=True)]
+
+        extra = {column: values for log in logs.values() for column, values in log.extra.items()}
         scores = []
         for index in range(len(items)):
             by_name = {name: values[index] for name, values in rewards.items()}
             given = [self._weights[name] * value for name, value in by_name.items() if value is not None]
             own = {column: values[index] for column, values in extra.items() if len(values) == len(items)}
             scores.append(Score(math.fsum(given) if given else None, by_name, own))
-        return scores, logged
+        return scores, [pair for log in logs.values() for pair in log.metrics]
 
-    def _call(self, names: list[str], items: list[_Item], hooks: dict[str, Any]) -> dict[str, Any]:
-        """What each function returns, or the exception that it raises. The async ones run at the same time."""
-        results: dict[str, Any] = {}
-        for name in names:
-            function = self._functions[name]
-            try:
-                results[name] = function(
-                    **_accepted(function, self._arguments(items, function is BUILTIN.get(name)) | hooks)
-                )
-            except (Exception, SystemExit) as error:  # A function that runs generated code can fail in any way.
-                results[name] = error
-        if waiting := {name: result for name, result in results.items() if inspect.isawaitable(result)}:
-            results |= zip(waiting, self._event_loop.run(_gather(list(waiting.values()))), strict=True)
-        return results
-
-    def _arguments(self, items: list[_Item], builtin: bool) -> dict[str, Any]:
+    def _call(self, name: str, items: list[_Item], state: Any, logs: dict[str, SimpleNamespace]) -> Any:
         """A record that wrote its prompt as a string gets strings. One that wrote messages gets lists of messages."""
-        columns = [_columns_of(prompt, builtin) for prompt, _ in items]
-        names = self._columns | {name: None for each in columns for name in each}
-        arguments = {name: [each.get(name) for each in columns] for name in names}
-        arguments["prompts"] = [prompt.messages if prompt.text is None else prompt.text for prompt, _ in items]
-        arguments["completions"] = [
-            [{"role": "assistant", "content": answer.text}] if prompt.text is None else answer.text
-            for prompt, answer in items
-        ]
-        arguments["completion_ids"] = [answer.ids for _, answer in items]
+        columns = [_columns_of(prompt, name in self._builtin) for prompt, _ in items]
+        names = self._columns | {column: None for each in columns for column in each}
+        arguments = {column: [each.get(column) for each in columns] for column in names}
+        arguments |= {"prompts": [], "completions": [], "completion_ids": [answer.ids for _, answer in items]}
+        for prompt, answer in items:
+            message = answer.message or {"role": "assistant", "content": answer.text}
+            as_messages = prompt.text is None or name in self._need_messages
+            arguments["prompts"].append(prompt.messages if as_messages else prompt.text)
+            arguments["completions"].append([message] if as_messages else message["content"])
+        if name in self._builtin:
+            arguments["stopped"] = [answer.stopped for _, answer in items]
+        function, log = self._functions[name], SimpleNamespace(extra={}, metrics=[])
+        logs[name] = log  # This replaces what a failed attempt has logged.
         # Each entry is copied, so that a function that changes its arguments cannot change what is trained on.
-        return {name: list(map(copy.deepcopy, values)) for name, values in arguments.items()}
+        copies = {column: list(map(copy.deepcopy, values)) for column, values in _accepted(function, arguments).items()}
+        hooks = {
+            "trainer_state": copy.copy(state),
+            "log_extra": lambda column, values: log.extra.update({column: list(values)}),
+            "log_metric": lambda metric, value: log.metrics.append((metric, float(value))),
+        }
+        return function(**copies, **_accepted(function, hooks))
 
-    def _raise_for(self, name: str, error: BaseException, items: list[_Item], hooks: dict[str, Any]) -> None:
+    def _alone(self, name: str, item: _Item, state: Any) -> Any:
+        return self._code.run({name: partial(self._call, name, [item], state, {})}, 0, retry=False)[name]
+
+    def _fails_on_strings(self, name: str, items: list[_Item], state: Any) -> bool:
+        """Whether the function reads a string as messages, as in `completion[0]["content"]`."""
+        prompt = next((prompt for prompt, _ in items if prompt.text is not None), None)
+        if prompt is None or name in self._need_messages:
+            return False
+        error = self._alone(name, (prompt, Answer([0], "A", True, 0.0, [True])), state)
+        signs = ("string indices must be integers", "'str' object has no attribute 'get'")
+        return isinstance(error, TypeError | AttributeError) and str(error).startswith(signs)
+
+    def _settled(self, name: str, reward: float | None, item: _Item) -> float | None:
+        """An answer that a built-in function declines gets 0. Left out of its group, it would beat the wrong ones."""
+        prompt, answer = item
+        if reward is not None or not _reads_reference(self._functions[name], prompt):
+            return reward
+        if name not in self._has_declined:
+            self._has_declined.add(name)
+            logger.warning(
+                "--reward %s cannot read an answer to %s, which ends with %r. Such answers get 0, as wrong ones do.",
+                *(name, prompt.where, answer.text[-80:]),
+            )
+        return 0.0
+
+    def _raise_for(self, name: str, error: BaseException, items: list[_Item], state: Any) -> None:
         """Finds the record that the function fails on, by calling it on one answer at a time."""
         place = f"the {len(items)} answers to {items[0][0].where} and the records that came with it"
         for prompt, answer in items:
-            alone = self._call([name], [(prompt, answer)], hooks)[name]
-            if type(alone) is type(error):
+            if type(alone := self._alone(name, (prompt, answer), state)) is type(error):
                 error, place = alone, f"{prompt.where}, with the answer {answer.text[:200]!r}"
                 break
-        raise UserError(f"The reward function {name} raised {describe_failure(error)} on {place}.") from error
+        forms = " A prompt that is a string gives strings, and a list of messages gives lists of messages."
+        advice = forms if isinstance(error, TypeError | AttributeError) else ""
+        raise UserError(f"The reward function {name} raised {describe_failure(error)} on {place}.{advice}") from error
+
+
+def _reads_reference(function: Callable[..., Any], prompt: Prompt) -> bool:
+    """A built-in function gives an empty answer 0, unless it declines the reference."""
+    reference = _columns_of(prompt, builtin=True)["reference"]
+    return function([""], reference=[reference], reference_calls=[prompt.reference_calls]) != [None]
 
 
 def _columns_of(prompt: Prompt, builtin: bool) -> dict[str, Any]:
@@ -194,14 +254,10 @@ def _columns_of(prompt: Prompt, builtin: bool) -> dict[str, Any]:
     return own | parsed if builtin and prompt.reference is not None else parsed | own
 
 
-def _accepted(function: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
+def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in arguments.items() if takes_all or name in parameters}
-
-
-async def _gather(waiting: list[Awaitable[Any]]) -> list[Any]:
-    return await asyncio.gather(*waiting, return_exceptions=True)
 
 
 def _checked(name: str, result: Any, items: list[_Item]) -> list[float | None]:

@@ -7,7 +7,8 @@ import pytest
 
 from libs.errors import UserError
 from libs.finetuning import TalkFlags, run_chat, talk
-from libs.finetuning.answering.tools import assistant_message, read_tools
+from libs.finetuning.answering.tools import read_tools
+from libs.generation import Completion
 from tests.launch import ROOT
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -21,13 +22,14 @@ def test_calls_and_typed_results_are_rendered_as_the_template_renders_them(input
     written = "\n".join(f"<tool_call>{json.dumps(call, separators=(',', ':'))}</tool_call>" for call in calls)
     answers, prompts, shown = iter([f"One moment.\n{written}", "It is 3."]), [], []
 
-    def generate(model, prompt, mesh, **options):
+    def stream(model, prompt, mesh, sampling):
         prompts.append(tokenizer.decode(prompt))
-        yield from tokenizer.encode(next(answers), add_special_tokens=False)
+        ids = tokenizer.encode(next(answers) + "<|im_end|>", add_special_tokens=False)
+        yield from (Completion(0, 0, ids[: at + 1], at + 1 == len(ids), 0.0) for at in range(len(ids)))
         shown.append(capsys.readouterr().out)
 
     (tmp_path / "tools.json").write_text(json.dumps([TOOL]))
-    monkeypatch.setattr(talk, "generate", generate)
+    monkeypatch.setattr(talk, "stream", stream)
     monkeypatch.setattr("sys.stdin", io.StringIO('Add.\n{"sum": 1}\ntwo\n'))
     flags = {"checkpoint": str(inputs["base_model"]), "tools": str(tmp_path / "tools.json")}
     with pytest.raises(UserError, match="such as chatml"):
@@ -41,21 +43,6 @@ def test_calls_and_typed_results_are_rendered_as_the_template_renders_them(input
     options = {"tools": TOOLS, "add_generation_prompt": True, "tokenize": False}
     assert prompts == [tokenizer.apply_chat_template(messages, **options) for messages in (history[:1], history)]
     assert shown[0].startswith("One moment.\n<tool_call>")  # It was printed before the answer had ended.
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "names"),
-    [
-        ('[TOOL_CALLS][{"name": "add", "arguments": {}}]', "", ["add"]),
-        ('<think>{"name": "add"}</think>\n{"name": "sub", "parameters": {"a": 1}}', None, ["sub"]),
-        ('She is {"name": "Ann"}.', 'She is {"name": "Ann"}.', []),
-        ('<tool_call>{"name": "add", "argu', '<tool_call>{"name": "add", "argu', []),
-    ],
-)
-def test_only_calls_become_calls(text, content, names):
-    message = assistant_message(text, TOOLS, [])
-    assert message["content"] == (text.partition("\n")[0] if content is None else content)
-    assert [call["function"]["name"] for call in message.get("tool_calls", [])] == names
 
 
 def test_tool_files(tmp_path):

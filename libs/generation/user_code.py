@@ -1,0 +1,283 @@
+"""The boundary that a user's code, such as a reward function, is loaded and called behind.
+
+The code runs in this process and this thread, so it can hold a model or use `signal.alarm`. But it has its own copy of
+the process's settings: after `torch.set_grad_enabled(False)` at the top of a file, that file's functions run without
+gradients, and training still runs with them. This guards against accidents, and is no sandbox.
+"""
+
+import asyncio
+import importlib
+import inspect
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from libs.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_RETRY_PAUSES = (0.5, 2.0)
+_SECONDS_BEFORE_WARNING = 60
+_TIMER = signal.SIGVTALRM  # SIGALRM is left to the user's code.
+_FAILURES = (Exception, SystemExit)  # Code that runs a model's output can fail in any way.
+
+
+def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+# How to read and to write each setting. These stay changed for the user's later calls.
+_OWN_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    (os.getcwd, os.chdir),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    # Any default device but None makes every call into torch slower.
+    (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
+    (lambda: torch.cuda.current_device() if torch.cuda.is_initialized() else None, torch.cuda.set_device),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _attribute(torch.backends.cuda.matmul, "fp32_precision"),
+    _attribute(torch.backends.mkldnn.matmul, "fp32_precision"),
+    *((partial(torch.is_autocast_enabled, on), partial(torch.set_autocast_enabled, on)) for on in ("cpu", "cuda")),
+    (partial(signal.getsignal, signal.SIGALRM), partial(signal.signal, signal.SIGALRM)),
+]
+# These belong to the run in every call: it has to hear a request to stop, and to be heard.
+_SETTINGS = [
+    *_OWN_SETTINGS,
+    *(_attribute(sys, name) for name in ("stdin", "stdout", "stderr")),
+    *(
+        (partial(signal.getsignal, number), partial(signal.signal, number))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+    ),
+]
+
+
+class _Overdue(BaseException):
+    """Not an `Exception`, so that it gets past the user's `except Exception`."""
+
+
+class UserCode:
+    """The code that one `flag` names. A call that takes longer than `timeout_minutes` is a `UserError`."""
+
+    def __init__(self, flag: str, timeout_minutes: float) -> None:
+        self._flag, self._minutes = flag, timeout_minutes
+        self._changed: dict[int, Any] = {}
+        self._modules: dict[Path, ModuleType] = {}
+        self.files: dict[Path, None] = {}
+        """The files that were loaded, and those that they imported from beside them."""
+
+    def load(self, spec: str | Callable[..., Any]) -> tuple[str, Callable[..., Any]]:
+        """The name and the function of FILE.py:FUNCTION, MODULE:FUNCTION, or a function that is already loaded."""
+        if not isinstance(spec, str):
+            inner = spec.func if isinstance(spec, partial) else spec
+            self._add_file(inspect.getmodule(inner))
+            return getattr(inner, "__name__", type(inner).__name__), spec
+        where, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
+        path = Path(where).expanduser().resolve() if where.endswith(".py") else None
+        if path and not path.is_file():
+            raise UserError(f"{self._flag}: there is no file {where}.")
+        try:
+            with self._isolated(0), self._timed(lambda: where, limit=float("inf")):  # It may download a model.
+                module = self._run_file(path) if path else importlib.import_module(where)
+                function = getattr(module, name, None)
+        except _FAILURES as error:
+            raise UserError(f"{self._flag}: {where} cannot be imported: {describe_failure(error)}") from error
+        if not callable(function):
+            own = (value for value in vars(module).values() if inspect.isfunction(value))
+            names = ", ".join(value.__name__ for value in own if value.__module__ == module.__name__)
+            fault = f'{where} has no function "{name}"' if name else "name the function too, as FILE.py:FUNCTION"
+            raise UserError(f"{self._flag} {spec}: {fault}. The file defines: {names or 'no functions'}.")
+        self._add_file(inspect.getmodule(function))
+        return name, function
+
+    def run(self, calls: Mapping[str, Callable[[], Any]], seed: int, retry: bool = True) -> dict[str, Any]:
+        """What each named call returns, or the exception of its last attempt. The async ones run at the same time."""
+        results = self._attempt(calls, seed)
+        for pause in _RETRY_PAUSES if retry else ():
+            if not (failed := {name: error for name, error in results.items() if isinstance(error, _FAILURES)}):
+                break
+            time.sleep(pause)
+            results |= self._attempt({name: calls[name] for name in failed}, seed)
+            for name, error in failed.items():
+                if not isinstance(results[name], _FAILURES):
+                    logger.warning(
+                        "%s %s raised %s, and worked when tried again.", self._flag, name, describe_failure(error)
+                    )
+        return results
+
+    def _attempt(self, calls: Mapping[str, Callable[[], Any]], seed: int) -> dict[str, Any]:
+        results, limit = {}, 60 * self._minutes
+        for name, call in calls.items():
+            with self._isolated(seed), self._timed(partial(str, name), limit):
+                try:
+                    results[name] = call()
+                except _FAILURES as error:
+                    results[name] = error
+        if waiting := {name: result for name, result in results.items() if inspect.isawaitable(result)}:
+            with self._isolated(seed), self._timed(lambda: ", ".join(waiting), limit):
+                self._wait(_collect(waiting, results))
+        return results
+
+    def _wait(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work, loop=self._loop)
+        try:
+            if asyncio._get_running_loop():  # As in a notebook. A thread can run only one loop.
+                ThreadPoolExecutor(1).submit(self._loop.run_until_complete, task).result()
+            else:
+                self._loop.run_until_complete(task)
+        finally:
+            self._loop.call_soon_threadsafe(task.cancel)
+            if not (task.done() or asyncio._get_running_loop()):  # Let the calls that were interrupted clean up.
+                self._loop.run_until_complete(asyncio.wait([task]))
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One loop for all calls, because an async client is tied to the loop that it was first used on."""
+        loop = asyncio.new_event_loop()
+        weakref.finalize(self, lambda: loop.is_running() or loop.close())
+        return loop
+
+    def _run_file(self, path: Path) -> ModuleType:
+        """Each run reads the file anew, since it may have been edited after an earlier run in this process."""
+        if path not in self._modules:
+            if str(path.parent) not in sys.path:
+                sys.path.append(str(path.parent))  # So that the file can import the files beside it.
+            name, known = f"ladle_user_{xxhash.xxh3_64_hexdigest(bytes(path))}", set(sys.modules)
+            module = self._modules[path] = sys.modules[name] = ModuleType(name)
+            module.__file__ = str(path)
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+            self._add_file(module)
+            for new in sorted(sys.modules.keys() - known):
+                if (path.parent / f"{new.replace('.', '/')}.py").is_file():
+                    self._add_file(sys.modules[new])
+        return self._modules[path]
+
+    def _add_file(self, module: ModuleType | None) -> None:
+        if file := getattr(module, "__file__", None):
+            self.files[Path(file)] = None
+
+    @contextmanager
+    def _isolated(self, seed: int) -> Iterator[None]:
+        """Inside, the user's settings apply and every random generator is seeded. Afterwards, nothing has changed."""
+        ours, alarm = _read_settings(), signal.getitimer(signal.ITIMER_REAL)
+        generators = [torch.default_generator]
+        generators += (
+            [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+        )
+        with ExitStack() as restore:
+            restore.callback(random.setstate, random.getstate())
+            restore.callback(np.random.set_state, np.random.get_state())
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            for generator in generators:
+                restore.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+            try:
+                for index, value in self._changed.items():
+                    _SETTINGS[index][1](value)
+                yield
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, *alarm)  # An alarm that was left set would go off in training.
+                changed = {at: now for at, now in enumerate(_read_settings()) if now != ours[at]}
+                self._changed = {at: now for at, now in changed.items() if at < len(_OWN_SETTINGS) and now is not None}
+                for index in changed:
+                    if ours[index] is not None:
+                        _SETTINGS[index][1](ours[index])
+
+    @contextmanager
+    def _timed(self, name: Callable[[], str], limit: float) -> Iterator[None]:
+        """Warns of a call that takes a minute, and interrupts it after `limit` seconds."""
+        if threading.current_thread() is not threading.main_thread():  # Python handles signals only in that thread.
+            yield
+            return
+        started, due, late, ended = time.monotonic(), min(limit, _SECONDS_BEFORE_WARNING), "", threading.Event()
+
+        def look(number: int, frame: FrameType | None) -> None:
+            nonlocal due, late
+            if ended.is_set() or (seconds := time.monotonic() - started) < due:
+                return
+            due = max(limit, seconds + 1)  # The user's code may catch anything, so it is interrupted again and again.
+            place = _place(traceback.extract_stack(frame))
+            what = f"{self._flag} {name()} has not returned after {seconds:.0f} s{place}"
+            if seconds >= limit:
+                late = late or what
+                raise _Overdue
+            logger.warning("%s. Still waiting.", what)
+
+        def wake() -> None:
+            while not ended.wait(min(due, 1)):
+                if time.monotonic() - started >= due:
+                    signal.pthread_kill(threading.main_thread().ident or 0, _TIMER)
+
+        # The thread reaches a call that waits. One that computes, as a runaway regular expression does, may never
+        # let that thread run, so a timer on the CPU's time reaches it.
+        previous, waker = signal.signal(_TIMER, look), threading.Thread(target=wake, name="user code", daemon=True)
+        waker.start()
+        signal.setitimer(signal.ITIMER_VIRTUAL, due, 1)
+        try:
+            with suppress(_Overdue):
+                yield
+        finally:
+            ended.set()
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            waker.join()
+            signal.signal(_TIMER, previous)
+        if late:
+            raise UserError(f"{late}. If it is only slow, raise --timeout_minutes.")
+
+
+def describe_failure(error: BaseException) -> str:
+    """The error in the user's code, and the line that raised it."""
+    return f"{type(error).__name__}: {error}{_place(traceback.extract_tb(error.__traceback__))}"
+
+
+def _place(stack: traceback.StackSummary) -> str:
+    """The innermost line of `stack` that is the user's own, or failing that a package's."""
+    ours = [at for at, frame in enumerate(stack) if Path(__file__).parent in Path(frame.filename).parents]
+    theirs = [frame for frame in stack[max(ours, default=-1) + 1 :] if not frame.filename.startswith("<")]
+    frames = [
+        frame for frame in theirs if not frame.filename.startswith((sys.prefix + "/lib", os.path.dirname(os.__file__)))
+    ]
+    frames = frames or [frame for frame in theirs if "site-packages" in frame.filename]
+    return f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+
+
+def _read_settings() -> list[Any]:
+    """None stands for a value that cannot be read, such as the current folder once it has been deleted."""
+    values: list[Any] = [None] * len(_SETTINGS)
+    for index, (read, _) in enumerate(_SETTINGS):
+        with suppress(OSError, RuntimeError):
+            values[index] = read()
+    return values
+
+
+async def _collect(waiting: dict[str, Awaitable[Any]], results: dict[str, Any]) -> None:
+    """Moves each name from `waiting` to `results` as soon as it has its result."""
+
+    async def collect(name: str) -> None:
+        try:
+            results[name] = await waiting[name]
+        except _FAILURES as error:
+            results[name] = error
+        del waiting[name]
+
+    await asyncio.gather(*map(collect, waiting))
