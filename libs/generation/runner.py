@@ -21,7 +21,7 @@ from libs.parallel import Axis
 
 
 class Runner:
-    """Holds a snapshot of `model`, which lasts as long as this object. If the model is sharded, every rank must build one."""
+    """Holds a snapshot of `model`, and frees it when dropped. If the model is sharded, every rank must build one."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = snapshot(model)

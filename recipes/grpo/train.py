@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
-    rewards = Rewards(settings.reward, settings.reward_weights)
+    rewards = Rewards(settings.reward, settings.reward_weights, settings.timeout_minutes)
     if settings.dry_run:
         logger.info("The plan is for the update. Sampling also needs the whole model on each rank, and its cache.")
         return plan_finetuning(settings, settings.load_data)

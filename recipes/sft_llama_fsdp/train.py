@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
-    rewards = Rewards(settings.reward, settings.reward_weights)
+    rewards = Rewards(settings.reward, settings.reward_weights, settings.timeout_minutes)
     if settings.dry_run and not settings.eval_only:
         return plan_finetuning(settings, lambda tokenizer: load_data(settings, tokenizer)[0])
     mesh = Mesh.from_env(settings.device)
