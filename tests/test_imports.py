@@ -70,8 +70,7 @@ def test_libraries_import_only_the_layers_below_them():
             upwards = top == "libs" and rest[0] != own and LAYERS[rest[0]] >= LAYERS[own]
             if upwards or top in ("ladle", "recipes", "ladle_recipes", "tests", "benchmarks"):
                 wrong.append(f"{file} imports {'.'.join([top, *rest])}")
-    # The one exception keeps a released name working. It runs only when a caller asks libs.models for `generate`.
-    assert wrong == [f"{ROOT / 'libs/models/__init__.py'} imports libs.generation.generate"]
+    assert wrong == []
 
 
 def test_a_recipe_imports_nothing_that_a_copy_of_it_would_lack():

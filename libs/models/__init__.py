@@ -1,7 +1,5 @@
 """Loading, patching and exporting transformers models. transformers itself is imported only when it is needed."""
 
-from typing import Any
-
 from libs.models.causal_lm import CausalLM
 from libs.models.esft.adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
 from libs.models.esft.heat_map import draw_heat_map
@@ -36,7 +34,6 @@ __all__ = [
     "export_model",
     "export_new_model",
     "export_trained",
-    "generate",
     "require_same_tokenizer",
     "require_trained_tokens",
     "score_experts",
@@ -44,12 +41,3 @@ __all__ = [
     "write_adapter_weights",
     "write_model_card",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """`generate` lives in libs.generation. It can still be imported from here, as older copies of recipes do."""
-    if name != "generate":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from libs.generation import generate
-
-    return generate

@@ -45,8 +45,13 @@ def tile_token_wise_modules(model: CausalLM) -> list[nn.Module]:
     for module in modules:
         # Ranks exchange tokens once for each layer, so expert parallelism tiles only a rank's own work.
         name = "_run_held" if isinstance(module, Experts) and module.slots is not None else "forward"
-        setattr(module, name, partial(_forward, module, getattr(module, name)))
+        setattr(module, name, partial(_forward, module, vars(module).get(name) or partial(_method, module, name)))
     return modules
+
+
+def _method(module: nn.Module, name: str, *inputs: Any, **kwargs: Any) -> Any:
+    """Looked up in each call, because a module in NF4 gets another class when its weights are dequantized."""
+    return getattr(type(module), name)(module, *inputs, **kwargs)
 
 
 def _forward(module: nn.Module, function: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:

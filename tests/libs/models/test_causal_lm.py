@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from libs.data.forest import Branch, Forest
+from libs.generation import generate
 from libs.kernels import Kernels
-from libs.models import CausalLM, generate, layers
+from libs.models import CausalLM, layers
 from libs.parallel import Mesh, optimize_blocks
 from tests.tiny_models import (
     FAMILIES,

@@ -12,8 +12,9 @@ from transformers import AutoConfig
 
 from libs.data.forest import Branch, Forest
 from libs.errors import UserError
+from libs.generation import generate
 from libs.kernels import Kernels
-from libs.models import CausalLM, generate
+from libs.models import CausalLM
 from libs.models.paths.schedule import schedule
 from libs.models.probe import twin
 from libs.parallel import Mesh, optimize_blocks

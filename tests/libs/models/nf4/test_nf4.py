@@ -16,6 +16,7 @@ from libs.generation import snapshot as snapshots
 from libs.kernels import Kernels
 from libs.models import Pretrained
 from libs.models.nf4 import layers, packing
+from libs.models.tiling import tile_token_wise_modules
 from libs.parallel import Mesh, allocate, fill, optimize_blocks
 from tests.tiny_families import save_family
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss, save_tiny_model
@@ -158,6 +159,13 @@ def test_generation_is_the_same_whether_or_not_there_is_room_to_dequantize(tmp_p
         packed = [module for module in snapshots.snapshot(model).modules() if isinstance(module, layers.NF4Module)]
         assert bool(packed) != room
         assert list(generate(model, IDS[0].tolist(), Mesh.from_env("cpu"), max_new_tokens=6)) == expected
+
+
+def test_experts_that_run_in_tiles_generate_what_they_do_without(tmp_path):
+    model, _ = load(MODELS["deepseek_v3"](tmp_path / "base"))
+    expected = list(generate(model, IDS[0].tolist(), Mesh.from_env("cpu"), max_new_tokens=4))
+    assert any(isinstance(module, layers.NF4Module) for module in tile_token_wise_modules(model))
+    assert list(generate(model, IDS[0].tolist(), Mesh.from_env("cpu"), max_new_tokens=4)) == expected
 
 
 @slow
