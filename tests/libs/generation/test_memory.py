@@ -24,6 +24,7 @@ def tensors_left(folder, layouts):
         build_engine(model, weight_reader(model, base), settings, mesh)
         list(generate(model, [1], mesh, max_new_tokens=2))  # The first call imports modules and fills caches.
         gc.collect()
+        gc.disable()
         gc.set_debug(gc.DEBUG_SAVEALL)  # The collector now lists what it finds, and frees nothing.
         try:
             list(complete(model, [[1, 2, 3], [1, 4]], mesh, Sampling(3, temperature=1), num_samples=2))
@@ -33,6 +34,7 @@ def tensors_left(folder, layouts):
         finally:
             gc.set_debug(0)
             gc.garbage.clear()
+            gc.enable()
     return left
 
 
