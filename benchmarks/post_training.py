@@ -32,6 +32,7 @@ from libs.kernels.matmul import fastest_matmuls
 from libs.models import Pretrained
 from libs.training import Run
 from libs.training.run.metrics import read_metrics
+from libs.training.run.origin import Origin
 
 _LEARNING_RATE = 1e-6
 _LEARNING_STEPS, _LEARNING_SEEDS, _LEARNING_TOKENS, _LEARNING_TASK_RATE = 60, 6, 8, 1e-2
@@ -161,19 +162,19 @@ def grpo_llama(bench: Bench) -> None:
 
 def ladle_dpo(work: Work, report: Report) -> None:
     """The one timed turn is the reference pass and every step. It includes loading the weights, twice."""
-    check, log = Run.require_same_data, Run.log
+    check, log = Origin.require_same_data, Run.log
 
-    def before_reference(run: Any, batches: Any) -> None:
-        Run.require_same_data = check  # type: ignore[method-assign]
+    def before_reference(origin: Any, fingerprint: str) -> None:
+        Origin.require_same_data = check  # type: ignore[method-assign]
         report(math.log(2))
-        check(run, batches)
+        check(origin, fingerprint)
 
     def after_step(run: Any, step: int, **metrics: float) -> None:
         log(run, step, **metrics)
         if step == work.steps:
             report(metrics["loss"])
 
-    Run.require_same_data, Run.log = before_reference, after_step  # type: ignore[method-assign, assignment]
+    Origin.require_same_data, Run.log = before_reference, after_step  # type: ignore[method-assign, assignment]
     _run_recipe("dpo", work, global_batch_size=_PAIRS)
 
 

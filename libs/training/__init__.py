@@ -21,7 +21,8 @@ from libs.training.run.metrics import perplexity
 from libs.training.run.run import Run
 from libs.training.run.summary import count_parameters
 from libs.training.schedule import Schedule
-from libs.training.zero.engine import ZeroEngine, zero_config
+from libs.training.zero.config import zero_config
+from libs.training.zero.engine import ZeroEngine
 
 __all__ = [
     "ChatFlags",

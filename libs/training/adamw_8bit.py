@@ -6,7 +6,6 @@ sharded by rows as the parameter is: a byte for each element, and a scale for ea
 of a row, the blocks are the same as torchao's on one process.
 """
 
-import importlib.util
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,16 +30,10 @@ _SMALLEST = 4096  # As in torchao and bitsandbytes, smaller parameters keep thei
 _AT_A_TIME = {"cpu": 2**17, "cuda": 2**24}
 
 
-def require_torchao() -> None:
-    if importlib.util.find_spec("torchao") is None:
-        raise UserError("--optimizer adamw_8bit needs torchao. Install it with: pip install torchao")
-
-
 class AdamW8bit(Optimizer):
     """The update is compiled on a GPU, and with `compile` on a CPU too."""
 
     def __init__(self, params: Any, lr: float, betas: tuple[float, float], eps: float, compile: bool = False) -> None:
-        require_torchao()
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
         self._compile = compile
 

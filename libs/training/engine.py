@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +38,15 @@ class NotFiniteError(UserError):
     """The loss or the gradient is infinite or NaN. Every rank raises it, before the weights change."""
 
 
+class Gradient(IntEnum):
+    """The most that any update so far has had."""
+
+    NONE = 0
+    """No loss has depended on a trained weight."""
+    ZERO = 1
+    NONZERO = 2
+
+
 class Engine(ABC):
     """Owns the gradients and the optimizer. Every rank must make the same calls, in the same order."""
 
@@ -48,9 +58,12 @@ class Engine(ABC):
         self._step_totals: Totals[tuple[str, str]] = Totals(mesh)
         """Keyed by kind and name. The kinds are "minimised", "metric", and "engine" for the engine's own numbers."""
         self._evaluation_totals: Totals[tuple[str, str, Unit]] = Totals(mesh, _sum_dtype(mesh.device))
-        self._token_counts = [0, 0, 0]
-        self._measured_on: dict[float, str] = {}
-        """For each loss that an evaluation returned, which data it was measured on. `Run` compares like with like."""
+        self.tokens: tuple[int, ...] = (0, 0, 0)
+        """The trained, input and computed tokens of every `accumulate` so far."""
+        self.updates, self.mid_update = 0, False
+        """`mid_update` lasts from an `accumulate` until its `update` has returned."""
+        self.gradient, self._has_graph = Gradient.NONE, False
+        self.has_buffers = bool(persistent_buffers(module))
 
     @abstractmethod
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:
@@ -60,24 +73,56 @@ class Engine(ABC):
         `backward()` does in PyTorch.
         """
 
-    @abstractmethod
     def update(self, lr_factor: float = 1.0) -> dict[str, float]:
         """Clip the gradient and step the optimizer, at `lr_factor` times each parameter group's own rate.
 
         Returns `loss`, `lr`, `grad_norm`, and the mean of each penalty and metric of the loss function.
         """
+        metrics = self._update(lr_factor)
+        if metrics["grad_norm"] != 0:
+            self.gradient = Gradient.NONZERO
+        elif self.gradient == Gradient.NONE and any(self.mesh.gather(self._has_graph)):
+            self.gradient = Gradient.ZERO
+        self.updates, self.mid_update = self.updates + 1, False
+        return metrics
 
     def evaluate(self, batches: Batches, loss_fn: LossFunction = model_loss) -> float:
-        """The mean loss over `batches`, or over the first `--eval_iters` of them, with dropout off."""
-        return self._evaluate({"": batches}, loss_fn)["loss"]
+        """The `loss` of `evaluate_terms`."""
+        return self.evaluate_terms(batches, loss_fn)["loss"]
 
     def evaluate_terms(self, batches: Batches, loss_fn: LossFunction = model_loss) -> dict[str, float]:
-        """As `evaluate`, but returns every term by name: `loss`, the penalties and the metrics.
+        """The means of `loss`, the penalties and the metrics over `batches`, or their first `--eval_iters`.
 
-        Validation data from several files has `parts`. Then each file's loss is also given, as `loss/NAME`, and
-        `--eval_iters` applies to each file.
+        Dropout is off. Validation data from several files has `parts`. Then each file's loss is also given, as
+        `loss/NAME`, and `--eval_iters` applies to each file.
         """
-        return self._evaluate(getattr(batches, "parts", None) or {"": batches}, loss_fn)
+        parts = evaluated_parts(batches)
+        totals, counts = self._evaluation_totals, {part: {"tokens": 0, "examples": 0} for part in parts}
+        penalties: set[str] = set()
+
+        def add(returned: Any) -> Tensor:
+            minimised, metrics = terms_of(returned)
+            penalties.update(minimised.keys() - {"loss"})
+            for name, term in (minimised | metrics).items():
+                totals.add((part, name, term.over), term.sum / self.mesh.tp.size)
+            return minimised["loss"].sum
+
+        with self._without_training():
+            for part, data in parts.items():
+                steps = range(1, min(len(data), self.settings.eval_iters or len(data)) + 1)
+                for batch in prefetch(data, steps, self.mesh.device):
+                    self._forward_only(batch, self._in_compute_type(loss_fn), add)
+                    counts[part]["tokens"] += batch.tokens
+                    counts[part]["examples"] += batch.examples
+
+        means, by_part = {"loss": 0.0}, {f"loss/{part}": 0.0 for part in parts if part}
+        for (part, name, over), total in totals.take().items():
+            means[name] = means.get(name, 0.0) + total / max(sum(count[over] for count in counts.values()), 1)
+            if part and name == "loss":
+                by_part[f"loss/{part}"] += total / max(counts[part][over], 1)
+        if means["loss"] == 0:
+            means["loss"] = sum(means[name] for name in sorted(set().union(*self.mesh.gather(penalties))))
+        return means | by_part
 
     def predict(self, batch: Batch, function: Callable[[Any, MicroBatch], T]) -> list[T]:
         """What `function(model, micro_batch)` returns for each of this rank's micro-batches.
@@ -105,7 +150,7 @@ class Engine(ABC):
 
     @abstractmethod
     def save(self, folder: Path) -> Callable[[], object]:
-        """Start writing the state into `folder`. Another thread calls the result, to wait for all ranks' files."""
+        """Start writing the state into `folder`. Another thread calls the result, to finish this rank's files."""
 
     @abstractmethod
     def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
@@ -119,53 +164,16 @@ class Engine(ABC):
         """This rank's part of each gradient of the last step, for histograms."""
         return {name: local(p.grad) for name, p in self.module.named_parameters() if p.grad is not None}
 
-    def parameter_sizes(self) -> dict[str, tuple[torch.Size, float]]:
-        """For each parameter, its whole shape, and how many of its elements this rank keeps."""
-        return {name: (p.shape, local(p).numel()) for name, p in self.module.named_parameters()}
-
     @cached_property
-    def _save_group(self) -> ProcessGroup | None:
+    def save_group(self) -> ProcessGroup | None:
         """For the thread that saves. Each gloo group costs a socket to every rank, so a whole save uses this one."""
         return self.mesh.new_host_group()
-
-    def _take_token_counts(self) -> list[int]:
-        """For `Run.log`: the trained, input and computed tokens of every `accumulate` since the last call."""
-        counts, self._token_counts = self._token_counts, [0, 0, 0]
-        return counts
 
     @abstractmethod
     def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Objective) -> None: ...
 
-    def _evaluate(self, parts: Mapping[str, Batches], loss_fn: LossFunction) -> dict[str, float]:
-        totals, counts = self._evaluation_totals, {part: {"tokens": 0, "examples": 0} for part in parts}
-        penalties: set[str] = set()
-        measured_on = []
-
-        def add(returned: Any) -> Tensor:
-            minimised, metrics = terms_of(returned)
-            penalties.update(minimised.keys() - {"loss"})
-            for name, term in (minimised | metrics).items():
-                totals.add((part, name, term.over), term.sum / self.mesh.tp.size)
-            return minimised["loss"].sum
-
-        with self._without_training():
-            for part, batches in parts.items():
-                steps = range(1, min(len(batches), self.settings.eval_iters or len(batches)) + 1)
-                measured_on.append(f"{getattr(batches, 'fingerprint', '')}:{len(steps)}")
-                for batch in prefetch(batches, steps, self.mesh.device):
-                    self._forward_only(batch, self._in_compute_type(loss_fn), add)
-                    counts[part]["tokens"] += batch.tokens
-                    counts[part]["examples"] += batch.examples
-
-        means, by_part = {"loss": 0.0}, {f"loss/{part}": 0.0 for part in parts if part}
-        for (part, name, over), total in totals.take().items():
-            means[name] = means.get(name, 0.0) + total / max(sum(count[over] for count in counts.values()), 1)
-            if part and name == "loss":
-                by_part[f"loss/{part}"] += total / max(counts[part][over], 1)
-        if means["loss"] == 0:
-            means["loss"] = sum(means[name] for name in sorted(set().union(*self.mesh.gather(penalties))))
-        self._measured_on[means["loss"]] = ",".join(measured_on)
-        return means | by_part
+    @abstractmethod
+    def _update(self, lr_factor: float) -> dict[str, float]: ...
 
     @contextmanager
     def _without_training(self) -> Iterator[None]:
@@ -188,7 +196,8 @@ class Engine(ABC):
     def _objective(self, batch: Batch, scale: float) -> Objective:
         """A function that records one micro-batch's terms, and returns `scale` times its share of the mean loss."""
         added = (batch.tokens, batch.input_tokens, batch.computed_tokens or batch.input_tokens)
-        self._token_counts = [total + count for total, count in zip(self._token_counts, added, strict=True)]
+        self.tokens = tuple(total + count for total, count in zip(self.tokens, added, strict=True))
+        self.mid_update = True
         # Sum first and divide by the whole step's count: a mean of means overweights short micro-batches.
         counts = {"tokens": max(batch.tokens, 1), "examples": max(batch.examples, 1)}
 
@@ -198,7 +207,9 @@ class Engine(ABC):
                 for name, share in shares.items():
                     self._step_totals.add((kind, name), share)
             first, *rest = minimised.values()
-            return sum(rest, first) * scale
+            total = sum(rest, first) * scale
+            self._has_graph |= total.requires_grad
+            return total
 
         return objective
 
@@ -251,12 +262,12 @@ class TorchEngine(Engine):
         self._accumulating = True
         objective = self._objective(batch, self._loss_scale * self.parallel.gradient_divisor)
         micro_batches = batch.to(self.mesh.device).micro_batches
-        with fastest_matmuls(self.mesh.device, self.module):
+        with torch.enable_grad(), fastest_matmuls(self.mesh.device, self.module):
             self.parallel.forward_backward(micro_batches, self._in_compute_type(loss_fn), objective)
         for parameter, gradient in earlier.items():
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
-    def update(self, lr_factor: float = 1.0) -> dict[str, float]:
+    def _update(self, lr_factor: float) -> dict[str, float]:
         self._accumulating = False
         gradients = {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
         any_unused = self._unused.any_here()
@@ -292,7 +303,7 @@ class TorchEngine(Engine):
 
     def save(self, folder: Path) -> Callable[[], object]:
         write_buffers = save_buffers(self.module, self.mesh, folder)
-        wait_for_state = save_state(self.parallel, self.optimizer, folder, self._save_group)
+        wait_for_state = save_state(self.parallel, self._trained, self.optimizer, folder, self.save_group)
 
         def finish() -> None:
             wait_for_state()
@@ -302,7 +313,7 @@ class TorchEngine(Engine):
 
     def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
         checkpoint.verify()
-        load_state(self.parallel, None if weights_only else self.optimizer, checkpoint)
+        load_state(self.parallel, self._trained, None if weights_only else self.optimizer, checkpoint)
         load_buffers(self.module, checkpoint.path)
         if self._scales_loss and not weights_only and checkpoint.engine_state:
             self._loss_scale, self._good_steps = (checkpoint.engine_state[key] for key in ("loss_scale", "good_steps"))
@@ -320,6 +331,11 @@ class TorchEngine(Engine):
             if held := [gradient for name, gradient in gradients.items() if self._copies[name] == copies]:
                 total += torch.stack(_norms(held)).square().sum().to(total.device) / copies
         return total
+
+
+def evaluated_parts(batches: Batches) -> Mapping[str, Batches]:
+    """Validation data by file, or with only one file, under an empty name."""
+    return getattr(batches, "parts", None) or {"": batches}
 
 
 def _norms(tensors: list[Tensor]) -> list[Tensor]:

@@ -40,8 +40,11 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     """The fields of checkpoint.json."""
     flags = stored["settings"]
     # Version 1 did not record the data that it evaluated on, so the flags that choose that data stand in.
-    by_flags = {"validation_set": repr([flags.get("dev_path"), flags.get("eval_iters")])}
-    run_state = stamp(stored.get("run_state", by_flags), flags)
+    by_flags = dict.fromkeys(
+        ("validation_set", "validation_flags"), repr([flags.get("dev_path"), flags.get("eval_iters")])
+    )
+    unrecorded = by_flags | {"evaluations_since_best": 0, "evaluation_owed": False, "gradient": 2}
+    run_state = stamp(unrecorded | stored.get("run_state", {}), flags)
     return {"checksums": {}} | stored | {"settings": settings(flags), "run_state": run_state}
 
 

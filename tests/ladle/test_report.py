@@ -166,12 +166,12 @@ def test_the_report_says_why_a_run_ended(tmp_path):
     with pytest.raises(KeyError):
         train(run, train_steps=9, during=fail_at(5, KeyError("labels")))
     assert status_of(run) == "failed at step 5: KeyError: 'labels'"
-    with pytest.raises(UserError, match="Stopped at step 6"):
+    with pytest.raises(UserError, match="Stopped at step 7"):
         train(run, train_steps=9, during=lambda run, step: run._engine.module.weight.data.fill_(float("nan")))
-    assert status_of(run).startswith("stopped by a non-finite loss or gradient at step 6")
+    assert status_of(run).startswith("stopped by a non-finite loss or gradient at step 7")
 
     # A copy of a live run's folder is what a kill leaves: the same files, and no lock.
-    train(run, train_steps=9, during=lambda run, step: step == 5 and shutil.copytree(run.folder, tmp_path / "killed"))
+    train(run, train_steps=9, during=lambda run, step: step == 6 and shutil.copytree(run.folder, tmp_path / "killed"))
     assert status_of(tmp_path / "killed") == "killed"
 
 

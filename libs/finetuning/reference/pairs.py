@@ -39,7 +39,7 @@ def with_reference(
     settings, mesh, path = run.settings, run.mesh, run.folder / FILE_NAME
     if settings.dry_run:
         return train, dev
-    run.require_same_data(train)
+    run.origin.require_same_data(train.fingerprint)
     wanted = [(train, index) for index in _used(train, settings.total_steps(train))]
     for part in [] if dev is None else dev.parts.values() or [dev]:
         wanted += [(part, index) for index in _used(part, min(len(part), settings.eval_iters or len(part)))]

@@ -18,13 +18,13 @@ import shutil
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Size, Tensor
 
-from libs.data.files.atomic import publish
+from libs.data.files.atomic import publish, write_atomically
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training import migrate
@@ -32,7 +32,7 @@ from libs.training.checkpoints.buffers import read_buffers
 from libs.training.checkpoints.checksums import changed_files, checked_json, file_checksums, read_checked_json
 from libs.training.checkpoints.final_model import read_final_model
 from libs.training.checkpoints.stored_weights import StoredWeights
-from libs.training.checkpoints.zero_state import read_weights
+from libs.training.checkpoints.zero_state import ZeroCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Checkpoint:
     def weights(self) -> Mapping[str, Tensor]:
         """Every trained parameter by name, unsharded. One process can call this, whatever layout saved them."""
         self.verify()
-        return read_weights(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
+        return ZeroCheckpoint(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
 
     def buffers(self) -> Mapping[str, Tensor]:
         """The model's persistent buffers by name."""
@@ -235,21 +235,20 @@ def commit(
     """
     draft, final, known = draft_folder(run_dir, step), run_dir / CHECKPOINTS / f"step-{step}", checksums or {}
     files = {name: (draft / name).stat().st_size for name in sorted({*files_in(draft), *known})}
-    manifest: dict[str, Any] = {
-        "step": step,
-        "settings": settings,
-        "engine": engine,
-        "engine_state": state,
-        "eval_loss": eval_loss if eval_loss is not None and math.isfinite(eval_loss) else None,
-        "files": files,
-        "checksums": known | file_checksums(draft, sorted(files.keys() - known.keys())),
-        "run_state": run_state or {},
-    }
-    (draft / MANIFEST).write_text(checked_json({"format_version": _FORMAT_VERSION} | manifest), encoding="utf-8")
+    checksums = known | file_checksums(draft, sorted(files.keys() - known.keys()))
+    new = Checkpoint(draft, step, settings, engine, state, eval_loss, files, checksums, run_state or {})
+    write_manifest(new)
     if final.exists():
         set_aside(final)
     publish(draft, final)
-    return Checkpoint(final, **manifest)
+    return replace(new, path=final)
+
+
+def write_manifest(checkpoint: Checkpoint) -> None:
+    fields = {name: value for name, value in vars(checkpoint).items() if name != "path"}
+    if not math.isfinite(checkpoint.eval_loss or 0):
+        fields["eval_loss"] = None
+    write_atomically(checkpoint.path / MANIFEST, checked_json({"format_version": _FORMAT_VERSION} | fields))
 
 
 def files_in(folder: Path) -> list[str]:

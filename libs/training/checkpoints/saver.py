@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch.distributed as dist
 
@@ -30,12 +30,18 @@ class Saver:
     """
 
     def __init__(self, engine: Engine, run_dir: Path, pinned_step: int | None) -> None:
-        self._engine, self._run_dir, self._pinned_step = engine, run_dir, pinned_step
+        self._engine, self._run_dir, self._pinned_step = engine, run_dir.absolute(), pinned_step
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="save")
-        self._group = engine._save_group
+        self._group = engine.save_group
         self._pending: Future[None] | None = None
         self._undamaged: dict[int, object] = {}
         """By step, the `file_states` of each checkpoint at the time when its checksums were computed or verified."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._thread.shutdown(wait=False)
 
     def start(self, step: int, eval_loss: float | None, run_state: dict[str, Any] | None = None) -> None:
         """Every rank calls this. It returns once the state is copied, so the next step may change the weights."""
@@ -58,8 +64,7 @@ class Saver:
     ) -> None:
         engine, run_dir = self._engine, self._run_dir
         try:
-            written()
-            checksums = self._gather_checksums(checkpoint.draft_folder(run_dir, step))
+            checksums = self._gather_checksums(written, checkpoint.draft_folder(run_dir, step))
             if engine.mesh.is_main:
                 settings, kind = stored_form(engine.settings), engine.checkpoint_format
                 saved = checkpoint.commit(run_dir, step, settings, kind, state, eval_loss, run_state, checksums)
@@ -73,11 +78,12 @@ class Saver:
                 "checkpoints are intact. Once that is fixed, the same command continues from the newest one."
             ) from None
 
-    def _gather_checksums(self, draft: Path) -> dict[str, str]:
-        """Each rank reads only the files that it wrote itself, which its machine still has in the page cache."""
+    def _gather_checksums(self, written: Callable[[], object], draft: Path) -> dict[str, str]:
+        """Each rank finishes its own files, and reads only those, which its machine still has in the page cache."""
         mesh = self._engine.mesh
         mine: dict[str, str] | OSError
         try:
+            written()
             writers = {name: _WRITER.search(name) for name in checkpoint.files_in(draft)}
             mine = file_checksums(draft, (name for name, rank in writers.items() if rank and int(rank[1]) == mesh.rank))
         except OSError as error:  # The other ranks are waiting for this one's result.

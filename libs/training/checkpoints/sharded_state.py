@@ -7,7 +7,7 @@ not stored: they are the base model's.
 import hashlib
 import heapq
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +31,21 @@ _NUMBER = ":number"  # Marks state that the optimizer keeps as a Python number.
 
 
 def save_state(
-    parallel: ParallelModel, optimizer: Optimizer, folder: Path, group: dist.ProcessGroup | None
+    parallel: ParallelModel,
+    trained: Mapping[str, Tensor],
+    optimizer: Optimizer,
+    folder: Path,
+    group: dist.ProcessGroup | None,
 ) -> Callable[[], None]:
-    """Copy the state to host memory, and write it from a thread. The result waits for every rank's files."""
+    """Copy the state to host memory, and write it from a thread. The result waits for every rank's files.
+
+    `trained` are the optimizer's parameters. After a forward pass that failed, FSDP2's modules still show others.
+    """
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
     state: dict[str, Tensor] = {}
-    for name, parameter in _trained(parallel).items():
+    for name, parameter in trained.items():
         views = parallel.checkpoint_views(name, parameter.detach())
         state |= {f"model/{view}": tensor for view, tensor in views.items()}
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -93,9 +100,10 @@ def _own_share(state: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in state.items() if key in mine}
 
 
-def load_state(parallel: ParallelModel, optimizer: Optimizer | None, checkpoint: Checkpoint) -> None:
+def load_state(
+    parallel: ParallelModel, trained: Mapping[str, Tensor], optimizer: Optimizer | None, checkpoint: Checkpoint
+) -> None:
     """Read this rank's slices, in place. With an optimizer, its state too."""
-    trained = _trained(parallel)
     state = {
         f"model/{view}": tensor
         for name, parameter in trained.items()
@@ -144,10 +152,6 @@ def load_state(parallel: ParallelModel, optimizer: Optimizer | None, checkpoint:
         optimizer.state[trained[name]] = {
             key.removesuffix(_NUMBER): value.item() if key.endswith(_NUMBER) else value for key, value in values.items()
         }
-
-
-def _trained(parallel: ParallelModel) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in parallel.module.named_parameters() if parameter.requires_grad}
 
 
 def _state_views(parallel: ParallelModel, name: str, parameter: Tensor, key: str, value: Tensor) -> dict[str, Tensor]:

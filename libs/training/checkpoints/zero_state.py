@@ -74,10 +74,6 @@ class ZeroCheckpoint(Mapping[str, Tensor]):
                     target[first - start : last - start].copy_(source[first - piece.start : last - piece.start])
 
 
-def read_weights(folder: Path) -> Mapping[str, Tensor]:
-    return ZeroCheckpoint(folder)
-
-
 def _flat(state: dict[str, Any], index: int, moment: str | None) -> Tensor:
     if "fp32_flat_groups" not in state:
         masters, optimizer = state["single_partition_of_fp32_groups"], state["base_optimizer_state"]

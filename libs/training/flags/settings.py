@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sized
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -23,6 +24,7 @@ from libs.parallel import Mesh
 from libs.training import migrate
 from libs.training.flags.parsing import Alternatives, Flags
 from libs.training.planning.machines import find_gpu
+from libs.training.planning.workload import Workload
 from libs.training.run.file import RUN_FILE, read_run_file
 
 ComputeType = Literal["auto", "float32", "bfloat16", "float16"]
@@ -265,13 +267,21 @@ class TrainSettings(Flags):
 
     def _conflict(self) -> str | None:
         """Why two of the flags cannot go together. The planner asks too, about the settings that it tries."""
-        if self.optimizer == "adamw_8bit" and getattr(self, "deepspeed_config", None):
+        if self.optimizer != "adamw_8bit":
+            return None
+        work = self.workload()
+        if work.deepspeed_file:
             return "--optimizer adamw_8bit does not work with --deepspeed_config. Use --fsdp full_shard, or adamw"
-        if self.optimizer == "adamw_8bit" and (getattr(self, "tp_size", None) or 1) > 1:
+        if work.tp_size > 1:
             return "--optimizer adamw_8bit does not work with --tp_size, which would cut its blocks apart. Use adamw"
-        if self.optimizer == "adamw_8bit" and getattr(self, "fsdp", None) and getattr(self, "ep_size", 1) > 1:
+        if work.fsdp and (work.ep_size or 1) > 1:
             return "--optimizer adamw_8bit does not work with --ep_size and --fsdp together. Use adamw"
         return None
+
+    def workload(self) -> Workload:
+        """The job as plain values, which are the same for every recipe."""
+        values = {field.name: getattr(self, field.name, None) for field in fields(Workload)}
+        return Workload(**{name: value for name, value in values.items() if value is not None})
 
     def unused(self) -> dict[str, str]:
         rules = [

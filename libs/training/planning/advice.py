@@ -43,7 +43,7 @@ def _doubled(number: int, most: int) -> list[int]:
 
 
 def _fsdp(job: Job, offload: bool) -> list[Any]:
-    if isinstance(getattr(job.settings, "fsdp", None), bool):
+    if isinstance(job.work.fsdp, bool):
         return [] if offload else [True]
     if job.sharding.startswith("zero") or (offload and not job.device.is_gpu):
         return []
@@ -51,21 +51,21 @@ def _fsdp(job: Job, offload: bool) -> list[Any]:
 
 
 def _zero(job: Job, *names: str) -> list[str]:
-    shipped = [name for name in names if (job.settings.folder / "configs" / f"{name}.json").exists()]
+    shipped = [name for name in names if (job.work.folder / "configs" / f"{name}.json").exists()]
     return shipped if job.sharding.startswith("zero") else []
 
 
 _OFFLOAD = "slower"
 # In the order in which they are tried.
 LEVERS = (
-    Lever("micro_batch_size", lambda job: _halved(job.settings.micro_batch_size)),
+    Lever("micro_batch_size", lambda job: _halved(job.work.micro_batch_size)),
     Lever("fsdp", lambda job: _fsdp(job, offload=False)),
     Lever("ddp_sharding_level", lambda job: [2, 3]),
     Lever("deepspeed_config", lambda job: [] if job.offloads_optimizer else _zero(job, "zero2", "zero3")),
     Lever("ep_size", lambda job: _doubled(job.ep, job.dp) * any(block.top_k for block in job.shapes.blocks)),
     Lever("activation_checkpointing", lambda job: [True]),
     Lever("activation_offload", lambda job: [True]),
-    Lever("adafactor_low_memory", lambda job: [True] * (job.settings.optimizer == "adafactor")),
+    Lever("adafactor_low_memory", lambda job: [True] * (job.work.optimizer == "adafactor")),
     Lever("tp_size", lambda job: _doubled(job.tp, job.ranks_per_node)),
     Lever("pp_size", lambda job: _doubled(job.pp, job.ranks)),
     Lever("cp_size", lambda job: _doubled(job.cp, job.ranks)),
@@ -76,7 +76,7 @@ LEVERS = (
     Lever("lora_rank", lambda job: [16] * (not job.shapes.weights.frozen), "trains adapters, not the weights"),
     Lever("quantize", lambda job: ["nf4"] * (not job.shapes.weights.packed), "rounds the frozen weights to 4 bits"),
     Lever("optimizer", lambda job: ["adamw_8bit", "adafactor"], "another optimizer"),
-    Lever("seq_len", lambda job: _halved(job.settings.seq_len, 512), "shorter sequences"),
+    Lever("seq_len", lambda job: _halved(job.work.seq_len, 512), "shorter sequences"),
 )
 
 
@@ -134,14 +134,14 @@ class _Search:
         self._given = settings
         # The ranks and the batch stay as they are while other flags change.
         fixed = {"global_batch_size": self._job.batch_size, "gradient_accumulation_steps": None}
-        fixed |= {"plan_ranks": self._job.ranks} | ({"dp_size": None} if hasattr(settings, "dp_size") else {})
+        fixed |= {"plan_ranks": self._job.ranks} | ({"dp_size": None} if self._job.work.dp_size else {})
         self._settings = settings.model_copy(update=fixed)
 
     def starting_with(self, costly: tuple[Lever, ...], free: list[Lever]) -> Suggestion | None:
         """The mildest values of `costly` with which some of the `free` levers make the job fit."""
         for values in product(*(lever.values(self._job) for lever in costly)):
             chosen = {lever.flag: value for lever, value in zip(costly, values, strict=True)}
-            if any(getattr(self._settings, flag) == value for flag, value in chosen.items()):
+            if any(vars(self._settings)[flag] == value for flag, value in chosen.items()):
                 continue
             if (changes := self._fit(chosen, [lever for lever in free if lever.flag not in chosen])) is not None:
                 job = self._plan(changes)
@@ -159,7 +159,10 @@ class _Search:
                 changes = min(options, key=lambda option: max(self._needs(option), self._budget))
         if self._needs(changes) > self._budget:
             return None
-        for flag, values in tried.items():  # Then release each as far as the later ones allow.
+        for (
+            flag,
+            values,
+        ) in tried.items():  # Then put each flag back to its mildest value with which the job still fits.
             options = ({name: v for name, v in changes.items() if name != flag} | option for option in values)
             changes = next(option for option in options if self._needs(option) <= self._budget)
         return changes
@@ -169,7 +172,7 @@ class _Search:
         implied: Changes = {}
         if self._given.model_copy(update=changes).batch_size_on(job.dp) != job.batch_size:
             implied["global_batch_size"] = job.batch_size
-        if job.dp != self._job.dp and getattr(self._given, "dp_size", None):
+        if job.dp != self._job.dp and self._job.work.dp_size:
             implied["dp_size"] = job.dp
         elif self._given.dry_run and not self._given.plan_ranks and changes.keys() & {"tp_size", "pp_size", "cp_size"}:
             implied["plan_ranks"] = job.ranks

@@ -39,7 +39,7 @@ def print_plan(
     job, given = planner.job(settings), settings
     if not (settings.output_dir and Path(settings.output_dir, RUN_FILE).expanduser().exists()):
         # A run that continues has its own values. A new one gets those of the planned machine, not of this one.
-        given = job.settings.model_copy(update={"global_batch_size": job.batch_size})
+        given = settings.model_copy(update={"dtype": job.dtype, "global_batch_size": job.batch_size})
 
     with Run(given, mesh) as run:  # This refuses settings that the run in --output_dir could not continue with.
         resolved = run.settings
@@ -50,7 +50,7 @@ def print_plan(
             settings = resolved
         data = _if_present(batches, resolved.batching(mesh), settings) if batches else None
         if data is not None:
-            run._origin.require_same_data(data.fingerprint, run._stamp)
+            run.origin.require_same_data(data.fingerprint)
             warn_of_schedule(Schedule.of(settings, settings.total_steps(data)), settings)
         if int(os.environ.get("RANK", 0)) == 0:
             print(describe_plan(planner, settings, data))

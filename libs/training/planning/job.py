@@ -1,8 +1,4 @@
-"""A job as the planner sees it: a model's shapes, a device, and the layout that the flags ask for.
-
-A flag has the same name in every recipe that has it, so this file reads flags by name. A recipe that lacks one gets
-the value that turns the feature off.
-"""
+"""A job as the planner sees it: a model's shapes, a device, and the layout of a `Workload`."""
 
 import os
 from collections.abc import Callable
@@ -42,12 +38,8 @@ def planned_ranks(settings: TrainSettings) -> int:
     """`--plan_ranks`, or the processes that were started, or else the fewest ranks that the layout needs."""
     if settings.plan_ranks or launched_world_size() > 1:
         return settings.plan_ranks or launched_world_size()
-    dp = _size(settings, "dp") if getattr(settings, "dp_size", None) else _size(settings, "ep")
-    return dp * _size(settings, "tp") * _size(settings, "pp") * _size(settings, "cp")
-
-
-def _size(settings: TrainSettings, axis: str) -> int:
-    return getattr(settings, f"{axis}_size", None) or 1
+    work = settings.workload()
+    return (work.dp_size or work.ep_size or 1) * work.tp_size * work.pp_size * work.cp_size
 
 
 @dataclass(frozen=True)
@@ -85,8 +77,8 @@ class Planner:
             dtype = torch.bfloat16 if self.device.bf16 else torch.float16
         else:
             dtype = choose_dtype(settings.dtype, torch.device("mps" if self.device.name == "MPS" else "cpu"))
-        lora_rank = 0 if self._has_adapters else getattr(settings, "lora_rank", 0)
-        key = dtype, lora_rank, bool(getattr(settings, "quantize", None))
+        work = settings.workload()
+        key = dtype, 0 if self._has_adapters else work.lora_rank, bool(work.quantize)
         if key not in self._shapes:
             self._shapes[key] = Shapes.of(self.model, *key)
         settings = settings.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})
@@ -95,10 +87,10 @@ class Planner:
 
 class Job:
     def __init__(self, settings: TrainSettings, shapes: Shapes, device: Device, stages: Stages | None) -> None:
-        self.settings, self.shapes, self.device = settings, shapes, device
-        self.item = settings.compute_dtype.itemsize
+        self.work, self.shapes, self.device = (work := settings.workload()), shapes, device
+        self.dtype, self.item = settings.dtype, settings.compute_dtype.itemsize
         self.ranks = planned_ranks(settings)
-        self.tp, self.pp, self.cp, self.ep = (_size(settings, axis) for axis in ("tp", "pp", "cp", "ep"))
+        self.tp, self.pp, self.cp, self.ep = work.tp_size, work.pp_size, work.cp_size, work.ep_size or 1
         self.dp = self.ranks // (self.tp * self.pp * self.cp)
         self._check_layout()
         self.replicas = self.dp * self.cp
@@ -108,36 +100,30 @@ class Job:
         per_node = RANKS_PER_NODE if device.is_gpu else self.ranks
         launched = 0 if settings.plan_ranks or self.ranks != launched_world_size() else self.ranks
         self.ranks_per_node = min(self.ranks, int((launched and os.environ.get("LOCAL_WORLD_SIZE")) or per_node))
-        self._read_sharding()
+        self._read_sharding(settings)
 
         self.batch_size = settings.batch_size_on(self.dp)
-        self.rows_per_rank = -(-self.batch_size // self.dp) * self.sequences_per_example
+        self.rows_per_rank = -(-self.batch_size // self.dp) * work.sequences_per_example
         rows = settings.micro_batch_size if self.pp > 1 else min(settings.micro_batch_size, self.rows_per_rank)
-        rows = max(rows, self.sequences_per_example)
+        rows = max(rows, work.sequences_per_example)
         self.micro_batches = -(-self.rows_per_rank // rows)
         self.tokens = rows * settings.seq_len // self.cp
         """The most tokens that a rank has in one micro-batch."""
         self.hidden_bytes = self.tokens * shapes.width * self.item  # Between blocks, a rank holds 1 / tp of this.
 
-        tiles = getattr(settings, "activation_offload", False)
+        tiles = work.activation_offload
         self.tile = min(self.tokens, GPU_TILE if device.is_gpu else CPU_TILE) if tiles else self.tokens
         """The most tokens that the MLP runs on at once."""
         self.offloads_activations = tiles and device.is_gpu
 
-        self.pp_engine: Any = getattr(settings, "pp_engine", "1f1b")
         self.stages = stages(settings) if stages else split_layers(max(1, len(shapes.blocks)), self.pp, 0, 0)
-        self.slots = schedule_length(self.pp_engine, self.micro_batches, self.pp)
+        self.slots = schedule_length(work.pp_engine, self.micro_batches, self.pp)
         self.shares = [self._share(self.stages[rank :: self.pp]) for rank in range(self.pp)]
-
-    @property
-    def sequences_per_example(self) -> int:
-        """How many sequences of --seq_len must be in one micro-batch together, such as the two of a preference pair."""
-        return getattr(self.settings, "sequences_per_example", 1)
 
     @property
     def fuses_adapters(self) -> bool:
         """See libs/models/projections.py."""
-        return not (getattr(self.settings, "lora_dropout", 0) or self.settings.compile or self.sharding == "zero3")
+        return not (self.work.lora_dropout or self.work.compile or self.sharding == "zero3")
 
     @property
     def autocasts(self) -> bool:
@@ -164,13 +150,11 @@ class Job:
                 fitting = ", ".join(str(size) for size in range(1, count + 1) if count % size == 0)
                 raise UserError(f"--ep_size {self.ep} does not divide the {count} {what}. Use one of {fitting}.")
 
-    def _read_sharding(self) -> None:
-        settings: Any = self.settings
-        default = "full_shard" if getattr(settings, "fsdp", False) else "replicate"
-        self.sharding: str = getattr(settings, "sharding", default)
+    def _read_sharding(self, settings: TrainSettings) -> None:
+        self.sharding = self.work.sharding or ("full_shard" if self.work.fsdp else "replicate")
         """One of `libs.parallel.Sharding`, or zero1, zero2 or zero3."""
-        self.offloads_weights = self.offloads_optimizer = bool(getattr(settings, "offload", False))
-        if file := getattr(settings, "deepspeed_file", None):
+        self.offloads_weights = self.offloads_optimizer = self.work.offload
+        if file := self.work.deepspeed_file:
             device = torch.device("cuda" if self.device.is_gpu else "cpu")
             mesh: Any = SimpleNamespace(device=device, dp=SimpleNamespace(size=self.dp))
             zero = zero_config(file, settings, mesh)["zero_optimization"]

@@ -39,7 +39,7 @@ def peak(job: Job) -> float:
 def device_memory(job: Job, pp_rank: int) -> Parts:
     share = job.shares[pp_rank]
     parts = {name: size * (not _on_host(job, name)) for name, size in _state(job, share).items()}
-    if copies := getattr(job.settings, "frozen_copies", 0):
+    if copies := job.work.frozen_copies:
         parts["weights"] += copies * job.shapes.weights.bytes(job.item)
     activations, lasting = _activations(job, pp_rank), _communication_buffers(job, share)
     during_passes = parts | {"activations": activations, "buffers": lasting + _largest_temporary(job, share)}
@@ -55,7 +55,7 @@ def host_memory(job: Job) -> Parts:
     state = _state(job, share)
     parts = {name: size for name, size in state.items() if size and _on_host(job, name)}
     # A save copies the state to the host and writes it in the background. Ranks with the same state split that work.
-    saved = (FP32 + _STATE_BYTES[job.settings.optimizer]) * _as_if_on_all_replicas(job, share).trained / job.replicas
+    saved = (FP32 + _STATE_BYTES[job.work.optimizer]) * _as_if_on_all_replicas(job, share).trained / job.replicas
     if job.sharding in ("zero1", "zero2"):
         saved += job.item * share.held.trained
     if job.offloads_activations:
@@ -67,7 +67,7 @@ def in_flight(job: Job, pp_rank: int) -> list[int]:
     """For each of the rank's stages, how many micro-batches are waiting for their backward pass at the peak."""
     count, chunks, later_ranks = job.micro_batches, len(job.stages) // job.pp, job.pp - 1 - pp_rank
     if chunks == 1:
-        return [count if job.pp_engine == "afab" and job.pp > 1 else min(count, later_ranks + 1)]
+        return [count if job.work.pp_engine == "afab" and job.pp > 1 else min(count, later_ranks + 1)]
     # The interleaved schedule runs a round of micro-batches through one stage, then through the next.
     per_round = job.slots // max(1, job.slots // job.pp)
     passes = min((chunks - 1) * per_round + 2 * later_ranks + 1, chunks * job.slots)
@@ -77,7 +77,7 @@ def in_flight(job: Job, pp_rank: int) -> list[int]:
 def _state(job: Job, share: Share) -> Parts:
     """What lasts from step to step, wherever it is kept."""
     held = _as_if_on_all_replicas(job, share) if job.shards > 1 else share.held
-    trained, optimizer = held.trained, job.settings.optimizer
+    trained, optimizer = held.trained, job.work.optimizer
     moments = _STATE_BYTES[optimizer] * trained + FP32 * share.outside.trained * (optimizer == "muon")
     if not job.sharding.startswith("zero"):
         weights = held.bytes(job.item) + (FP32 - job.item) * trained
@@ -108,7 +108,7 @@ def _uses_ddp(job: Job) -> bool:
 
 def _sums_by_itself(job: Job) -> bool:
     """A recipe with expert parallelism sums its gradients after the last pass, without DDP."""
-    return job.ep > 1 or (hasattr(job.settings, "ep_size") and not hasattr(job.settings, "fsdp"))
+    return job.ep > 1 or (job.work.ep_size is not None and job.work.fsdp is None)
 
 
 def _kept(job: Job, block: Block) -> float:
@@ -120,8 +120,8 @@ def _kept(job: Job, block: Block) -> float:
         per_token += -block.recomputed if job.fuses_adapters else block.kept_adapter_inputs * job.autocasts
     if job.ep > 1:  # The rows that arrive for this rank's experts, and those that come back.
         per_token += 2 * block.top_k * job.shapes.width * job.item
-    if block.attention_width and not job.device.is_gpu and hasattr(job.settings, "share_prefixes"):
-        per_token += job.shapes.heads * min(job.settings.seq_len / 2, _KEPT_KEYS) * FP32
+    if block.attention_width and not job.device.is_gpu and job.work.share_prefixes is not None:
+        per_token += job.shapes.heads * min(job.work.seq_len / 2, _KEPT_KEYS) * FP32
         per_token += (block.attention_width + 2 * block.kv_width) * (FP32 - job.item)  # It keeps q, k and v in fp32.
     return job.tokens * per_token + _casts(job, job.on_rank(block))
 
@@ -138,7 +138,7 @@ def _activations(job: Job, pp_rank: int) -> float:
     total, between_blocks = 0.0, job.hidden_bytes / job.tp
     for passes, stage in zip(waiting, share.stages, strict=True):
         for block in shapes.blocks[max(stage.layers.start, lowest) : stage.layers.stop]:
-            total += passes * (between_blocks if job.settings.activation_checkpointing else _kept(job, block))
+            total += passes * (between_blocks if job.work.activation_checkpointing else _kept(job, block))
     if job.offloads_activations:  # One block's input is in use, and the next is on its way back.
         total = min(total, 2 * between_blocks)
     if share.last:  # The fused loss works out its gradients in the forward pass, and keeps them in fp32.
@@ -148,7 +148,7 @@ def _activations(job: Job, pp_rank: int) -> float:
 
 def _largest_temporary(job: Job, share: Share) -> float:
     """What the one block or table that is being computed needs for a moment."""
-    shapes, recomputed = job.shapes, job.settings.activation_checkpointing
+    shapes, recomputed = job.shapes, job.work.activation_checkpointing
     sizes = [
         _kept(job, block) * recomputed
         + max(job.tile * block.working, job.tokens * block.working_outside_tiles) / job.tp
@@ -193,7 +193,7 @@ def _temporary_at_the_end(job: Job, share: Share, lasting: float) -> float:
     backward = lasting + max(reduced, FP32 * job.shapes.embedding.trained * share.first / job.tp)
     if job.sharding.startswith("zero"):  # It makes a flat fp32 copy of its shard of the gradient.
         return max(backward, FP32 * share.held.trained / job.shards * (not job.offloads_optimizer))
-    if job.settings.optimizer == "adafactor":  # Its update is as large as the weights that it works on at once.
-        all_at_once = job.shards == job.tp == 1 and not job.settings.adafactor_low_memory
+    if job.work.optimizer == "adafactor":  # Its update is as large as the weights that it works on at once.
+        all_at_once = job.shards == job.tp == 1 and not job.work.adafactor_low_memory
         return max(backward, FP32 * (share.held.trained if all_at_once else 3 * job.shapes.largest_weight))
     return backward

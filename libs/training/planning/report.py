@@ -24,14 +24,14 @@ def describe_plan(planner: Planner, settings: TrainSettings, batches: Batches | 
     host = memory.host_memory(job)
     advice = suggestions(planner, settings, (job.device.memory_gib or 0) * GIB) if fits is False else []
 
-    tokens = computed = job.batch_size * job.sequences_per_example * settings.seq_len
+    tokens = computed = job.batch_size * job.work.sequences_per_example * settings.seq_len
     length, passes, steps = float(settings.seq_len), job.micro_batches, settings.train_steps
     if batches is None:
         data = f"at most {tokens:,} in a step. No data was read, so every example is taken to fill --seq_len"
     else:
         batch, steps = batches[1], settings.total_steps(batches)
         tokens, computed = batch.input_tokens, batch.computed_tokens or batch.input_tokens
-        length = min(length, tokens / max(1, batch.examples * job.sequences_per_example))
+        length = min(length, tokens / max(1, batch.examples * job.work.sequences_per_example))
         passes = min(passes, -(-computed // (job.replicas * job.tokens)))
         data = (
             f"{tokens:,} in the first step ({batch.tokens:,} trained), about {tokens * steps:,} in {steps:,} steps, "
@@ -54,8 +54,7 @@ def describe_plan(planner: Planner, settings: TrainSettings, batches: Batches | 
         sizes = list(map(size, [*parts.values(), sum(parts.values())]))
         lines.append(_row(rank, sizes, ", ".join(map(_stage, share.stages))) if job.pp > 1 else _row("", sizes, ""))
     lines += [_host_memory(job, host), "", _verdict(job, fits, bool(advice))]
-    lines += [_suggestion(each, each.flags) for each in advice]
-    lines.append("")
+    lines += [*(_suggestion(each, each.flags) for each in advice), ""]
     if any(sent.values()):
         counts = ", ".join(f"{axis} {size(count)}" for axis, count in sent.items() if count)
         lines.append(f"bytes sent per step by the busiest rank: {counts}")
@@ -65,7 +64,7 @@ def describe_plan(planner: Planner, settings: TrainSettings, batches: Batches | 
     result = {
         "world_size": job.ranks,
         "device": job.device.name,
-        "dtype": job.settings.dtype,
+        "dtype": job.dtype,
         "parameters": round(weights.total),
         "trained_parameters": round(weights.trained),
         "tokens_per_step": job.batch_size * settings.seq_len if batches is None else tokens,
@@ -100,7 +99,7 @@ def size(count: float) -> str:
 
 
 def _device(job: Job, settings: TrainSettings) -> str:
-    device, dtype = job.device, job.settings.dtype
+    device, dtype = job.device, job.dtype
     if not device.is_gpu:
         return f"this machine's {device.name}, in {dtype}. To plan for a GPU, add --plan_gpu NAME"
     if device.memory_gib is None:
@@ -112,7 +111,10 @@ def _layout(job: Job) -> str:
     sharding = f"ZeRO-{job.sharding[-1]}" if job.sharding.startswith("zero") else f"FSDP2 {job.sharding}"
     notes = [sharding] * (job.sharding != "replicate") + ["offload"] * (job.offloads_optimizer or job.offloads_weights)
     notes += [f"ep {job.ep}"] * (job.ep > 1)
-    axes = [f"dp {job.dp}" + f" ({', '.join(notes)})" * bool(notes), *[f"pp {job.pp} ({job.pp_engine})"] * (job.pp > 1)]
+    axes = [
+        f"dp {job.dp}" + f" ({', '.join(notes)})" * bool(notes),
+        *[f"pp {job.pp} ({job.work.pp_engine})"] * (job.pp > 1),
+    ]
     axes += [f"{name} {count}" for name, count in (("cp", job.cp), ("tp", job.tp)) if count > 1]
     return f"{' × '.join(axes)} = {job.ranks} rank(s)"
 
@@ -165,7 +167,7 @@ def _assumptions(job: Job, timed: bool) -> list[str]:
         "Memory is the tensors at a rank's peak, with full micro-batches in which every token is trained.",
         f"Overheads are {size(memory.RESERVED)} for {overheads}, and {memory.SLACK:.0%} for the allocator.",
     ]
-    if job.settings.compile:
+    if job.work.compile:
         lines.append("What --compile saves is not counted.")
     if any(block.top_k for block in job.shapes.blocks):
         lines.append("The routers spread the tokens evenly over the experts.")

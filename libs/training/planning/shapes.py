@@ -118,7 +118,7 @@ class Shapes:
         inside = {id(parameter) for block in blocks for parameter in block.parameters()}
         outside = {name: p for name, p in model.named_parameters() if id(p) not in inside}
         tables = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and id(m.weight) not in inside]
-        embedding = tables[0] if tables else max(model.parameters(), key=_size)
+        embedding = tables[0] if tables else max(model.parameters(), key=whole_size)
         head = next((p for p in outside.values() if p is not embedding and _shape(p) == _shape(embedding)), embedding)
         vocabulary, width = _shape(embedding)[0], _shape(embedding)[-1]
         config = getattr(model, "config", None)
@@ -136,7 +136,7 @@ class Shapes:
             reduces_late=is_stock,
             fused_loss=not is_stock and not any(re.search(r"head\..*(bias|lora_)", name) for name in outside),
             others=reader.weights(*(p for p in outside.values() if p is not embedding and p is not head)),
-            largest_weight=max(map(_size, model.parameters())),
+            largest_weight=max(map(whole_size, model.parameters())),
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
         )
@@ -149,9 +149,9 @@ class _Reader:
         self._traces: dict[Any, tuple[float, float] | None] = {}
 
     def weights(self, *parameters: Tensor) -> Weights:
-        trained = sum(_size(p) for p in parameters if p.requires_grad and not self.lora_rank)
-        packed = sum(_size(p) for p in parameters if id(p) in self._packed)
-        return Weights(trained, sum(map(_size, parameters)) - trained, packed)
+        trained = sum(whole_size(p) for p in parameters if p.requires_grad and not self.lora_rank)
+        packed = sum(whole_size(p) for p in parameters if id(p) in self._packed)
+        return Weights(trained, sum(map(whole_size, parameters)) - trained, packed)
 
     def block(self, module: nn.Module, whole_row: set[nn.Module]) -> Block:
         """Attention, and the modules in `whole_row`, cannot run in tiles."""
@@ -163,7 +163,7 @@ class _Reader:
         dense = [parameter for parameter in module.parameters() if id(parameter) not in routed]
         block.dense += self.weights(*dense)
         block.dequantized = max([block.routed.packed, *(self.weights(parameter).packed for parameter in dense)])
-        block.vectors = sum(_size(parameter) for parameter in dense if len(_shape(parameter)) < 2)
+        block.vectors = sum(whole_size(parameter) for parameter in dense if len(_shape(parameter)) < 2)
         block.kept_in_tiles = block.kept * (module not in whole_row)  # So far, it holds only the experts' part.
         for name, child in module.named_children():
             parameters = {name: p for name, p in child.named_parameters() if id(p) not in routed}
@@ -273,5 +273,5 @@ def _shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 empties a parameter.
 
 
-def _size(parameter: Tensor) -> int:
+def whole_size(parameter: Tensor) -> int:
     return math.prod(_shape(parameter))

@@ -60,12 +60,12 @@ def _flops_per_token(job: Job, length: float) -> float:
     total = visited + head
     flops = training_flops(total.trained, total.frozen, attention_width=width, seq_len=round(length))
     forward = 2 * visited.total + 2 * width * length
-    copies = getattr(job.settings, "frozen_copies", 0)
-    return flops + forward * job.settings.activation_checkpointing + (forward + 2 * head.total) * copies
+    copies = job.work.frozen_copies
+    return flops + forward * job.work.activation_checkpointing + (forward + 2 * head.total) * copies
 
 
 def _bytes_sent(job: Job, share: Share, passes: int) -> dict[str, float]:
-    item, again, layers = job.item, job.settings.activation_checkpointing, len(share.blocks)
+    item, again, layers = job.item, job.work.activation_checkpointing, len(share.blocks)
 
     # Two all-gathers and two reduce-scatters in each pass over a block. Recomputing stops before the last.
     mixtures = sum(bool(block.top_k) for block in share.blocks)  # There, only attention is split.

@@ -29,13 +29,13 @@ def write_run_file(folder: Path, settings: dict[str, Any], stamp: dict[str, Any]
     write_atomically(folder / RUN_FILE, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
 
 
-def read_run_file(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_run_file(folder: Path, upgrade: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings and the stamp in the run.yaml of the run in `folder`."""
     file = Path(os.path.expanduser(folder), RUN_FILE)
     settings = read_yaml(file, dumped=True)
     stamp = settings.pop(STAMP_KEY, None) if isinstance(settings, dict) else None
     check_stamp(stamp, file)
-    return migrate.settings(settings), migrate.stamp(stamp or {}, settings)
+    return migrate.settings(settings) if upgrade else settings, migrate.stamp(stamp or {}, settings)
 
 
 def check_stamp(stamp: Any, file: Path) -> None:

@@ -13,17 +13,17 @@ from typing import Any
 
 from libs.data.files.atomic import drafting, flush_to_disk
 from libs.errors import UserError
+from libs.parallel import Mesh
 from libs.training import migrate
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, checkpoint_folders, remove_leftovers
 from libs.training.checkpoints.final_model import FINISHED_FILE, mark_finished
 from libs.training.flags.settings import TrainSettings
-from libs.training.run.file import RUN_FILE, read_run_file, write_run_file
+from libs.training.run.file import RUN_FILE, RUNNING, read_run_file, write_run_file
 from libs.training.run.metrics import has_training_step
 from libs.training.run.ownership import OwnFiles
 
 METRICS_FILE = "metrics.jsonl"
 SAMPLE_FILE = "sample.txt"
-_STAGING = ".export.partial"
 # A folder that holds one of these, and no run.yaml, holds somebody's model. An export would mix with it.
 _RESULTS = (
     *("model.pt", "*.safetensors", "config.json", "adapter_config.json", "generation_config.json", "result.json"),
@@ -34,45 +34,126 @@ _LOCK_ATTEMPTS, _SECONDS_BETWEEN_ATTEMPTS = 10, 0.02
 
 
 class RunFolder:
-    """The run's folder, as rank 0 uses it. The lock is an `flock` on metrics.jsonl, so it ends with the process."""
+    """The run's folder and its run.yaml. Every rank has one, but rank 0 alone locks it and moves files in it."""
 
-    def __init__(self, path: Path, log_folders: dict[str, str]) -> None:
-        """`log_folders` are the subfolders that the run will write logs to, each with the flag that asks for it."""
-        self.path, self._log_folders = path, log_folders
+    path: Path
+    finished: bool
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self.stamp: dict[str, Any] = {}
+        self._settings: dict[str, Any] | None = None
+        """What run.yaml stores. None until training begins."""
         self._descriptor: int | None = None
-        self._created = not path.exists()
-        if path.exists() and not path.is_dir():
-            raise UserError(f"--output_dir {path} is a file. Name a folder.")
-        is_run = (path / RUN_FILE).exists()
-        if is_run:
-            read_run_file(path)  # This raises an error for a run.yaml that Ladle did not write.
-        self._own = OwnFiles(path, migrate.files_written(path) if is_run else ())
-        if not (is_run or (path / METRICS_FILE).exists()):  # `rm folder/*` leaves the hidden list of a run behind.
-            self._own.names.clear()
-        found = [name for name in self._names_like(*_RESULTS) if name not in self._own.names]
-        found += [METRICS_FILE] if _size(path / METRICS_FILE) else []
-        if found and not is_run:
-            raise UserError(
-                f"--output_dir {path} already holds {found[0]}, and has no {RUN_FILE}, so it is not the folder of a "
-                "Ladle run. Nothing was changed. Name another folder."
-            )
-        for name, flag in log_folders.items():
-            if self._own.is_foreign(name) and not self.finished:
-                raise UserError(
-                    f"{flag} writes to {path / name}, which exists and was not written by this run. Nothing was "
-                    "changed. Move it away, or name another --output_dir."
-                )
 
-    @property
-    def finished(self) -> bool:
-        return (self.path / FINISHED_FILE).exists()
+    def open(self, settings: TrainSettings, log_folders: dict[str, str]) -> None:
+        """Choose the folder, and lock it. `log_folders` are the subfolders for logs, each with its flag."""
+        self._log_folders = log_folders
+        self.path, self.finished = self._mesh.broadcast(self._take(settings) if self._mesh.is_main else (Path(), False))
+        self.staging = self.path / ".export.partial"
 
     def stored(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The settings and the stamp of the run in this folder. Both are empty unless it has trained for a step."""
         started = has_training_step(self.path / METRICS_FILE) or self.finished or checkpoint_folders(self.path)
         return read_run_file(self.path) if started else ({}, {})
 
-    def lock(self) -> None:
+    def begin(self, settings: dict[str, Any], **stamp: Any) -> None:
+        """Training is about to start: write run.yaml, and clear away what an interrupted save left."""
+        self._settings = settings
+        self.stamp.pop("exported_step", None)
+        if self._mesh.is_main:
+            remove_leftovers(self.path)
+            self._own.add(self._log_folders)
+            self._own.add_written_by_recipe()
+        self.record(**stamp, status=RUNNING)
+        self._mesh.barrier()
+
+    def record(self, **stamp: Any) -> None:
+        """Add to the stamp, and once training has begun, to run.yaml."""
+        self.stamp |= stamp
+        if self._settings is not None and self._mesh.is_main:
+            write_run_file(self.path, self._settings, self.stamp)
+
+    def record_ending(self, status: str) -> None:
+        """Write why an unfinished run ended, for `ladle report`. Only the one rank that knows the cause calls this."""
+        if self._settings is not None and not self.finished:
+            with contextlib.suppress(OSError):  # The disk may be full, and the first error is the one to show.
+                write_run_file(self.path, self._settings, self.stamp | {"status": status})
+
+    def claim(self, name: str) -> None:
+        """Rank 0 is about to write the file `name`. Raises a `UserError` if the user has a file of that name."""
+        if self._own.is_foreign(name):
+            raise UserError(f"{self.path / name} was not written by this run, which needs that name. Move it away.")
+        self._own.add([name])
+
+    def add_files(self, write: Callable[[Path], object]) -> None:
+        """On rank 0: have `write` fill an empty folder, and move its files into the run's."""
+        with self._empty_staging():
+            write(self.staging)
+            self._move_in("Move it away, or name another --output_dir.")
+
+    @contextlib.contextmanager
+    def exporting(self) -> Iterator[Path]:
+        """Gives every rank the same empty, hidden folder inside the run's, and removes it afterwards."""
+        with self._empty_staging() if self._mesh.is_main else contextlib.nullcontext():
+            self._mesh.barrier()
+            yield self.staging
+
+    def publish(self, status: str, best_step: int | None) -> list[Path]:
+        """Move the exported files into the run's folder, mark it finished, and return their paths."""
+        self._mesh.barrier()
+        self.record(status=status)
+        files = []
+        if self._mesh.is_main:
+            files = self._move_in(
+                "The training is saved in the last checkpoint. Move that file away, and run the same command again."
+            )
+            shutil.rmtree(self.staging)
+            flush_to_disk(self.path)
+            mark_finished(self.path, files, best_step)
+        files, self.finished = self._mesh.broadcast(files), True
+        return files
+
+    def release(self) -> None:
+        """Drop the lock. If the run never started, also remove what it created."""
+        if self._descriptor is not None and not (self.path / RUN_FILE).exists():
+            self._own.remove_all()
+            with contextlib.suppress(OSError):
+                (self.path / METRICS_FILE).unlink()
+                if self._created:
+                    self.path.rmdir()
+        self._close()
+
+    def _take(self, settings: TrainSettings) -> tuple[Path, bool]:
+        path = Path(os.path.expanduser(settings.output_dir)) if settings.output_dir else default_folder(settings)
+        self.path, self._created = path, not path.exists()
+        if path.exists() and not path.is_dir():
+            raise UserError(f"--output_dir {path} is a file. Name a folder.")
+        is_run, finished = (path / RUN_FILE).exists(), (path / FINISHED_FILE).exists()
+        if is_run:
+            read_run_file(path)  # This raises an error for a run.yaml that Ladle did not write.
+        self._own = OwnFiles(path, migrate.files_written(path) if is_run else ())
+        if not (is_run or (path / METRICS_FILE).exists()):  # `rm folder/*` leaves the hidden list of a run behind.
+            self._own.names.clear()
+        found = [file.name for like in _RESULTS for file in path.glob(like) if file.name not in self._own.names]
+        found += [METRICS_FILE] if (path / METRICS_FILE).is_file() and (path / METRICS_FILE).stat().st_size else []
+        if found and not is_run:
+            raise UserError(
+                f"--output_dir {path} already holds {found[0]}, and has no {RUN_FILE}, so it is not the folder of a "
+                "Ladle run. Nothing was changed. Name another folder."
+            )
+        for name, flag in self._log_folders.items():
+            if self._own.is_foreign(name) and not finished:
+                raise UserError(
+                    f"{flag} writes to {path / name}, which exists and was not written by this run. Nothing was "
+                    "changed. Move it away, or name another --output_dir."
+                )
+        if not (finished or settings.dry_run):
+            self._lock()
+        return path, (path / FINISHED_FILE).exists()
+
+    def _lock(self) -> None:
+        """The lock is an `flock` on metrics.jsonl, so it ends with the process."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self.path / METRICS_FILE, os.O_RDWR | os.O_CREAT, 0o666)
@@ -91,59 +172,18 @@ class RunFolder:
         # A forked worker shares the lock, and could keep it after this process is killed.
         os.register_at_fork(after_in_child=self._close)
 
-    def begin(self, settings: dict[str, Any], stamp: dict[str, Any]) -> None:
-        """Training is about to start: write run.yaml, and clear away what an interrupted save left."""
-        remove_leftovers(self.path)
-        self._own.add(self._log_folders)
-        write_run_file(self.path, settings, stamp)
-        self._own.add_written_by_recipe()
-
-    def claim(self, name: str) -> None:
-        """The run is about to write the file `name`. Raises a `UserError` if the user has a file of that name."""
-        if self._own.is_foreign(name):
-            raise UserError(f"{self.path / name} was not written by this run, which needs that name. Move it away.")
-        self._own.add([name])
-
     @contextlib.contextmanager
-    def staging(self) -> Iterator[Path]:
-        """Gives an empty, hidden folder inside the run's, and removes it afterwards."""
-        staging = staging_folder(self.path)
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
+    def _empty_staging(self) -> Iterator[None]:
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging.mkdir()
         try:
-            yield staging
+            yield
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            shutil.rmtree(self.staging, ignore_errors=True)
 
-    def add_files(self, write: Callable[[Path], object]) -> None:
-        with self.staging() as staging:
-            write(staging)
-            _settle(staging)
-            self._own.move_in(staging, "Move it away, or name another --output_dir.")
-
-    def publish(self, best_step: int | None) -> list[Path]:
-        """Move the exported files from the staging folder into the run's, mark it finished, and return their paths."""
-        staging = staging_folder(self.path)
-        _settle(staging)
-        advice = "The training is saved in the last checkpoint. Move that file away, and run the same command again."
-        published = self._own.move_in(staging, advice)
-        shutil.rmtree(staging)
-        flush_to_disk(self.path)
-        mark_finished(self.path, published, best_step)
-        return published
-
-    def release(self) -> None:
-        """Drop the lock. If the run never started, also remove what it created."""
-        if self._descriptor is not None and not (self.path / RUN_FILE).exists():
-            self._own.remove_all()
-            with contextlib.suppress(OSError):
-                (self.path / METRICS_FILE).unlink()
-                if self._created:
-                    self.path.rmdir()
-        self._close()
-
-    def _names_like(self, *patterns: str) -> list[str]:
-        return [file.name for pattern in patterns for file in self.path.glob(pattern)]
+    def _move_in(self, advice: str) -> list[Path]:
+        _settle(self.staging)
+        return self._own.move_in(self.staging, advice)
 
     def _close(self) -> None:
         if self._descriptor is not None:
@@ -159,10 +199,6 @@ def is_in_use(run_dir: Path) -> bool | None:
     except FileNotFoundError:
         return False
     return None if locked is None else not locked
-
-
-def staging_folder(run_dir: Path) -> Path:
-    return run_dir / _STAGING
 
 
 @contextlib.contextmanager
@@ -189,15 +225,11 @@ def default_folder(settings: TrainSettings) -> Path:
         names = (Path("runs", f"{stem}{f'-{count}' if count else ''}") for count in range(1000))
         return next(name for name in names if not name.exists())
     # One allocation may run several trainings, so the settings are part of the job's identity.
-    tag = _job_tag(job, settings)
-    earlier = sorted(Path("runs").glob(f"{glob.escape(recipe)}-*-{tag}"))
+    earlier = [path for path in sorted(Path("runs").glob(f"{glob.escape(recipe)}-*")) if _is_job(path, job, settings)]
     restarted = any(env.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
-    if restarted and not earlier:
-        others = sorted(Path("runs").glob(f"{glob.escape(recipe)}-*"))
-        earlier = [folder for folder in others if _is_job_with_fewer_flags(folder, job, settings)]
     if earlier and (restarted or not (earlier[-1] / FINISHED_FILE).exists()):
         return earlier[-1]
-    return Path("runs", f"{stem}-{tag}")
+    return Path("runs", f"{stem}-{_job_tag(job, settings)}")
 
 
 def stored_form(settings: TrainSettings) -> dict[str, Any]:
@@ -223,12 +255,12 @@ def _job_tag(job: str, settings: TrainSettings, flags: set[str] | None = None) -
     return hashlib.sha256(f"{job} {settings.model_dump_json(include=flags)}".encode()).hexdigest()[:8]
 
 
-def _is_job_with_fewer_flags(run_dir: Path, job: str, settings: TrainSettings) -> bool:
+def _is_job(run_dir: Path, job: str, settings: TrainSettings) -> bool:
     """Ladle may have been upgraded while the job was queued. Its tag then covers only the flags that existed before."""
     try:
-        flags = set(read_run_file(run_dir)[0]) | settings.not_stored
+        flags: set[str] | None = set(read_run_file(run_dir, upgrade=False)[0]) | settings.not_stored
     except (UserError, OSError):
-        return False
+        flags = None
     return run_dir.name.endswith(f"-{_job_tag(job, settings, flags)}")
 
 
@@ -249,7 +281,3 @@ def _settle(folder: Path) -> None:
         with contextlib.suppress(OSError):  # Some network file systems have no modes.
             file.chmod(folder.stat().st_mode & 0o666)
         flush_to_disk(file)
-
-
-def _size(file: Path) -> int:
-    return file.stat().st_size if file.is_file() else 0

@@ -3,7 +3,7 @@
 import logging
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from libs.training.checkpoints.checkpoint import (
     open_checkpoint,
 )
 from libs.training.checkpoints.checksums import file_checksums
-from libs.training.engine import Engine
+from libs.training.engine import Engine, Gradient
 from libs.training.flags.settings import TrainSettings, choose_dtype
 from libs.training.run.folder import RunFolder, refuse_changed_maths
 
@@ -60,24 +60,32 @@ class Origin:
     Every rank must build it and call its methods.
     """
 
-    def __init__(self, settings: TrainSettings, mesh: Mesh) -> None:
-        self._settings, self._mesh = settings, mesh
-        self.code = _code_checksums(settings) if mesh.is_main else {}
-        """The checksum of each of the recipe's Python files. Checkpoints store these."""
-        self.resumed = self._own_checkpoint(Path(str(settings.output_dir)))
+    def __init__(self, settings: TrainSettings, folder: RunFolder, mesh: Mesh, other_code: Sequence[Path]) -> None:
+        self._settings, self._folder, self._mesh = settings, folder, mesh
+        self.code = _code_checksums(settings, other_code) if mesh.is_main else {}
+        """The checksums of the recipe's Python files, and of the user's others. Checkpoints store these."""
+        self.resumed = self._own_checkpoint(folder.path)
         """The run's own checkpoint to continue from, if it has one."""
-        self.init_step: int | None = None
-        """The step of the --init_from checkpoint, once `load` has read it."""
         self._source: Checkpoint | None = None
         if self.resumed:
             self._warn_of_changed_code(self.resumed)
         elif settings.init_from and not Path(settings.init_from).is_file():
             self._source = self._open_source()
 
-    def require_same_data(self, fingerprint: str, stamp: dict[str, Any]) -> None:
+    def require_same(self, what: str, fingerprint: str) -> None:
+        known, folder = self._folder.stamp.get("fingerprints", {}), self._folder.path
+        if self.resumed and known.get(what, fingerprint) != fingerprint:
+            raise UserError(
+                f"{folder} cannot continue, because {what} has changed since the run began. Restore it, or start "
+                f"a new run with --init_from {folder} and another --output_dir."
+            )
+        self._folder.record(fingerprints=known | {what: fingerprint})
+
+    def require_same_data(self, fingerprint: str) -> None:
+        """Refuse to continue on other training data. `Run.start` calls this; call it before any long work."""
         if len(set(self._mesh.gather(fingerprint))) > 1:
             raise UserError("The ranks see different training data. Give every machine the same files and cache.")
-        if self.resumed and stamp["data_fingerprint"] != fingerprint:
+        if self.resumed and self._folder.stamp["data_fingerprint"] != fingerprint:
             folder = self._settings.output_dir
             raise UserError(
                 f"The training data is not what {folder} was trained on so far. Restore the data to continue, or start "
@@ -106,7 +114,10 @@ class Origin:
                     "read. Use that engine, or start a new run with --init_from and --init_mode weights."
                 )
             engine.load(source, weights_only)
-            self.init_step = None if self.resumed else step
+            if self.resumed:
+                engine.gradient = Gradient(self.resumed.run_state["gradient"])
+            else:
+                self._folder.record(init_step=step)
         if weights_only:
             logger.info("Starting from the weights of %s", path)
             return 0
@@ -143,24 +154,23 @@ class Origin:
         return source
 
     def _warn_of_changed_code(self, resumed: Checkpoint) -> None:
-        before, now = resumed.run_state.get("code"), self.code
-        if not (before and now):
-            return
         changes = [
             name + ("" if name in before and name in now else " (new)" if name in now else " (removed)")
+            for kind, now in self.code.items()
+            if (before := resumed.run_state.get(kind))
             for name in sorted(before.keys() | now.keys())
             if before.get(name) != now.get(name)
         ]
         if changes:
             logger.warning(
-                "The recipe's code has changed since step %d was saved: %s. Training continues with the new code, so "
+                "The code has changed since step %d was saved: %s. Training continues with the new code, so "
                 "the result may differ from that of an uninterrupted run.",
                 *(resumed.step, ", ".join(changes)),
             )
 
 
-def _code_checksums(settings: TrainSettings) -> dict[str, str]:
-    """Of the Python files in the recipe's folder, and of those in its subfolders that have been imported."""
+def _code_checksums(settings: TrainSettings, others: Sequence[Path]) -> dict[str, dict[str, str]]:
+    """Of the Python files in the recipe's folder, of the imported ones in its subfolders, and of `others`."""
     folder = settings.folder
     if folder.is_relative_to(_LIBRARIES):  # The script has no settings class of its own.
         folder = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "script").resolve().parent
@@ -168,4 +178,6 @@ def _code_checksums(settings: TrainSettings) -> dict[str, str]:
     imported = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
     inside = [Path(file) for file in imported if isinstance(file, str) and file.startswith(f"{folder}/")]
     files = {*folder.glob("*.py"), *(file for file in inside if "site-packages" not in file.relative_to(folder).parts)}
-    return file_checksums(folder, sorted(str(file.relative_to(folder)) for file in files if file.is_file()))
+    own = file_checksums(folder, sorted(str(file.relative_to(folder)) for file in files if file.is_file()))
+    other = {file.name: file_checksums(file.parent, [file.name])[file.name] for file in others if file not in files}
+    return {"code": own, "other_code": other}

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from libs.parallel import Mesh
 
 # A rank is recognised by the functions on its stack, so a recipe does not have to announce what it is doing.
-_PASSES = {"Engine.predict", "Engine._evaluate", "group_log_probs", "mean_loss"}
+_PASSES = {"Engine.predict", "Engine.evaluate_terms", "group_log_probs", "mean_loss"}
 _SLOW_FUNCTIONS = {"Mesh.main_first", "Saver.wait"}
 _COMPILERS = (
     *("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py", "torch/utils/cpp_extension.py"),

@@ -21,6 +21,10 @@ from libs.training.run.watchdog import in_background
 
 _LONGEST_MESSAGE = 500
 _STORE_SECONDS = 1.0
+_WAIT_FOR_FAILURES_SECONDS = 5
+_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+
+_catching: list["StopRequests"] = []
 
 
 class StopRequests:
@@ -56,7 +60,7 @@ class StopRequests:
             reader, self._pipe = os.pipe()
             os.set_blocking(self._pipe, False)
             self._previous_pipe = signal.set_wakeup_fd(self._pipe)
-            os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))  # A worker's signals are its own.
+            _catching.append(self)
             threading.Thread(target=_acknowledge, args=(reader, store), name="signals", daemon=True).start()
 
     def catch_all(self) -> None:
@@ -65,10 +69,9 @@ class StopRequests:
 
     def restore_handlers(self) -> None:
         if self._previous:
+            _catching.remove(self)
             signal.set_wakeup_fd(self._previous_pipe)
-            with suppress(OSError):
-                os.write(self._pipe, b"\0")  # This ends the thread.
-            os.close(self._pipe)
+            os.close(self._pipe)  # This ends the thread.
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         self._previous = {}
@@ -87,12 +90,27 @@ class StopRequests:
             os.write(2, b"\nSaving after this step. Ctrl-C again exits at once.\n")
 
 
+def _release_child() -> None:
+    """A forked child, such as a reward function's worker, must end when it is told to, and not wait for a step."""
+    while _catching:
+        _catching[-1].restore_handlers()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+# The signals are held back during a fork. Otherwise one that came before `_release_child` would be lost.
+os.register_at_fork(
+    before=lambda: _catching and signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS),
+    after_in_parent=lambda: _catching and signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS),
+    after_in_child=lambda: _release_child() if _catching else None,
+)
+
+
 def _acknowledge(pipe: int, store: Any) -> None:
     """Print one line for the whole job when SIGTERM or SIGUSR1 arrives. One for each rank if the store is frozen."""
 
     def claim(name: str) -> bool:
         # After an error, it is the launcher that sends SIGTERM, and nothing will be saved.
-        return not store.check([FIRST_ERROR]) and store.add(name, 1) == 1
+        return not store.underlying_store.check([FIRST_ERROR]) and store.add(name, 1) == 1
 
     with open(pipe, "rb", buffering=0) as numbers:
         while number := int.from_bytes(numbers.read(1)):
@@ -104,6 +122,27 @@ def _acknowledge(pipe: int, store: Any) -> None:
                     is_first = in_background(partial(claim, name)).result(_STORE_SECONDS)
             if is_first:
                 os.write(2, f"Got {name}. The run will save and exit as soon as this step has ended.\n".encode())
+
+
+def all_failed_after(step: int | None, store: Any, mesh: Mesh) -> bool:
+    """Whether every rank has failed, and can still save `step`. A rank that can save nothing gives None.
+
+    The ranks agree through the store, since a rank that has not failed may be waiting in any collective.
+    """
+    if store is None:
+        return step is not None
+
+    def vote() -> bool:
+        deadline = time.monotonic() + _WAIT_FOR_FAILURES_SECONDS
+        failed = store.add(f"failed-after/{step}", 1) if step is not None else 0
+        while 0 < failed < mesh.world_size and time.monotonic() < deadline and not store.check(["save"]):
+            time.sleep(0.02)
+            failed = store.add(f"failed-after/{step}", 0)
+        return store.compare_set("save", "", str(failed == mesh.world_size)) == b"True"  # The first verdict holds.
+
+    with suppress(TimeoutError, dist.DistError):
+        return in_background(vote).result(_WAIT_FOR_FAILURES_SECONDS + _STORE_SECONDS if step else _STORE_SECONDS)
+    return False
 
 
 def describe_error(error: BaseException, step: int) -> str:

@@ -1,5 +1,6 @@
-"""What a run says about its size: its parameters at the start, and what the planner finds about its memory."""
+"""What a run checks and says at its start: packages, the schedule, its size, and the planner's view of its memory."""
 
+import importlib.util
 import logging
 from contextlib import suppress
 from typing import TypeVar
@@ -12,16 +13,31 @@ from libs.models.nf4.layers import unquantized
 from libs.parallel import Mesh
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
+from libs.training.fp8 import require_fp8
 from libs.training.planning import memory
 from libs.training.planning.advice import largest_micro_batch
-from libs.training.planning.job import Planner, Stages, planned_device
-from libs.training.planning.machines import GIB, real_device
+from libs.training.planning.job import Planner, planned_device
+from libs.training.planning.machines import GIB
 from libs.training.planning.report import advice_after_running_out, describe_plan, size
+from libs.training.planning.shapes import whole_size
 from libs.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=TrainSettings)
+
+
+def require_packages(settings: TrainSettings, device: torch.device) -> None:
+    """Refuse flags that need a missing package or another device, before any long work."""
+    for flag, package, is_on in (
+        ("--tensorboard", "tensorboard", settings.tensorboard),
+        ("--wandb_project", "wandb", settings.wandb_project),
+        ("--optimizer adamw_8bit", "torchao", settings.optimizer == "adamw_8bit"),
+    ):
+        if is_on and importlib.util.find_spec(package) is None:
+            raise UserError(f"{flag} needs {package}. Install it with: pip install {package}")
+    if settings.workload().fp8:
+        require_fp8(device)
 
 
 def announce_plan(
@@ -65,14 +81,9 @@ def warn_of_schedule(schedule: Schedule, settings: TrainSettings) -> None:
 def count_parameters(engine: Engine) -> tuple[int, int]:
     """The numbers of all parameters and of trained parameters in the whole model. Every rank must call this."""
     with unquantized(engine.module):
-        parameters, sizes = dict(engine.module.named_parameters()), engine.parameter_sizes()
-    mine = {name: (shape.numel(), parameters[name].requires_grad) for name, (shape, _) in sizes.items()}
+        mine = {name: (whole_size(p), p.requires_grad) for name, p in engine.module.named_parameters()}
     every = {name: entry for part in engine.mesh.gather(mine) for name, entry in part.items()}.values()
     return sum(count for count, _ in every), sum(count for count, trains in every if trains)
-
-
-def planner_for(model: torch.nn.Module, mesh: Mesh, stages: Stages | None = None) -> Planner:
-    return Planner(model, real_device(mesh.device), stages)
 
 
 def choose_micro_batch(planner: Planner, settings: S, mesh: Mesh) -> S:

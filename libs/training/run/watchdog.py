@@ -47,7 +47,9 @@ def side_store(mesh: Mesh) -> Any:
     """A connection to the ranks' store that the training thread never occupies. None if there are no other ranks."""
     if mesh.world_size == 1 or not dist.is_initialized() or dist.get_backend() == "fake":
         return None
-    return dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+    store = dist.distributed_c10d._get_default_store().clone()  # type: ignore[attr-defined]
+    # A script may train several runs, one after another, so each has keys of its own.
+    return dist.PrefixStore(f"run-{store.add(f'runs/{mesh.rank}', 1)}", store)
 
 
 def in_background(function: Callable[[], T]) -> Future[T]:
@@ -81,8 +83,7 @@ class Watchdog:
     def start(self, store: Any) -> None:
         """Every rank must call this, with its `side_store`."""
         if store is not None:
-            run = store.add(f"runs/{self._mesh.rank}", 1)  # A script may train several runs, one after another.
-            self._errors, self._store = store, dist.PrefixStore(f"watchdog-{run}", store)
+            self._store = store
             self._mesh.barrier()
             if self._watched is threading.main_thread():
                 self._old_handler = signal.signal(_PING, self._unanswered.pop)
@@ -174,7 +175,7 @@ class Watchdog:
         rank = str(self._mesh.rank)
         self._store.set(f"activity/{rank}", json.dumps(activity))
         # The other ranks will see their connections break. With this claimed, they print nothing about that.
-        self._errors.compare_set(FIRST_ERROR, "", "timeout")
+        self._store.underlying_store.compare_set(FIRST_ERROR, "", "timeout")
         return self._store.compare_set("alarm", "", rank).decode() == rank
 
     def _collect(self, seconds: float) -> dict[int, Activity]:

@@ -62,7 +62,7 @@ def zero_config(path: str | Path, settings: TrainSettings, mesh: Mesh) -> dict[s
 
     result = {key: value for key, value in config.items() if key in _PASSED_ON}
     result["zero_optimization"] = zero = _zero_section(config.get("zero_optimization", {}), mesh, file)
-    if zero["stage"] == 3 and getattr(settings, "activation_offload", False):
+    if zero["stage"] == 3 and settings.workload().activation_offload:
         # ZeRO-3 would gather the MLP's weights for each tile, and the ranks have different numbers of tiles.
         raise UserError("--activation_offload does not work with ZeRO stage 3. Use stage 2, or --fsdp full_shard.")
     for section, dtype in (("fp16", "float16"), ("bf16", "bfloat16")):
@@ -166,8 +166,9 @@ def _check_optimizer(config: dict[str, Any], settings: TrainSettings, file: _Che
         file.refuse(f'optimizer.params.betas must be two numbers or "auto", not {betas!r}')
     file.agree("optimizer.params.betas[0]", betas[0], "adam_beta1", settings.adam_beta1)
     file.agree("optimizer.params.betas[1]", betas[1], "adam_beta2", settings.adam_beta2)
-    for key, flag in (("lr", "learning_rate"), ("eps", "adam_eps"), ("weight_decay", "weight_decay")):
-        file.agree(f"optimizer.params.{key}", params.pop(key, None), flag, getattr(settings, flag))
+    file.agree("optimizer.params.lr", params.pop("lr", None), "learning_rate", settings.learning_rate)
+    file.agree("optimizer.params.eps", params.pop("eps", None), "adam_eps", settings.adam_eps)
+    file.agree("optimizer.params.weight_decay", params.pop("weight_decay", None), "weight_decay", settings.weight_decay)
     for key, value in params.items():
         if (key, value) not in (("bias_correction", True), ("amsgrad", False)):
             file.refuse(f"optimizer.params.{key} is not supported. Remove it")
@@ -182,14 +183,13 @@ def _check_scheduler(config: dict[str, Any], settings: TrainSettings, file: _Che
         file.refuse(
             f"scheduler.type is {section['type']}, but --lr_scheduler is {settings.lr_scheduler}. {remedy} the section"
         )
-    for key, flag in (
-        ("warmup_max_lr", "learning_rate"),
-        ("warmup_num_steps", "warmup_steps"),
-        ("total_num_steps", "train_steps"),
-        ("cos_min_ratio", "min_lr_ratio"),
+    for key, flag, wanted in (
+        ("warmup_max_lr", "learning_rate", settings.learning_rate),
+        ("warmup_num_steps", "warmup_steps", settings.warmup_steps or (None if settings.warmup_ratio else 0)),
+        ("total_num_steps", "train_steps", settings.train_steps),
+        ("cos_min_ratio", "min_lr_ratio", settings.min_lr_ratio),
     ):
-        no_warmup = flag == "warmup_steps" and not (settings.warmup_steps or settings.warmup_ratio)
-        file.agree(f"scheduler.params.{key}", params.pop(key, None), flag, 0 if no_warmup else getattr(settings, flag))
+        file.agree(f"scheduler.params.{key}", params.pop(key, None), flag, wanted)
     usual = (("warmup_min_lr", 0), ("warmup_min_ratio", 0), ("warmup_type", "linear"), ("last_batch_iteration", -1))
     for key, value in params.items():
         if (key, value) not in usual:

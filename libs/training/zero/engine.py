@@ -38,9 +38,6 @@ from libs.training.engine import Engine, NotFiniteError
 from libs.training.flags.settings import TrainSettings
 from libs.training.loss import model_loss
 from libs.training.optimizers import build_optimizer
-from libs.training.zero.config import zero_config
-
-__all__ = ["ZeroEngine", "zero_config"]
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]
 
@@ -93,10 +90,10 @@ class ZeroEngine(Engine):
         objective = self._objective(batch, self.mesh.world_size)  # ZeRO averages over the ranks.
         for index, micro_batch in enumerate(batch.to(self.mesh.device).micro_batches, start=1):
             self._engine.set_gradient_accumulation_boundary(index == len(batch.micro_batches))
-            with fastest_matmuls(self.mesh.device, self.module):
+            with torch.enable_grad(), fastest_matmuls(self.mesh.device, self.module):
                 self._engine.backward(objective(self._in_compute_type(loss_fn)(self._engine, micro_batch)))
 
-    def update(self, lr_factor: float = 1.0) -> dict[str, float]:
+    def _update(self, lr_factor: float) -> dict[str, float]:
         sums, _ = self._read_step()
         self._require_same_parameters()
         scaler, rate = self._zero.loss_scaler, self.settings.learning_rate * lr_factor
@@ -137,38 +134,30 @@ class ZeroEngine(Engine):
         self._engine.save_checkpoint(str(folder), TAG, exclude_frozen_parameters=True)
         del self._engine.checkpoint_engine.save
         pieces = self.mesh.gather(self._pieces)
-        write_buffers, group = save_buffers(self.module, self.mesh, folder), self._save_group
+        write_buffers = save_buffers(self.module, self.mesh, folder)
 
         def write() -> None:
-            failures: list[OSError | None] = [None]
-            try:
-                while files:
-                    _save(*files.popitem())
-                write_buffers()
-                if self.mesh.is_main:
-                    write_index(folder, {name: self._shapes[name] for name in self._trained}, pieces)
-            except OSError as error:
-                failures = [error]
-            if group is not None:
-                mine, failures = failures[0], [None] * self.mesh.world_size
-                dist.all_gather_object(failures, mine, group=group)
-            if failure := next(filter(None, failures), None):
-                raise failure
+            while files:
+                _save(*files.popitem())
+            write_buffers()
+            if self.mesh.is_main:
+                write_index(folder, {name: self._shapes[name] for name in self._trained}, pieces)
 
         return write
 
     def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
         checkpoint.verify()
         load_buffers(self.module, checkpoint.path)
+        shapes = {name: self._shapes[name] for name in self._trained}
         if checkpoint.engine != self.checkpoint_format:
             weights = checkpoint.weights()
-            self._check_fit({name: weight.shape for name, weight in weights.items()}, checkpoint)
+            checkpoint.require_shapes({name: weight.shape for name, weight in weights.items()}, shapes)
             with self._changing_masters():
                 for name, piece in self._pieces.items():
                     piece.of(self._masters[piece.flat]).copy_(weights[name].flatten()[piece.start :][: piece.size])
             return
         stored = ZeroCheckpoint(checkpoint.path)
-        self._check_fit(stored.shapes, checkpoint)
+        checkpoint.require_shapes(stored.shapes, shapes)
         with self._changing_masters():
             for name, piece in self._pieces.items():
                 stored.read_into(piece.of(self._masters[piece.flat]), name, piece.start)
@@ -195,17 +184,6 @@ class ZeroEngine(Engine):
     def local_gradients(self) -> dict[str, Tensor]:
         held = self._pieces.items()
         return {name: piece.of(self._gradients[piece.flat]) for name, piece in held if piece.flat in self._gradients}
-
-    def parameter_sizes(self) -> dict[str, tuple[torch.Size, float]]:
-        share = 1 / self.mesh.world_size
-        computing = share if self._stage == 3 else 1
-        # As a part of the 16 bytes that a trained element takes when nothing is sharded.
-        size = self.settings.compute_dtype.itemsize
-        trained = (size * computing + (size if self._stage == 1 else 4 * share) + 12 * share) / 16
-        return {
-            name: (shape, shape.numel() * (trained if name in self._trained else computing))
-            for name, shape in self._shapes.items()
-        }
 
     def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Callable[[Any], Tensor]) -> None:
         for micro_batch in batch.micro_batches:
@@ -289,9 +267,6 @@ class ZeroEngine(Engine):
         for flat, master in enumerate(self._masters):
             if id(master) in stepped and master.grad is not None:
                 self._gradients[flat] = master.grad
-
-    def _check_fit(self, stored: dict[str, torch.Size], checkpoint: Checkpoint) -> None:
-        checkpoint.require_shapes(stored, {name: self._shapes[name] for name in self._trained})
 
 
 def _with_bucket_sizes(config: dict[str, Any], shapes: dict[str, torch.Size]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import nn
 from libs.errors import UserError
 from libs.parallel import Mesh, data_parallel, local, whole
 from libs.parallel.shards import local_slices
-from libs.training import TrainSettings, adamw_8bit, build_optimizer
+from libs.training import Run, TrainSettings, adamw_8bit, build_optimizer
 from libs.training.checkpoints.sharded_state import load_state, save_state
 from tests.launch import on_ranks
 
@@ -78,10 +78,10 @@ def _continue(load_from, steps, save_to, layouts):
         optimizer = optimizer_of(model)
         if load_from:
             checkpoint = SimpleNamespace(engine="torch", path=load_from, require_shapes=lambda *_: None)
-            load_state(parallel, optimizer, checkpoint)
+            load_state(parallel, dict(parallel.module.named_parameters()), optimizer, checkpoint)
         results.append(take_steps(model, optimizer, steps))
     if save_to:
-        save_state(parallel, optimizer, save_to, mesh.new_host_group())()
+        save_state(parallel, dict(parallel.module.named_parameters()), optimizer, save_to, mesh.new_host_group())()
     return results
 
 
@@ -101,4 +101,4 @@ def test_a_checkpoint_continues_bit_for_bit_on_other_ranks(tmp_path):
 def test_a_missing_torchao_is_one_message(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"adamw_8bit needs torchao\. .* pip install torchao$"):
-        optimizer_of(model_of(SHAPES[:1]))
+        Run(TrainSettings(optimizer="adamw_8bit"), Mesh.from_env("cpu")).__enter__()

@@ -4,14 +4,12 @@ A tracker gets the metrics, and W&B also gets the settings that `_public_setting
 text of the user's stay on this machine, unless --wandb_log_samples asks for the samples.
 """
 
-import importlib.util
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from libs.errors import UserError
 from libs.models.export.allowed import is_public_name, ready_to_send
 from libs.parallel import local
 from libs.training.engine import Engine
@@ -35,12 +33,6 @@ _NO_CAPTURE: dict[str, Any] = {
     **{"console": "off", "host": "", "docker": "", "save_code": False, "x_save_requirements": False},
     **dict.fromkeys(("x_disable_meta", "x_disable_stats", "disable_code", "disable_git", "disable_job_creation"), True),
 }
-
-
-def require_trackers(settings: TrainSettings) -> None:
-    for flag, package in (("tensorboard", "tensorboard"), ("wandb_project", "wandb")):
-        if getattr(settings, flag) and importlib.util.find_spec(package) is None:
-            raise UserError(f"--{flag} needs {package}. Install it with: pip install {package}")
 
 
 class Trackers:

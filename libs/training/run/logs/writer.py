@@ -17,8 +17,6 @@ from libs.training.run.metrics import MetricsFile, Row, peak_flops, peak_memory_
 
 logger = logging.getLogger(__name__)
 
-_STEPS_FOR_PROFILER = 5
-
 
 def log_folders(settings: TrainSettings) -> dict[str, str]:
     """The subfolders of the run's folder that these settings write logs to, each with the flag that asks for it."""
@@ -54,17 +52,17 @@ class Logs:
     ) -> None:
         """`remaining` are the steps still to train. Unless the run is `resumed`, metrics.jsonl starts empty."""
         mesh, folder, done = self._mesh, Path(str(settings.output_dir)), remaining.start - 1
-        self._engine, self._logged_before = engine, done if resumed else 0
+        self._engine, self._folder, self._logged_before = engine, folder, done if resumed else 0
         if mesh.is_main:
             self._metrics = MetricsFile(folder / METRICS_FILE, done if resumed else -1)
         if mesh.dp_cp.rank == mesh.tp.rank == 0 and mesh.pp.rank == mesh.pp.size - 1:  # Where the loss is computed.
             self._trackers = Trackers(settings, engine, folder, run_id, done if resumed else done - 1)
         if mesh.is_main:
             self._progress = ProgressDisplay(done, remaining.stop - 1, settings.log_interval)
-            stop = settings.stop_after_steps or 0
-            until_stop = [step for step in remaining[:_STEPS_FOR_PROFILER] if not done < stop < step]
-            if settings.profile and until_stop:
-                self._profiler = StepProfiler(range(until_stop[0], until_stop[-1] + 1), mesh.device, folder / "profile")
+            if settings.profile and remaining:
+                stop = settings.stop_after_steps or 0
+                until_stop = remaining[: stop - done] if stop > done else remaining
+                self._profiler = StepProfiler(until_stop, mesh.device, folder / "profile")
         peak = peak_flops(mesh.device, settings.compute_dtype)
         self._peak_tokens_per_s = peak * mesh.world_size / flops_per_token if peak and flops_per_token else None
         early_rows, self._early_rows = self._early_rows, None
@@ -72,15 +70,14 @@ class Logs:
             self.write(row, for_trackers)
 
     def begin_step(self, step: int) -> None:
-        self._step_started = time.perf_counter()
-        self._engine._take_token_counts()
+        self._step_started, self._tokens_before = time.perf_counter(), self._engine.tokens
         if self._profiler:
             self._profiler.before(step)
 
     def end_step(self, row: Row, batch: Batch) -> None:
         """Write the row of a training step, with its tokens, speed and memory added."""
         seconds = time.perf_counter() - self._step_started
-        counts = self._engine._take_token_counts()
+        counts = [now - before for now, before in zip(self._engine.tokens, self._tokens_before, strict=True)]
         tokens, read, computed = counts if any(counts) else (batch.tokens, batch.input_tokens, batch.input_tokens)
         row |= {"tokens": tokens, "step_s": seconds, "tokens_per_s": read / seconds}
         row["peak_memory_gib"] = peak_memory_gib(self._mesh.device)
@@ -111,10 +108,10 @@ class Logs:
         if self._trackers:
             self._trackers.log(row | (for_trackers or {}))
 
-    def write_completions(self, folder: Path, step: int, rows: list[Row], show: bool) -> None:
+    def write_completions(self, step: int, rows: list[Row], show: bool) -> None:
         rows = [{"step": step} | row for row in rows]
         if self._mesh.is_main:
-            self._completions = self._completions or MetricsFile(folder / COMPLETIONS_FILE, step - 1)
+            self._completions = self._completions or MetricsFile(self._folder / COMPLETIONS_FILE, step - 1)
             for row in rows:
                 self._completions.write(row)
         if show and (ends := best_and_worst(rows)):

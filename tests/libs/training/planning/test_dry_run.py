@@ -184,10 +184,10 @@ def test_auto_is_the_same_on_every_rank_and_may_change_on_resume_without_changin
     def give_rank_1_little_memory():
         import os
 
-        from libs.training.run import summary
+        from libs.training.run import run
 
         if os.environ["RANK"] == "1":
-            summary.real_device = lambda device: Device("CPU", 0.1, is_gpu=False)
+            run.real_device = lambda device: Device("CPU", 0.1, is_gpu=False)
 
     def train(name, *flags, **options):
         return run_script(

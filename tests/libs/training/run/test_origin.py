@@ -77,3 +77,14 @@ def test_a_warm_up_longer_than_the_run_gets_a_warning(tmp_path, warnings):
 def test_an_absurd_size_is_refused_with_the_flags(flags):
     with pytest.raises(UserError, match=f"{flags.split()[0]} .*too large"):
         parse_flags(TrainSettings, flags.split())
+
+
+def test_resuming_names_a_changed_file_of_the_users(tmp_path, warnings):
+    reward = tmp_path / "rewards.py"
+    reward.write_text("score = 1")
+    train(tmp_path / "run", stop_after_steps=1)  # As a checkpoint of a release, which does not list such files.
+    train(tmp_path / "run", code=[reward], stop_after_steps=2)
+    assert not warnings()
+    reward.write_text("score = 2")
+    train(tmp_path / "run", code=[reward])
+    assert "step 2 was saved: rewards.py." in warnings()

@@ -14,9 +14,9 @@ from tests.libs.training.run.toy import exported_step, fail_at, train
 LOSSES = [9, 5, 4, 4.5, 3, 3, 6, 3.5, 1, 2]
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_patience_stops_the_run_and_exports_the_best_step_whatever_the_save_interval(tmp_path, released):
-    train(tmp_path, LOSSES, patience=3, save_interval=0, keep_checkpoints=1, released=released)
+@pytest.mark.parametrize("before", [False, True])
+def test_patience_stops_the_run_and_exports_the_best_step_whatever_the_save_interval(tmp_path, before):
+    train(tmp_path, LOSSES, patience=3, save_interval=0, keep_checkpoints=1, before=before)
     assert len(read_metrics(tmp_path)) == 7 and exported_step(tmp_path) == 4
     assert open_checkpoint(tmp_path).step == list_checkpoints(tmp_path)[-1].step == 4
     assert open_checkpoint(tmp_path / "checkpoints/step-7").weights()["weight"] == 7
@@ -50,10 +50,10 @@ def test_patience_that_is_turned_on_later_counts_from_then(tmp_path):
     assert len(read_metrics(tmp_path)) == 6 and exported_step(tmp_path) == 2
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_losses_on_different_validation_data_are_never_compared(tmp_path, released):
-    train(tmp_path, [9, 1, 2, 0, 0, 0, 0, 0, 0], patience=2, stop_after_steps=2, released=released)
-    train(tmp_path, [0, 0, 0, 50, 40, 60, 70, 80, 90], patience=2, released=released)
+@pytest.mark.parametrize("before", [False, True])
+def test_losses_on_different_validation_data_are_never_compared(tmp_path, before):
+    train(tmp_path, [9, 1, 2, 0, 0, 0, 0, 0, 0], patience=2, stop_after_steps=2, before=before)
+    train(tmp_path, [0, 0, 0, 50, 40, 60, 70, 80, 90], patience=2, before=before)
     assert len(read_metrics(tmp_path)) == 6 and exported_step(tmp_path) == 4
 
 
@@ -66,18 +66,20 @@ def test_a_damaged_best_checkpoint_is_not_exported(tmp_path):
     assert exported_step(tmp_path) == 7  # The best of the saved steps 1, 2 and 7.
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_patience_is_refused_without_validation_data_or_an_interval(tmp_path, released):
+@pytest.mark.parametrize("before", [False, True])
+def test_patience_is_refused_without_validation_data_or_an_interval(tmp_path, before):
     with pytest.raises(UserError, match="needs --eval_interval"):
         parse_flags(TrainSettings, ["--patience", "2"])
     with pytest.raises(UserError, match="needs validation data"):
-        train(tmp_path, patience=1, eval_interval=1, released=released)
-    assert len(read_metrics(tmp_path)) == released  # A released recipe shows that it has none only by not evaluating.
+        train(tmp_path, patience=1, eval_interval=1, before=before)
+    assert len(read_metrics(tmp_path)) == (
+        not before
+    )  # Without that call, a recipe shows that it has none only by not evaluating.
 
 
 def test_step_0_is_logged_exactly_once_through_a_crash_before_any_checkpoint_and_a_resume(tmp_path):
-    with pytest.raises(ZeroDivisionError):
-        train(tmp_path, LOSSES, during=fail_at(1, ZeroDivisionError()))
+    with pytest.raises(KeyboardInterrupt):  # Unlike an error, this saves nothing.
+        train(tmp_path, LOSSES, during=fail_at(1, KeyboardInterrupt()))
     train(tmp_path, LOSSES, stop_after_steps=2)
     train(tmp_path, LOSSES)
     assert read_metrics(tmp_path, "eval_loss") == LOSSES and read_metrics(tmp_path, "step")[:2] == [0, 1]

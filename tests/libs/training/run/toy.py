@@ -28,23 +28,23 @@ def scripted_loss(model, micro_batch):
     return torch.tensor(float(micro_batch["losses"][round(model.weight.item())]))
 
 
-def train(folder, losses=None, *, during=None, export=None, released=False, kind=TrainSettings, **flags):
-    """`during(run, step)` runs after each step, and `export(folder)` in `finish`. `released` uses Ladle 0.1's calls."""
+def train(folder, losses=None, *, during=None, export=None, before=True, kind=TrainSettings, code=(), **flags):
+    """`during(run, step)` runs after each step, and `export(folder)` in `finish`. `before` evaluates at the start."""
     defaults = {"train_steps": len(losses) - 1, "eval_interval": 1} if losses else {"train_steps": 3}
     settings = kind(**defaults | {"output_dir": str(folder), "dtype": "float32", "lr_scheduler": "constant"} | flags)
     mesh, model, dev = Mesh.from_env("cpu"), nn.Linear(1, 1, bias=False), Steps(losses) if losses else None
     nn.init.zeros_(model.weight)
-    with suppress(SystemExit), Run(settings.model_copy(update={"grad_clip": 0}), mesh) as run:
+    with suppress(SystemExit), Run(settings.model_copy(update={"grad_clip": 0}), mesh, code=code) as run:
         engine = TorchEngine(data_parallel(model, [], mesh), torch.optim.SGD(model.parameters(), 1), run.settings, mesh)
         schedule = Schedule.of(run.settings, run.settings.train_steps)
-        if not released:
-            run.start(engine, Steps(), schedule)
+        run.start(engine, Steps(), schedule)
+        if before:
             run.evaluate_before_training(dev, scripted_loss)
-        for step, batch in run.steps(engine, Steps(), schedule) if released else run.steps():
+        for step, batch in run.steps():
             engine.accumulate(batch, lambda model, _: -model(torch.ones(1)).sum())
             run.log(step, **engine.update())
             if dev and run.is_due(step, settings.eval_interval):
-                run.log_evaluation(step, eval_loss=engine.evaluate(dev, scripted_loss))
+                run.log_evaluation(step, engine.evaluate_terms(dev, scripted_loss)["loss"], batches=dev)
             run.save_if_due(step)
             if during:
                 run._saver.wait()

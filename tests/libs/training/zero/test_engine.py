@@ -20,11 +20,10 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM, Pretrained, weight_reader
 from libs.parallel import Mesh, optimize_blocks
-from libs.training import TrainSettings, open_checkpoint
+from libs.training import TrainSettings, ZeroEngine, open_checkpoint, zero_config
 from libs.training.checkpoints import checkpoint
-from libs.training.checkpoints.zero_state import read_weights
+from libs.training.checkpoints.zero_state import ZeroCheckpoint
 from libs.training.engine import NotFiniteError
-from libs.training.zero.engine import ZeroEngine, zero_config
 from tests.launch import on_ranks
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss, save_tiny_model
 
@@ -343,7 +342,7 @@ def test_a_checkpoint_that_names_code_is_refused(three, runs, tmp_path):
     (tmp_path / "pieces.json").write_bytes((open_checkpoint(runs / "3").path / "pieces.json").read_bytes())
     torch.save({"optimizer_state_dict": print}, tmp_path / "zero" / "zero_pp_rank_0_mp_rank_00_optim_states.pt")
     with pytest.raises(UserError, match=r"print, which is code"):
-        read_weights(tmp_path)
+        ZeroCheckpoint(tmp_path)
 
 
 @pytest.mark.parametrize("stage", "23")
