@@ -11,77 +11,71 @@ import shutil
 import signal
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from ladle.launch import launch, launch_command
+from ladle.launch import launch, run_ranks
 from ladle.recipes import copy_recipe, find_recipe, named_recipes
-from libs.errors import UserError, error_report, printable
+from libs.arguments import HELP_FLAGS, Parser, path_fault
+from libs.caller import show_error
+from libs.errors import UserError, error_report, explain, printable
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the subcommand in `argv`. For a problem that the user can fix, print one message and exit with status 2."""
-    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        if words[:1] == ["run"]:
-            _run(words[1:])
-        if words[:1] == ["generate"]:
-            return _generate(words[1:])
-        if words[:1] in (["chat"], ["export"]):
-            return _chat_or_export(words[0], words[1:])
-        options = vars(_parser().parse_args(words or ["--help"]))
+        parser = _parser()
+        found, rest = parser.parse_known_args((sys.argv[1:] if argv is None else argv) or ["--help"])
+        options = vars(found)
+        if "flags" in options:
+            options["flags"] = rest
+        elif rest:
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         options.pop("command")(**options)
-    except UserError as error:
-        _fail(f"error: {error}", 2)
     except BrokenPipeError:  # The output was piped into a program such as `head`, which has exited.
         os._exit(128 + signal.SIGPIPE)
-    except OSError as error:
-        _fail(f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}", 2)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130)
+    except (UserError, OSError, KeyboardInterrupt) as error:
+        message, status = explain(error) or (f"error: {error}", 2)
+        show_error(error_report(message))
+        raise SystemExit(status) from None
 
 
-def _fail(message: str, status: int) -> NoReturn:
-    print(error_report(message), file=sys.stderr)
-    raise SystemExit(status)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="ladle", description="Language-model training recipes, short enough to copy.")
+def _parser() -> Parser:
+    parser = Parser(prog="ladle", description="Language-model training recipes, short enough to copy.")
     parser.epilog = "Errors are shortened to one message. To see the traceback too, set LADLE_TRACEBACK=1."
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, about: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+    def add(name: str, about: str, command: Callable[..., None], passes_flags_on: bool = False) -> Parser:
+        added = commands.add_parser(name, help=about, description=about, add_help=not passes_flags_on)
+        added.set_defaults(command=command, **({"flags": []} if passes_flags_on else {}))
+        return added
 
-    add("list", "Show the recipes, with their presets and scripts.").set_defaults(command=_list)
+    add("list", "Show the recipes, with their presets and scripts.", _list)
 
-    run = add("run", "Train with a recipe, or run another of its scripts.")
+    about = "Train with a recipe, or run another of its scripts."
+    run = add("run", about, lambda flags, nproc: _run(flags, nproc, run), passes_flags_on=True)
     run.usage = "ladle run RECIPE [SCRIPT] [--nproc N] [--flag value ...]"
-    run.epilog = "All other flags go to the script. `ladle run RECIPE [SCRIPT] --help` lists them."
-    run.add_argument("RECIPE", help="a name from `ladle list`, or a folder with a train.py")
-    run.add_argument("SCRIPT", help="a script of the recipe, such as evaluate (default: train)")
-    run.add_argument("--nproc", metavar="N", help="how many processes to run, usually one per GPU (default: 1)")
+    run.epilog = (
+        "RECIPE is a name from `ladle list`, or a folder with a train.py. SCRIPT is another of its scripts, such as "
+        "evaluate. All other flags go to the script, and `ladle run RECIPE [SCRIPT] --help` lists them."
+    )
+    add("chat", "Talk to a fine-tuned model, an adapter or any transformers model.", _chat, passes_flags_on=True)
+    about = "Answer a file of prompts, score the answers, and compare them with another model's."
+    generate = add("generate", about, _generate, passes_flags_on=True)
+    about = "Write a run as a transformers model or a peft adapter, and optionally upload it to the Hub."
+    add("export", about, _export, passes_flags_on=True)
+    for each in (run, generate):
+        about = "how many processes to run, usually one per GPU (default: 1)"
+        each.add_argument("--nproc", metavar="N", type=_processes, default=1, help=about)
 
-    # Listed here for `ladle --help` only. These three parse their own flags, as a recipe's scripts do.
-    add("chat", "Talk to a fine-tuned model, an adapter or any transformers model.")
-    add("generate", "Answer a file of prompts, score the answers, and compare them with another model's.")
-    add("export", "Write a run as a transformers model or a peft adapter, and optionally upload it to the Hub.")
-
-    new = add("new", "Copy a recipe into a folder of your own, so that you can change it.")
-    new.add_argument("folder", metavar="DIR", type=Path, help="a new or empty folder")
+    new = add("new", "Copy a recipe into a folder of your own, so that you can change it.", _new)
+    new.add_argument("folder", metavar="DIR", type=_path, help="a new or empty folder")
     new.add_argument("--template", metavar="NAME", default="pretrain_gpt", help="the recipe (default: %(default)s)")
-    new.set_defaults(command=_new)
 
-    doctor = add("doctor", "Check this machine and its kernels, whether a model will train, or stored files.")
+    doctor = add("doctor", "Check this machine and its kernels, whether a model will train, or stored files.", _doctor)
     about_paths = "a model's folder or Hub name; or a run, checkpoint or token file, to compare with its checksums"
-    doctor.add_argument("paths", metavar="MODEL_OR_PATH", type=Path, nargs="*", help=about_paths)
+    doctor.add_argument("paths", metavar="MODEL_OR_PATH", type=_path, nargs="*", help=about_paths)
     doctor.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps (default: %(default)s)")
     doctor.add_argument("--trust_remote_code", action="store_true", help="run the Python code that comes with MODEL")
     ranks = doctor.add_argument_group("several GPUs")
@@ -90,62 +84,60 @@ def _parser() -> argparse.ArgumentParser:
     ranks.add_argument("--nproc", metavar="N", type=int, help="how many ranks (default: one per GPU, or 2 on a CPU)")
     ranks.add_argument("--layouts", metavar="A,B", help="only these rows of the table, such as ddp,pipeline")
     about = "keep the runs and their logs under this folder, which every node must see"
-    ranks.add_argument("--output_dir", metavar="DIR", type=Path, help=about)
-    doctor.set_defaults(command=_doctor)
+    ranks.add_argument("--output_dir", metavar="DIR", type=_path, help=about)
 
-    report = add("report", "Show runs, or generated answers, side by side as an HTML page.")
+    report = add("report", "Show runs, or generated answers, side by side as an HTML page.", _report)
     about = "a run, a folder of runs, or a file that `ladle generate` wrote"
-    report.add_argument("folders", metavar="RUN_DIR_OR_FILE", type=Path, nargs="+", help=about)
+    report.add_argument("folders", metavar="RUN_DIR_OR_FILE", type=_path, nargs="+", help=about)
     about_output = "the HTML file to write; for runs, a PNG is written beside it (default: %(default)s)"
-    report.add_argument("--output", metavar="FILE", type=Path, default=Path("report.html"), help=about_output)
-    report.set_defaults(command=_report)
+    report.add_argument("--output", metavar="FILE", type=_path, default=Path("report.html"), help=about_output)
     return parser
 
 
-def _run(words: list[str]) -> NoReturn:
-    """`ladle run`. It does not use argparse, because all flags except --nproc must reach the script unchanged."""
-    nproc, rest = _take_nproc(words)
-    if rest[:1] in (["--help"], ["-h"]):
-        _parser().parse_args(["run", "--help"])
-    if not rest or rest[0].startswith("-"):
+def _path(text: str) -> Path:
+    if fault := path_fault(text, is_written=True):
+        raise argparse.ArgumentTypeError(f'"{text}" {fault}')
+    return Path(text).expanduser()
+
+
+def _processes(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise UserError(f'--nproc "{text}" is not a number of processes. Give 1 or more, such as one for each GPU.')
+    return int(text)
+
+
+def _run(words: list[str], nproc: int, parser: Parser) -> None:
+    if HELP_FLAGS & set(words[:1]):
+        parser.print_help()
+        parser.exit()
+    if not words or words[0].startswith("-"):
         raise UserError(f"Name a recipe before its flags: ladle run RECIPE. There are: {', '.join(named_recipes())}.")
-    recipe = find_recipe(rest.pop(0))
-    script = rest.pop(0) if rest and not rest[0].startswith("-") else "train"
-    launch(recipe.script(script), rest, nproc)
+    recipe = find_recipe(words.pop(0))
+    script = words.pop(0) if words and not words[0].startswith("-") else "train"
+    launch(recipe.script(script), words, nproc)
 
 
-def _take_nproc(words: list[str]) -> tuple[int, list[str]]:
-    """The value of --nproc, and the other words."""
-    nproc, rest, remaining = "1", [], iter(words)
-    for word in remaining:
-        name, equals, value = word.partition("=")
-        if name == "--nproc":
-            nproc = value if equals else next(remaining, "")
-        else:
-            rest.append(word)
-    if not (nproc.isdecimal() and int(nproc) > 0):
-        raise UserError(f'--nproc "{nproc}" is not a number of processes. Give 1 or more, such as one for each GPU.')
-    return int(nproc), rest
-
-
-def _generate(words: list[str]) -> None:
-    nproc, flags = _take_nproc(words)
-    if nproc > 1 and not {"--help", "-h"} & set(flags):
-        launch_command(["generate", *flags], nproc)
+def _generate(flags: list[str], nproc: int) -> None:
+    if nproc > 1 and not HELP_FLAGS & set(flags):
+        sys.exit(run_ranks(["--module", "ladle"], ["generate", *flags], nproc))
     from libs.finetuning.answering.command import GenerateFlags, run_generate
     from libs.training import main as run_script
 
     run_script(run_generate, GenerateFlags, flags, name="ladle generate")
 
 
-def _chat_or_export(command: str, flags: list[str]) -> None:
-    from libs.finetuning import ExportFlags, TalkFlags, run_chat, run_export
+def _chat(flags: list[str]) -> None:
+    from libs.finetuning import TalkFlags, run_chat
     from libs.training import main as run_script
 
-    if command == "chat":
-        run_script(run_chat, TalkFlags, flags, name="ladle chat")
-    else:
-        run_script(run_export, ExportFlags, flags, name="ladle export")
+    run_script(run_chat, TalkFlags, flags, name="ladle chat")
+
+
+def _export(flags: list[str]) -> None:
+    from libs.finetuning import ExportFlags, run_export
+    from libs.training import main as run_script
+
+    run_script(run_export, ExportFlags, flags, name="ladle export")
 
 
 def _list() -> None:
@@ -161,7 +153,7 @@ def _list() -> None:
 
 
 def _new(folder: Path, template: str) -> None:
-    recipe, folder = find_recipe(template), folder.expanduser()
+    recipe = find_recipe(template)
     copy_recipe(recipe, folder)
     print(f"Copied {recipe.folder.name} to {folder}. To train it: ladle run {shlex.quote(str(folder))}")
 
@@ -183,7 +175,6 @@ def _doctor(paths: list[Path], device: str, distributed: bool, trust_remote_code
         from ladle.model_check import examine_model, names_a_model
         from ladle.verify import verify_paths
 
-        paths = [path.expanduser() for path in paths]
         verdicts = [examine_model(str(path), trust_remote_code) for path in paths if names_a_model(path)]
         stored = [path for path in paths if not names_a_model(path)]
         passed = (not stored or verify_paths(stored)) and all(verdicts)
@@ -196,12 +187,6 @@ def _doctor(paths: list[Path], device: str, distributed: bool, trust_remote_code
 
 
 def _report(folders: list[Path], output: Path) -> None:
-    if len(folders) == 1 and (file := folders[0].expanduser()).is_file():
-        from ladle.pages.answers import write_answers
-
-        write_answers(file, output.expanduser())
-        return print(f"Wrote {output.expanduser()}")
     from ladle.report import write_report
 
-    page, picture = write_report(folders, output.expanduser())
-    print(f"Wrote {page} and {picture}")
+    print(f"Wrote {' and '.join(map(str, write_report(folders, output)))}")

@@ -18,6 +18,8 @@ from types import FrameType
 from typing import NoReturn
 
 from ladle.recipes import IN_CHECKOUT, ROOT
+from libs.arguments import HELP_FLAGS
+from libs.caller import show_error
 from libs.errors import UserError
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -26,16 +28,11 @@ _JOINS_RANKS = re.compile(rb"Mesh\.from_env|init_process_group")
 
 def launch(script: Path, flags: Sequence[str], nproc: int) -> NoReturn:
     _set_import_path(script)
-    if nproc == 1 or {"--help", "-h"} & set(flags):
+    if nproc == 1 or HELP_FLAGS & set(flags):
         os.execv(sys.executable, [sys.executable, str(script.absolute()), *flags])
     if script.stem != "train" and not _JOINS_RANKS.search(script.read_bytes()):
         raise UserError(f"{script.name} runs on one process, so each rank would repeat it. Leave --nproc out.")
-    sys.exit(_run_ranks([str(script.absolute())], flags, nproc))
-
-
-def launch_command(words: Sequence[str], nproc: int) -> NoReturn:
-    """Runs `ladle WORDS` on `nproc` ranks."""
-    sys.exit(_run_ranks(["--module", "ladle"], words, nproc))
+    sys.exit(run_ranks([str(script.absolute())], flags, nproc))
 
 
 def _set_import_path(script: Path) -> None:
@@ -70,7 +67,7 @@ def _conflict_with_ladle(libs: Path) -> str | None:
     return None
 
 
-def _run_ranks(program: Sequence[str], flags: Sequence[str], nproc: int) -> int:
+def run_ranks(program: Sequence[str], flags: Sequence[str], nproc: int) -> int:
     """Runs torchrun in this process. Returns the exit status of the first rank that fails, or 0."""
     import torch
     from torch.distributed import run as torchrun
@@ -97,7 +94,7 @@ def _run_ranks(program: Sequence[str], flags: Sequence[str], nproc: int) -> int:
             return failure.exitcode
         if -failure.exitcode not in passed_on:
             hint = " The system does that when it runs out of memory." if failure.exitcode == -signal.SIGKILL else ""
-            print(f"error: rank {rank} was killed by {failure.signal_name()}.{hint}", file=sys.stderr)
+            show_error(f"error: rank {rank} was killed by {failure.signal_name()}.{hint}")
         return 128 - failure.exitcode
     return 0
 

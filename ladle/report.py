@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ladle.pages.rendering import render_page
+from ladle.pages import render_page
+from ladle.pages.answers import render_answers
 from ladle.plots import chart_svg, charts_of, heat_map_svg, line_style, overview_png
 from ladle.runs import RunRecord, read_runs
 from libs.errors import UserError
@@ -19,19 +20,22 @@ from libs.errors import UserError
 _ABSENT = "–"
 
 
-def write_report(folders: Sequence[Path], page: Path) -> tuple[Path, Path]:
-    """Write the page, and a PNG of the same name beside it. Returns both paths."""
-    if page.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--output {page} should end in .html. The PNG is written beside it, under the same name.")
-    runs = read_runs(folders)
-    html, png = _render(runs), overview_png(runs)
+def write_report(paths: Sequence[Path], page: Path) -> list[Path]:
+    """Write the page of some runs, with a PNG beside it, or of one file of answers. Returns what was written."""
+    if page.suffix.lower() not in (".html", ".htm") or page.resolve() == paths[0].resolve():
+        raise UserError(f"--output {page} should end in .html, and be another file than {paths[0]}.")
+    if len(paths) == 1 and paths[0].is_file():
+        files = {page: render_answers(paths[0])}
+    else:
+        runs = read_runs(paths)
+        files = {page: _render(runs), page.with_suffix(".png"): overview_png(runs)}
     page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(html, encoding="utf-8", errors="replace")
-    page.with_suffix(".png").write_bytes(png)
-    return page, page.with_suffix(".png")
+    for file, content in files.items():
+        file.write_bytes(content)
+    return list(files)
 
 
-def _render(runs: list[RunRecord]) -> str:
+def _render(runs: list[RunRecord]) -> bytes:
     settings = _side_by_side([_settings_of(run) for run in runs])
     # Flags that only some of the runs' recipes have go last. There can be many, and they say little.
     in_order = sorted(settings.items(), key=lambda setting: _ABSENT in setting[1])

@@ -56,7 +56,7 @@ class RunRecord:
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
     """Each of `folders` is a run, or a folder of runs such as runs/."""
-    found = [run for folder in folders for run in _runs_in(folder.expanduser())]
+    found = [run for folder in folders for run in _runs_in(folder)]
     paths = list(dict.fromkeys(Path(os.path.abspath(run)) for run in found))
     return [_read_run(path, name) for path, name in zip(paths, _short_names(paths), strict=True)]
 

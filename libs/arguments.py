@@ -8,8 +8,6 @@ from typing import Any, NoReturn
 from libs.errors import UserError
 
 HELP_FLAGS = frozenset({"--help", "-h"})
-URL = re.compile(r"\s*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)  # One slash is enough, since pathlib drops the second.
-NOT_LOCAL = "is a URL, and only a local path will do here. Mount the storage, or copy the files with its own tool"
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,6 +19,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def path_fault(text: str, is_written: bool) -> str | None:
+    if not text.strip():
+        return "is empty, as an unset shell variable would leave it. Give a value, or leave it out"
+    if is_written and re.match(r"\s*[a-zA-Z][\w+.-]+:/", text):  # One slash is enough: pathlib drops the second.
+        return "is a URL, and only a local path will do here. Mount the storage, or copy the files with its own tool"
+    return None
 
 
 def split_flags(argv: Sequence[str]) -> dict[str, str | None]:

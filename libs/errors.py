@@ -35,6 +35,15 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def explain(error: BaseException) -> tuple[str, int] | None:
+    """The message and the exit status for an error that needs no traceback."""
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted", 130
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        return f"error: {error.filename or 'a file'}: {error.strerror}.", 2
+    return (f"error: {error}", 2) if isinstance(error, UserError) else None
+
+
 def error_report(message: str) -> str:
     """What to print for the exception being handled: `message`, after the traceback if LADLE_TRACEBACK is set."""
     error = sys.exception()

@@ -11,7 +11,7 @@ from itertools import islice
 from tests.launch import ROOT
 
 LAYERS = {
-    **{"errors": -1, "arguments": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
+    **{"errors": -1, "arguments": 0, "caller": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
     **{"generation": 4, "training": 5, "finetuning": 6},
 }
 HEAVY = (

@@ -89,6 +89,7 @@ def editable(clone, tmp_path_factory):
 def test_every_file_of_the_libraries_and_the_recipes_is_installed(kind, clone, request):
     installed = request.getfixturevalue(kind)
     assert files_of(installed.packages / "libs") == files_of(clone / "libs") >= {Path("py.typed")}
+    assert files_of(installed.packages / "ladle") == files_of(clone / "ladle")
     assert files_of(installed.packages / "ladle_recipes") == files_of(clone / "recipes")
     assert files_of(installed.packages / "ladle_docs") == files_of(clone / "docs")
     assert set(RECIPES) <= set(installed.ladle("list").ok().stdout.splitlines())
@@ -121,6 +122,14 @@ def test_a_git_install_copies_a_recipe_trains_it_on_two_ranks_and_reports(from_g
     (run,) = from_git.folder.glob("runs/mine-*")
     from_git.ladle("report", run).ok()
     assert len(read_metrics(run)) == 2 and run.name in (from_git.folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize("kind", ["from_wheel", "editable"])
+def test_an_installation_trains_and_loads_from_python(kind, request, tmp_path):
+    flags = "train_steps=2, seq_len=64, eval_iters=1, sample_tokens=0, device='cpu'"
+    code = f"import ladle; run = ladle.train('pretrain_gpt', {flags}); ladle.rewards.exact; "
+    code += "print(run.finished, len(ladle.load(run.folder).generate(['def', 'if'], max_new_tokens=2)))"
+    assert call(request.getfixturevalue(kind).bin / "python", "-c", code, cwd=tmp_path).ok().stdout == "True 2\n"
 
 
 def test_an_editable_install_runs_the_checkouts_recipes_from_anywhere(editable):

@@ -101,7 +101,7 @@ def _device_and_size(device: str, nproc: int | None) -> tuple[str, int]:
 
 def _new_folder(ranks: Ranks, parent: Path | None) -> Path:
     """It is in the working directory by default, because the nodes of a cluster rarely share /tmp."""
-    parent = (parent or Path()).expanduser().absolute()
+    parent = (parent or Path()).absolute()
     folder = problem = ""
     if ranks.is_main:
         try:

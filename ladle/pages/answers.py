@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from ladle.pages.rendering import render_page
+from ladle.pages import render_page
 from libs.errors import UserError
 from libs.finetuning.answering.file import read_rows
 from libs.finetuning.answering.summary import BASELINE, difference_of, summarize
@@ -16,10 +16,8 @@ _BETTER, _WORSE, _SAME = (f"{word} the baseline" for word in ("Better than", "Wo
 _OTHER, _SKIPPED = "Answers", "Skipped"
 
 
-def write_answers(file: Path, page: Path) -> None:
+def render_answers(file: Path) -> bytes:
     """The file is only read, so it may be unfinished."""
-    if page.suffix.lower() not in (".html", ".htm") or page.resolve() == file.resolve():
-        raise UserError(f"--output {page} should end in .html, and be another file than {file}.")
     shown: dict[str, list[Row]] = defaultdict(list)
     counts: Counter[str] = Counter()
     stamp: dict[str, Any] = {}
@@ -36,7 +34,7 @@ def write_answers(file: Path, page: Path) -> None:
     if f"{BASELINE}new_tokens" in summary:
         sides[BASELINE] = stamp.get("baseline", "Baseline")
     names = [name for name in summary if name.partition("/")[0] == "reward" or name.startswith("pass@")]
-    html = render_page(
+    return render_page(
         "answers.html",
         title=file.name,
         stamp=stamp,
@@ -46,8 +44,6 @@ def write_answers(file: Path, page: Path) -> None:
         sections=[(name, counts[name], shown[name]) for name in (_BETTER, _WORSE, _SAME, _OTHER) if counts[name]],
         skipped=shown[_SKIPPED],
     )
-    page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(html, encoding="utf-8", errors="replace")
 
 
 def _section_of(row: Row) -> str:

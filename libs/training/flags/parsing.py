@@ -22,7 +22,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, Union, get_args,
 import pydantic
 from pydantic.fields import FieldInfo
 
-from libs.arguments import NOT_LOCAL, URL, split_flags
+from libs.arguments import path_fault, split_flags
 from libs.data.files.text_files import read_yaml
 from libs.errors import UserError
 from libs.training import migrate
@@ -73,10 +73,9 @@ class Flags(pydantic.BaseModel):
     def _check_path(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         name = str(info.field_name)
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        if isinstance(value, str) and not value.strip() and _needs_text(name, cls.model_fields[name]):
-            raise ValueError("is empty, as an unset shell variable would leave it. Give a value, or leave the flag out")
-        if isinstance(value, str) and _WRITTEN_PATH.fullmatch(name) and URL.match(value):
-            raise ValueError(NOT_LOCAL)
+        is_name = isinstance(value, str) and _needs_text(name, cls.model_fields[name])
+        if is_name and (fault := path_fault(value, is_written=bool(_WRITTEN_PATH.fullmatch(name)))):
+            raise ValueError(fault)
         return value
 
     @classmethod

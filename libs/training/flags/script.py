@@ -20,7 +20,8 @@ import torch
 import torch.distributed as dist
 
 from libs.arguments import HELP_FLAGS
-from libs.errors import UserError, error_report, printable
+from libs.caller import show_error, stop_with_caller
+from libs.errors import UserError, error_report, explain, printable
 from libs.parallel import launched_world_size
 from libs.training.flags.help import help_text
 from libs.training.flags.parsing import Flags, parse_flags
@@ -52,6 +53,7 @@ def main(
     argv = sys.argv[1:] if argv is None else argv
     prints = int(os.environ.get("LOCAL_RANK", 0)) == 0
     _start_log(function)
+    stop_with_caller()
     # torch's modules are never freed, so keep the garbage collector from scanning them. That saves seconds.
     gc.freeze()
     atexit.register(gc.freeze)
@@ -70,16 +72,12 @@ def main(
 
     try:
         function(settings)
-    except UserError as error:
-        _fail(f"error: {error}", 2)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         if is_out_of_memory(error):  # `Run` adds a note with flags that would help this job.
             notes = getattr(error, "__notes__", None)
             _fail(f"error: out of memory. {notes[-1] if notes else _WAYS_TO_SAVE_MEMORY}", 2)
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            _fail(f"error: {error.filename or 'a file'}: {error.strerror}.", 2)
+        if known := explain(error):
+            _fail(*known)
         if system := re.search(r"I/O error: (.*) \(os error \d+\)", str(error)):  # The wording of safetensors.
             _fail(f"error: a model file could not be read or written: {system[1]}.", 2)
         _exit(printable(traceback.format_exc().rstrip()), 1)
@@ -113,13 +111,13 @@ def _fail(message: str, status: int) -> NoReturn:
 
 def _exit(message: str, status: int) -> NoReturn:
     if launched_world_size() == 1:
-        print(message, file=sys.stderr)
+        show_error(message)
         raise SystemExit(status)
     if not dist.is_initialized() and int(os.environ.get("LOCAL_RANK", 0)):
         # There is no process group yet. If the first rank has the same error, it prints it and torchrun ends this wait.
         time.sleep(_SLOWEST_IMPORT_SECONDS if "TORCHELASTIC_RUN_ID" in os.environ else _QUIET_EXIT_SECONDS)
     if claim_first_error():
-        print(message, file=sys.stderr, flush=True)
+        show_error(message)
     else:
         time.sleep(_QUIET_EXIT_SECONDS)
     sys.stdout.flush()

@@ -16,6 +16,7 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 import torch
 
+from libs.caller import tell_caller
 from libs.data import Batch, Batches, Batching
 from libs.data.batches import prefetch
 from libs.errors import UserError
@@ -91,6 +92,7 @@ class Run(Generic[S]):
             disk.open(settings, log_folders(settings))
             resolved, disk.stamp = mesh.broadcast(resolve_settings(settings, disk, mesh) if mesh.is_main else ({}, {}))
             self.settings, self.folder = settings.model_copy(update=resolved), disk.path
+            tell_caller(folder=str(self.folder))
             if disk.finished:
                 logger.info("%s is finished, so there is nothing to do. To train further, use --init_from.", disk.path)
                 raise SystemExit(0)

@@ -1,6 +1,7 @@
 """Training progress: a live bar on a terminal, and plain lines when the output goes to a file or a pipe."""
 
 import logging
+import os
 import sys
 import time
 from datetime import timedelta
@@ -8,11 +9,12 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from libs.caller import PROGRESS_VARIABLE
 from libs.training.run.metrics import Row
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_LINES = float(os.environ.get(PROGRESS_VARIABLE, 10))  # In a notebook, these lines move a bar.
 _SMOOTHING = 0.9
 _ALSO_SHOWN = {"lr": ".2e", "grad_norm": ".3f"}
 _BESIDE_LOSS = ("reward", "reward_accuracy")

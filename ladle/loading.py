@@ -1,0 +1,91 @@
+"""`ladle.load`: a model in this process, to generate with."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ladle.child import run_child
+from ladle.recipes import RECIPES
+from libs.arguments import path_fault
+from libs.data import RecordError
+from libs.errors import UserError
+from libs.finetuning import ModelSource
+from libs.generation import Sampling, answer_prompts
+from libs.models import CausalLM
+from libs.parallel import Mesh, choose_device
+from libs.training import ComputeFlags, OtherRecipeError, parse_flags
+
+Messages = Sequence[dict[str, Any]]
+
+_PRETRAINING = {"gpt": "pretrain_gpt", "picotron": "picotron_tp"}
+
+
+@dataclass(frozen=True)
+class Model:
+    module: CausalLM = field(repr=False)
+    tokenizer: Any = field(repr=False)
+    plain_text: bool
+    """Whether a string is continued as it is, and not sent as a user's message."""
+    _source: ModelSource = field(repr=False)
+    _mesh: Mesh = field(repr=False)
+
+    def generate(self, prompts: Sequence[str | Messages], max_new_tokens: int = 256, **sampling: Any) -> list[str]:
+        """One answer to each prompt, which is a string or a list of messages.
+
+        `sampling` may have a `temperature` (0 by default, for the most likely tokens), `top_k`, `top_p` and `seed`.
+        """
+        if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
+            raise UserError("generate takes a list of prompts. For one string or conversation, write [prompt].")
+        choice = Sampling(
+            max_new_tokens, stop_ids=self._source.stop_token_ids, vocab_size=len(self.tokenizer), **sampling
+        )
+        answers = answer_prompts(self.module, self.tokenizer, list(map(self._encode, prompts)), self._mesh, choice)
+        return [answer.text for (answer,) in answers]
+
+    def _encode(self, prompt: str | Messages) -> list[int]:
+        if isinstance(prompt, str) and self.plain_text:
+            return self.tokenizer.encode(prompt)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        try:
+            text = self._source.template.render(messages, None, prompt=True)
+        except RecordError as error:
+            raise UserError(f"This conversation cannot be rendered: {error}.") from None
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    base_model: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    plain_text: bool | None = None,
+    **compute: str,
+) -> Model:
+    """Open a run, a checkpoint, an adapter, or a transformers model's folder or Hub name.
+
+    Give `base_model` if the base has moved. `plain_text` is true by default for a run that pretrained or had that flag.
+    `compute` may have the flags `device`, `dtype` and `kernels`.
+    """
+    flags = parse_flags(ComputeFlags, [f"--{name}={value}".replace("=torch.", "=") for name, value in compute.items()])
+    if fault := path_fault(path := os.fspath(path), is_written=False):
+        raise UserError(f"The model's path {fault}.")
+    device = choose_device(flags.device)
+    with tempfile.TemporaryDirectory(prefix="ladle-") as scratch:
+        try:
+            source = ModelSource.open(path, base_model and os.fspath(base_model), trust_remote_code)
+            is_plain = source.kind in _PRETRAINING or source.run_settings.get("plain_text", False)
+        except OtherRecipeError as other:  # Only the recipe's own model.py can build it, so the recipe exports it.
+            if other.kind not in _PRETRAINING:
+                raise
+            words = [
+                f"--checkpoint={path}",
+                f"--output_dir={scratch}/model",
+                f"--trust_remote_code={trust_remote_code}",
+            ]
+            run_child([str(RECIPES / _PRETRAINING[other.kind]), "export", *words], Path(scratch))
+            source, is_plain = ModelSource.open(f"{scratch}/model", None, trust_remote_code), True
+        module = source.load(flags.kernels_on(device), flags.dtype_on(device))
+        return Model(module, source.tokenizer, is_plain if plain_text is None else plain_text, source, Mesh(device))
