@@ -1,5 +1,7 @@
 """Each release's source tree, taken from git, and a way to run its scripts on its own libraries."""
 
+import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -22,13 +24,24 @@ for line in sys.stdin:
 """
 
 
+PROMISED = "8391809"
+"""Programs that follow this release's docs keep working. The runs of every release continue."""
+
+
+def unpack(commit, tree):
+    if subprocess.run(["git", "cat-file", "-e", f"{commit}^{{commit}}"], cwd=ROOT, capture_output=True).returncode:
+        pytest.skip(f"the released commit {commit} is not in this clone; `git fetch --unshallow` gets it")
+    tree.mkdir(exist_ok=True)
+    subprocess.run(
+        ["tar", "-x"], input=subprocess.check_output(["git", "archive", commit], cwd=ROOT), cwd=tree, check=True
+    )
+    return tree
+
+
 class Release:
     def __init__(self, commit, folder):
-        self.commit, self.folder, self.tree = commit, folder, folder / "tree"
+        self.commit, self.folder, self.tree = commit, folder, unpack(commit, folder / "tree")
         self.env = {"LADLE_CACHE": str(folder / "cache")}
-        self.tree.mkdir()
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-        subprocess.run(["tar", "-x"], input=archive, cwd=self.tree, check=True)
         env = os.environ | self.env | {"PYTHONPATH": str(self.tree)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.server = subprocess.Popen([sys.executable, "-c", _SERVER], cwd=self.tree, env=env, **pipes)
@@ -38,11 +51,15 @@ class Release:
         return Result(**json.loads(self.server.stdout.readline()))
 
 
-@pytest.fixture(scope="module", params=["182c2f4", "8391809"])
-def release(request, tmp_path_factory):
-    commit = request.param
-    if subprocess.run(["git", "cat-file", "-e", f"{commit}^{{commit}}"], cwd=ROOT, capture_output=True).returncode:
-        pytest.skip(f"the released commit {commit} is not in this clone; `git fetch --unshallow` gets it")
-    release = Release(commit, tmp_path_factory.mktemp(commit).resolve())
-    with release.server:  # Closing its input ends it.
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    """Gives a release by its commit."""
+    with contextlib.ExitStack() as servers:
+
+        @functools.cache
+        def release(commit):
+            found = Release(commit, tmp_path_factory.mktemp(commit).resolve())
+            servers.enter_context(found.server)  # Closing its input ends it.
+            return found
+
         yield release

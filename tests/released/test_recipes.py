@@ -1,7 +1,7 @@
-"""A release's recipes run unchanged on today's libraries, and the runs that it stopped continue.
+"""The promised release's recipes run unchanged on today's libraries, and the runs that any release stopped continue.
 
-The reference is always what the released code itself does with the same flags. Every test runs today's libraries
-twice: under the released recipes, which users have copied, and under today's recipes.
+The reference is always what the released code itself does with the same flags. Today's libraries run under the
+released recipes, which users have copied, and under today's recipes.
 """
 
 import functools
@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.launch import ROOT, run_script
+from tests.released.conftest import PROMISED
 from tests.tiny_models import save_tiny_model
 from tests.tiny_moe import save_tiny_moe
 
@@ -35,7 +36,11 @@ RUNS = {
     "sft_zero": ("sft_llama_fsdp", 2, f"{SFT} --deepspeed_config zero2 --preview_tokens 0"),
     "esft": ("esft_deepseek_moe", 1, "--base_model_path {moe} --train_dataset {chats} --general_dataset {general} "
              "--seq_len 128 --val_set_size 4 --top_p 0.4"),
+    "dpo": ("dpo", 1, "--base_model {llama} --data_path {pairs} --seq_len 128 --val_set_size 4"),
+    "grpo": ("grpo", 1, "--base_model {llama} --data_path {prompts} --seq_len 128 --val_set_size 4 --beta 0.1 "
+             "--reward {rewards}:spread --num_generations 4 --max_new_tokens 6"),
 }  # fmt: skip
+FIRST_RELEASE = [("182c2f4", name) for name in RUNS if name not in ("dpo", "grpo")]
 # script: (the run that it reads, flags)
 SCRIPTS = {
     "pretrain_gpt/prepare.py": (None, "--train_path {text} --tokenizer bytes --workers 1 --output_dir {out}"),
@@ -50,6 +55,7 @@ SCRIPTS = {
     "sft_llama_fsdp/evaluate.py": ("sft_fsdp", "--checkpoint {run} --data_path {chats} --dtype float32"),
     "sft_llama_fsdp/chat.py": ("sft_lora", "--checkpoint {run} --prompt the --max_new_tokens 8 --dtype float32"),
     "sft_llama_fsdp/export.py": ("sft_lora", "--checkpoint {run} --merge --output_dir {out}"),
+    "dpo/inspect_data.py": (None, "--base_model {llama} --data_path {pairs} --seq_len 128"),
     "esft_deepseek_moe/select_experts.py": (None, "--base_model_path {moe} --train_dataset {chats} --seq_len 128 "
                                             "--dtype float32 --output_path {out}/experts.json"),
     "esft_deepseek_moe/evaluate.py": ("esft", "--adapter_dir {run} --data_path {chats} --seq_len 128 --dtype float32"),
@@ -71,6 +77,11 @@ def inputs(tmp_path_factory):
         "text.txt": words(800),
         "chats.jsonl": "\n".join(json.dumps({"messages": turns(1 + index % 2)}) for index in range(18)),
         "general.jsonl": "\n".join(json.dumps({"text": words(12)}) for _ in range(20)),
+        "pairs.jsonl": "\n".join(
+            json.dumps({"prompt": words(5), "chosen": f"a {words(5)}", "rejected": f"b {words(5)}"}) for _ in range(18)
+        ),
+        "prompts.jsonl": "\n".join(json.dumps({"prompt": f"{index} {words(5)}"}) for index in range(18)),
+        "rewards.py": "def spread(completion_ids, **_):\n    return [sum(ids) % 7 / 7 for ids in completion_ids]",
     }
     for name, text in texts.items():
         (folder / name).write_text(text)
@@ -94,23 +105,25 @@ def train(inputs):
 
 
 @pytest.fixture(scope="module")
-def released_run(release, train):
+def released_run(releases, train):
     """The folder of a run that the released code finished, or stopped."""
 
-    @functools.cache
-    def released_run(name, stopped=False):
+    def released_run(name, stopped=False, commit=PROMISED):
+        release = releases(commit)
         folder = release.folder / f"{name}-{'stopped' if stopped else 'finished'}"
-        return train(release.run_script, name, folder, *["--stop_after_steps", STOP] * stopped)
+        flags = ["--stop_after_steps", STOP] * stopped
+        return folder if folder.exists() else train(release.run_script, name, folder, *flags)
 
     return released_run
 
 
 @pytest.fixture(scope="module")
-def released_result(release, released_run, inputs):
+def released_result(releases, released_run, inputs):
     """What the released code's script printed, and the folder that it wrote."""
 
     @functools.cache
     def released_result(script):
+        release = releases(PROMISED)
         (run, flags), out = SCRIPTS[script], release.folder / script.replace("/", "-")
         flags = fill_in(flags, run=run and released_run(run), out=out, **inputs)
         return release.run_script(f"recipes/{script}", *flags).ok().stdout, out
@@ -119,18 +132,18 @@ def released_result(release, released_run, inputs):
 
 
 @pytest.fixture(params=["released_recipes", "todays_recipes"])
-def on_todays_libs(request, release):
-    tree = release.tree if request.param == "released_recipes" else ROOT
+def on_todays_libs(request, releases):
+    tree = releases(PROMISED).tree if request.param == "released_recipes" else ROOT
     return lambda script, *flags, **options: run_script(tree / script, *flags, **options)
 
 
 def assert_same_losses(folder, reference):
     def losses(folder):
         rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-        keys = ("loss", "grad_norm", "eval_loss")
+        keys = ("loss", "grad_norm", "eval_loss", "eval_reward")
         return {(row["step"], key): row[key] for row in rows for key in keys if key in row and row["step"] > 0}
 
-    assert {(STEPS, "loss"), (STEPS, "eval_loss")} <= losses(reference).keys()
+    assert len([key for step, key in losses(reference) if step == STEPS]) == 3
     assert losses(folder) == pytest.approx(losses(reference), rel=1e-5)
 
 
@@ -144,12 +157,19 @@ def test_a_new_run_has_the_released_losses(name, on_todays_libs, train, released
     assert weights_in(tmp_path).keys() == weights_in(released_run(name)).keys() != set()
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_that_the_release_stopped_continues(name, on_todays_libs, train, release, released_run, tmp_path):
-    folder = shutil.copytree(released_run(name, stopped=True), tmp_path / "run")
-    before = (folder / "metrics.jsonl").read_text()
-    train(functools.partial(on_todays_libs, env=release.env), name, folder)  # With the release's cache, too.
-    assert_same_losses(folder, released_run(name))
+@pytest.mark.parametrize(
+    ("commit", "name", "copied"),
+    [
+        *((PROMISED, name, copied) for name in RUNS for copied in (True, False)),
+        *((*run, False) for run in FIRST_RELEASE),
+    ],
+)
+def test_a_run_that_the_release_stopped_continues(commit, name, copied, train, releases, released_run, tmp_path):
+    release, folder = releases(commit), shutil.copytree(released_run(name, True, commit), tmp_path / "run")
+    before, tree = (folder / "metrics.jsonl").read_text(), release.tree if copied else ROOT
+    # With the release's cache, too.
+    train(lambda script, *flags, **options: run_script(tree / script, *flags, env=release.env, **options), name, folder)
+    assert_same_losses(folder, released_run(name, False, commit))
     # Those rows hold timings, so a run that had started again from step 1 would have other ones.
     assert before.count('"loss"') == STOP and (folder / "metrics.jsonl").read_text().startswith(before)
 
