@@ -1,14 +1,14 @@
 """Finding recipes and copying them. Any folder with a train.py is a recipe; there is no registry."""
 
 import ast
-import difflib
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from ladle.copied_docs import adapt_readme, add_slurm_script
+from libs.arguments import suggest
 from libs.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -90,8 +90,5 @@ def _is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__pycache__", "runs", "wandb")
 
 
-def _choices(typed: str, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    near = [choice for choice in choices if typed and choice.startswith(typed)]
-    near += difflib.get_close_matches(typed, choices, n=1)
-    return f"{f'Did you mean {near[0]}? ' if near else ''}The choices are: {', '.join(choices)}."
+def _choices(typed: str, choices: Collection[str]) -> str:
+    return f"{suggest(typed, choices)} The choices are: {', '.join(choices)}.".lstrip()

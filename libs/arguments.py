@@ -1,8 +1,9 @@
 """The command-line parser of the `ladle` command and of every script. It does not import torch."""
 
 import argparse
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from libs.errors import UserError
@@ -27,6 +28,13 @@ def path_fault(text: str, is_written: bool) -> str | None:
     if is_written and re.match(r"\s*[a-zA-Z][\w+.-]+:/", text):  # One slash is enough: pathlib drops the second.
         return "is a URL, and only a local path will do here. Mount the storage, or copy the files with its own tool"
     return None
+
+
+def suggest(word: str, choices: Collection[str], prefix: str = "") -> str:
+    """A sentence that names the choice which `word` may be a misspelling or the start of, if there is one."""
+    near = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.5)
+    near += [choice for choice in choices if word and choice.startswith(word)]
+    return f" Did you mean {prefix}{near[0]}?" if near else ""
 
 
 def split_flags(argv: Sequence[str]) -> dict[str, str | None]:

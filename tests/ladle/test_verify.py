@@ -9,7 +9,7 @@ from libs.training import verify_model
 from tests.damage import flip_byte
 from tests.libs.training.run.toy import train
 
-FORMATS = Path(__file__).parents[2] / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 
 
 def doctor(capsys, *paths):

@@ -7,7 +7,6 @@ Every value is read as the text that was typed, and only the flag's declared typ
 `false` is a boolean and `1e-5` is a number, but a folder called `007` or `a,b` keeps its name.
 """
 
-import difflib
 import json
 import logging
 import os
@@ -22,7 +21,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, Union, get_args,
 import pydantic
 from pydantic.fields import FieldInfo
 
-from libs.arguments import path_fault, split_flags
+from libs.arguments import path_fault, split_flags, suggest
 from libs.data.files.text_files import read_yaml
 from libs.errors import UserError
 from libs.training import migrate
@@ -150,7 +149,7 @@ def read_config(cls: type[Flags], name: str | None, output_dir: str | None = Non
         return defaults
     file = presets.get(name, Path(os.path.expanduser(name)))
     if not file.exists() or file.is_dir():
-        choices = f" The presets are {', '.join(presets)}.{_nearest(name, presets)}" if presets else ""
+        choices = f" The presets are {', '.join(presets)}.{suggest(name, presets)}" if presets else ""
         raise UserError(f'--config "{name}" is neither a preset nor a file.{choices}')
     own, own_marks = _read_file(cls, file, defaults.original)
     is_whole = (
@@ -202,8 +201,8 @@ def _read_file(cls: type[Flags], file: Path, original: type[OriginalFlags] | Non
 def _read_typed(cls: type[Flags], original: type[OriginalFlags] | None, words: dict[str, str | None]) -> Values:
     values, known = {}, cls.model_fields | (original.model_fields if original else {})
     for name, text in words.items():
-        if text is None and name.startswith("no") and name not in known and name[2:] in known:
-            name, text = name[2:], "false"
+        if text is None and name not in known and name.removeprefix("no") in known:  # --noshuffle
+            name, text = name.removeprefix("no"), "false"
         field = _field(cls, original, name, "--")
         if text is None and bool not in kinds_of(field):
             raise UserError(f"--{name} needs a value.")
@@ -215,7 +214,7 @@ def _field(cls: type[Flags], original: type[OriginalFlags] | None, name: str, wh
     known = cls.model_fields | (original.model_fields if original else {})
     if name in known:
         return known[name]
-    hint = _nearest(name, [*known, "config"], "--" if where == "--" else "") or " --help lists them."
+    hint = suggest(name, [*known, "config"], "--" if where == "--" else "") or " --help lists them."
     if owners := [preset for preset, flags in cls.originals.items() if name in flags.model_fields]:
         hint += f" With --config {owners[0]}, it is taken as that script takes it."
     raise UserError(f"{where}{name} is not a setting of this script.{hint}")
@@ -333,10 +332,5 @@ def _validate(cls: type[F], values: Values) -> F:
         raise UserError(f"--{name} is needed. {cls.model_fields[name].description or ''}".strip())
     kinds = kinds_of(cls.model_fields[name]) if name in cls.model_fields else []
     value = "" if pydantic.SecretStr in kinds else f' "{values.get(name)}"'
-    hint = _nearest(str(values.get(name)), [kind for kind in kinds if isinstance(kind, str)])
+    hint = suggest(str(values.get(name)), [kind for kind in kinds if isinstance(kind, str)])
     raise UserError(f"--{name}{value}: {cause[0].lower()}{cause[1:]}.{hint}")
-
-
-def _nearest(word: str, choices: Iterable[str], prefix: str = "") -> str:
-    close = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
-    return f" Did you mean {prefix}{close[0]}?" if close else ""
