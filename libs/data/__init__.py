@@ -2,11 +2,11 @@
 
 from libs.data.batches import Batch, Batches, Batching, MicroBatch
 from libs.data.builtin import builtin_text
-from libs.data.chat.conversation import RecordError
-from libs.data.chat.dataset import ChatData, ChatOptions
+from libs.data.chat.conversation import Prompt, RecordError
+from libs.data.chat.dataset import ChatData
 from libs.data.chat.examples import Examples
+from libs.data.chat.options import ChatOptions
 from libs.data.chat.parsing.values import plain_keys
-from libs.data.chat.prompts import Prompt
 from libs.data.chat.template import ChatTemplate
 from libs.data.files.cache import cache_entry
 from libs.data.files.records import BadRecords, read_records

@@ -17,7 +17,7 @@ from libs.training import ChatFlags
 _BINS, _BAR_WIDTH = 12, 50
 _SHAPE_THE_DATA = {
     *("base_model", "trust_remote_code", "lora_adapter", "smart_embedding", "data_path", "dev_path", "val_set_size"),
-    *("random_concat_ratio", "seq_len", "seed", "shuffle", "data_version"),
+    *("random_concat_ratio", "seq_len", "seed", "shuffle", "data_version", "reader_version", "max_val_set_size"),
     *("global_batch_size", "micro_batch_size", "gradient_accumulation_steps"),
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 FORMER_DEFAULTS: dict[str, tuple[Any, str]] = {
     "muon_experts": (False, "optimizer"),
     "data_version": (1, "val_set_size"),
+    "reader_version": (1, "val_set_size"),
 }
 """Flags that are newer than some runs, and whose default is not what those runs did. Each has the value that gives the
 old behaviour, and an older flag that every recipe with the new flag has. A run that continues, or that starts from

@@ -17,9 +17,10 @@ import json
 import logging
 import pickle
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,12 @@ from typing import Any
 import numpy as np
 
 from libs.data.builtin import builtin_pairs, builtin_prompts, builtin_task
-from libs.data.chat.parsing.tools import without_arrow_nulls
-from libs.data.chat.report import Finding, Place, Tally
-from libs.data.chat.tokenizing import DTYPES, Details, Item, RecordTokenizer
+from libs.data.chat.conversation import Prompt
+from libs.data.chat.items import Item, Skipped, read_items, with_numbers
+from libs.data.chat.report import Finding, Tally
+from libs.data.chat.tokenizing import DTYPES, Details, RecordTokenizer
 from libs.data.files.cache import cache_entry
-from libs.data.files.records import BadRecords, Record, file_form, file_records
+from libs.data.files.records import BadRecords, Record
 from libs.data.files.sources import stamp_files
 from libs.data.files.text_files import read_json
 from libs.data.files.workers import map_in_order
@@ -43,25 +45,33 @@ _VERSION = 1
 _IN_FINGERPRINT = ("tokens", "branches", "examples")  # Stored runs compare this digest, so it must not change.
 _CHUNK_RECORDS, _CHUNK_CHARS = 256, 2**19
 _PROGRESS_SECONDS = 15
-_BUILTIN: dict[str, Callable[[], list[Any]]] = {
-    "answers": builtin_task,
-    "pairs": builtin_pairs,
-    "prompts": builtin_prompts,
-}
+_BUILTIN_FILE = "built-in task"
+_OPTIONS_IN_KEY = ("kind", "plain_text", "answer_turn", "last_turn_only", "skip_bad_records", "reader_version")
 
 
 class TokenizedChats:
-    """One source's cache entry."""
+    """The cache entry for `files`, or for the built-in task if there are none. It is written now if it is missing."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, tokenizer: RecordTokenizer, files: Sequence[Path]) -> None:
+        self.files = [str(file) for file in files] or [_BUILTIN_FILE]
+        task: Any = {"answers": builtin_task, "pairs": builtin_pairs, "prompts": builtin_prompts}[
+            tokenizer.options.kind
+        ]
+        builtin = [] if files else [Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(task(), 1)]
+        key = [[item.record.data for item in builtin], stamp_files(files), _key(tokenizer)]
+        items = builtin or read_items(files, tokenizer.columns.values())
+        folder = cache_entry("chats", key, lambda draft: _write(draft, tokenizer, items))
+
         self.report = read_json(folder / "report.json")
         check_format_version(self.report["version"], _VERSION, folder)
+        self.seen = defaultdict(set, {name: set(values) for name, values in self.report["seen"].items()})
+        """As in `EncodedChunk`."""
         self._tokens, branches, examples, details, self._prompts = (self._open(folder, name) for name in DTYPES)
         self.branch_lengths, self.first_trained = branches.reshape(-1, 2).T
         branch_counts, self.labels = examples.reshape(-1, 2).T
         self.details = Details(*details.reshape(-1, len(Details._fields)).T)
         """Each field is an array with a value for every example."""
-        self.findings = [Finding(**row | {"first": Place(*row["first"])}) for row in self.report["findings"]]
+        self.findings = [Finding(**row) for row in self.report["findings"]]
         self._token_starts = np.concatenate([[0], np.cumsum(self.branch_lengths)])
         self.branch_starts = np.concatenate([[0], np.cumsum(branch_counts)])
         self._prompt_starts = np.concatenate([[0], np.cumsum(self.details.prompt_bytes)])
@@ -93,14 +103,14 @@ class TokenizedChats:
         first = self.branch_starts[index]
         return int((self.first_trained[first : first + self.details.chosen_branches[index]] < seq_len).sum())
 
-    def prompt_fields(self, index: int) -> list[Any]:
-        return json.loads(self._prompts[self._prompt_starts[index] : self._prompt_starts[index + 1]].tobytes())
+    def prompt(self, index: int) -> Prompt:
+        *fields, record = json.loads(
+            self._prompts[self._prompt_starts[index] : self._prompt_starts[index + 1]].tobytes()
+        )
+        return Prompt._make([*fields, with_numbers(record, self.seen["text_keys"]), self.where(index)])
 
-    def per_example(self, reduce: np.ufunc, branch_values: np.ndarray) -> np.ndarray:
-        return reduce.reduceat(branch_values, self.branch_starts[:-1])
-
-    def place(self, index: int) -> Place:
-        return Place(int(self.details.file[index]), int(self.details.line[index]))
+    def where(self, index: int) -> str:
+        return f"{self.files[self.details.file[index]]}:{self.details.line[index]}"
 
     def _open(self, folder: Path, name: str) -> np.ndarray:
         path, size = folder / f"{name}.bin", self.report["bytes"][name]
@@ -114,36 +124,9 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
-@dataclass
-class _PlacedBadRecords(BadRecords):
-    """Also finds the first bad record. The reader runs ahead of the tokenizer, so they do not arrive in order."""
-
-    file_indices: dict[str, int] = field(default_factory=dict)
-    first: tuple[Place, str] | None = None
-
-    def reject(self, where: str, cause: str) -> None:
-        super().reject(where, cause)
-        name, _, line = where.rpartition(":")
-        found = Place(self.file_indices.get(name, 0), int(line) if line.isdigit() else 0), cause.rstrip(".")
-        self.first = min(found, self.first or found)
-
-
-def tokenize(tokenizer: RecordTokenizer, files: Sequence[Path] | None, skip_bad_records: bool) -> TokenizedChats:
-    """The cache entry for `files`, or for the built-in task if that is None. It is written now if it is missing."""
-    builtin = _BUILTIN[tokenizer.kind]() if files is None else []
-    key = [_VERSION, builtin, stamp_files(files or []), _key(tokenizer), skip_bad_records]
-
-    def build(folder: Path) -> None:
-        bad = _PlacedBadRecords(skip_bad_records, file_indices={str(path): at for at, path in enumerate(files or [])})
-        items = (Item.of(Record(data, "built-in task", line), 0, False) for line, data in enumerate(builtin, 1))
-        _write(folder, tokenizer, items if files is None else read_items(files, bad, tokenizer.columns.values()), bad)
-
-    return TokenizedChats(cache_entry("chats", key, build))
-
-
 def _key(tokenizer: RecordTokenizer) -> list[Any]:
     """Everything besides the files that decides a record's tokens, or what is reported about it."""
-    template, convert = tokenizer.encoder.template, tokenizer.convert
+    template, convert = tokenizer.template, tokenizer.convert
     vocabulary = template.tokenizer
     code = [_library_digest()]
     if module := convert and inspect.getmodule(getattr(convert, "func", convert)):
@@ -155,9 +138,12 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
         hashlib.sha256(vocabulary.backend_tokenizer.to_str().encode()).hexdigest(),
         hashlib.sha256(pickle.dumps(state)).hexdigest(),
         {name: str(token) for name, token in vocabulary.special_tokens_map.items() if name != "pad_token"},
-        [vocabulary.chat_template, template.kwargs, tokenizer.encoder.last_turn_only],
-        [dict(tokenizer.columns), sorted(tokenizer.ignored), tokenizer.token_limit],
-        [tokenizer.kind, tokenizer.plain_text, tokenizer.keeps_prompts, tokenizer.answer_turn],
+        [vocabulary.chat_template, template.kwargs, tokenizer.columns, sorted(tokenizer.ignored)],
+        [
+            tokenizer.token_limit,
+            tokenizer.keeps_prompts,
+            *(getattr(tokenizer.options, name) for name in _OPTIONS_IN_KEY),
+        ],
     ]
 
 
@@ -171,66 +157,57 @@ def _library_digest() -> str:
     return digest.hexdigest()
 
 
-def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item], bad: _PlacedBadRecords) -> None:
+def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item | Skipped]) -> None:
     # Rewards read the rest of a prompt's record, so there it decides the result as the tokens do.
-    digests = {name: hashlib.sha256() for name in (*_IN_FINGERPRINT, *["prompts"] * (tokenizer.kind == "prompts"))}
-    findings = Tally()
-    columns_seen: set[str] = set()
-    added_ids: set[int] = set()
-    conversations, candidates, reported = 0, 0, time.monotonic()
+    names = (*_IN_FINGERPRINT, *["prompts"] * (tokenizer.options.kind == "prompts"))
+    digests = {name: hashlib.sha256() for name in names}
+    findings, bad, first_bad = Tally(), BadRecords(tokenizer.options.skip_bad_records), None
+    seen: dict[str, set[Any]] = defaultdict(set)
+    read, candidates, reported = 0, 0, time.monotonic()
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in DTYPES}
         for chunk in map_in_order(tokenizer.encode_chunk, _chunks(items), processes=True):
-            for where, cause in chunk.faults:
-                bad.reject(where, cause)
+            for fault in chunk.faults:
+                bad.reject(*fault)
+                first_bad = first_bad or fault
             for finding in chunk.findings:
                 findings.add(finding)
+            for name, values in chunk.seen.items():
+                seen[name] |= values
             chunk.arrays["details"][:, Details._fields.index("position")] += candidates
             for name, array in chunk.arrays.items():
                 files[name].write(data := array.tobytes())
                 if name in digests:
                     digests[name].update(data)
-            columns_seen |= chunk.columns_seen
-            added_ids |= chunk.added_ids
-            conversations += chunk.conversations
-            candidates += chunk.candidates
+            read, candidates = read + chunk.read, candidates + chunk.candidates
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
-                logger.info("Tokenized %s examples.", f"{files['examples'].tell() // 16:,}")
+                logger.info("Tokenized %s records.", f"{read:,}")
         sizes = {name: file.tell() for name, file in files.items()}
+    rows = list(findings)
+    if first_bad:
+        rows.insert(0, Finding("fate", f"skipped as bad. The first: {first_bad.cause}", first_bad.where, bad.count))
     report = {
         "version": _VERSION,
         "bytes": sizes,
         "digest": "".join(digest.hexdigest()[:16] for digest in digests.values()),
-        "conversations": conversations,
+        "read": read,
         "candidates": candidates,
-        "columns_seen": sorted(columns_seen),
-        "added_ids": sorted(added_ids),
+        "seen": {name: sorted(values) for name, values in seen.items()},
         "bad_count": bad.count,
         "bad_examples": bad.examples,
-        "first_bad": bad.first,
-        "findings": [asdict(finding) for finding in findings],
+        "findings": [asdict(finding) for finding in rows],
     }
     (folder / "report.json").write_text(json.dumps(report, indent=1))
 
 
-def read_items(files: Sequence[Path], bad: BadRecords, columns: Collection[str]) -> Iterator[Item]:
-    """The records of `files`, in order. `columns` are the keys that the user has named, in lower case."""
-    for index, path in enumerate(files):
-        form = file_form(path)
-        for record in file_records(path, bad, expected=columns):
-            if form in ("parquet", "arrow"):  # They give each object the keys of all the others, as nulls.
-                record = record._replace(data=without_arrow_nulls(record.data))
-            yield Item.of(record, index, from_table=form in ("csv", "excel"))
-
-
-def _chunks(items: Iterable[Item]) -> Iterator[list[Item]]:
+def _chunks(items: Iterable[Item | Skipped]) -> Iterator[list[Item | Skipped]]:
     """Chunks are limited in characters too, so that memory stays flat when each record is a book."""
-    chunk: list[Item] = []
+    chunk: list[Item | Skipped] = []
     chars = 0
     for item in items:
         chunk.append(item)
-        chars += item.chars
+        chars += item.chars if isinstance(item, Item) else 0
         if len(chunk) == _CHUNK_RECORDS or chars >= _CHUNK_CHARS:
             yield chunk
             chunk, chars = [], 0

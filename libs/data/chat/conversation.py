@@ -62,3 +62,26 @@ class Question(NamedTuple):
     """The record's own answer, if it has one."""
     text: str | None
     """The prompt as the record wrote it, if that was a string and not a list of messages."""
+    continues: bool = False
+    """Whether the last message is the start of the assistant's turn, which the model continues."""
+
+
+class Prompt(NamedTuple):
+    """One record to generate an answer for."""
+
+    ids: list[int]
+    """The tokens that the model continues, with the chat template applied. Empty if a training record, such as a
+    plain text, has no prompt."""
+    messages: list[Message]
+    """If the record gives the start of the assistant's turn, that is the last message, and `ids` end with it."""
+    tools: list[dict[str, Any]] | None
+    text: str | None
+    """The prompt, if the record wrote it as a string. None if it wrote a list of messages."""
+    reference: str | None
+    """The record's own answer, if it has one."""
+    reference_calls: list[dict[str, Any]]
+    """The tool calls in that answer, each with a "name" and "arguments"."""
+    record: dict[str, Any]
+    """The record as it is in the file."""
+    where: str
+    """The file and the line, for messages."""

@@ -5,24 +5,21 @@ then applies the optional cap, chaining and mixing. `summary` says what became o
 """
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from libs.data.batches import Batching
-from libs.data.chat.cache import tokenize
-from libs.data.chat.conversation import AnswerTurn
-from libs.data.chat.encoding import ChatEncoder
-from libs.data.chat.examples import SAMPLE_STREAM, Examples
+from libs.data.chat.cache import TokenizedChats
+from libs.data.chat.conversation import Prompt
+from libs.data.chat.examples import SAMPLE_STREAM, Examples, Prompts
 from libs.data.chat.loaded_source import LoadedSource
-from libs.data.chat.prompts import Prompts
+from libs.data.chat.options import ChatOptions
 from libs.data.chat.report import quoted
-from libs.data.chat.schemas import FIELDS
-from libs.data.chat.shortening import token_limit
 from libs.data.chat.template import ChatTemplate
-from libs.data.chat.tokenizing import TRAINED_BIT, Converter, Kind, RecordTokenizer
+from libs.data.chat.tokenizing import TRAINED_BIT, Converter, RecordTokenizer
 from libs.data.files.sources import Source, parse_sources, source_names, weights_of
 from libs.data.forest import Branch
 from libs.data.groups import GroupBatches
@@ -37,48 +34,6 @@ logger = logging.getLogger(__name__)
 # Each use of the seed has its own random stream, which also differs from the streams that shuffle the epochs.
 _CAP, _CHAINS = SAMPLE_STREAM - 1, SAMPLE_STREAM - 2
 _SAMPLED_STEPS = 8
-
-
-@dataclass(frozen=True)
-class ChatOptions:
-    """Which data to load, and how. Most fields are also flags of the fine-tuning recipes, with the same name."""
-
-    data_path: str | None = None
-    """Files, folders or globs; "a.jsonl:0.7,b.jsonl:0.3" mixes by weight. None is the built-in task."""
-    dev_path: str | None = None
-    val_set_size: float = 0
-    """Without `dev_path`, the number of records to hold out for validation. A value below 1 is their share."""
-    seq_len: int = 2048
-    seed: int = 0
-    chat_template: str | None = None
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    last_turn_only: bool = False
-    columns: Mapping[str, str] = field(default_factory=dict)
-    """From a schema's field to the user's own key, such as {"prompt": "query"}."""
-    overlong: Literal["drop", "cut"] = "drop"
-    skip_bad_records: bool = False
-    max_per_label: int | None = None
-    """The most training examples that may have the same "label". The converter gives each record its label."""
-    random_concat_ratio: float = 0.0
-    """The chance that a training example continues the one before it, if both fit in `seq_len`."""
-    share_prefixes: bool = True
-    ignore_keys: Sequence[str] = ()
-    """Keys, and types of content part, to treat as absent from every record."""
-    data_split: str = "train"
-    """The split to take if `data_path` is a folder that holds several. A script that evaluates gives "validation"."""
-    data_version: Literal[1, 2] = 2
-    """1 gives the split and the fingerprint of Ladle 0.1, for its runs: validation examples are drawn only from
-    those that fit `seq_len`, and huge records are tokenized whole."""
-    kind: Kind = "answers"
-    """What a record is read as: answers to train on, a pair of a chosen and a rejected answer, or a prompt alone."""
-    plain_text: bool = False
-    """In pairs and prompts, a prompt that is a string is used as it is, without the chat template."""
-    keep_prompts: bool = False
-    """Also keep each example's prompt and record, for `ChatData.prompts`. The kind "prompts" always does."""
-    max_new_tokens: int = 0
-    """For the kind "prompts": a prompt is too long unless this many more tokens fit in `seq_len`."""
-    answer_turn: AnswerTurn = "last"
-    """Which assistant turn is a prompt's reference. With "tool_call", a record that calls no tool gives its last."""
 
 
 class ChatData:
@@ -97,7 +52,7 @@ class ChatData:
         if weights_of(dev_sources):
             raise UserError("--dev_path takes no weights, since evaluation counts each example once.")
         self.template = ChatTemplate(tokenizer, options.chat_template, options.chat_template_kwargs)
-        self._tokenizer = record_tokenizer(options, self.template, convert)
+        self._tokenizer = RecordTokenizer(options, self.template, convert)
         self._sources: list[LoadedSource] = []
         self._lines: list[str] = []
 
@@ -105,19 +60,18 @@ class ChatData:
         records = self._load(sources or [None])
         train_sources = len(self._sources)
         records, dev_records = (records, self._load(dev_sources)) if dev_sources else self._split(records)
-        self._check_columns()
+        if missing := {*self._tokenizer.columns.values()} - _seen("columns", [each.store for each in self._sources]):
+            raise UserError(f'--columns: no record has the key "{min(missing)}". Check its spelling.')
         self._count(dev_records, "used for validation" if dev_sources else "held out for validation")
         records = self._capped(records)
         self._count(records, "trained")
         self._count_overlap(records, dev_records)
-        for source in self._sources:
-            source.table.add_findings(finding for finding in source.store.findings if finding.kind != "left out")
 
         self.train = _weighted(self._chained(self._examples(records, train_sources)), sources)
         self.dev = self._examples(dev_records, len(self._sources)) if len(dev_records) else None
         if self.dev and len(dev_sources) > 1:
             self.dev = replace(self.dev, names=dict(enumerate(source_names(dev_sources), train_sources)))
-        self._has_conversations = any(store.report["conversations"] for store in self.train.stores)
+        self._has_conversations = True in _seen("templated", self.train.stores)
         if self._has_conversations and not self.template.stop_token:
             logger.warning(
                 "The %s does not end a turn with a special token, so the model learns no token to stop on.",
@@ -133,7 +87,7 @@ class ChatData:
     @property
     def template_token_ids(self) -> list[int]:
         """The added tokens that the template writes into this data. A base model may never have learnt them."""
-        used = {token for store in self.train.stores for token in store.report["added_ids"]}
+        used = _seen("added_ids", self.train.stores)
         return [token for token in self.template.token_ids if token in used and self._has_conversations]
 
     @property
@@ -147,14 +101,14 @@ class ChatData:
             logger.info("%s", describe_sharing(self.train.batches(batching)))
         return GroupBatches.of(self, batching, replace(batching, shuffle=False))
 
-    def prompts(self, examples: Examples) -> Prompts:
+    def prompts(self, examples: Examples) -> Sequence[Prompt]:
         """What to generate from, and to score, for each of `examples`, which are `train`, `dev` or a part of them."""
         if not self._tokenizer.keeps_prompts:
             raise ValueError('Prompts need ChatOptions with kind="prompts" or keep_prompts=True.')
-        return Prompts(self._sources, examples.records[examples.starts[:-1]])
+        return Prompts(examples.stores, examples.records[examples.starts[:-1]])
 
     def encode(self, record: dict[str, Any]) -> list[Branch]:
-        """Tokenizes one more record as those in the files were, but at any length. A bad one raises RecordError."""
+        """Tokenizes one more record, also if it is longer than `seq_len`. A bad one raises RecordError."""
         return self._tokenizer.encode(record)
 
     def require_vocabulary(self, size: int, advice: str = "") -> None:
@@ -173,10 +127,8 @@ class ChatData:
                 else:
                     what = f"the token {quoted(token)} (id {missing[0]})"
                     advice = advice or "Resize the model's embedding to fit its tokenizer, or remove the token."
-                raise UserError(
-                    f"{source.where(index)}: {what} has no row in the model's embedding, which has {size:,} rows. "
-                    + advice
-                )
+                where = source.store.where(index)
+                raise UserError(f"{where}: {what} has no row in the model's embedding, of {size:,} rows. {advice}")
 
     def summary(self) -> str:
         """A table for each source that says what was read, trained, left out and not used; then the totals."""
@@ -188,30 +140,23 @@ class ChatData:
         return "\n".join([*(str(source.table) for source in self._sources), *self._lines, total])
 
     def _load(self, sources: Sequence[Source | None]) -> np.ndarray:
-        options, records = self.options, []
-        reserved = options.max_new_tokens if options.kind == "prompts" else 0
+        records = []
         for source in sources:
-            store = tokenize(self._tokenizer, source.files if source else None, options.skip_bad_records)
-            loaded = LoadedSource(source, store, options.seq_len, options.overlong, reserved)
+            loaded = LoadedSource(source, TokenizedChats(self._tokenizer, source.files if source else []), self.options)
             indices = loaded.candidates()
             records.append(np.stack([np.full_like(indices, len(self._sources)), indices], axis=1))
             self._sources.append(loaded)
         return np.concatenate(records)
-
-    def _check_columns(self) -> None:
-        seen = {column for source in self._sources for column in source.store.report["columns_seen"]}
-        for column in self._tokenizer.columns.values():
-            if column not in seen:
-                raise UserError(f'--columns: no record has the key "{column}". Check its spelling.')
 
     def _split(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Draws from all the records, dropped or not, so that every tokenizer holds out the same ones."""
         size, fitting = self.options.val_set_size, _kept(records)
         if not size:
             return records, records[:0]
+        most = self.options.max_val_set_size if self.options.reader_version > 1 else None
         # If that draw leaves nothing on one side, the only choice is to draw from the records that fit.
         for pool in (records, fitting) if self.options.data_version > 1 else (fitting,):
-            count = max(1, round(size * len(pool))) if size < 1 else int(size)
+            count = min(max(1, round(size * len(pool))), most or len(pool)) if size < 1 else int(size)
             # Left in shuffled order, so that an evaluation that stops early still sees every source and label.
             drawn = permute(np.arange(min(count, len(pool))), len(pool), self.options.seed, SAMPLE_STREAM)
             train, dev = np.delete(pool, drawn, axis=0), pool[drawn]
@@ -247,11 +192,7 @@ class ChatData:
     def _count(self, records: np.ndarray, text: str, with_place: bool = False) -> None:
         records = _kept(records)
         for at, source in enumerate(self._sources):
-            indices = records[records[:, 0] == at, 1]
-            if with_place:
-                source.count(indices, text)
-            else:
-                source.table.add(len(indices), text)
+            source.count(records[records[:, 0] == at, 1], text, with_place)
 
     def _count_overlap(self, records: np.ndarray, dev_records: np.ndarray) -> None:
         records, dev_records = _kept(records), _kept(dev_records)
@@ -265,7 +206,7 @@ class ChatData:
             logger.warning(
                 "%s of the %s examples in --dev_path are also in the training data, so the validation loss will look "
                 "better than it is. The first is at %s.",
-                *(f"{len(repeated):,}", f"{len(dev_records):,}", self._sources[source].where(index)),
+                *(f"{len(repeated):,}", f"{len(dev_records):,}", self._sources[source].store.where(index)),
             )
 
     def _examples(self, records: np.ndarray, source_count: int) -> Examples:
@@ -312,20 +253,6 @@ def describe_sharing(batches: GroupBatches) -> str:
     )
 
 
-def record_tokenizer(options: ChatOptions, template: ChatTemplate, convert: Converter | None = None) -> RecordTokenizer:
-    return RecordTokenizer(
-        ChatEncoder(template, options.last_turn_only),
-        _checked(options.columns),
-        frozenset(key.strip().lower() for key in options.ignore_keys),
-        convert,
-        token_limit(options.seq_len) if options.data_version > 1 else None,
-        options.kind,
-        options.plain_text,
-        options.keep_prompts or options.kind == "prompts",
-        options.answer_turn,
-    )
-
-
 def _weighted(examples: Examples, sources: list[Source]) -> Examples:
     weights = weights_of(sources)
     if not weights:
@@ -337,12 +264,8 @@ def _weighted(examples: Examples, sources: list[Source]) -> Examples:
     return replace(examples, mix=list(zip(sizes, weights, strict=True)))
 
 
-def _checked(columns: Mapping[str, str]) -> dict[str, str]:
-    columns = {name.strip().lower(): key.strip().lower() for name, key in columns.items()}
-    for name in columns:
-        if name not in FIELDS:
-            raise UserError(f'--columns takes FIELD=YOUR_KEY, and "{name}" is not one of {", ".join(FIELDS)}.')
-    return columns
+def _seen(name: str, stores: Sequence[TokenizedChats]) -> set[Any]:
+    return set().union(*(store.seen[name] for store in stores))
 
 
 def _kept(records: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ There are three steps. `lay_out` renders the conversation and finds each turn in
 sure that the template lost nothing. Then the text is tokenized, and character positions become token positions.
 """
 
-import json
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
@@ -15,14 +14,16 @@ import numpy as np
 from libs.data.chat.conversation import Conversation, Message, Question, RecordError
 from libs.data.chat.rendering.coverage import CoverageCheck
 from libs.data.chat.rendering.probes import ANSWER
+from libs.data.chat.rendering.renderer import Renderer
 from libs.data.chat.rendering.turns import Layout, lay_out
-from libs.data.chat.template import ChatTemplate
 from libs.data.forest import Branch, common_prefix
 from libs.errors import UserError
 
+_SPELLS_TOKEN = "spell a special token in their text, which the model reads as that token"
+
 
 class ChatEncoder:
-    def __init__(self, template: ChatTemplate, last_turn_only: bool = False) -> None:
+    def __init__(self, template: Renderer, last_turn_only: bool = False) -> None:
         self.template, self.last_turn_only = template, last_turn_only
         self._coverage = CoverageCheck(self.template)
         self._backend = template.tokenizer.backend_tokenizer
@@ -41,24 +42,22 @@ class ChatEncoder:
         What the template drops or changes is added to `notes`, each as a phrase that completes "N examples ...".
         A fault of this record raises RecordError. A fault that calls for another template raises UserError.
         """
+        notes = [] if notes is None else notes
         if isinstance(example, str):
+            notes += [_SPELLS_TOKEN] * bool(self._special.search(example))
             return [self._encode_text(example)]
-        self._check_tools(example)
         if self.last_turn_only:
             example = replace(example, trained=example.trained[-1:])
-        found: list[str] = []
-        layouts = lay_out(self.template, example, found)
-        self._coverage.check(example, layouts, found)
-        if notes is not None:
-            notes += dict.fromkeys(found)
+        layouts = self._lay_out(example, notes, notes)
         return [self._encode_layout(layout, parts=len(layouts)) for layout in layouts]
 
     def encode_prompt(self, question: Question, notes: list[str]) -> list[int]:
-        """The ids that a server would give the model for `question`, up to the header of the assistant's turn."""
-        example = _answered(question, ANSWER)
-        self._check_tools(example)
-        self._coverage.check(example, lay_out(self.template, example, []), notes)
-        text = self.template.render(question.messages, question.tools, True)
+        """The ids that a server would give the model for `question`, up to where the model has to go on."""
+        (layout,) = self._lay_out(_answered(question, ANSWER), [], notes)
+        if question.continues:
+            text = layout.text.rpartition(ANSWER["content"])[0]
+        else:
+            text = self.template.render(question.messages, question.tools, True)
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def reference_text(self, question: Question) -> str | None:
@@ -70,16 +69,15 @@ class ChatEncoder:
         ids, trained, _ = self.encode(_answered(question, question.reference))[-1]
         return self.template.tokenizer.decode(ids[trained].tolist(), skip_special_tokens=True)
 
-    def encode_plain_prompt(self, text: str) -> list[int]:
+    def encode_plain(self, text: Any) -> list[int]:
         """The ids of a text that is to be continued, with no chat template and no end token."""
-        start = self.template.tokenizer.bos_token
-        ids = self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids
+        ids = self._text_ids(text)
         return ids[:-1] if ids[1:] and ids[-1] == self.template.tokenizer.eos_token_id else ids
 
     def encode_plain_pair(self, chosen: tuple[str, str], rejected: tuple[str, str]) -> list[Branch]:
         """Each side is (prompt, answer), with no chat template. With an empty prompt, what both start with is it."""
         sides = [self._encode_text("".join(side)).ids for side in (chosen, rejected)]
-        prompts = [np.array(self.encode_plain_prompt(chosen[0]))] if chosen[0] else []
+        prompts = [np.array(self.encode_plain(chosen[0]))] if chosen[0] else []
         # A token that BPE merged across the end of the prompt belongs to the answer.
         start = min(common_prefix(first, second) for first in sides for second in [*sides, *prompts])
         if not start:
@@ -89,25 +87,18 @@ class ChatEncoder:
             )
         return [Branch(ids, np.arange(len(ids)) >= min(start, len(ids) - 1)) for ids in sides]
 
-    def oddities(self, example: Conversation | str) -> list[str]:
-        """What is suspicious about an example's own text, each as a phrase that completes "N examples ..."."""
-        spells = "spell a special token in their text, which the model reads as that token"
-        if isinstance(example, str):
-            return [spells] if self._special.search(example) else []
-        values = [value for message in example.messages for value in message.values()]
-        texts = [value for value in values if isinstance(value, str)]
-        if example.tools or len(texts) < len(values):
-            nested = [example.tools, *(value for value in values if not isinstance(value, str))]
-            texts.append(json.dumps(nested, ensure_ascii=False, default=str))
-        found = [spells] if self._special.search("\0".join(texts)) else []
+    def _lay_out(self, example: Conversation, answer_notes: list[str], notes: list[str]) -> list[Layout]:
+        """Also checks the example. What only matters if its answers are trained goes to `answer_notes`."""
+        self._check_tools(example)
+        layouts = lay_out(self.template, example, answer_notes)
+        self._coverage.check(example, layouts, notes)
+        values = [example.tools or "", *(value for message in example.messages for value in message.values())]
+        if any(self._special.search(value if isinstance(value, str) else repr(value)) for value in values):
+            notes.append(_SPELLS_TOKEN)
         for message in example.messages:
-            if (
-                not message["content"].strip()
-                and message["role"] in ("user", "assistant")
-                and "tool_calls" not in message
-            ):
-                return [*found, "have an empty question or answer"]
-        return found
+            if message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message):
+                notes.append("have an empty question or answer")
+        return layouts
 
     def _check_tools(self, example: Conversation) -> None:
         """Refuses a template that has no tool calls or results. Skipping such records would not be a remedy."""
@@ -147,19 +138,24 @@ class ChatEncoder:
             raise RecordError("its answer has no token that can be trained")
         return Branch(ids[:length], trained[:length], parts)
 
+    def _text_ids(self, text: str) -> list[int]:
+        start = self.template.tokenizer.bos_token
+        return self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids
+
     def _encode_text(self, text: str) -> Branch:
-        tokenizer = self.template.tokenizer
-        has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        ids = self._backend.encode(text, add_special_tokens=not has_start).ids
-        if tokenizer.eos_token_id is not None and ids[-1:] != [tokenizer.eos_token_id]:
-            ids.append(tokenizer.eos_token_id)
+        ids, end = self._text_ids(text), self.template.tokenizer.eos_token_id
+        if end is not None and ids[-1:] != [end]:
+            ids.append(end)
         if len(ids) < 2:
             raise RecordError('"text" is too short to train on')
         return Branch(np.array(ids, dtype=np.int64), np.arange(len(ids)) > 0)
 
 
 def _answered(question: Question, answer: Message) -> Conversation:
-    return Conversation([*question.messages, answer], [len(question.messages)], question.tools)
+    messages = list(question.messages)
+    if question.continues:
+        answer = answer | {"content": messages.pop()["content"] + answer["content"]}
+    return Conversation([*messages, answer], [len(messages)], question.tools)
 
 
 def _overlapping_tokens(encoding: Any, start: int, stop: int) -> tuple[int, int]:

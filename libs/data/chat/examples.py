@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from libs.data.batches import Batch, Batching
 from libs.data.chat.cache import TokenizedChats, ranges
+from libs.data.chat.conversation import Prompt
 from libs.data.chat.tokenizing import TRAINED_BIT
 from libs.data.forest import Branch, Forest
 from libs.data.groups import Group, GroupBatches, pack_groups
@@ -207,3 +209,17 @@ class Examples:
         starts = np.concatenate([[0], np.cumsum(counts)])
         records, lengths = self.records[ranges(self.starts[indices], counts)], self.lengths[indices]
         return replace(self, records=records, starts=starts, lengths=lengths, mix=(), candidates=None)
+
+
+class Prompts(Sequence[Prompt]):
+    """Reads each `Prompt` from the cache when it is asked for. `stores` and `records` are as in `Examples`."""
+
+    def __init__(self, stores: Sequence[TokenizedChats], records: np.ndarray) -> None:
+        self._stores, self._records = stores, records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = self._records[index]
+        return Prompts(self._stores, rows) if isinstance(index, slice) else self._stores[rows[0]].prompt(rows[1])

@@ -9,39 +9,31 @@ chats.jsonl
 """
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from libs.errors import printable
 
-Kind = Literal["left out", "warning", "remark", "unused key"]
+logger = logging.getLogger(__name__)
 
 _MAX_UNUSED_KEYS = 200
 _MAX_KEY_CHARS = 60
 
 
-class Place(NamedTuple):
-    """Where a record starts: the index of its file within the source, and the line (in Parquet, the row)."""
-
-    file: int
-    line: int
-
-
 @dataclass
 class Finding:
-    """Something that is true of `count` records."""
+    """Something that is true of `count` records, the first of which is at `where`."""
 
-    kind: Kind
+    kind: Literal["fate", "left out", "warning", "remark", "advice", "unused key"]
+    """A "fate" or "left out" says what became of the records. An "advice" is a warning that has no row in the table."""
     text: str
     """A sentence that completes "N example(s) ...", or the name of an unused key."""
-    level: str
-    """For an unused key, what it is a key of: "record", "message" and so on."""
-    count: int
-    first: Place
-    advice: str = ""
-    """For an unused key that looks important, what the user can do about it."""
+    where: str = ""
+    count: int = 1
+    level: str = ""
+    """If it is about a key, what that is a key of: "record", "message" and so on."""
 
 
 class Tally:
@@ -49,63 +41,53 @@ class Tally:
 
     def __init__(self) -> None:
         self._findings: dict[tuple[str, str, str], Finding] = {}
-        self._unused_keys = 0
 
     def __iter__(self) -> Iterator[Finding]:
         return iter(self._findings.values())
 
     def add(self, finding: Finding) -> None:
-        known = self._findings.get((finding.kind, finding.text, finding.level))
-        if known:
+        if known := self._findings.get(key := (finding.kind, finding.text, finding.level)):
             known.count += finding.count
-            known.advice = known.advice or finding.advice
-            return
-        if finding.kind == "unused key":
-            self._unused_keys += 1
-            if self._unused_keys > _MAX_UNUSED_KEYS:  # Some files use ids as keys, and have a new one in each record.
-                text = f"uses of further unused keys, beyond the {_MAX_UNUSED_KEYS} that are named"
-                return self.add(Finding("remark", text, "", finding.count, finding.first))
-        self._findings[finding.kind, finding.text, finding.level] = finding
+        elif (
+            finding.level and len(self._findings) >= _MAX_UNUSED_KEYS
+        ):  # Some files have a new id as a key in each record.
+            self.add(Finding("remark", "uses of further unused keys, too many to name", finding.where, finding.count))
+        else:
+            self._findings[key] = finding
 
 
-@dataclass
 class SourceTable:
-    """The rows about one source. Each has a count, the place of the first record counted, and a description."""
+    """The findings about one source. Those that deserve a warning are logged as they are added."""
 
-    title: str
-    files: Sequence[Path]
-    notes: Sequence[str] = ()
-    """Whole sentences about the source itself, such as which of a folder's files were left out."""
-    rows: list[tuple[int, Place | None, str]] = field(default_factory=list)
+    def __init__(self, name: str, heading: Sequence[str], is_one_file: bool) -> None:
+        self.name, self._heading, self._is_one_file = name, heading, is_one_file
+        self._findings: list[Finding] = []
 
-    def add(self, count: int, text: str, first: Place | None = None) -> None:
-        if count:
-            self.rows.append((int(count), first, text))
-
-    def add_findings(self, findings: Iterable[Finding]) -> None:
-        """Unused keys that occur in the same records share a row."""
-        keys: dict[tuple[str, int, Place], list[str]] = {}
-        for finding in findings:
-            if finding.kind == "unused key":
-                keys.setdefault((finding.level, finding.count, finding.first), []).append(quoted(finding.text))
-            else:
-                self.add(finding.count, finding.text, finding.first)
-        for (level, count, first), names in keys.items():
-            inside = "" if level == "record" else f" in a {level}"
-            self.add(count, f"have unused keys{inside}: {', '.join(names)}", first)
-
-    def where(self, place: Place) -> str:
-        return f"{self.files[place.file] if self.files else 'built-in task'}:{place.line}"
+    def add(self, findings: Iterable[Finding]) -> None:
+        for each in filter(lambda finding: finding.count, findings):
+            self._findings.append(each)
+            if each.kind in ("left out", "warning", "advice"):
+                text = f"{self.name}: {each.count:,} example(s) {each.text}. The first is at {each.where}."
+                logger.warning("%s", printable(text))
 
     def __str__(self) -> str:
+        """First what became of the records, then what was noticed. Unused keys of the same records share a row."""
+        rows = [each for each in self._findings if each.kind in ("fate", "left out")]
+        rows += [each for each in self._findings if each.kind in ("warning", "remark")]
+        keys: dict[tuple[str, int, str], list[str]] = {}
+        for each in self._findings:
+            if each.kind == "unused key":
+                keys.setdefault((each.level, each.count, each.where), []).append(quoted(each.text))
+        for (level, count, where), names in keys.items():
+            inside = "" if level == "record" else f" in a {level}"
+            rows.append(Finding("remark", f"have unused keys{inside}: {', '.join(names)}", where, count))
+
         cells = [("records", "first line", "")]
-        for count, first, text in self.rows:
-            place = "" if first is None else self.where(first) if len(self.files) > 1 else str(first.line)
-            cells.append((f"{count:,}", place, text))
+        for row in rows:
+            cells.append((f"{row.count:,}", row.where.rpartition(":")[2] if self._is_one_file else row.where, row.text))
         counts, places = (max(len(row[column]) for row in cells) for column in (0, 1))
-        rows = [f"  {count:>{counts}}  {place:>{places}}  {text}".rstrip() for count, place, text in cells]
-        lines = [self.title, *(f"  {note}" for note in self.notes), *rows]
-        return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+        lines = [f"  {count:>{counts}}  {place:>{places}}  {text}".rstrip() for count, place, text in cells]
+        return "\n".join(printable(line).replace("\n", "\\n") for line in [*self._heading, *lines])
 
 
 def quoted(key: str) -> str:

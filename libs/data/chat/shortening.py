@@ -10,7 +10,9 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from libs.data.chat.conversation import Conversation, Message
+from libs.data.chat.conversation import Conversation, Message, Pair, Question
+from libs.data.chat.parsing.values import texts_in
+from libs.data.chat.rendering.probes import ANSWER
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -32,11 +34,9 @@ def is_huge(chars: int, limit: int) -> bool:
 
 def count_chars(value: Any) -> int:
     """The characters in all the strings of an example."""
-    if isinstance(value, Conversation):
-        return count_chars([value.messages, value.tools])
-    if isinstance(value, dict | list):
-        return sum(map(count_chars, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
+    return sum(
+        map(len, texts_in([value.messages, value.tools] if isinstance(value, Conversation | Question) else value))
+    )
 
 
 class Shortener:
@@ -48,9 +48,16 @@ class Shortener:
         tags = sorted(set(re.findall(r"</\w+>", str(tokenizer.chat_template))))
         self._tag = re.compile(f"({'|'.join(tags) or '(?!)'})")
 
-    def shorten(self, example: Conversation | str) -> Conversation | str:
+    def shorten(self, example: Any) -> Any:
+        """`example` is a conversation, a question, a text, or a pair of plain texts."""
         if isinstance(example, str):
             return self._prefix(example)
+        if isinstance(example, Pair):
+            return Pair(*(tuple(map(self._prefix, side)) for side in example))  # type: ignore[arg-type]
+        if isinstance(example, Question):
+            short = self.shorten(Conversation([*example.messages, ANSWER], [len(example.messages)], example.tools))
+            text = example.text and self._prefix(example.text)
+            return example._replace(messages=short.messages[:-1], tools=short.tools, text=text)
         # Every turn after message `last` starts past the limit. One is kept, to make the example too long.
         lasting = [self._lasting_text(message) for message in example.messages]
         needed = len(self._prefix("".join(lasting)))

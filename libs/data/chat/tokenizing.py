@@ -4,30 +4,34 @@ import copy
 import hashlib
 import json
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from libs.data.chat.conversation import AnswerTurn, Conversation, Pair, Question, RecordError
+from libs.data.chat.conversation import Conversation, Pair, Question, RecordError
 from libs.data.chat.encoding import ChatEncoder
+from libs.data.chat.items import Item, Skipped
+from libs.data.chat.options import ChatOptions
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.pairs import parse_pair
 from libs.data.chat.parsing.questions import parse_question
 from libs.data.chat.parsing.values import plain_keys
-from libs.data.chat.report import Finding, Place, Tally
-from libs.data.chat.schemas import parse_record
-from libs.data.chat.shortening import Shortener, count_chars, is_huge
-from libs.data.files.records import Record
+from libs.data.chat.rendering.renderer import Renderer
+from libs.data.chat.report import Finding, Tally, quoted
+from libs.data.chat.schemas import FIELDS, parse_record
+from libs.data.chat.shortening import Shortener, count_chars, is_huge, token_limit
+from libs.data.chat.template import ChatTemplate, variable_fault
 from libs.data.forest import Branch, common_prefix
 from libs.errors import UserError
 
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
 """Turns a record into one of a known schema, or raises RecordError. Its pickle is part of the cache's key."""
 
-Kind = Literal["answers", "pairs", "prompts"]
 Example = Conversation | Branch | str | Pair | Question
 
 NEVER = 2**62
@@ -36,19 +40,6 @@ DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8
 NO_PROMPT = "it has no prompt for the model to answer"
 
 _ESTIMATED = "are so long that only their start was tokenized, so their lengths are estimates"
-
-
-class Item(NamedTuple):
-    """A record on its way to a worker."""
-
-    record: Record
-    place: Place
-    from_table: bool
-    chars: int
-
-    @classmethod
-    def of(cls, record: Record, file: int, from_table: bool) -> "Item":
-        return cls(record, Place(file, record.line), from_table, len(repr(record.data)))
 
 
 class Details(NamedTuple):
@@ -73,69 +64,73 @@ class Details(NamedTuple):
 
 @dataclass
 class EncodedChunk:
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    faults: list[tuple[str, str]] = field(default_factory=list)
-    findings: Tally = field(default_factory=Tally)
-    columns_seen: set[str] = field(default_factory=set)
-    added_ids: set[int] = field(default_factory=set)
-    conversations: int = 0
+    read: int
     candidates: int = 0
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    faults: list[Skipped] = field(default_factory=list)
+    findings: Tally = field(default_factory=Tally)
+    seen: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
+    """What any record has: of the "columns" that the user named, the tokenizer's "added_ids", the "text_keys", and
+    in "templated", whether it was written with the chat template."""
 
 
-@dataclass(frozen=True)
 class RecordTokenizer:
     """Everything that decides a record's tokens."""
 
-    encoder: ChatEncoder
-    columns: Mapping[str, str]
-    ignored: Collection[str]
-    convert: Converter | None
-    token_limit: int | None
-    """A huge record is tokenized only a little further than this. With None, every record is tokenized whole."""
-    kind: Kind = "answers"
-    plain_text: bool = False
-    keeps_prompts: bool = False
-    answer_turn: AnswerTurn = "last"
+    def __init__(self, options: ChatOptions, template: ChatTemplate, convert: Converter | None = None) -> None:
+        self.options, self.template, self.convert = options, template, convert
+        self.columns = {name.strip().lower(): key.strip().lower() for name, key in options.columns.items()}
+        if unknown := self.columns.keys() - FIELDS:
+            raise UserError(f'--columns takes FIELD=YOUR_KEY, and "{min(unknown)}" is not one of {", ".join(FIELDS)}.')
+        self.ignored = {key.strip().lower() for key in options.ignore_keys}
+        self.keeps_prompts = options.keep_prompts or options.kind == "prompts"
+        self._as_released = options.reader_version == 1
+        self.token_limit = token_limit(options.seq_len) if options.data_version > 1 else None
+        """A huge record is tokenized only a little further than this. With None, every record is tokenized whole."""
+        self._plain_encoder = ChatEncoder(template, options.last_turn_only)
+        self._encoder_with = lru_cache(64)(self._new_encoder)
 
     def encode(self, record: dict[str, Any]) -> list[Branch]:
-        """All of one record's tokens. The list is empty if the record is marked as not to be trained."""
-        account = Account(self.columns, self.ignored)
+        """One record's tokens. The list is empty if the record is marked as not to be trained."""
+        account = Account(self.columns, self.ignored, False, self._as_released)
         example, _ = self._parse(record, account)
-        return [] if account.left_out else self._encode(example, 0, [])[1]
+        return [] if account.left_out else self._encode(example, len(repr(record)), self._encoder(account), [])[1]
 
-    def encode_chunk(self, items: list[Item]) -> EncodedChunk:
-        chunk = EncodedChunk()
+    def encode_chunk(self, items: Sequence[Item | Skipped]) -> EncodedChunk:
+        chunk = EncodedChunk(len(items))
         tokens, branches, examples, details = [np.zeros(0, np.uint32)], [], [], []
         prompts = bytearray()
-        template_reads: dict[tuple[str, str], bool] = {}
-        converter_reads: dict[str, bool] = {}
-        for record, place, from_table, chars in items:
-            account = Account(self.columns, self.ignored, from_table)
+        reads: dict[Any, bool] = {}  # Whether the converter reads a record's key, or the template a message's.
+        for item in items:
+            if isinstance(item, Skipped):
+                chunk.faults.append(item)
+                continue
+            record, account = item.record, Account(self.columns, self.ignored, item.from_table, self._as_released)
             try:
-                self._find_unconverted_keys(record.data, account, converter_reads)
+                self._find_unconverted_keys(record.data, account, reads)
                 example, label = self._parse(record.data, account)
-                chunk.columns_seen |= account.columns_seen
+                chunk.seen["columns"] |= account.columns_seen
                 if account.left_out:
-                    chunk.findings.add(Finding("left out", account.left_out, "", 1, place))
+                    chunk.findings.add(Finding("left out", account.left_out, record.where))
                     continue
                 chunk.candidates += 1
-                example, encoded, scale = self._encode(example, chars, account.notes)
-                prompt = self._stored_prompt(example, record.data, encoded) if self.keeps_prompts else b""
+                encoder = self._encoder(account)
+                example, encoded, scale = self._encode(example, item.chars, encoder, account.notes)
+                prompt = self._stored_prompt(example, record.data, encoded, encoder) if self.keeps_prompts else b""
             except RecordError as error:
-                chunk.faults.append((record.where, str(error)))
+                chunk.faults.append(Skipped(record.where, str(error).rstrip(".")))
                 continue
             except UserError as error:
                 raise UserError(f"{record.where}: {error}") from None
 
             for side in example if isinstance(example, Pair) else [example]:
                 if isinstance(side, Conversation | Question):
-                    self._find_unread_keys(side, account, template_reads)
-            for note in dict.fromkeys(account.notes):
-                chunk.findings.add(Finding("warning", note, "", 1, place))
-            for remark in dict.fromkeys(account.remarks + [_ESTIMATED] * (scale > 1)):
-                chunk.findings.add(Finding("remark", remark, "", 1, place))
-            for (level, key), advice in account.unused_keys.items():
-                chunk.findings.add(Finding("unused key", key, level, 1, place, advice))
+                    _find_unread_keys(side, account, encoder.template, reads)
+            account.remarks += [_ESTIMATED] * (scale > 1)
+            _report(account, record.where, chunk.findings)
+            chunk.seen["templated"].add(self._is_templated(example))
+            if prompt:
+                chunk.seen["text_keys"].update(record.data if self._as_released else item.text_keys())
 
             digest = hashlib.blake2b(digest_size=7)
             for ids, trained, _ in encoded:
@@ -147,19 +142,13 @@ class RecordTokenizer:
             largest_id = max(branch.ids.max() for branch in encoded)
             chosen = encoded[0].parts if isinstance(example, Pair) else 0
             facts = (length, largest_id, int.from_bytes(digest.digest()), chosen, _last_needed(encoded, chosen))
-            details.append(Details(*place, chunk.candidates - 1, *facts, len(prompt)))
+            details.append(Details(item.file, record.line, chunk.candidates - 1, *facts, len(prompt)))
             prompts += prompt
-            chunk.conversations += self._is_conversation(example)
 
-        arrays: list[Any] = [
-            np.concatenate(tokens),
-            branches,
-            examples,
-            np.reshape(details, (-1, len(Details._fields))),
-            prompts,
-        ]
+        table = np.reshape(details, (-1, len(Details._fields)))
+        arrays: list[Any] = [np.concatenate(tokens), branches, examples, table, prompts]
         chunk.arrays = {name: np.asarray(array, DTYPES[name]) for name, array in zip(DTYPES, arrays, strict=True)}
-        chunk.added_ids = set(np.unique(arrays[0] & ~TRAINED_BIT).tolist()) & self.encoder.template.added_ids
+        chunk.seen["added_ids"] = set(np.unique(arrays[0] & ~TRAINED_BIT).tolist()) & self.template.added_ids
         return chunk
 
     def _parse(self, record: dict[str, Any], account: Account) -> tuple[Example, str]:
@@ -170,79 +159,94 @@ class RecordTokenizer:
             label = record.get("label", "")
             if label != label_before:  # The converter's own label is a class, never a verdict on the answer.
                 record = {key: value for key, value in record.items() if key != "label"}
-        if self.kind == "answers":
+        options = self.options
+        if options.kind == "answers":
             return parse_record(record, self.columns, account), str(label)
-        if self.kind == "pairs":
-            return parse_pair(record, account, self.plain_text), str(label)
-        return parse_question(record, account, self.plain_text, self.answer_turn), str(label)
+        if options.kind == "pairs":
+            return parse_pair(record, account, options.plain_text), str(label)
+        return parse_question(record, account, options.plain_text, options.answer_turn), str(label)
 
-    def _encode(self, example: Example, chars: int, notes: list[str]) -> tuple[Example, list[Branch], float]:
+    def _encoder(self, account: Account) -> ChatEncoder:
+        """A record's own template variables may change how turns start and end, so they need their own encoder."""
+        if not account.template_kwargs:
+            return self._plain_encoder
+        encoder, notes = self._encoder_with(json.dumps(account.template_kwargs, default=str))
+        account.notes += notes
+        return encoder
+
+    def _new_encoder(self, variables: str) -> tuple[ChatEncoder, list[str]]:
+        tokenizer, kwargs, notes = self.template.tokenizer, dict(self.template.kwargs), []
+        for key, value in json.loads(variables).items():
+            if fault := variable_fault(tokenizer, key):
+                notes.append(f"have {quoted(key)} in their chat_template_kwargs, which {fault}")
+            else:
+                kwargs[key] = value
+        return ChatEncoder(Renderer(tokenizer, self.template.name, kwargs), self.options.last_turn_only), notes
+
+    def _encode(
+        self, example: Example, chars: int, encoder: ChatEncoder, notes: list[str]
+    ) -> tuple[Example, list[Branch], float]:
         """The example as it was encoded, its branches, and how many times longer the whole record is than that."""
         if isinstance(example, Branch):
             return example, [example], 1
-        if isinstance(example, Question):
-            if not len(ids := np.array(self._prompt_ids(example, notes))):
-                raise RecordError(NO_PROMPT)
-            return example, [Branch(ids, np.zeros(len(ids), bool))], 1
-        if isinstance(example, Pair):
-            chosen, rejected = example
-            if isinstance(chosen, tuple) or isinstance(rejected, tuple):
-                return example, self.encoder.encode_plain_pair(chosen, rejected), 1  # type: ignore[arg-type]
-            _, branches, scales = zip(*(self._encode(side, chars, notes) for side in (chosen, rejected)), strict=True)
-            return example, [*branches[0], *branches[1]], max(scales)
-        if self.token_limit and is_huge(chars, self.token_limit):
-            short = Shortener(self.encoder.template.tokenizer, self.token_limit).shorten(example)
+        if isinstance(example, Pair) and isinstance(example.chosen, Conversation):
+            chosen, rejected = (self._encode(side, chars, encoder, notes) for side in (example.chosen, example[1]))
+            return example, chosen[1] + rejected[1], max(chosen[2], rejected[2])
+        may_shorten = not (self._as_released and isinstance(example, Pair | Question))
+        if self.token_limit and may_shorten and is_huge(chars, self.token_limit):
+            short = Shortener(self.template.tokenizer, self.token_limit).shorten(example)
             short_notes: list[str] = []
-            encoded = self._render(short, short_notes)
+            encoded = self._render(short, encoder, short_notes)
             # If the template left the long text out, the record may fit after all, and nothing may be missing.
             if max(len(branch.ids) for branch in encoded) > self.token_limit:
                 notes += short_notes
                 return short, encoded, count_chars(example) / count_chars(short)
-        return example, self._render(example, notes), 1
+        return example, self._render(example, encoder, notes), 1
 
-    def _render(self, example: Conversation | str, notes: list[str]) -> list[Branch]:
-        encoded = self.encoder.encode(example, notes)
-        notes += self.encoder.oddities(example)
-        return encoded
+    def _render(self, example: Any, encoder: ChatEncoder, notes: list[str]) -> list[Branch]:
+        if isinstance(example, Pair):
+            return encoder.encode_plain_pair(*example)  # type: ignore[arg-type]
+        if not isinstance(example, Question):
+            return encoder.encode(example, notes)
+        ids = (
+            encoder.encode_prompt(example, notes) if self._is_templated(example) else encoder.encode_plain(example.text)
+        )
+        if not ids:
+            raise RecordError(NO_PROMPT)
+        return [Branch(np.array(ids), np.zeros(len(ids), bool))]
 
-    def _prompt_ids(self, question: Question, notes: list[str]) -> list[int]:
-        if self.plain_text and question.text is not None:
-            return self.encoder.encode_plain_prompt(question.text)
-        notes += self.encoder.oddities(Conversation(question.messages, [], question.tools))
-        return self.encoder.encode_prompt(question, notes)
-
-    def _stored_prompt(self, example: Example, record: dict[str, Any], encoded: list[Branch]) -> bytes:
+    def _stored_prompt(
+        self, example: Example, record: dict[str, Any], encoded: list[Branch], encoder: ChatEncoder
+    ) -> bytes:
         """The fields of the example's `Prompt`, as JSON.
 
         A training example with no prompt gets no ids. It is no fault, since keeping prompts must not change training.
         """
-        fields: list[Any] = [[], [], None, None, None, []]
-        if isinstance(example, Question):
-            fields = self._prompt_fields(example, encoded[0].ids.tolist())
-        elif isinstance(example, Conversation):
-            call = example.first_call() if self.answer_turn == "tool_call" else None
+
+        def fields_of(question: Question, branch: Branch) -> list[Any]:
+            calls = [call["function"] for call in (question.reference or {}).get("tool_calls", ())]
+            reference = encoder.reference_text(question)
+            return [branch.ids.tolist(), question.messages, question.tools, question.text, reference, calls]
+
+        fields = fields_of(example, encoded[0]) if isinstance(example, Question) else [[], [], None, None, None, []]
+        if isinstance(example, Conversation):
+            call = example.first_call() if self.options.answer_turn == "tool_call" else None
             if turn := example.trained[-1] if call is None else call:
                 is_text = turn == 1 and not any(isinstance(value, list) for value in record.values())
                 text = example.messages[0]["content"] if is_text else None
                 question = Question(example.messages[:turn], example.tools, example.messages[turn], text)
                 with suppress(RecordError):
-                    fields = self._prompt_fields(question, self._prompt_ids(question, []))
+                    fields = fields_of(question, *self._render(question, encoder, []))
         return json.dumps([*fields, record], default=str).encode()
 
-    def _prompt_fields(self, question: Question, ids: list[int]) -> list[Any]:
-        calls = [call["function"] for call in (question.reference or {}).get("tool_calls", ())]
-        return [ids, question.messages, question.tools, question.text, self.encoder.reference_text(question), calls]
-
-    def _is_conversation(self, example: Example) -> bool:
-        if isinstance(example, Pair):
-            return isinstance(example.chosen, Conversation)
+    def _is_templated(self, example: Example) -> bool:
         if isinstance(example, Question):
-            return not (self.plain_text and example.text is not None)
+            return not (self.options.plain_text and example.text is not None)
         if isinstance(example, Branch):  # Ids that teach the template's stop token were made with that template.
-            return bool(np.isin(self.encoder.template.stop_token_ids[:1], example.ids[example.trained]).any())
-        return isinstance(example, Conversation)
+            return any(stop in example.ids[example.trained] for stop in self.template.stop_token_ids[:1])
+        return isinstance(example.chosen if isinstance(example, Pair) else example, Conversation)
 
-    def _find_unconverted_keys(self, record: dict[str, Any], account: Account, reads: dict[str, bool]) -> None:
+    def _find_unconverted_keys(self, record: dict[str, Any], account: Account, reads: dict[Any, bool]) -> None:
         """The converter uses a key, or passes it on, if its result changes when the key is removed."""
         if (convert := self.convert) is None:
             return
@@ -261,28 +265,37 @@ class RecordTokenizer:
             names = (key for key in plain_keys(unread) if not account.ignores(key))
             account.unused_keys.update(dict.fromkeys((("record", key) for key in names), ""))
 
-    def _find_unread_keys(
-        self, example: Conversation | Question, account: Account, reads: dict[tuple[str, str], bool]
-    ) -> None:
-        """A message's extra keys go to the template. It reads a key if the text changes when the key is removed."""
-        for (role, key), advice in account.template_keys.items():
-            if (role, key) not in reads:
-                without = [
-                    {name: value for name, value in message.items() if (message["role"], name) != (role, key)}
-                    for message in example.messages
-                ]
-                with_text, without_text = (
-                    self._try(messages, example.tools) for messages in (example.messages, without)
-                )
-                reads[role, key] = with_text != without_text
-            if not reads[role, key]:
-                account.unused_keys["message", key] = account.unused_keys.get(("message", key)) or advice
 
-    def _try(self, messages: list[dict[str, Any]], tools: Any) -> str | None:
-        try:
-            return self.encoder.template.render(messages, tools)
-        except RecordError:
-            return None
+def _find_unread_keys(
+    example: Conversation | Question, account: Account, template: Renderer, reads: dict[Any, bool]
+) -> None:
+    """A message's extra keys go to the template. It reads a key if the text changes when the key is removed."""
+
+    def text(without: tuple[str, str] | None) -> str | None:
+        messages = [{key: each[key] for key in each if (each["role"], key) != without} for each in example.messages]
+        with suppress(RecordError):
+            return template.render(messages, example.tools)
+        return None
+
+    for (role, key), advice in account.template_keys.items():
+        if (role, key) not in reads:
+            reads[role, key] = text(None) != text((role, key))
+        if not reads[role, key]:
+            account.unused_keys["message", key] = account.unused_keys.get(("message", key)) or advice
+
+
+def _report(account: Account, where: str, findings: Tally) -> None:
+    for note in dict.fromkeys(account.notes):
+        findings.add(Finding("warning", note, where))
+    for remark in dict.fromkeys(account.remarks):
+        findings.add(Finding("remark", remark, where))
+    for (level, key), advice in account.unused_keys.items():
+        findings.add(Finding("unused key", key, where, level=level))
+        if advice:
+            text = f"have the {level} key {quoted(key)}, which is not used. {advice}. "
+            findings.add(
+                Finding("advice", text + "If it does not matter, name it in --ignore_keys", where, level=level)
+            )
 
 
 def _last_needed(branches: list[Branch], chosen_branches: int) -> int:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from libs.data import ChatOptions, ChatTemplate, Prompt
-from libs.data.chat.tokenizing import Item
+from libs.data.chat.items import Item
 from libs.data.files.sources import fingerprint_files
 from libs.errors import UserError
 from libs.finetuning.answering.file import AnswerFile, read_rows

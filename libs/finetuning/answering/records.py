@@ -5,42 +5,28 @@ the output belongs to record N, and two models with different tokenizers can be 
 """
 
 import json
-from dataclasses import dataclass, field, replace
+import logging
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from libs.data import BadRecords, ChatOptions, ChatTemplate, Prompt, parse_sources
-from libs.data.chat.cache import read_items
-from libs.data.chat.dataset import record_tokenizer
-from libs.data.chat.loaded_source import warn_about
-from libs.data.chat.report import Place, Tally
-from libs.data.chat.tokenizing import NO_PROMPT, Item, Kind
+from libs.data import ChatOptions, ChatTemplate, Prompt, parse_sources
+from libs.data.chat.items import Item, Skipped, read_items, with_numbers
+from libs.data.chat.options import Kind
+from libs.data.chat.report import SourceTable, Tally
+from libs.data.chat.tokenizing import NO_PROMPT, RecordTokenizer
 from libs.data.files.records import Record, file_form
 from libs.data.files.sources import weights_of
 from libs.errors import UserError
 from libs.finetuning.answering.models import Source
 from libs.finetuning.evaluation import reload_split
-from libs.finetuning.positions import too_long_to_answer
+from libs.finetuning.positions import max_positions, too_long_to_answer
 
+logger = logging.getLogger(__name__)
 
-class Skipped(NamedTuple):
-    """A record that gets no answer."""
-
-    where: str
-    cause: str
-
-
-@dataclass
-class _InPlace(BadRecords):
-    """Puts each record that a reader rejects among the good ones."""
-
-    records: list[Item | Skipped] = field(default_factory=list)
-
-    def reject(self, where: str, cause: str) -> None:
-        self.records.append(_bad(where, cause, self.skip))
+_LONGEST_PROMPT = 2**19  # For a model whose config sets no limit.
 
 
 def file_records(data_path: str, options: ChatOptions, limit: int | None) -> list[Item | Skipped]:
@@ -48,12 +34,14 @@ def file_records(data_path: str, options: ChatOptions, limit: int | None) -> lis
     sources = parse_sources(data_path, split="validation")
     if weights_of(sources):
         raise UserError("--data_path takes no weights here, since each record is answered once.")
-    files, found = [file for source in sources for file in source.files], _InPlace(options.skip_bad_records)
-    for item in islice(read_items(files, found, [key.strip().lower() for key in options.columns.values()]), limit):
-        found.records.append(item)
-    if not found.records:
+    files = [file for source in sources for file in source.files]
+    if not (records := list(islice(read_items(files, options.columns.values()), limit))):
         raise UserError(f"{data_path} has no records.")
-    return found.records[:limit]
+    items = [item for item in records if isinstance(item, Item)]
+    text_keys = {key for item in items for key in item.text_keys()}
+    for item in items:
+        item.record.data.update(with_numbers(item.record.data, text_keys))
+    return records
 
 
 def held_out_records(source: Source, limit: int | None) -> list[Item | Skipped]:
@@ -85,41 +73,42 @@ def prompts_of(
     records: list[Item | Skipped], options: ChatOptions, source: Source, template: ChatTemplate, name: str
 ) -> tuple[list[Prompt | Skipped], set[str]]:
     """Each record's prompt for the model `name`, and the keys from --columns that some record has."""
-    tokenizer = replace(record_tokenizer(options, template), token_limit=None)
+    limit = max_positions(source.base) or _LONGEST_PROMPT
+    tokenizer = RecordTokenizer(replace(options, seq_len=limit), template)
     prompts: list[Prompt | Skipped] = []
     findings, columns_seen = Tally(), set()
-    for index, item in enumerate(records):
-        if isinstance(item, Skipped):
-            prompts.append(item)
-            continue
-        where = item.record.where
+    for item in records:
         try:
-            chunk = tokenizer.encode_chunk([item._replace(place=Place(0, index))])
+            chunk = tokenizer.encode_chunk([item])
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-        columns_seen |= chunk.columns_seen
-        if chunk.faults:
+        columns_seen |= chunk.seen["columns"]
+        for finding in chunk.findings:
+            findings.add(finding)
+        if isinstance(item, Skipped) or chunk.faults:
             prompts.append(_bad(*chunk.faults[0], options.skip_bad_records))
         elif not chunk.candidates:
-            prompts.append(Skipped(where, "it is marked as not to be trained on"))
+            prompts.append(Skipped(item.record.where, "it is marked as not to be trained on"))
         else:
-            for finding in chunk.findings:
-                findings.add(finding)
-            prompt = Prompt._make([*json.loads(chunk.arrays["prompts"].tobytes()), where])
+            prompt = Prompt._make([*json.loads(chunk.arrays["prompts"].tobytes()), item.record.where])
             if options.answer_turn == "tool_call" and not prompt.reference_calls:
-                prompts.append(Skipped(where, "it has no turn that calls a tool"))
-            elif fault := _fault_of(prompt, source):
-                prompts.append(_bad(where, f"for {name}, {fault}", options.skip_bad_records))
+                prompts.append(Skipped(prompt.where, "it has no turn that calls a tool"))
+            elif fault := _fault_of(prompt, source, tokenizer.token_limit):
+                prompts.append(_bad(prompt.where, f"for {name}, {fault}", options.skip_bad_records))
             else:
                 prompts.append(prompt)
-    for finding in findings:
-        warn_about(finding, name, prompts[finding.first.line].where)
+    if noticed := [finding for finding in findings if finding.kind != "left out"]:
+        table = SourceTable(name, [f"The records, as {name} reads them:"], is_one_file=False)
+        table.add(noticed)
+        logger.info("%s", table)
     return prompts, columns_seen
 
 
-def _fault_of(prompt: Prompt, source: Source) -> str | None:
+def _fault_of(prompt: Prompt, source: Source, limit: int | None) -> str | None:
     if not prompt.ids:
         return NO_PROMPT
+    if limit and len(prompt.ids) > limit:  # These ids may be only its start.
+        return f"its prompt has over {limit:,} tokens, which is too long for the model"
     if max(prompt.ids) >= source.base.config.vocab_size:
         return f"its prompt has the token id {max(prompt.ids)}, which has no row in the model's embedding"
     return too_long_to_answer(source.base, len(prompt.ids))

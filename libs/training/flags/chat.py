@@ -4,9 +4,9 @@ import json
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
-from libs.data.chat.dataset import ChatOptions
+from libs.data.chat.options import ChatOptions
 from libs.training.flags.parsing import Flags
 from libs.training.flags.settings import TrainSettings
 
@@ -21,7 +21,8 @@ class RecordFlags(Flags):
     """Variables to pass to the chat template, as name=value pairs (enable_thinking=false) or as a JSON object."""
     columns: dict[str, str] | str = {}
     """Tells Ladle which of your keys holds what, as FIELD=YOUR_KEY pairs: prompt=query,completion=reply. Other fields
-    include messages, system, reasoning, tools, and train (a key that is 0 or false on what must not be trained)."""
+    include messages, context, system, reasoning, tools, and train (a key that is 0 or false on what must not be
+    trained). Write a nested key with dots: completion=meta.answer."""
     ignore_keys: tuple[str, ...] = ()
     """Keys to treat as absent from every record and message, such as label,images. A type of content part, such as
     image_url or reasoning, can be named too."""
@@ -66,23 +67,31 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     val_set_size: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
     """How many records to hold out for validation if there is no --dev_path. A value below 1 is a share, and 0 holds
     out none. They are drawn before any mixing, and those that are longer than --seq_len are dropped afterwards."""
+    max_val_set_size: PositiveInt | None = None
+    """The most records that a share in --val_set_size holds out. Its default applies only to the default share."""
     random_concat_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The chance that a training example is appended to the one before it. Such a chain counts as one example."""
     data_version: Literal[1, 2] = 2
-    """1 holds out the validation examples that Ladle 0.1 did, which depend on the tokenizer. There is no need to set
-    this: a run that continues, or starts from another with --init_from, keeps the earlier run's value."""
+    """1 holds out the validation examples that Ladle's first release did, which depend on the tokenizer. There is no
+    need to set this: a run that continues, or starts from another with --init_from, keeps the earlier run's value."""
+    reader_version: Literal[1, 2] = 2
+    """1 reads records as earlier releases did, and ignores --max_val_set_size. A run that began then keeps it."""
     activation_offload: bool = False
     """For long examples, with --activation_checkpointing: keep each block's input in host memory until the backward
     pass, and run the MLP on a part of the tokens at a time. Without a GPU, only the second applies."""
 
     # If one of these changes the training examples, the data's fingerprint shows it, and the run is refused.
     free_on_resume = TrainSettings.free_on_resume | {
-        *("share_prefixes", "skip_bad_records", "ignore_keys", "data_version", "activation_offload")
+        *("share_prefixes", "skip_bad_records", "ignore_keys", "data_version", "activation_offload"),
+        *("reader_version", "max_val_set_size"),
     }
 
     def unused(self) -> dict[str, str]:
-        both = self.dev_path and self.val_set_size
-        return super().unused() | ({"val_set_size": "--dev_path gives the validation data"} if both else {})
+        rules = [
+            (self.dev_path or not 0 < self.val_set_size < 1, "max_val_set_size", "it limits a share in --val_set_size"),
+            (self.dev_path and self.val_set_size, "val_set_size", "--dev_path gives the validation data"),
+        ]
+        return super().unused() | {name: why for applies, name, why in rules if applies}
 
     def _conflict(self) -> str | None:
         if self.activation_offload and not self.activation_checkpointing:

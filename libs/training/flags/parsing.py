@@ -303,7 +303,8 @@ def _merge(cls: type[Flags], layers: list[Values]) -> Values:
                     values.pop(name, None)
                     if type(None) in kinds_of(cls.model_fields[name]):
                         values[name] = None
-        values |= layer
+        # A default such as max_val_set_size only limits the default of val_set_size.
+        values = {name: value for name, value in values.items() if name.removeprefix("max_") not in layer} | layer
     return values
 
 

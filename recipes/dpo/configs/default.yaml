@@ -4,6 +4,7 @@ presets_inherit: true  # The other files in this folder start from these values,
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 1024
 val_set_size: 0.1
+max_val_set_size: 500
 global_batch_size: 8
 learning_rate: 1e-5
 warmup_ratio: 0.1

@@ -3,6 +3,7 @@
 presets_inherit: true  # The other files in this folder start from these values, as any --config file does.
 seq_len: 2048
 val_set_size: 0.05
+max_val_set_size: 500
 global_batch_size: 16
 lr_scheduler: linear
 warmup_ratio: 0.05

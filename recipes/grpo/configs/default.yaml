@@ -4,6 +4,7 @@ presets_inherit: true  # The other files in this folder start from these values,
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 1024
 val_set_size: 0.05
+max_val_set_size: 100
 global_batch_size: 8
 learning_rate: 1e-5
 lr_scheduler: constant

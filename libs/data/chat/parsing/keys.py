@@ -6,12 +6,13 @@ what is left to `Account.unused`, which notes each key and, if the key looks imp
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
 
 from libs.data.chat.conversation import RecordError
-from libs.data.chat.parsing.values import as_switch, brief, plain_keys
+from libs.data.chat.parsing.values import as_switch, brief, decoded, plain_keys
 
 Level = Literal["record", "message", "content part", "tool call"]
 
@@ -30,15 +31,20 @@ _SOUNDS_LIKE = {
     "weight": re.compile(r"train|loss|weight|learn"),
     "mask": re.compile(r"mask|skip|ignore|exclude|reject|discard|invalid|incorrect|wrong|bad|fail|frozen"),
     "verdict": re.compile(r"label|reward|correct|good|keep|valid|accept|approv|desir|success|pass|resolved|enable"),
+    "rating": re.compile(r"rating|stars|score|reward|grade|quality|feedback|thumb|vote|verdict|liked"),
     "media": re.compile(r"image|img|photo|picture|screenshot|audio|video"),
     "system": re.compile(r"system|^sys(_|$)|preamble|persona$"),
     "reasoning": re.compile(r"reasoning|think|thoughts?$|rationale|(^|_)cot($|_)|scratchpad|analysis|explanation"),
     "tool_calls": re.compile(r"calls?$|tool_?uses?$"),
     "tools": re.compile(r"tools$|functions$|(tool|function)_?(list|def|schema|spec|decl)"),
+    "messages": re.compile(r"^(messages|conversations?)$"),
     "history": re.compile(r"history$"),
     "context": re.compile(r"(input|context|passage|document|choice|option|instruction|question|prompt|query)s?$"),
-    "answer": re.compile(r"(chosen|output|response|completion|answer|solution|target|reply|refusal)$"),
+    "answer": re.compile(r"(chosen|output|response|completion|answer|solution|target|reply|refusal|truth)$"),
 }
+_BAD_RATING = re.compile(r"-\d.*|0(\.0*)?|false|no|bad|poor|negative|dislike|incorrect|wrong|(thumbs.?)?down")
+_FEW_STARS = re.compile(r"(rating|stars)=[012](\.\d*)?$")
+_SENTENCE = re.compile(r"(\w\S{0,30}\s+){4}\w|[^\x00-\x7f]{12}")  # Five words, or a script that has no spaces.
 
 
 @dataclass
@@ -51,6 +57,10 @@ class Account:
     """Keys, and types of content part, to treat as absent. In lower case."""
     from_table: bool = False
     """Whether the record is a row of a CSV file or a sheet, where every value is a string."""
+    as_released: bool = False
+    """Whether to read the record as `reader_version` 1 did, for a run that began then."""
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """The record's own "chat_template_kwargs"."""
     unused_keys: dict[tuple[Level, str], str] = field(default_factory=dict)
     """Each key that was not used, with advice for the user, or "" if the key looks harmless."""
     template_keys: dict[tuple[str, str], str] = field(default_factory=dict)
@@ -69,10 +79,23 @@ class Account:
         """A copy of `raw` for the parser to remove keys from, without the ignored keys that are not in `keep`."""
         keys = plain_keys(raw)
         if self.columns:
+            for path in self.columns.values():
+                self.unnest(keys, path)
             self.columns_seen.update(keys.keys() & self.columns.values())
         if self.ignored:
             return {key: value for key, value in keys.items() if key in keep or not self.ignores(key)}
         return keys
+
+    def unnest(self, keys: dict[str, Any], path: str) -> None:
+        """If `path` is "a.b", replaces the object or list under "a" by its entries: "a.b", "a.c" and so on."""
+        for end in (at for at, letter in enumerate(path) if letter == "."):
+            if (head := path[:end]) in keys and path not in keys and not self.ignores(head):
+                with suppress(RecordError):  # A cell that is not JSON has no entries.
+                    inner = decoded(keys[head], "")
+                    inner = {str(at): item for at, item in enumerate(inner)} if isinstance(inner, list) else inner
+                    if isinstance(inner, dict):
+                        keys.update({f"{head}.{key}": value for key, value in plain_keys(inner).items()})
+                        del keys[head]
 
     def ignores(self, key: str) -> bool:
         return key in self.ignored or (key in REASONING_KEYS and "reasoning" in self.ignored)
@@ -105,7 +128,7 @@ class Account:
         """The same for another role, which is never trained. A switch that asks for training is noted."""
         count = len(keys)
         if self.take_switches(keys) and len(keys) < count:
-            self.note("mark a message that is not the assistant's as trained, but only the assistant's are")
+            self.notes.append("mark a message that is not the assistant's as trained, but only the assistant's are")
 
     def refuse_media(self, keys: Mapping[str, Any]) -> None:
         for key in sorted(_MEDIA_KEYS & keys.keys()):
@@ -114,10 +137,6 @@ class Account:
                     f'it has "{key}", and Ladle trains on text only. To train on the text without it, '
                     f"pass --ignore_keys {key}"
                 )
-
-    def note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
 
     def unused(self, level: Level, keys: Mapping[str, Any], fields: Mapping[str, str] | None = None) -> None:
         """Notes `keys` as unused. `fields` is as in `advice`."""
@@ -133,16 +152,19 @@ def advice(level: Level, key: str, value: Any, fields: Mapping[str, str]) -> str
     supply it. In an Alpaca record, for example, a key that sounds like an "answer" can be mapped to "output".
     """
     kinds = _kinds(key)
-    if isinstance(value, int | float) or as_switch(value) is not None:
-        is_binary = as_switch(value) is not None
-        if is_binary and "mask" in kinds and "weight" not in kinds:
-            return f"It looks like a switch. To leave out what has 1 or true there, pass --columns mask={key}"
-        is_flag = level != "record" and isinstance(value, bool)
-        if "weight" in kinds or is_flag or (is_binary and "verdict" in kinds):
-            return (
-                f"It looks like a switch. To train only what has 1 or true there, and not what has 0 or false, "
-                f"pass --columns train={key}"
-            )
+    is_binary = as_switch(value) is not None
+    if is_binary and "mask" in kinds and "weight" not in kinds:
+        return f"It looks like a switch. To leave out what has 1 or true there, pass --columns mask={key}"
+    is_flag = (level != "record" and isinstance(value, bool)) or (is_binary and "verdict" in kinds)
+    if is_flag or ("weight" in kinds and (is_binary or isinstance(value, int | float))):
+        return f"It looks like a switch. To train only what has 1 or true there, pass --columns train={key}"
+    if "reject" in key:  # It belongs to the worse answer of a pair.
+        return ""
+    if "rating" in kinds and (_BAD_RATING.fullmatch(word := str(value).lower()) or _FEW_STARS.search(f"{key}={word}")):
+        return (
+            "It rates an answer as bad, and that answer is used like any other. Remove such records or, if the key "
+            f"only says yes or no, pass --columns train={key}"
+        )
     if not value or isinstance(value, int | float) or value == "[]":
         return ""
     if "media" in kinds:
@@ -153,6 +175,9 @@ def advice(level: Level, key: str, value: Any, fields: Mapping[str, str]) -> str
             return f"It looks like a part of the conversation. To use it, pass --columns {fields[kind]}={key}"
     if "arguments" in fields and isinstance(value, dict | str) and str(value).lstrip().startswith("{"):
         return f"It looks like the call's arguments. To use it, pass --columns arguments={key}"
+    is_answer = "answer" in kinds or "reasoning" in kinds  # Those must stay out of the prompt.
+    if is_text and "context" in fields and not is_answer and _SENTENCE.search(str(value)[:1000]):
+        return f"The model never sees this text. If it belongs in the prompt, pass --columns {fields['context']}={key}"
     return ""
 
 

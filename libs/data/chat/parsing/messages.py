@@ -46,6 +46,17 @@ class Turn:
         if not trained:
             self.untrained.append(Untrained(key, len(before), len(before) + len(piece)))
 
+    def start_with(self, text: str) -> None:
+        """Puts `text`, which is not trained, in front of the content."""
+        self.message["content"] = text + self.message["content"]
+        moved = [
+            piece._replace(start=piece.start + len(text), stop=piece.stop + len(text))
+            if piece.key == "content"
+            else piece
+            for piece in self.untrained
+        ]
+        self.untrained = [Untrained("content", 0, len(text)), *moved] if text else moved
+
     @property
     def has_trained_piece(self) -> bool:
         if not (self.trained and self.untrained):
@@ -210,7 +221,7 @@ class MessageParser:
                 results.append(self._result(inner, "id", "response"))
                 part |= inner
             elif kind == "redacted_thinking":
-                account.note("have encrypted reasoning (redacted_thinking), which was left out")
+                account.notes.append("have encrypted reasoning (redacted_thinking), which was left out")
                 continue
             else:
                 is_reasoning = kind in _REASONING_TYPES
@@ -260,6 +271,10 @@ def is_conversation(value: Any, account: Account) -> bool:
     if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
         return False
     return any(role_of(item, account) == "assistant" for item in value)
+
+
+def ends_with_answer(value: Any, account: Account) -> bool:
+    return isinstance(value, list) and is_conversation(value[-1:], account)
 
 
 def role_of(message: dict[str, Any], account: Account) -> str | None:

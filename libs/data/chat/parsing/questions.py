@@ -5,11 +5,22 @@ from typing import Any
 
 from libs.data.chat.conversation import AnswerTurn, Question, RecordError
 from libs.data.chat.parsing.keys import Account
-from libs.data.chat.parsing.messages import is_conversation, is_messages
-from libs.data.chat.parsing.values import as_text, brief, json_list
-from libs.data.chat.schemas import XLAM, find_prompt_key, is_xlam, open_record, parse_conversation, read_cell
+from libs.data.chat.parsing.messages import ends_with_answer, is_messages
+from libs.data.chat.parsing.values import as_text, brief
+from libs.data.chat.schemas import (
+    ONLY_AN_ANSWER,
+    XLAM,
+    find_prompt,
+    is_start_of_answer,
+    is_xlam,
+    open_record,
+    parse_conversation,
+    read_cell,
+)
 
+_VERL_ANSWER = "reward_model.ground_truth"
 _ANSWER_KEYS = ("completion", "response", "output", "answer", "ground_truth", "solution", "chosen")
+_GOLD_KEYS = ("answer", "ground_truth", _VERL_ANSWER)  # Beside these, a "response" is some model's attempt.
 
 
 def parse_question(
@@ -17,35 +28,44 @@ def parse_question(
 ) -> Question:
     fields, mapped = open_record(record, account)
     account.refuse_media(fields)
-    lists = [key for key, value in fields.items() if is_conversation(json_list(value), account)]
-    key = find_prompt_key(fields, mapped, account) or (lists[0] if len(lists) == 1 else None)
-    if key is None:
+    account.unnest(fields, _VERL_ANSWER)
+    names = (
+        _ANSWER_KEYS
+        if account.as_released
+        else (*(key for key in _ANSWER_KEYS if key in mapped), *_GOLD_KEYS, *_ANSWER_KEYS)
+    )
+    # An answer in another form, such as a list of test cases, still reaches the reward function as a column.
+    answer_key = next((name for name in names if _is_answer(fields.get(name), account)), "")
+    answers = [fields[answer_key]] if answer_key and (turn == "last" or "prompt" in fields) else []
+    if (key := find_prompt(fields, mapped, answers, account)) is None:
         raise RecordError(
             f'it has no prompt: its keys are {brief(list(record))}. Use "prompt" or "messages", or name your own key '
             "with --columns prompt=KEY"
         )
-    opening = fields[key] = json_list(fields[key]) if key in lists else fields[key]
-    # An answer in another form, such as a list of test cases, still reaches the reward function as a column.
-    answers = [name for name in _ANSWER_KEYS if name != key and _is_answer(fields.get(name), account)]
-    if isinstance(opening, list) and is_conversation(opening[-1:], account):
+    opening = fields[key]
+    may_continue = key == "prompt" and not account.as_released and bool(answers or key not in mapped)
+    if ends_with_answer(opening, account) and not (answers and not account.as_released):
         schema: tuple[str, ...] = (key,)
-    elif is_xlam(fields):
-        schema = XLAM
     else:
-        schema = (key, answers[0] if answers else "")
+        schema = XLAM if is_xlam(fields) else (key, answer_key)
     conversation = parse_conversation(fields, schema, mapped, account, needs_answer=False)
 
-    # The reward functions get every key, so only a key that seems to belong in the prompt is worth a word.
-    account.unused_keys = {name: text for name, text in account.unused_keys.items() if text or name[0] != "record"}
     call = conversation.first_call() if turn == "tool_call" else None
     messages = conversation.messages if call is None else conversation.messages[: call + 1]
-    reference = messages.pop() if messages[-1]["role"] == "assistant" else None
-    if not messages:
-        raise RecordError("it has only an answer, and no prompt in front of it")
+    has_no_answer = may_continue and not answers and schema == (key,) and is_start_of_answer(messages[-1], account)
+    reference = messages.pop() if messages[-1]["role"] == "assistant" and not has_no_answer else None
+    continues = may_continue and bool(messages) and is_start_of_answer(messages[-1], account)
+    if len(messages) <= continues:
+        raise RecordError(ONLY_AN_ANSWER)
+    if has_no_answer:
+        account.notes.append(
+            "end with the assistant's words, which the model has to continue. If those are the answer, pass "
+            "--columns messages=prompt"
+        )
     if plain_text and not isinstance(opening, list) and (len(messages) > 1 or conversation.tools):
         raise RecordError("with --plain_text, its system prompt, history or tools would be lost")
     text = None if isinstance(opening, list) else messages[-1]["content"]
-    return Question(messages, conversation.tools, reference, text)
+    return Question(messages, conversation.tools, reference, text, continues)
 
 
 def _is_answer(value: Any, account: Account) -> bool:

@@ -78,7 +78,7 @@ class CallParser:
         if self._went_through_arrow and isinstance(given, dict) and not in_string:  # Arrow leaves strings alone.
             arguments = _without_nulls(given, self._parameters(name))
             if arguments != given:
-                account.note(ARROW_NULLS)
+                account.notes.append(ARROW_NULLS)
         identity = {"id": call.pop("id")} if "id" in call else {}
         if identity:
             self.names[str(identity["id"])] = name

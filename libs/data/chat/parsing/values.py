@@ -1,7 +1,7 @@
 """Small conversions that every level of a record needs: keys, JSON inside strings, numbers and switches."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -70,6 +70,23 @@ def json_list(value: Any) -> list[Any] | None:
         except RecordError:
             return None
     return value if isinstance(value, list) else None
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """The strings and numbers in `value`, at any depth, without the roles of messages and the types of their parts."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key.lower() not in ("role", "from", "type")]
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from texts_in(item)
+    elif text := as_text(value):
+        yield text
+
+
+def repeats(value: Any, others: list[Any]) -> bool:
+    """Whether all the text in `value` is also somewhere in `others`."""
+    known = "\0".join(texts_in([json_list(other) or other for other in others]))
+    return all(text.strip() in known for text in texts_in(json_list(value) or value))
 
 
 def brief(value: Any) -> str:

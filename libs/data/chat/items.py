@@ -1,0 +1,75 @@
+"""Records on their way from the files to the tokenizer, with the unreadable ones in their place."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from libs.data.chat.parsing.tools import without_arrow_nulls
+from libs.data.files.records import BadRecords, Record, SpelledFloat, file_form, file_records
+
+_NUMBER_OR_NOTHING = re.compile(r"\s*(-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?)?\s*")
+
+
+class Item(NamedTuple):
+    record: Record
+    file: int
+    """The index of its file within the source."""
+    from_table: bool
+    chars: int
+
+    @classmethod
+    def of(cls, record: Record, file: int = 0, from_table: bool = False) -> "Item":
+        return cls(record, file, from_table, len(repr(record.data)))
+
+    def text_keys(self) -> Iterator[str]:
+        """The keys whose value is a text. A table has only strings, so there a cell that spells a number is none."""
+        for key, value in self.record.data.items():
+            if isinstance(value, str) and not (self.from_table and _NUMBER_OR_NOTHING.fullmatch(value)):
+                yield key
+
+
+class Skipped(NamedTuple):
+    """A record that cannot be used."""
+
+    where: str
+    cause: str
+
+
+@dataclass
+class _Collected(BadRecords):
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def reject(self, where: str, cause: str) -> None:
+        self.skipped.append(Skipped(where, cause.rstrip(".")))
+
+    def take(self) -> list[Skipped]:
+        taken, self.skipped = self.skipped, []
+        return taken
+
+
+def read_items(files: Sequence[Path], columns: Collection[str]) -> Iterator[Item | Skipped]:
+    """The records of `files`, in order. `columns` are the keys that the user has named."""
+    bad = _Collected()
+    for index, path in enumerate(files):
+        form = file_form(path)
+        for record in file_records(path, bad, expected=[key.strip().lower() for key in columns]):
+            if form in ("parquet", "arrow"):  # They give each object the keys of all the others, as nulls.
+                record = record._replace(data=without_arrow_nulls(record.data))
+            yield from bad.take()
+            yield Item.of(record, index, from_table=form in ("csv", "excel"))
+        yield from bad.take()
+
+
+def with_numbers(record: dict[str, Any], text_keys: Collection[str]) -> dict[str, Any]:
+    """A table's row as JSON would give it. `text_keys` are the columns that have a text in any row: they stay text."""
+    cells = {key: value.strip() for key, value in record.items() if isinstance(value, str) and key not in text_keys}
+    return record | {key: json.loads(cell or "null", parse_float=_spelled) for key, cell in cells.items()}
+
+
+def _spelled(text: str) -> SpelledFloat:
+    number = SpelledFloat(text)
+    number.spelling = text
+    return number
