@@ -15,6 +15,9 @@ FORMER_DEFAULTS: dict[str, tuple[Any, str]] = {
 old behaviour, and an older flag that every recipe with the new flag has. A run that continues, or that starts from
 another with --init_from, keeps the earlier run's value of these flags."""
 
+NOT_PASSED_ON = {"reader_version"}
+"""Those of them whose old behaviour was wrong, so that --init_from does not pass them on to a new run."""
+
 UNCHECKED_MANIFESTS = (1,)
 """The versions of checkpoint.json that have no checksums."""
 

@@ -226,6 +226,8 @@ class TrainSettings(Flags):
                 if (folder.expanduser() / RUN_FILE).is_file():
                     stored = read_run_file(folder.expanduser())[0]
                     kept = migrate.FORMER_DEFAULTS.keys() & stored.keys() & cls.model_fields.keys()
+                    if not (output_dir and folder == Path(output_dir)):
+                        kept -= migrate.NOT_PASSED_ON
                     return {name: stored[name] for name in kept} | values
         return values
 
