@@ -63,8 +63,9 @@ class GroupBatches:
     def __init__(self, examples: Any, batching: Batching, share_prefixes: bool = True) -> None:
         self.examples: Any = examples if hasattr(examples, "pack") else _Groups(examples, share_prefixes)
         self.batching, sizes = batching, self.examples.sizes
-        weights = self.examples.weights if len(sizes) > 1 else None
-        self._order = Order(sizes, weights, seed=batching.seed, shuffle=batching.shuffle)
+        self._order = Order(
+            sizes, examples.weights if len(sizes) > 1 else None, seed=batching.seed, shuffle=batching.shuffle
+        )
         self._offsets = np.cumsum([0, *sizes])
 
     @classmethod

@@ -16,6 +16,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from libs.data import ChatTemplate, RecordError
 from libs.data.chat.conversation import Message
+from libs.data.chat.shortening import count_chars, is_huge, token_limit
 from libs.errors import UserError, printable
 from libs.finetuning.answering.models import load_model, open_source
 from libs.finetuning.answering.tools import (
@@ -83,6 +84,8 @@ def run_chat(flags: TalkFlags) -> None:
     positions, seeds = max_positions(model), torch.Generator().manual_seed(flags.seed)
 
     def answer(messages: list[Message]) -> Message:
+        if is_huge(chars := count_chars(messages), token_limit(positions or 1)):  # Tokenizing it would take gigabytes.
+            raise UserError(f"This conversation has {chars:,} characters, far too many for the model. Shorten it.")
         try:
             prompt = tokenizer.encode(template.render(messages, tools, prompt=True), add_special_tokens=False)
         except RecordError as error:

@@ -14,6 +14,8 @@ from libs.training import ComputeFlags, main
 from model import GPT
 from storage import open_model
 
+_LONGEST_PROMPT = 2**20
+
 
 class SampleFlags(ComputeFlags):
     checkpoint: str
@@ -41,6 +43,8 @@ class SampleFlags(ComputeFlags):
 
 
 def sample(flags: SampleFlags) -> None:
+    if len(flags.prompt or "") > _LONGEST_PROMPT:
+        raise UserError(f"--prompt has over {_LONGEST_PROMPT:,} characters. The model only reads its end: give that.")
     device = choose_device(flags.device)
     stored = open_model(flags.checkpoint)
     model = stored.build(flags.kernels_on(device), flags.dtype_on(device))

@@ -184,13 +184,13 @@ class RecordTokenizer:
         return ChatEncoder(Renderer(tokenizer, self.template.name, kwargs), self.options.last_turn_only), notes
 
     def _encode(
-        self, example: Example, chars: int, encoder: ChatEncoder, notes: list[str]
+        self, example: Any, chars: int, encoder: ChatEncoder, notes: list[str]
     ) -> tuple[Example, list[Branch], float]:
         """The example as it was encoded, its branches, and how many times longer the whole record is than that."""
         if isinstance(example, Branch):
             return example, [example], 1
         if isinstance(example, Pair) and isinstance(example.chosen, Conversation):
-            chosen, rejected = (self._encode(side, chars, encoder, notes) for side in (example.chosen, example[1]))
+            chosen, rejected = (self._encode(side, chars, encoder, notes) for side in example)
             return example, chosen[1] + rejected[1], max(chosen[2], rejected[2])
         may_shorten = not (self._as_released and isinstance(example, Pair | Question))
         if self.token_limit and may_shorten and is_huge(chars, self.token_limit):

@@ -195,6 +195,19 @@ def test_bad_input_is_named_before_any_weights_load_or_keeps_its_place(flags, ot
     assert (summary["examples"], summary["skipped"]) == (2, 4) and "positions" in rows[3]["skipped"]
 
 
+def test_a_huge_prompt_or_answer_is_refused_and_unused_keys_are_named(flags, generate, tmp_path, caplog):
+    with pytest.raises(UserError, match=r"--max_new_tokens.*less than or equal"):
+        generate(flags, max_new_tokens="1e9")
+    with pytest.raises(UserError, match=r"huge.jsonl:1: .*over 32,768 tokens"):
+        generate(flags, data_path=write_records(tmp_path / "huge.jsonl", [{"prompt": "word " * 6_000_000}]))
+    (tmp_path / "table.csv").write_text("prompt,story,level\nHow many?,A crate holds forty herring.,3\n")
+    (tmp_path / "level.py").write_text("def f(level):\n    return [each / 2 for each in level]")
+    with caplog.at_level("INFO", "libs"):
+        rows, _ = generate(flags, data_path=tmp_path / "table.csv", reward=f"{tmp_path}/level.py:f")
+    assert rows[0]["rewards"] == [1.5]
+    assert "--columns context=story" in caplog.text and 'have unused keys: "story", "level"' in caplog.text
+
+
 def test_a_run_answers_its_held_out_tool_calls_and_scores_as_its_eval_reward(flags, inputs, generate, tmp_path):
     records = conversations()
     for record in records[::2]:

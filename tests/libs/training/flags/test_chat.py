@@ -67,3 +67,9 @@ def test_a_run_keeps_the_data_version_that_it_began_with(tmp_path):
     resumed = parse_flags(ChatTrainSettings, ["--output_dir", str(old)])
     refuse_changed_maths(resumed, read_run_file(old)[0] | {"output_dir": str(old)}, old)
     assert version() == version("--output_dir", new, "--init_from", old) == version("--output_dir", tmp_path) == 2
+
+
+def test_only_a_run_that_continues_reads_records_as_an_earlier_release_did(tmp_path):
+    write_run_file(tmp_path, {"val_set_size": 0}, {})
+    flags = (["--output_dir", str(tmp_path)], ["--init_from", str(tmp_path)], [])
+    assert [parse_flags(ChatTrainSettings, line).reader_version for line in flags] == [1, 2, 2]
