@@ -14,12 +14,14 @@ from libs.finetuning.reference.pairs import with_reference
 from libs.finetuning.reference.swap import InitialWeights
 from libs.finetuning.rewarding import RewardFlags, completion_rows, held_out_prompts, held_out_reward, sampling_for
 from libs.finetuning.settings import FinetuneSettings
+from libs.finetuning.setup import Finetuning
 from libs.finetuning.source import ModelSource
 from libs.finetuning.talk import TalkFlags, run_chat
 
 __all__ = [
     "ExportFlags",
     "FinetuneSettings",
+    "Finetuning",
     "InitialWeights",
     "ModelSource",
     "RewardFlags",

@@ -5,7 +5,6 @@ from typing import Any
 
 from libs.data import ChatData
 from libs.errors import UserError
-from libs.finetuning.answering.models import ExpertSource
 from libs.finetuning.source import ModelSource
 from libs.generation import generate
 from libs.models import CausalLM
@@ -31,7 +30,7 @@ def preview(title: str, source: ModelSource, model: CausalLM, data: ChatData, me
     return report
 
 
-def reload_split(source: ModelSource | ExpertSource, convert: Any = None, **options: Any) -> ChatData:
+def reload_split(source: ModelSource, convert: Any = None, **options: Any) -> ChatData:
     """The data of an opened run, split by `--val_set_size` as it was then. Its `dev` is what the run held out.
 
     `convert` and `options` are what the recipe gave to `ChatData` and `chat_options`. Changed data is refused.

@@ -5,14 +5,12 @@ ESFT run is always merged into its base model, because transformers cannot load 
 """
 
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from libs.errors import UserError
-from libs.finetuning.other_runs import is_expert_adapter, open_expert_adapter, refuse_other_recipe
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import HubRepository, export_model
@@ -44,47 +42,32 @@ def run_export(flags: ExportFlags, add_files: Callable[[ModelSource, Path], None
     # Check the repository's name and the login first, so that a mistake does not cost a long export.
     repository = HubRepository(flags.push_to_hub) if flags.push_to_hub else None
     with new_folder(flags.output_dir) as folder:
-        if is_expert_adapter(flags.checkpoint):
-            _merge_experts(flags, folder)
-        else:
-            refuse_other_recipe(flags.checkpoint, flags.output_dir)
-            source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
-            _write(source, flags, folder)
-            if add_files:
-                add_files(source, folder)
+        source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+        _write(source, flags, folder)
+        if add_files:
+            add_files(source, folder)
     logger.info("Written to %s", flags.output_dir)
     if repository:
         repository.upload(Path(flags.output_dir).expanduser())
 
 
 def _write(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
-    if flags.merge and not source.lora:
-        raise UserError(f"--merge would have no effect: {flags.checkpoint} has no LoRA adapter.")
+    if flags.merge and not (source.lora or source.experts):
+        raise UserError(f"--merge would have no effect: {flags.checkpoint} has no adapter.")
     if flags.export_dtype and source.lora and not flags.merge:
         raise UserError("--export_dtype would have no effect: an adapter is always float32. Add --merge.")
-    if not (source.checkpoint or source.lora):
-        _copy_model(source, flags, folder)
-        return
-    model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
-    weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
-    stops = source.template.stop_token_ids
-    source.export(model, weights, folder, stop_token_ids=stops, dtype=flags.export_dtype, merge=flags.merge)
-
-
-def _copy_model(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
-    """A whole model, which may be a finished run, already has its final tokenizer and configs."""
-    run_dir = source.run_dir if source.run_settings else None
-    # A finished run's model was rounded to its base model's type. The last checkpoint still has float32 weights.
-    checkpoint = open_checkpoint(run_dir) if run_dir and list_checkpoints(run_dir) else None
-    weights, step = (checkpoint.weights().items(), checkpoint.step) if checkpoint else ((), None)
     dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
-    export_model(source.base, weights, folder, dtype=dtype, run_dir=run_dir, step=step)
-    if (card := source.base.folder / "README.md").is_file():  # A new card would call this model its own base model.
-        shutil.copyfile(card, folder / card.name)
-
-
-def _merge_experts(flags: ExportFlags, folder: Path) -> None:
-    adapter, base, _ = open_expert_adapter(flags.checkpoint, flags.base_model)
-    logger.info("%s is an ESFT adapter. Merging it into %s.", flags.checkpoint, base.name)
-    dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
-    adapter.export(base, folder, dtype=dtype)
+    if source.checkpoint or source.lora:
+        model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
+        weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
+        stops = source.template.stop_token_ids
+        source.export(model, weights, folder, stop_token_ids=stops, dtype=flags.export_dtype, merge=flags.merge)
+    elif source.experts:
+        logger.info("%s is an ESFT adapter. Merging it into %s.", flags.checkpoint, source.base.name)
+        source.experts.export(source.base, folder, dtype=dtype)
+    else:  # A whole model, which may be a finished run, already has its final tokenizer and configs.
+        run_dir = source.run_dir if source.run_settings else None
+        # A finished run's model was rounded to its base model's type. The last checkpoint still has float32 weights.
+        checkpoint = open_checkpoint(run_dir) if run_dir and list_checkpoints(run_dir) else None
+        tensors, step = (checkpoint.weights().items(), checkpoint.step) if checkpoint else ((), None)
+        export_model(source.base, tensors, folder, dtype=dtype, run_dir=run_dir, step=step)

@@ -38,10 +38,10 @@ def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, sha
     kernels = Kernels(settings.kernels, mesh.device)
     frozen, what = frozen_source(source, mesh, name), f"the frozen model {name or settings.base_model}"
     model, read = frozen.build(kernels, settings.compute_dtype, settings.seq_len)
-    if source._run and not settings.dry_run:
+    if source.record_input and not settings.dry_run:
         # The base's own fingerprint stands for the other weights, whose NF4 codes may depend on the device.
         trainable = [(key, weight) for key, weight in model.named_parameters() if weight.requires_grad]
-        source._run.require_same(what, hash_weights(trainable, read, frozen.base.fingerprint()))
+        source.record_input(what, hash_weights(trainable, read, frozen.base.fingerprint()))
     logger.info("Loading %s.", what)
     load_weights(model, read, settings, mesh, shard=shard)
     return model
@@ -68,7 +68,7 @@ def frozen_source(source: ModelSource, mesh: Mesh, name: str | None) -> ModelSou
     with mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
         frozen = ModelSource.open(name, trust_remote_code=source.settings.trust_remote_code)
     _require_same_token_ids(source, frozen, name)
-    frozen._in_nf4 |= source._in_nf4
+    frozen.nf4 |= source.nf4
     return frozen
 
 

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from libs.data import Batching
-from libs.models import Adapter, Lora
+from libs.models.lora import Adapter, Lora
 from libs.parallel import Mesh, Sharding
 from libs.training import ChatTrainSettings
 
@@ -55,8 +55,8 @@ class FinetuneSettings(ChatTrainSettings):
     """An existing LoRA adapter to train further: its folder or its Hub name. The adapter sets the rank, alpha,
     dropout and targets."""
     quantize: Literal["nf4"] | None = None
-    """QLoRA: keep the frozen linear layers and experts in 4 bits, with bitsandbytes. It needs LoRA. A base model that
-    is stored in NF4 stays in 4 bits under LoRA without this flag."""
+    """QLoRA: keep the frozen linear layers and experts in 4 bits, with bitsandbytes. It needs LoRA. An adapter that
+    was trained in NF4 stays in NF4 unless you give none. So does a base model that is stored in NF4, under LoRA."""
 
     fsdp: str | None = "full_shard"
     """How FSDP2 shards the model over the ranks: full_shard, shard_grad_op, hybrid_shard or no_shard. With none, DDP
@@ -72,7 +72,9 @@ class FinetuneSettings(ChatTrainSettings):
     eval_micro_batch_size: PositiveInt | None = None
     """The number of rows of --seq_len tokens in one forward pass of evaluation. The default is --micro_batch_size."""
 
-    run_kind = "finetune"
+    _gives_quantize: bool = False
+
+    resolved_later = ChatTrainSettings.resolved_later | {"quantize"}
     alternatives = (
         *ChatTrainSettings.alternatives,
         (("fsdp", "fsdp_wrap"), ("deepspeed_config",)),
@@ -105,8 +107,19 @@ class FinetuneSettings(ChatTrainSettings):
                     f"--base_model {self.base_model} is an adapter. To train it further, give --lora_rank 0. To put a "
                     "new adapter on top, merge it first with `ladle export --merge`"
                 )
-            self.lora_adapter, self.base_model = self.base_model, Adapter(self.base_model).base_name
+            if not (base_name := Adapter(self.base_model).base_name):
+                raise ValueError(
+                    f"--base_model {self.base_model} is an adapter that does not name its base model. Give it as "
+                    "--lora_adapter, and its base as --base_model"
+                )
+            self.lora_adapter, self.base_model = self.base_model, base_name
+        self._gives_quantize = "quantize" in self.model_fields_set
         return self
+
+    @property
+    def gives_quantize(self) -> bool:
+        """Whether --quantize was given, if only as none."""
+        return self._gives_quantize
 
     def _conflict(self) -> str | None:
         if self.quantize and not (self.lora_rank or self.lora_adapter):

@@ -1,9 +1,10 @@
-"""Where a model's weights and tokenizer come from: a base model, plus a LoRA adapter or a checkpoint."""
+"""The one way to open a model: a base model, plus a LoRA adapter, an ESFT adapter or a checkpoint."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,28 +14,24 @@ from torch import Tensor
 
 from libs.data import ChatData, ChatTemplate
 from libs.data.chat.template import read_template
+from libs.data.files.sources import fingerprint_files
 from libs.errors import UserError
-from libs.finetuning.other_runs import has_experts, refuse_other_recipe
-from libs.finetuning.positions import warn_if_too_long
+from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
 from libs.kernels import Kernels
-from libs.models import (
-    Adapter,
-    CausalLM,
-    Lora,
-    MoeLM,
-    Pretrained,
-    add_lora,
-    add_special_tokens,
-    export_trained,
-    require_trained_tokens,
-    weight_reader,
-)
+from libs.models import CausalLM, ExpertAdapter, MoeLM, Pretrained, export_trained
+from libs.models.lora import Adapter, add_lora
+from libs.models.moe.experts import ONE_RANK
 from libs.models.nf4.imports import require_bitsandbytes
 from libs.models.nf4.model import quantizable, quantize_frozen
-from libs.parallel import Mesh, allocate, fill
+from libs.models.vocabulary import add_special_tokens, require_trained_tokens
+from libs.models.weights import weight_reader
+from libs.parallel import Axis, Mesh, allocate, fill
 from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model, zero_config
 from libs.training.checkpoints.buffers import persistent_buffers
+from libs.training.checkpoints.checkpoint import MANIFEST
+from libs.training.run.file import RUN_FILE
+from libs.training.run.kind import FINETUNING_KINDS, open_checkpoint_of, require_kind
 
 logger = logging.getLogger(__name__)
 
@@ -42,34 +39,44 @@ WeightReader = Callable[[str, tuple[slice, ...]], Tensor]
 """`read(name, slices)` returns that slice of the parameter `name`."""
 
 
+_WEIGHT_FILES = ("*.safetensors", "*.bin", MANIFEST)  # A checkpoint's manifest has the checksums of its files.
+
+
 class ModelSource:
     """A base model, its tokenizer, and whatever has been trained on top of them. Creating one loads no weights.
 
-    A training script calls `of_run`, then `build` and `build_engine`, and `export` at the end. A script that uses a
-    trained model calls `open` and then `load`. With `weights=False`, only the config and the tokenizer are downloaded.
+    A script that uses a trained model calls `open` and then `load`. For training, `Finetuning` calls `of_run`, `build`
+    and `export`. With `weights=False`, only the config and the tokenizer are downloaded.
     """
 
     def __init__(
-        self, settings: FinetuneSettings, checkpoint: Checkpoint | None = None, *, weights: bool = True
+        self,
+        settings: FinetuneSettings,
+        checkpoint: Checkpoint | None = None,
+        *,
+        weights: bool = True,
+        experts: ExpertAdapter | None = None,
+        nf4: bool | None = None,
     ) -> None:
-        self.settings, self.checkpoint = settings, checkpoint
-        self.run_dir = checkpoint.run_dir if checkpoint else None
+        """`checkpoint` and `experts` go on top of `settings.base_model`. `nf4` takes the place of --quantize."""
+        self.settings, self.checkpoint, self.experts = settings, checkpoint, experts
+        self.run_dir: Path | None = None
         """The folder that `open` found the trained model in, if it is a local one."""
-        self.run_settings: dict[str, Any] = checkpoint.settings if checkpoint else {}
+        self.run_settings: dict[str, Any] = {}
         """Every setting that the opened run stored, including its recipe's own. Empty if there was no run."""
-        self._run: Run[Any] | None = None
+        self.kind: str | None = None
+        """The opened run's `run_kind`."""
+        self.record_input: Callable[[str, str], None] | None = None
+        """In training, `Run.require_same`: it records the fingerprint of another model that the run depends on."""
+        self._on_top: Mapping[str, Tensor] = {}
         self.adapter = _open_adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
-        if weights and settings.quantize:
+        nf4 = bool(settings.quantize or self._was_trained_in_nf4()) if nf4 is None else nf4
+        if weights and nf4:
             require_bitsandbytes()
-        if weights:
-            verify_model(settings.base_model)
-        # A folder can hold both an adapter and the model that the adapter belongs on.
-        one_folder = self.adapter and self.adapter.folder.resolve() == Path(settings.base_model).expanduser().resolve()
-        self.base = Pretrained(
-            settings.base_model, settings.trust_remote_code, weights, ignore_adapter=bool(one_folder)
-        )
-        self._in_nf4 = keeps_nf4(settings, self.base)
+        self.base = self._open_base(weights)
+        self.nf4 = nf4 or bool(self.base.is_nf4 and self.lora and not settings.deepspeed_config)
+        """Whether the frozen weights are kept in NF4."""
         if weights and (self.lora or settings.base_fingerprint):
             fingerprint = self.base.fingerprint()
             if settings.base_fingerprint not in (None, fingerprint):
@@ -78,30 +85,10 @@ class ModelSource:
                     f"{fingerprint}, and the run's base_fingerprint is {settings.base_fingerprint}. Restore them."
                 )
             self.settings = settings.model_copy(update={"base_fingerprint": fingerprint})
-
-        self.tokenizer = self.base.tokenizer()
-        known = len(self.tokenizer)
-        if self.adapter:
-            self.tokenizer = self.adapter.tokenizer(settings.trust_remote_code, self.base) or self.tokenizer
-            if self.adapter.embedding_rows > self.base.config.vocab_size:  # It was trained with --smart_embedding.
-                known = min(known, self.base.config.vocab_size)
-            if self.adapter.base_name not in (self.base.name, str(self.base.folder.resolve())):
-                logger.warning("The adapter was trained on %s, not on %s.", self.adapter.base_name, self.base.name)
-            if self.adapter.quantize and not self._in_nf4:
-                logger.warning("The adapter was trained on NF4 weights. To use it on those, add --quantize nf4.")
-        options = settings.chat_options(None)
-        if settings.smart_embedding:
-            if options.chat_template:
-                self.tokenizer.chat_template = read_template(options.chat_template)
-            add_special_tokens(self.tokenizer)
-            known = min(known, self.base.config.vocab_size)  # Tokens that had no embedding row count as new too.
-        self.template = ChatTemplate(self.tokenizer, options.chat_template, options.chat_template_kwargs)
-        if self.tokenizer.pad_token is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.new_tokens = range(known, len(self.tokenizer))
+        self.new_tokens = range(0)
         """The ids of the tokens that the base model does not have."""
-        if self.new_tokens:
-            self.base.config.vocab_size = max(self.base.config.vocab_size, len(self.tokenizer))
+        if weights or self.adapter or self.base.has_tokenizer:  # A dry run can do without a tokenizer.
+            self._prepare_tokenizer()
 
     @classmethod
     def of_run(cls, run: Run[Any]) -> Self:
@@ -118,43 +105,109 @@ class ModelSource:
         elif settings.init_from:
             earlier = open_checkpoint(settings.init_from).settings
         fingerprint = settings.base_fingerprint or earlier.get("base_fingerprint")
+        nf4 = None if run.fresh else bool(settings.quantize)  # A run that continues has recorded its choice.
         with run.mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
-            source = cls(settings.model_copy(update={"base_fingerprint": fingerprint}))
-        run.resolve(base_fingerprint=source.settings.base_fingerprint)
-        source._run = run
+            source = cls(settings.model_copy(update={"base_fingerprint": fingerprint}), nf4=nf4)
+        run.resolve(base_fingerprint=source.settings.base_fingerprint, quantize="nf4" if source.nf4 else None)
+        source.record_input = run.require_same
         return source
 
     @classmethod
-    def open(cls, path: str, base_model: str | None = None, trust_remote_code: bool = False) -> Self:
-        """Open a model's folder or Hub name, a LoRA adapter, a checkpoint, or a run of any fine-tuning recipe.
+    def open(
+        cls, path: str | Path, base_model: str | None = None, trust_remote_code: bool = False, *, weights: bool = True
+    ) -> Self:
+        """Open a model's folder or Hub name, a LoRA or ESFT adapter, a run, or one of a run's checkpoints.
 
-        An unfinished run is opened at its newest checkpoint. Give `base_model` if the base model has moved.
+        An unfinished run is opened at its newest checkpoint. Give `base_model` if the base model has moved. If only
+        the code of the recipe that trained the model can build it, this raises `OtherRecipeError`.
         """
-        refuse_other_recipe(path)
-        folder = Path(path).expanduser()
-        # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
-        given: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        path, folder = str(path), Path(path).expanduser()
         adapter = Adapter.find(path)  # First, because to transformers an adapter beside a config.json is an adapter.
         is_model = adapter is None and ((folder / "config.json").exists() or not folder.exists())
-        if not (adapter or is_model):
-            checkpoint = open_checkpoint(folder)
-            if "lora_rank" not in checkpoint.settings:
-                raise UserError(f"{path} is a run of another recipe. Use that recipe's scripts.")
-            given |= {"base_model": base_model} if base_model else {}
-            return cls(_settings_of(checkpoint.settings, given, path), checkpoint)
-
         if is_model and base_model:
             raise UserError(f"--base_model would have no effect: {path} is a whole model.")
-        given["base_model"] = (base_model or adapter.base_name) if adapter else path
-        # The folder already holds the result of the flags below, so the files that they named are not needed.
-        given |= {"lora_adapter": str(adapter.folder) if adapter else None, "lora_rank": 0}
-        given |= {"quantize": adapter.quantize if adapter else None}
-        given |= {"chat_template": None, "smart_embedding": False} | ({"base_fingerprint": None} if is_model else {})
-        stored = read_run_file(folder)[0] if (folder / "run.yaml").exists() else {}
-        source = cls(_settings_of(stored, given, path))
-        source._in_nf4 |= source.base.is_nf4
-        source.run_dir, source.run_settings = folder if folder.exists() else None, stored
+        experts, checkpoint = (None, None) if adapter or is_model else _open_trained(folder)
+        run_dir = checkpoint.run_dir if checkpoint else folder
+        if checkpoint:
+            stored, kind = checkpoint.settings, checkpoint.kind
+        else:
+            stored, stamp = read_run_file(folder) if (folder / RUN_FILE).exists() else ({}, {})
+            kind = stamp.get("kind")
+
+        # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
+        given: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        if checkpoint and not experts:
+            given |= {"base_model": base_model or stored["base_model"], "quantize": stored.get("quantize")}
+        else:
+            on_top = adapter or experts
+            given["base_model"] = (base_model or _base_name(on_top)) if on_top else path
+            # The folder already holds the result of the flags below, so the files that they named are not needed.
+            given |= {"lora_adapter": adapter and str(adapter.folder), "quantize": adapter and adapter.quantize}
+            given |= {"lora_rank": 0, "chat_template": None, "smart_embedding": False}
+            given |= {} if adapter else {"base_fingerprint": None}
+        given |= {"data_path": stored.get("train_dataset")} if kind == "esft" else {}
+        source = cls(
+            _settings_of(stored, given, path), None if experts else checkpoint, weights=weights, experts=experts
+        )
+        source.nf4 |= is_model and source.base.is_nf4
+        source.run_dir, source.run_settings, source.kind = run_dir if run_dir.exists() else None, stored, kind
         return source
+
+    def _was_trained_in_nf4(self) -> bool:
+        """An adapter that was trained on NF4 weights is another model on 16-bit ones, so it stays on NF4."""
+        settings = self.settings
+        if settings.gives_quantize or not self.lora:
+            return False
+        earlier = open_checkpoint(settings.init_from).settings if settings.init_from else {}
+        was = bool(earlier.get("quantize", self.adapter and self.adapter.quantize))
+        if was and settings.deepspeed_config:
+            raise UserError(
+                "The adapter was trained on NF4 weights, which do not work with --deepspeed_config. Use --fsdp "
+                "full_shard or, to train it on the unquantized weights, add --quantize none."
+            )
+        return was
+
+    def _open_base(self, weights: bool) -> Pretrained:
+        name, folder = self.settings.base_model, Path(self.settings.base_model).expanduser()
+        if (folder / ExpertAdapter.CONFIG_FILE).exists() and not (folder / "config.json").exists():
+            if self.lora or self.experts:
+                raise UserError(f"{name} is an ESFT adapter. To put another on top, merge it with `ladle export`.")
+            self.experts = _open_trained(folder)[0]
+            name = _base_name(self.experts) if self.experts else name
+        if weights:
+            verify_model(name)
+        # A folder can hold both an adapter and the model that the adapter belongs on.
+        one_folder = self.adapter is not None and self.adapter.folder.resolve() == folder.resolve()
+        return Pretrained(name, self.settings.trust_remote_code, weights, ignore_adapter=one_folder)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.experts.tokenizer(self.base) if self.experts else self.base.tokenizer()
+
+    def _prepare_tokenizer(self) -> None:
+        """Set `tokenizer`, `template` and `new_tokens`, and give the new tokens rows in the embedding."""
+        settings, adapter, config = self.settings, self.adapter, self.base.config
+        known, rows = len(self.tokenizer), adapter.embedding_rows if adapter else 0
+        if adapter:
+            self.tokenizer = adapter.tokenizer(settings.trust_remote_code, self.base) or self.tokenizer
+            if rows > config.vocab_size:  # It was trained with a larger vocabulary.
+                known = min(known, config.vocab_size)
+            elif not rows:  # peft leaves the base's spare rows as they are, even if the tokenizer now uses them.
+                known = max(known, min(len(self.tokenizer), config.vocab_size))
+            if adapter.base_name not in (None, self.base.name, str(self.base.folder.resolve())):
+                logger.warning("The adapter was trained on %s, not on %s.", adapter.base_name, self.base.name)
+        options = settings.chat_options(None)
+        if settings.smart_embedding:
+            if options.chat_template:
+                self.tokenizer.chat_template = read_template(options.chat_template)
+            add_special_tokens(self.tokenizer)
+            known = min(known, config.vocab_size)  # Tokens that had no embedding row count as new too.
+        self.template = ChatTemplate(self.tokenizer, options.chat_template, options.chat_template_kwargs)
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token
+        self.new_tokens = range(known, max(len(self.tokenizer), rows if rows > config.vocab_size else 0))
+        if self.new_tokens:
+            config.vocab_size = max(config.vocab_size, self.new_tokens.stop)
 
     @property
     def stop_token_ids(self) -> set[int]:
@@ -163,27 +216,52 @@ class ModelSource:
         ids.update(self.adapter.stop_token_ids if self.adapter else ())
         return {token for token in ids if token is not None}
 
+    def fingerprint(self) -> str:
+        """A hash of samples of the weight files. It changes if a run has trained on, and not if a folder has moved."""
+        folders = [self.base.folder]
+        if self.experts:
+            folders += [Path(self.experts.name), *sorted(self.experts.folder.glob("last_checkpoint_ep*"))]
+        elif self.checkpoint:
+            folders.append(self.checkpoint.path)
+        elif self.adapter:
+            folders.append(self.adapter.folder)
+        return fingerprint_files(file for each in folders for name in _WEIGHT_FILES for file in sorted(each.glob(name)))
+
+    def skeleton(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
+        """The model on the meta device (shapes without memory), with its LoRA adapters. This needs only the config."""
+        self._announce(seq_len)
+        base, trust = self.base, self.base.trust_remote_code
+        model = CausalLM(base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
+        if self.lora:  # An adapter for a multimodal model may name its targets in the whole model.
+            add_lora(model, replace(self.lora, targets=tuple(map(base.text_name, self.lora.targets))))
+        return model
+
     def build(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> tuple[CausalLM, WeightReader]:
-        """The model on the meta device (shapes without memory), and a function that reads any slice of its weights."""
-        model = meta_model(self.base, self.lora, kernels, dtype, seq_len, self._in_nf4)
-        trained: Mapping[str, Tensor] = self.adapter.weights(model, self.base) if self.adapter else {}
+        """`skeleton`, and a function that reads any slice of its weights."""
+        model = self.skeleton(kernels, dtype, seq_len)
+        if self.adapter:
+            self._on_top = self.adapter.weights(model, self.base)
+        elif self.experts:
+            self._on_top = self.experts.parameters(self.base)
+        saved: Any = {}
         if self.checkpoint:
-            trained = self.checkpoint.weights()
+            saved = self.checkpoint.weights()
             names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
             # A changed recipe may have frozen some weights, which then come from the base model that it used.
             if not self.lora and self.checkpoint.settings.get("base_model") == self.settings.base_model:
-                names &= trained.keys()
-            if differing := names.symmetric_difference(trained):
+                names &= saved.keys()
+            if differing := names.symmetric_difference(saved):
                 raise UserError(
                     f"{self.checkpoint.path} was not trained from {self.base.name}: only one of them has the weight "
                     f"{min(differing)}. Check --base_model. If the recipe changed the model, use that recipe's code."
                 )
+        trained = ChainMap(saved, self._on_top)  # type: ignore[arg-type]
         read = weight_reader(model, self.base, self.settings.seed, new_tokens=self.new_tokens, trained=trained)
         buffers = persistent_buffers(model)
         for name, value in self.checkpoint.buffers().items() if self.checkpoint else ():
             if name in buffers:
                 buffers[name].copy_(value)
-        return model, self._quantize(model, read) if self._in_nf4 else read
+        return model, self._quantize(model, read) if self.nf4 else read
 
     def _quantize(self, model: CausalLM, read: WeightReader) -> WeightReader:
         require_bitsandbytes()
@@ -197,22 +275,41 @@ class ModelSource:
         logger.info("%s of the model's %s weights are kept in NF4.", f"{packed:,}", f"{total:,}")
         return quantize_frozen(model, read, names)
 
-    def load(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
-        """The whole model on `kernels.device`, frozen and in evaluation mode."""
-        if has_experts(self.base.config) and not (self.lora or self.checkpoint or self._in_nf4):
-            try:  # This may be a merged ESFT run, so run it as that recipe does.
-                mixture = MoeLM(self.base.config, kernels, dtype=dtype, seq_len=seq_len)
-            except UserError:
-                pass  # ESFT does not take this model.
-            else:
-                warn_if_too_long(self.base, seq_len)
-                mixture.load(self.base, kernels.device)
-                return mixture.eval()
+    def build_experts(self, kernels: Kernels, dtype: torch.dtype, seq_len: int, ep: Axis = ONE_RANK) -> MoeLM:
+        """The model on the meta device, in the form in which chosen experts train. An ESFT adapter's are selected."""
+        if self.lora or self.checkpoint:
+            raise UserError(f"ESFT needs a whole model. Write {self.run_dir or 'it'} as one with `ladle export`.")
+        self._announce(seq_len)
+        model = MoeLM(self.base.config, kernels, ep=ep, dtype=dtype, seq_len=seq_len)
+        if self.experts:
+            self.experts.apply(model, self.base)
+        return model
+
+    def load_experts(self, model: MoeLM) -> None:
+        """Read the weights of `build_experts`' model that are still on the meta device."""
+        model.load(self.base, model.kernels.device, self.experts.weights if self.experts else None)
+
+    def load(
+        self, kernels: Kernels, dtype: torch.dtype, seq_len: int | None = None, *, ep: Axis | None = None
+    ) -> CausalLM:
+        """The whole model on `kernels.device`, frozen and in evaluation mode. `ep` spreads its experts over ranks.
+
+        `seq_len` is by default that of the training, or the model's number of positions if that is less.
+        """
+        seq_len = seq_len or min(self.settings.seq_len, max_positions(self.base) or self.settings.seq_len)
+        if ep or (self.experts and not self.checkpoint):
+            self.load_experts(mixture := self.build_experts(kernels, dtype, seq_len, ep or ONE_RANK))
+            return mixture.requires_grad_(False).eval()
         model, read = self.build(kernels, dtype, seq_len)
         model.requires_grad_(False).cast_frozen()
         allocate(model, kernels.device)
         fill(model, read)
         return model.eval()
+
+    def _announce(self, seq_len: int) -> None:
+        warn_if_too_long(self.base, seq_len)
+        for line in self.base.describe(self.nf4):
+            logger.info("%s", line)
 
     def check_tokens(self, model: CausalLM, data: ChatData) -> None:
         """Raise a `UserError` if `data` uses tokens that `model` cannot learn.
@@ -244,36 +341,49 @@ class ModelSource:
         export_dtype = getattr(torch, dtype) if dtype else None
         if self.run_settings:  # For the model card. During training, the export finds the run by itself.
             options |= {"run_dir": self.run_dir, "step": self.checkpoint.step if self.checkpoint else None}
-        if not self.lora:
-            weights = chain(weights, self._changed_buffers(model))
-        export_trained(model, self.base, weights, folder, mesh, dtype=export_dtype, merge=merge, **options)
+        export_trained(
+            model,
+            self.base,
+            self._with_the_rest(model, weights),
+            folder,
+            mesh,
+            dtype=export_dtype,
+            merge=merge,
+            **options,
+        )
 
-    def _changed_buffers(self, model: CausalLM) -> Iterator[tuple[str, Tensor]]:
-        """The buffers that the base model stores and that training has changed, such as running statistics."""
-        for name, buffer in persistent_buffers(model).items():
+    def _with_the_rest(self, model: CausalLM, trained: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """`trained`, and everything else in which the model differs from its base."""
+        frozen = dict.fromkeys(self._on_top)  # An adapter's embedding tables, for example.
+        for name, tensor in trained:
+            frozen.pop(name, None)
+            yield name, tensor
+        yield from ((name, self._on_top[name].clone()) for name in frozen)
+        for name, buffer in () if self.lora else persistent_buffers(model).items():  # Running statistics, say.
             stored = self.base.stored_as(name)
             if stored and not torch.equal(buffer.cpu(), self.base.read(stored[0]).to(buffer.dtype)):
                 yield name, buffer
 
 
-def keeps_nf4(settings: FinetuneSettings, base: Pretrained) -> bool:
-    """Whether a run's frozen weights are in NF4: because of --quantize, or because they are stored that way."""
-    has_adapters = bool(settings.lora_rank or settings.lora_adapter)
-    return bool(settings.quantize) or (base.is_nf4 and has_adapters and not settings.deepspeed_config)
+def _open_trained(folder: Path) -> tuple[ExpertAdapter | None, Checkpoint | None]:
+    """What a folder holds that is neither a whole model nor a LoRA adapter. An ESFT checkpoint is both."""
+    require_kind(folder, *FINETUNING_KINDS)
+    verify_model(folder)
+    if experts := ExpertAdapter.find(folder):
+        return experts, None
+    checkpoint = open_checkpoint_of(folder, *FINETUNING_KINDS)
+    if checkpoint.kind != "esft":
+        return None, checkpoint
+    return ExpertAdapter(checkpoint.path, checkpoint.weights(), checkpoint.run_dir, checkpoint.step), checkpoint
 
 
-def meta_model(
-    base: Pretrained, lora: Lora | None, kernels: Kernels, dtype: torch.dtype, seq_len: int, packed: bool = False
-) -> CausalLM:
-    """The model on the meta device, with its adapters. This needs only the config."""
-    warn_if_too_long(base, seq_len)
-    for line in base.describe(packed):
-        logger.info("%s", line)
-    trust = base.trust_remote_code
-    model = CausalLM(base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
-    if lora:  # An adapter for a multimodal model may name its targets in the whole model.
-        add_lora(model, replace(lora, targets=tuple(map(base.text_name, lora.targets))))
-    return model
+def _base_name(adapter: Adapter | ExpertAdapter) -> str:
+    if not adapter.base_name:
+        raise UserError(
+            f"{adapter.folder} has no config.json, so it is taken for an adapter, and it does not name its base model. "
+            "Give that model as --base_model (in ESFT's own scripts, --base_model_path)."
+        )
+    return adapter.base_name
 
 
 def _open_adapter(name: str) -> Adapter:
@@ -299,7 +409,8 @@ def _settings_of(stored: dict[str, Any], given: dict[str, Any], path: str) -> Fi
     The rest are left out. A changed copy of a recipe may have flags of its own, or other values for `--optimizer`.
     """
     only_for_training = TrainSettings.model_fields.keys() - {"seq_len", "seed", "dev_path"} | {"activation_offload"}
-    wanted = FinetuneSettings.model_fields.keys() - only_for_training - {"fsdp", "fsdp_wrap", "deepspeed_config"}
+    only_for_training |= {"fsdp", "fsdp_wrap", "deepspeed_config", "balance_loss_weight"}
+    wanted = FinetuneSettings.model_fields.keys() - only_for_training
     try:
         return FinetuneSettings(**{name: stored[name] for name in wanted & stored.keys()} | given)
     except pydantic.ValidationError as error:

@@ -18,7 +18,6 @@ from libs.data import ChatTemplate, RecordError
 from libs.data.chat.conversation import Message
 from libs.data.chat.shortening import count_chars, is_huge, token_limit
 from libs.errors import UserError, printable
-from libs.finetuning.answering.models import load_model, open_source
 from libs.finetuning.answering.tools import (
     describe_call,
     for_history,
@@ -26,6 +25,7 @@ from libs.finetuning.answering.tools import (
     require_tool_template,
     result_message,
 )
+from libs.finetuning.source import ModelSource
 from libs.generation import Completion, Sampling
 from libs.generation.decoding import stream
 from libs.generation.messages import parse_answer
@@ -71,12 +71,12 @@ def run_chat(flags: TalkFlags) -> None:
         raise UserError("--prompt is empty. Give a message, or leave the flag out to type messages.")
     tools = read_tools(flags.tools) if flags.tools else None
     mesh = Mesh.from_env(flags.device)
-    source = open_source(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+    source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
     tokenizer = source.tokenizer
     template = ChatTemplate(tokenizer, flags.chat_template) if flags.chat_template else source.template
     if tools:
         require_tool_template(template)
-    model = load_model(source, flags, mesh.device)
+    model = source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device))
     stop_ids = {*source.stop_token_ids, *template.stop_token_ids}
     sampling = Sampling(
         flags.max_new_tokens, flags.temperature, top_p=flags.top_p, stop_ids=stop_ids, vocab_size=len(tokenizer)

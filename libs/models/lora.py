@@ -4,11 +4,13 @@ import difflib
 import json
 import logging
 import math
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -34,16 +36,15 @@ EXPERTS = "experts"
 _PREFIX = "base_model.model."
 # In some mixtures of experts, peft reads these names as meaning the routed experts too, and at another rank.
 _MLP_NAMES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
-# Options of peft's that Ladle does not implement. Ignoring one would give a different model from the same tensors.
-_VARIANTS = (
-    "use_dora",
-    "rank_pattern",
-    "alpha_pattern",
-    "modules_to_save",
-    "layers_to_transform",
-    "layer_replication",
-    "alora_invocation_tokens",
-)
+# The options of peft's that Ladle implements, or that do not change what an adapter computes. With any other option
+# away from its default, the same tensors may be a different model.
+_KNOWN_OPTIONS = {
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "bias", "fan_in_fan_out", "base_model_name_or_path"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("task_type", "inference_mode", "auto_mapping", "peft_version", "eva_config"),
+}
+# The other values of init_lora_weights, such as pissa, olora and loftq, also change the base model's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
         # peft warns that an adapter on a tied weight is hard to merge. Ladle's merge unties the weight.
         warnings.simplefilter("ignore")
         inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    config.target_modules = modules  # peft may have shortened them to names that also match the routed experts.
     for layer in adapted_layers(model).values():
         if isinstance(layer.get_base_layer(), Experts):
             layer.forward = partial(_pass_factors_down, layer)
@@ -192,11 +194,43 @@ def weight_change(name: str, layer: Any, weights: dict[str, Tensor]) -> Tensor:
 def write_adapter(model: Any, base_name: str, weights: dict[str, Tensor], folder: Path, nf4: bool = False) -> None:
     """`nf4` notes in the weights' file that the base was quantized. peft's config has no key for that."""
     config = model.peft_config["default"]
-    stored = json.loads(json.dumps(config.to_dict(), default=sorted))
+    stored = _as_json(config)
     stored |= {"base_model_name_or_path": base_name, "inference_mode": True}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     tensors = {_PREFIX + name.replace(".default", ""): value.contiguous() for name, value in weights.items()}
     save_file(tensors, folder / ADAPTER_FILES[0], metadata={"format": "pt"} | ({"quantize": "nf4"} if nf4 else {}))
+
+
+def _as_json(config: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(config.to_dict(), default=sorted))
+
+
+def _unsupported(config: dict[str, Any]) -> list[str]:
+    """The options in an adapter_config.json with which Ladle would not compute what peft does."""
+    from peft import LoraConfig
+
+    defaults = _as_json(LoraConfig())
+    if config.get("init_lora_weights") in _PLAIN_STARTS:
+        defaults["init_lora_weights"] = config["init_lora_weights"]
+    others = {name: value for name, value in config.items() if name not in _KNOWN_OPTIONS}
+    return [f"{name}={value!r}" for name, value in others.items() if (value or None) != (defaults.get(name) or None)]
+
+
+def _targets(config: dict[str, Any], tensor_names: Iterable[str]) -> tuple[str, ...]:
+    """What the adapter adapts. Its config may select that by patterns, and may name modules that its model lacks."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    stacks = [name if "." in name else f"{EXPERTS}.{name}" for name in config.get("target_parameters") or ()]
+    names = {name.removeprefix(_PREFIX).partition(".lora_")[0] for name in tensor_names if ".lora_" in name}
+    adapted = sorted(name for name in names if not name.replace(".base_layer", "").endswith(f".{EXPERTS}"))
+    modules = config["target_modules"] or []
+    if modules == ALL_LINEAR:
+        modules = adapted
+    elif isinstance(modules, str) or config.get("exclude_modules") or config.get("layers_to_transform") is not None:
+        modules = [name for name in adapted if check_target_module_exists(SimpleNamespace(**config), name)]
+    else:
+        modules = [target for target in modules if any(f".{name}".endswith(f".{target}") for name in adapted)]
+    return (*modules, *stacks)
 
 
 class Adapter:
@@ -207,24 +241,24 @@ class Adapter:
         self.holds_base = (self.folder / "config.json").is_file() and bool(model_files(self.folder))
         """Whether the folder also holds a whole model. transformers then applies the adapter to that model, so
         `base_name` is the folder itself. Open it with `Pretrained(base_name, ignore_adapter=True)`."""
-        try:
-            config = json.loads((self.folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
-            self.base_name: str = str(self.folder.resolve()) if self.holds_base else config["base_model_name_or_path"]
-            stacks = [name if "." in name else f"{EXPERTS}.{name}" for name in config.get("target_parameters") or ()]
-            targets = (config["target_modules"] or ()) if stacks else config["target_modules"]
-            targets = (targets, *stacks) if isinstance(targets, str) else (*targets, *stacks)
-            dropout, rslora = config.get("lora_dropout", 0.0), bool(config.get("use_rslora"))
-            self.lora = Lora(config["r"], config["lora_alpha"], dropout, targets, rslora)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{folder} is not a complete LoRA adapter ({error}).") from None
         if not (files := [self.folder / name for name in ADAPTER_FILES if (self.folder / name).exists()]):
             raise UserError(f"{folder} is not a complete LoRA adapter: it has no {' and no '.join(ADAPTER_FILES)}.")
         self._tensors = dict(WeightFiles(files[:1]))
-        if variants := [name for name in _VARIANTS if config.get(name)]:
-            raise UserError(
-                f"The adapter {folder} uses {', '.join(variants)}, which Ladle does not support. Merge it into its "
-                "base model with peft's merge_and_unload(), and use the merged model."
-            )
+        try:
+            config = json.loads((self.folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+            if unsupported := _unsupported(config):
+                raise UserError(
+                    f"The adapter {folder} uses {', '.join(unsupported)}, which Ladle does not support. Merge it into "
+                    "its base model with peft's merge_and_unload(), and use the merged model."
+                )
+            named = config.get("base_model_name_or_path")
+            self.base_name: str | None = str(self.folder.resolve()) if self.holds_base else named
+            dropout, rslora = config.get("lora_dropout", 0.0), bool(config.get("use_rslora"))
+            self.lora = Lora(config["r"], config["lora_alpha"], dropout, _targets(config, self._tensors), rslora)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, re.error) as error:
+            raise UserError(f"{folder} is not a complete LoRA adapter ({error}).") from None
+        if not self.lora.targets:
+            raise UserError(f"The adapter {folder} has no tensors for any of its target_modules.")
 
     @staticmethod
     def is_in(folder: str | Path) -> bool:
@@ -268,15 +302,19 @@ class Adapter:
         """
         rename = base.text_name if base else str
         tensors = {rename(name.removeprefix(_PREFIX)): tensor for name, tensor in self._tensors.items()}
-        weights = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            tensor = tensors.get(name.replace(".default", ""))
+        found = {}  # By parameter, because a tensor for either of two tied names is the value of both.
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name, parameter in parameters.items():
+            tensor = tensors.pop(name.replace(".default", ""), None)
             if tensor is not None and tensor.shape == parameter.shape:
-                weights[name] = tensor
+                found[parameter] = tensor
             elif tensor is not None or parameter.requires_grad:
                 raise UserError(
                     f"The adapter {self.folder} does not fit this base model: {name} is missing or has another shape."
                 )
-        if len(weights) < len(self._tensors):
-            raise UserError(f"The adapter {self.folder} has tensors for which LoRA on this base model has no place.")
-        return weights
+        if tensors:
+            raise UserError(
+                f"The adapter {self.folder} has tensors for which its target_modules have no place in this base "
+                f"model, such as {min(tensors)}."
+            )
+        return {name: found[parameter] for name, parameter in parameters.items() if parameter in found}

@@ -17,6 +17,7 @@ from libs.training.optimizers import WholeMatrices, build_optimizer
 from libs.training.planning.dry_run import print_plan
 from libs.training.run.file import read_run_file
 from libs.training.run.folder import new_folder
+from libs.training.run.kind import OtherRecipeError, open_checkpoint_of
 from libs.training.run.metrics import perplexity
 from libs.training.run.run import Run
 from libs.training.run.summary import count_parameters
@@ -37,6 +38,7 @@ __all__ = [
     "Loss",
     "Muon",
     "OriginalFlags",
+    "OtherRecipeError",
     "Run",
     "Schedule",
     "Term",
@@ -55,6 +57,7 @@ __all__ = [
     "model_loss",
     "new_folder",
     "open_checkpoint",
+    "open_checkpoint_of",
     "parse_flags",
     "per_example",
     "per_token",

@@ -21,7 +21,10 @@ NOT_PASSED_ON = {"reader_version"}
 UNCHECKED_MANIFESTS = (1,)
 """The versions of checkpoint.json that have no checksums."""
 
-_KIND_BY_FLAG = {"lora_targets": "finetune", "expert_config": "esft", "pp_engine": "picotron", "architecture": "gpt"}
+_KIND_BY_FLAG = {  # The first match counts: dpo and grpo have sft's flags too, and picotron has --architecture.
+    **{"num_generations": "grpo", "sft_weight": "dpo", "lora_targets": "sft", "expert_config": "esft"},
+    **{"pp_engine": "picotron", "architecture": "gpt"},
+}
 _FILES_OF_A_RUN = (
     *("model.pt", "*.safetensors", "*config.json", "result.json", "gpt.json", "tokenizer", "tokenizer.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "sample.txt", "checkpoints", "finished"),

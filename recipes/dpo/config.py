@@ -35,6 +35,7 @@ class Settings(FinetuneSettings):
     """The reference model: a model's folder or Hub name, an adapter, or a run. The default is the model as this run
     began."""
 
+    run_kind = "dpo"
     sequences_per_example: ClassVar[int] = 2  # For --dry_run: a micro-batch always holds both answers of a pair.
 
     @model_validator(mode="after")

@@ -4,25 +4,14 @@ A pair is one prompt with two answers. The prompt is computed once for both, and
 model's log-probabilities are computed once, before training, so there is never a second model in memory.
 """
 
-import logging
 from functools import partial
 
 from config import Settings
 from libs.data import GroupBatches
-from libs.finetuning import (
-    ModelSource,
-    build_engine,
-    disable_dropout,
-    plan_finetuning,
-    with_balance_loss,
-    with_reference,
-)
-from libs.kernels import Kernels
+from libs.finetuning import Finetuning, plan_finetuning, with_balance_loss, with_reference
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main
 from losses import preference_loss
-
-logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
@@ -30,26 +19,16 @@ def train(settings: Settings) -> None:
         return plan_finetuning(settings, settings.load_data)
     mesh = Mesh.from_env(settings.device)
     with Run(settings, mesh) as run:
-        source = ModelSource.of_run(run)
-        settings = run.settings
-        kernels = Kernels(settings.kernels, mesh.device)
-        logger.info("kernels: %s", kernels.describe())
-
-        # The model has no weights yet. build_engine shards it, and each rank then reads only its own slices.
-        model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
-        disable_dropout(model)
-        logger.info("model: %s", model.describe())
-        settings = run.plan(model)  # This chooses --micro_batch_size auto.
+        job = Finetuning(run, dropout=False)
+        source, model = job.source, job.model
         loss_fn = with_balance_loss(partial(preference_loss, settings=settings), model, settings)
 
-        data = settings.load_data(source.tokenizer)
-        logger.info("%s", data.summary())
-        source.check_tokens(model, data)
-        batches, dev_batches = GroupBatches.of(data, settings.batching(mesh), settings.dev_batching(mesh))
+        data = job.check(run.settings.load_data(source.tokenizer))
+        batches, dev_batches = GroupBatches.of(data, run.batching, run.settings.dev_batching(mesh))
         if settings.has_reference:  # This adds micro_batch["reference"], and stores it in the run's folder.
             batches, dev_batches = with_reference(run, source, batches, dev_batches, settings.reference_model)
 
-        engine = build_engine(model, read, settings, mesh)
+        engine = job.build_engine()
         schedule = Schedule.of(settings, settings.total_steps(batches))
         run.start(engine, batches, schedule, flops_per_token=model.flops_per_token())
         run.evaluate_before_training(dev_batches, loss_fn)  # Logged as step 0.
@@ -62,8 +41,7 @@ def train(settings: Settings) -> None:
             run.save_if_due(step)
 
         with run.finish() as folder:
-            weights = engine.weights()  # An iterator: the shards are gathered one tensor at a time.
-            source.export(model, weights, folder, mesh, stop_token_ids=data.stop_token_ids, dtype=settings.export_dtype)
+            job.export(engine, folder, data.stop_token_ids)
 
 
 if __name__ == "__main__":

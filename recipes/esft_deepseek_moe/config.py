@@ -46,8 +46,8 @@ class SelectionFlags(Flags):
 
 class Settings(SelectionFlags, ChatTrainSettings):
     base_model_path: str | None = None
-    """The mixture-of-experts model to fine-tune: a folder, or a name on the Hugging Face Hub. The default is a toy
-    model, which is pretrained on first use and then cached."""
+    """The mixture-of-experts model to fine-tune: a folder, or a name on the Hugging Face Hub. An ESFT adapter's experts
+    are trained further. The default is a toy model, which is pretrained on first use and then cached."""
     toy_steps: PositiveInt = DEFAULT_STEPS
     """The number of steps for which the toy model is pretrained."""
     train_dataset: str | None = None
@@ -70,6 +70,7 @@ class Settings(SelectionFlags, ChatTrainSettings):
     learning_rate: PositiveFloat = 3e-5
     """The peak learning rate. For the toy model, the default is 1e-2."""
 
+    run_kind = "esft"
     originals = {"deepseek_v2_lite": TrainEpFlags}
     alternatives = (
         *ChatTrainSettings.alternatives,
@@ -78,7 +79,6 @@ class Settings(SelectionFlags, ChatTrainSettings):
     not_stored = ChatTrainSettings.not_stored | {"full_micro_batches"}
     largest = ChatTrainSettings.largest | {"toy_steps": 10**6}
     # Paths may change on resume, because the run checks their content: the tokens, the base's weights and the experts.
-    run_kind = "esft"
     free_on_resume = ChatTrainSettings.free_on_resume | {
         *("base_model_path", "train_dataset", "general_dataset", "expert_config"),
         *("ep_size", "full_micro_batches", "export_best"),

@@ -15,13 +15,13 @@ from pydantic import Field, PositiveInt
 from config import Settings
 from libs.data import BadRecords, Batching, ChatData, Examples, RecordError, parse_sources, read_records
 from libs.errors import UserError
-from libs.finetuning import warn_if_too_long
+from libs.finetuning import ModelSource
 from libs.generation import generate
-from libs.models import ExpertAdapter, MoeLM, Pretrained
+from libs.models import CausalLM
 from libs.parallel import Mesh
-from libs.training import ChatFlags, ComputeFlags, main, mean_loss, read_run_file, require_training_data
-from source import base_of, open_adapter, open_base, tokenizer_of
+from libs.training import ChatFlags, ComputeFlags, main, mean_loss, require_training_data
 from task import Task
+from toy import open_base
 
 logger = logging.getLogger(__name__)
 
@@ -59,32 +59,33 @@ def evaluate(flags: EvaluateFlags) -> None:
     if output and output.exists() and not holds_predictions(output):
         raise UserError(f"--output_path {output} exists, and this script did not write it. Name another file.")
     mesh = Mesh.from_env(flags.device, ep=flags.ep_size)
-    adapter = open_adapter(flags.adapter_dir) if flags.adapter_dir else None
-    base = open_base(base_of(adapter, flags.base_model_path), mesh)
+    if flags.adapter_dir:
+        with mesh.main_first():  # Rank 0 downloads the base model, and the others then find it in the cache.
+            source = ModelSource.open(flags.adapter_dir, flags.base_model_path)
+    elif flags.base_model_path:
+        source = open_base(flags.base_model_path, mesh)
+    else:
+        raise UserError("--base_model_path or --adapter_dir is needed.")
     if flags.data_path:
         options = flags.chat_options(flags.data_path, data_split="validation")
-        data = ChatData(options, tokenizer_of(base, adapter), convert=as_conversation)
+        data = ChatData(options, source.tokenizer, convert=as_conversation)
         examples = data.train
     else:
-        data, examples = held_out(adapter, tokenizer_of(base, adapter), mesh)
-    data.require_vocabulary(base.config.vocab_size)
+        data, examples = held_out(source, mesh)
+    data.require_vocabulary(source.base.config.vocab_size)
     rows = rows_to_answer(data, flags) if flags.data_path and flags.max_new_tokens else []
     if output and not rows:
         raise UserError('--output_path would have no effect: only rows with "prompt" and "answers" are answered.')
 
     seq_len, dtype = data.options.seq_len, flags.dtype_on(mesh.device)
-    warn_if_too_long(base, int(examples.lengths.max()))
-    model = MoeLM(base.config, flags.kernels_on(mesh.device), ep=mesh.ep, dtype=dtype, seq_len=seq_len)
-    if adapter:
-        adapter.apply(model, base)
-    model.load(base, mesh.device, adapter.weights if adapter else None)
+    model = source.load(flags.kernels_on(mesh.device), dtype, int(examples.lengths.max()), ep=mesh.ep)
     examples = first(examples, flags.max_examples)
     size = _EXAMPLES_AT_A_TIME * mesh.world_size
     batching = Batching(size, flags.micro_batch_size, seq_len, 0, False, mesh.rank, mesh.world_size)
-    loss, tokens = mean_loss(model.eval(), examples.batches(batching), mesh, dtype)
+    loss, tokens = mean_loss(model, examples.batches(batching), mesh, dtype)
     result = {"loss": loss, "examples": len(examples), "tokens": tokens}
     if rows:
-        answered = [row | answer(model, base, data, row, flags.max_new_tokens, mesh) for row in rows]
+        answered = [row | answer(model, source, data, row, flags.max_new_tokens, mesh) for row in rows]
         result |= {"exact_match": sum(row["correct"] for row in answered) / len(answered), "answered": len(answered)}
         if output and mesh.is_main:
             output.parent.mkdir(parents=True, exist_ok=True)
@@ -93,21 +94,20 @@ def evaluate(flags: EvaluateFlags) -> None:
         print(json.dumps(result))
 
 
-def held_out(adapter: ExpertAdapter | None, tokenizer: Any, mesh: Mesh) -> tuple[ChatData, Examples]:
+def held_out(source: ModelSource, mesh: Mesh) -> tuple[ChatData, Examples]:
     """The validation examples of the adapter's run, read with that run's settings."""
-    stored = read_run_file(adapter.folder)[0] if adapter and (adapter.folder / "run.yaml").exists() else {}
-    if not (adapter and (stored.get("dev_path") or stored.get("val_set_size"))):
+    stored, tokenizer = source.run_settings, source.tokenizer
+    if not (source.run_dir and source.kind == "esft" and (stored.get("dev_path") or stored.get("val_set_size"))):
         raise UserError("--data_path is needed, unless --adapter_dir is a run that held out examples.")
-    # A run without a data_version is from before that setting. `tokenizer` already has the run's chat template.
-    settings = Settings.model_validate({"data_version": 1} | stored | {"chat_template": None})
+    settings = Settings.model_validate(stored | {"chat_template": None})  # `tokenizer` already has the run's template.
     if settings.dev_path:
         options = settings.chat_options(
             settings.dev_path, dev_path=None, val_set_size=0, random_concat_ratio=0.0, data_split="validation"
         )
         data = ChatData(options, tokenizer)
         return data, data.train
-    task = Task(settings, tokenizer, mesh)
-    require_training_data(adapter.folder, task.batches.fingerprint, "--data_path")
+    task = Task(settings, tokenizer, settings.batching(mesh))
+    require_training_data(source.run_dir, task.batches.fingerprint, "--data_path")
     assert task.data.dev is not None
     return task.data, task.data.dev
 
@@ -157,11 +157,11 @@ def rows_to_answer(data: ChatData, flags: EvaluateFlags) -> list[dict[str, Any]]
 
 
 def answer(
-    model: MoeLM, base: Pretrained, data: ChatData, row: dict[str, Any], length: int, mesh: Mesh
+    model: CausalLM, source: ModelSource, data: ChatData, row: dict[str, Any], length: int, mesh: Mesh
 ) -> dict[str, Any]:
     ids, trained, _ = data.encode(row)[-1]
     tokenizer, prompt = data.template.tokenizer, ids[: trained.argmax()].tolist()
-    stop_ids = {*base.stop_token_ids, *data.stop_token_ids, tokenizer.eos_token_id}
+    stop_ids = {*source.stop_token_ids, *data.stop_token_ids}
     tokens = generate(model, prompt, mesh, stop_ids=stop_ids, max_new_tokens=length, vocab_size=len(tokenizer))
     text = tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
     return {"prediction": text, "correct": _comparable(text) in map(_comparable, _answers(row))}

@@ -1,17 +1,10 @@
-"""Merge an adapter into its base model, and write the result as a plain transformers folder.
+"""Merge an adapter into its base model, and write the result as a plain transformers folder, as `ladle export` does.
 
 Only one layer's experts and one file of 4 GiB are in memory at a time. Untrained weights are copied bit for bit.
 """
 
-import logging
-
-import torch
-
-from libs.parallel import Mesh
-from libs.training import ExportType, Flags, main, new_folder
-from source import base_of, open_adapter, open_base
-
-logger = logging.getLogger(__name__)
+from libs.finetuning import ExportFlags, run_export
+from libs.training import ExportType, Flags, main
 
 
 class MergeFlags(Flags):
@@ -26,11 +19,8 @@ class MergeFlags(Flags):
 
 
 def merge(flags: MergeFlags) -> None:
-    with new_folder(flags.output_dir) as folder:
-        adapter = open_adapter(flags.adapter_dir)
-        base = open_base(base_of(adapter, flags.base_model_path), Mesh(torch.device("cpu")))
-        adapter.export(base, folder, dtype=getattr(torch, flags.export_dtype) if flags.export_dtype else None)
-    logger.info("Merged %d tensors of %s into %s", len(adapter.weights), adapter.name, flags.output_dir)
+    output = flags.model_dump(include={"output_dir", "export_dtype"})
+    run_export(ExportFlags(checkpoint=flags.adapter_dir, base_model=flags.base_model_path, merge=True, **output))
 
 
 if __name__ == "__main__":

@@ -7,41 +7,38 @@ import torch
 
 from config import Settings
 from libs.data import Batches, Batching
-from libs.finetuning import warn_if_too_long
 from libs.kernels import Kernels
-from libs.models import ExpertAdapter, ExpertConfig, ExpertScores, MoeLM
+from libs.models import ExpertAdapter, ExpertConfig, ExpertScores
 from libs.parallel import Mesh
 from libs.training import open_checkpoint, print_plan
 from select_experts import choose
-from source import open_base
 from task import Task, with_batch_in_examples
+from toy import open_base
 
 logger = logging.getLogger(__name__)
 
 
 def dry_run(settings: Settings) -> None:
     alone = Mesh(torch.device("cpu"))
-    base = open_base(settings.base_model_path, alone, toy_steps=0, weights=False)
-    warn_if_too_long(base, settings.seq_len)
-    model = MoeLM(base.config, Kernels("torch"), seq_len=settings.seq_len)
+    source = open_base(settings.base_model_path, alone, toy_steps=0, weights=False)
+    model = source.build_experts(Kernels("torch"), torch.float32, settings.seq_len)
     logger.info("model: %s", model.describe())
-    if file := settings.expert_config or _earlier_selection(settings):
+    if model.selection is None and (file := settings.expert_config or _earlier_selection(settings)):
         model.select(ExpertConfig.read(file), str(file))
-    else:
+    elif model.selection is None:
         logger.info("A dry run scores nothing. It plans for even routing, which selects the most experts.")
         model.select(choose(ExpertScores.even(model.expert_counts), model.expert_counts, settings, settings.seed))
     logger.info("%s", model.describe_selection())
 
     def batches(batching: Batching) -> Batches:
-        sized = settings.model_copy(update={"global_batch_size": batching.global_batch_size})
-        task = Task(sized, base.tokenizer(), alone)
-        task.require_vocabulary(base.config.vocab_size)
+        task = Task(settings, source.tokenizer, batching)
+        task.require_vocabulary(model.config.vocab_size)
         return task.batches
 
-    if base.has_tokenizer:
-        print_plan(with_batch_in_examples(settings, base.tokenizer()), model, batches)
+    if source.base.has_tokenizer:
+        print_plan(with_batch_in_examples(settings, alone), model, batches)
     else:
-        logger.warning("Planning without the data: %s has no tokenizer.", base.name)
+        logger.warning("Planning without the data: %s has no tokenizer.", source.base.name)
         passes = settings.full_micro_batches or settings.gradient_accumulation_steps
         print_plan(settings.model_copy(update={"gradient_accumulation_steps": passes}), model)
 

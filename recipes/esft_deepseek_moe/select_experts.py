@@ -13,12 +13,12 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from config import SelectionFlags, Settings
 from libs.data import ChatData, Examples
 from libs.errors import UserError
-from libs.finetuning import warn_if_too_long
-from libs.models import ExpertConfig, ExpertScores, MoeLM, Pretrained, draw_heat_map, score_experts
+from libs.finetuning import ModelSource
+from libs.models import AdapterOrigin, ExpertConfig, ExpertScores, MoeLM, Pretrained, draw_heat_map, score_experts
 from libs.parallel import Mesh
-from libs.training import ChatFlags, ComputeFlags, main
-from source import open_base
+from libs.training import ChatFlags, ComputeFlags, Run, main, open_checkpoint_of
 from task import scoring_sample
+from toy import open_base
 
 logger = logging.getLogger(__name__)
 
@@ -67,13 +67,11 @@ def select_experts(flags: SelectFlags) -> None:
         scores = ExpertScores.read(flags.scores)
         counts = {layer: 1 + max(row) for layer, row in scores.table(flags.score_function).items()}
     else:
-        base = open_base(flags.base_model_path, mesh)
-        warn_if_too_long(base, flags.seq_len)
-        kernels, dtype = flags.kernels_on(mesh.device), flags.dtype_on(mesh.device)
-        model = MoeLM(base.config, kernels, ep=mesh.ep, dtype=dtype, seq_len=flags.seq_len)
-        data = ChatData(flags.chat_options(flags.train_dataset), base.tokenizer())
-        data.require_vocabulary(base.config.vocab_size)
-        scores, counts = score(model, base, data.train, flags, mesh), model.expert_counts
+        source = open_base(flags.base_model_path, mesh)
+        model = source.build_experts(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device), flags.seq_len, mesh.ep)
+        data = ChatData(flags.chat_options(flags.train_dataset), source.tokenizer)
+        data.require_vocabulary(model.config.vocab_size)
+        scores, counts = score(model, source, data.train, flags, mesh), model.expert_counts
     config = choose(scores, counts, flags, flags.seed)
     if mesh.is_main:
         if path:
@@ -100,15 +98,36 @@ def refuse_to_overwrite(path: Path, writes_scores: bool) -> None:
         raise UserError(f"--output_path {path} would overwrite {others[0]}, which this script did not write.")
 
 
+def given_selection(settings: Settings, *others: str) -> set[str]:
+    """The flags that the user gave to choose the experts."""
+    return {*SelectionFlags.model_fields, *others} & settings.model_fields_set
+
+
+def earlier_run(run: Run[Settings], base: Pretrained) -> Path | None:
+    """The folder of the run that `run` resumes or starts from. Refuses a different base model or selection flags."""
+    settings, folder = run.settings, run.folder
+    if run.fresh:
+        if not settings.init_from:
+            return None
+        checkpoint = open_checkpoint_of(settings.init_from, "esft")
+        folder = checkpoint.run_dir
+        for name in given_selection(settings):
+            if getattr(settings, name) != checkpoint.settings.get(name):
+                raise UserError(f"--{name} would have no effect: --init_from keeps the experts that its run selected.")
+    if origin := AdapterOrigin.read(folder):
+        origin.check(base, folder)
+    return folder
+
+
 def score(
-    model: MoeLM, base: Pretrained, examples: Examples, flags: SelectFlags | Settings, mesh: Mesh
+    model: MoeLM, source: ModelSource, examples: Examples, flags: SelectFlags | Settings, mesh: Mesh
 ) -> ExpertScores | None:
     """Load the model and score its experts. Returns None if the selection needs no scores."""
     if flags.train_shared_experts and not model.has_shared_experts:
-        raise UserError(f"--train_shared_experts would have no effect: {base.name} has no shared experts.")
+        raise UserError(f"--train_shared_experts would have no effect: {source.base.name} has no shared experts.")
     if flags.selection == "all":
         return None
-    model.load(base, mesh.device)
+    source.load_experts(model)
     sample = scoring_sample(examples, flags.score_tokens, flags.micro_batch_size, flags.seed, mesh)
     logger.info("Scoring the experts on %s examples, %s tokens.", f"{sample.examples:,}", f"{sample.input_tokens:,}")
     return score_experts(model, sample, mesh)

@@ -13,7 +13,7 @@ from typing import Any
 from config import Settings
 from libs.data import Batch, Batches, Batching, ChatData, Examples, builtin_text, cache_entry
 from libs.parallel import Mesh
-from toy import HELD_OUT_CHARS
+from toy import HELD_OUT_CHARS, open_base
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,8 @@ _GENERAL_HELD_OUT_SHARE, _GENERAL_EVALUATED = 0.1, 32
 class Task:
     """The training batches, and the validation batches of the task and of the general data."""
 
-    def __init__(self, settings: Settings, tokenizer: Any, mesh: Mesh) -> None:
+    def __init__(self, settings: Settings, tokenizer: Any, batching: Batching) -> None:
+        self.settings = settings
         self.data = ChatData(settings.chat_options(settings.train_dataset), tokenizer)
         logger.info("%s", self.data.summary())
         general_train, general_dev, general = _general_examples(settings, tokenizer)
@@ -33,7 +34,6 @@ class Task:
             )
         self._all_data = [self.data, *general]
         train = self.data.train.mixed(general_train, settings.general_weight) if general_train else self.data.train
-        batching = settings.batching(mesh)
         in_order = replace(batching, shuffle=False)
         self.batches = train.batches(batching)
         self.held_out: dict[str, Batches] = {"general": general_dev.head(_GENERAL_EVALUATED).batches(in_order)}
@@ -53,10 +53,11 @@ def scoring_sample(examples: Examples, tokens: int, rows: int, seed: int, mesh: 
     return examples.batches(Batching(count, rows, examples.seq_len, seed, True, mesh.dp.rank, mesh.dp.size))[1]
 
 
-def with_batch_in_examples(settings: Settings, tokenizer: Any) -> Settings:
+def with_batch_in_examples(settings: Settings, mesh: Mesh) -> Settings:
     """Converts --full_micro_batches, which counts full rows of tokens, into a batch size in examples."""
     if not settings.full_micro_batches:
         return settings
+    tokenizer = open_base(settings.base_model_path, mesh, toy_steps=0, weights=False).tokenizer
     examples = ChatData(settings.chat_options(settings.train_dataset), tokenizer).train
     if settings.general_weight and (general := _general_examples(settings, tokenizer)[0]):
         examples = examples.mixed(general, settings.general_weight)

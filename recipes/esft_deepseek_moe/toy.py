@@ -10,8 +10,11 @@ import numpy as np
 import torch
 
 from libs.data import Branch, Forest, builtin_text, cache_entry, corpora_of, train_bpe
+from libs.errors import UserError
+from libs.finetuning import ModelSource
 from libs.kernels import Kernels
 from libs.models import ExpertAdapter, ExpertConfig, MoeLM, Pretrained, balance_loss, export_model
+from libs.parallel import Mesh
 from libs.training import TrainSettings, build_optimizer
 
 logger = logging.getLogger(__name__)
@@ -41,6 +44,22 @@ _ARCHITECTURE: dict[str, Any] = {
     "v_head_dim": 48,
     "max_position_embeddings": 8192,
 }
+
+
+def open_base(path: str | None, mesh: Mesh, toy_steps: int = DEFAULT_STEPS, weights: bool = True) -> ModelSource:
+    """The model or the adapter at `path`, or the toy model if that is None."""
+    with mesh.main_first():  # Rank 0 downloads or pretrains the model, and the others then find it in the cache.
+        if path is None:
+            logger.info("The base model is a toy, which shows the pipeline only. Give a real one as --base_model_path.")
+            torch.set_num_threads(1)  # The toy is so small that threads would mostly wait for each other.
+        try:
+            return ModelSource.open(path or toy_folder(toy_steps), weights=weights)
+        except UserError as error:
+            if "--trust_remote_code" not in str(error):
+                raise
+    raise UserError(
+        f"{path} needs its own Python code. This recipe takes only models that are built into transformers."
+    )
 
 
 def toy_folder(steps: int) -> Path:

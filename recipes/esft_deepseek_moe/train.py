@@ -9,30 +9,28 @@ import json
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from config import Settings
 from libs.data import MicroBatch
 from libs.errors import UserError
-from libs.finetuning import prepare_blocks, warn_if_too_long
-from libs.kernels import Kernels
+from libs.finetuning import Finetuning, ModelSource
 from libs.models import (
     AdapterOrigin,
     ExpertAdapter,
     ExpertConfig,
     MoeLM,
-    Pretrained,
     balance_loss,
     draw_heat_map,
     write_adapter_weights,
     write_model_card,
 )
-from libs.parallel import ExpertParallel, Mesh
-from libs.training import Loss, Run, Schedule, TorchEngine, build_optimizer, count_parameters, main, model_loss
+from libs.parallel import Mesh
+from libs.training import Loss, Run, Schedule, count_parameters, main, model_loss
 from plan import dry_run
-from select_experts import choose, score
-from source import earlier_run, open_base
+from select_experts import choose, earlier_run, given_selection, score
 from task import Task, with_batch_in_examples
+from toy import open_base
 
 logger = logging.getLogger(__name__)
 
@@ -41,30 +39,17 @@ def train(settings: Settings) -> None:
     if settings.dry_run:
         return dry_run(settings)
     mesh = Mesh.from_env(settings.device, ep=settings.ep_size)
-    if settings.full_micro_batches:
-        tokenizer = open_base(settings.base_model_path, mesh, toy_steps=0).tokenizer()
-        settings = with_batch_in_examples(settings, tokenizer)
+    with Run(with_batch_in_examples(settings, mesh), mesh) as run:
+        source = open_base(settings.base_model_path, mesh, settings.toy_steps)
+        task = Task(run.settings, source.tokenizer, run.batching)
+        task.require_vocabulary(source.base.config.vocab_size)
+        # The model starts on the meta device, so that each rank reads its own experts and no others.
+        job = Finetuning(run, source, choose_experts=partial(select, source=source, task=task, run=run))
+        model = cast(MoeLM, job.model)
+        if task.settings != run.settings:  # The micro-batch that the plan chooses depends on which experts train.
+            task = Task(run.settings, source.tokenizer, run.batching)
 
-    with Run(settings, mesh) as run:
-        settings = run.settings
-        kernels = Kernels(settings.kernels, mesh.device)
-        logger.info("kernels: %s", kernels.describe())
-        base = open_base(settings.base_model_path, mesh, settings.toy_steps)
-        warn_if_too_long(base, settings.seq_len)
-        # The model starts on the meta device, so that each rank can later read its own experts and no others.
-        model = MoeLM(base.config, kernels, ep=mesh.ep, dtype=settings.compute_dtype, seq_len=settings.seq_len)
-        logger.info("model: %s", model.describe())
-        task = Task(settings, base.tokenizer(), mesh)
-        task.require_vocabulary(base.config.vocab_size)
-
-        select(model, base, task, run)
-        logger.info("%s", model.describe_selection())
-        if run.plan(model) is not settings:  # What --micro_batch_size auto chooses depends on which experts train.
-            settings, task = run.settings, Task(run.settings, base.tokenizer(), mesh)
-        model.load(base, mesh.device)
-        prepare_blocks(model, settings)  # Activation checkpointing, offloading and torch.compile.
-        parallel = ExpertParallel(model, mesh, model.expert_names)
-        engine = TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)
+        engine = job.build_engine()
         schedule = Schedule.of(settings, settings.total_steps(task.batches))
         weight = model.balance_weight if settings.balance_loss_weight is None else settings.balance_loss_weight
         loss_fn: Any = partial(loss_with_balance, weight=weight) if model.routers_train else model_loss
@@ -73,7 +58,7 @@ def train(settings: Settings) -> None:
         def evaluate() -> dict[str, float]:
             """eval_loss on the task (and eval_loss/FILE for each of several --dev_path files), and general_loss."""
             terms = engine.evaluate_terms(dev_batches) if dev_batches else {}
-            general_loss = engine.evaluate(task.held_out["general"])
+            general_loss = engine.evaluate_terms(task.held_out["general"])["loss"]
             return {f"eval_{name}": value for name, value in terms.items()} | {"general_loss": general_loss}
 
         # Until run.start() loads a checkpoint, the weights are the base model's, even in a run that resumes.
@@ -81,15 +66,16 @@ def train(settings: Settings) -> None:
         done = run.start(engine, task.batches, schedule, flops_per_token=model.flops_per_token())
         if not dev_batches:
             run.evaluate_before_training(None)  # This refuses --patience, which needs validation data.
-        elif run.fresh:
-            run.log_evaluation(done, **(evaluate() if settings.init_from else before))
+        elif run.needs_evaluation:
+            is_base = run.fresh and not settings.init_from
+            run.log_evaluation(done, batches=dev_batches, **(before if is_base else evaluate()))
 
         for step, batch in run.steps():
             engine.accumulate(batch, loss_fn)
             run.log(step, **engine.update(schedule(step)))
             if dev_batches and run.is_due(step, settings.eval_interval):
                 after = evaluate()
-                run.log_evaluation(step, **after)
+                run.log_evaluation(step, batches=dev_batches, **after)
             run.save_if_due(step)
 
         if (settings.export_best or settings.patience) and (best := run.restore_best(engine)):
@@ -106,7 +92,7 @@ def train(settings: Settings) -> None:
             )
             if mesh.is_main:
                 (folder / "result.json").write_text(report + "\n")
-                write_model_card(folder, base)
+                write_model_card(folder, source.base)
         if mesh.is_main:
             print(report)
 
@@ -118,18 +104,22 @@ def loss_with_balance(model: MoeLM, micro_batch: MicroBatch, weight: float) -> L
     return Loss(total, penalties={"balance_loss": weight * balance_loss(routes, micro_batch["forest"])})
 
 
-def select(model: MoeLM, base: Pretrained, task: Task, run: Run[Settings]) -> None:
+def select(model: MoeLM, source: ModelSource, task: Task, run: Run[Settings]) -> None:
     """Decide which experts train, and record that in the run's folder. A resumed run keeps its earlier choice."""
-    settings, mesh, scores = run.settings, run.mesh, None
+    settings, base, scores = run.settings, source.base, None
     earlier = earlier_run(run, base)
-    if file := settings.expert_config or (earlier and earlier / ExpertAdapter.CONFIG_FILE):
-        config = ExpertConfig.read(file)
+    file = settings.expert_config or (earlier and earlier / ExpertAdapter.CONFIG_FILE)
+    if config := model.selection:  # --base_model_path is an ESFT adapter, which trains further.
+        if run.fresh and (flags := given_selection(settings, "expert_config")):
+            raise UserError(f"--{min(flags)} would have no effect: {settings.base_model_path} keeps its experts.")
+    elif file:
+        model.select(config := ExpertConfig.read(file), str(file))
     else:
-        scores = score(model, base, task.data.train, settings, mesh)
-        config = choose(scores, model.expert_counts, settings, settings.seed)
-    model.select(config, str(file or "The selection"))
+        scores = score(model, source, task.data.train, settings, run.mesh)
+        model.select(config := choose(scores, model.expert_counts, settings, settings.seed), "The selection")
+    logger.info("%s", model.describe_selection())
     if settings.balance_loss_weight is not None and not model.routers_train:
-        raise UserError(f'--balance_loss_weight would have no effect: {file} has "non_expert_modules" off.')
+        raise UserError('--balance_loss_weight would have no effect: the expert config has "non_expert_modules" off.')
 
     def write(folder: Path) -> None:
         (model.selection or config).write(folder / ExpertAdapter.CONFIG_FILE)

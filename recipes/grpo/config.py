@@ -41,6 +41,8 @@ class Settings(RewardFlags, FinetuneSettings):
     mask_truncated: bool = False
     """Do not train on samples that were cut off at --max_new_tokens."""
 
+    run_kind = "grpo"
+
     @model_validator(mode="before")
     @classmethod
     def _fit_builtin_task(cls, values: Any) -> Any:

@@ -12,18 +12,15 @@ from statistics import fmean
 
 from config import Settings
 from libs.finetuning import (
+    Finetuning,
     InitialWeights,
-    ModelSource,
-    build_engine,
     completion_rows,
-    disable_dropout,
     held_out_prompts,
     plan_finetuning,
     sampling_for,
     with_balance_loss,
 )
 from libs.generation import Rewards
-from libs.kernels import Kernels
 from libs.parallel import Mesh, derive_seed
 from libs.training import Run, Schedule, main
 from losses import advantages_of, policy_loss, token_log_probs
@@ -38,28 +35,18 @@ def train(settings: Settings) -> None:
         logger.info("The plan is for the update. Sampling also needs the whole model on each rank, and its cache.")
         return plan_finetuning(settings, settings.load_data)
     mesh = Mesh.from_env(settings.device)
-    with Run(settings, mesh) as run:
-        source = ModelSource.of_run(run)
-        settings, tokenizer = run.settings, source.tokenizer
-        kernels = Kernels(settings.kernels, mesh.device)
-        logger.info("kernels: %s", kernels.describe())
-
-        # The model has no weights yet. build_engine shards it, and each rank then reads only its own slices.
-        model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
-        disable_dropout(model)
-        logger.info("model: %s", model.describe())
-        settings = run.plan(model)  # This chooses --micro_batch_size auto.
+    with Run(settings, mesh, code=rewards.source_files()) as run:
+        job = Finetuning(run, dropout=False)
+        source, model, tokenizer = job.source, job.model, job.source.tokenizer
         loss_fn = with_balance_loss(partial(policy_loss, settings=settings), model, settings)
 
-        data = settings.load_data(tokenizer)
-        logger.info("%s", data.summary())
-        source.check_tokens(model, data)
-        train_prompts, dev_prompts = data.prompts(data.train), held_out_prompts(data, settings)
+        data = job.check(run.settings.load_data(tokenizer))
+        train_prompts, dev_prompts = data.prompts(data.train), held_out_prompts(data, run.settings)
         rewards.check(train_prompts)
         rewards.check(dev_prompts)
-        order = data.train.batches(settings.batching(mesh))  # Which prompts are in which step.
+        order = data.train.batches(run.batching)  # Which prompts are in which step.
 
-        engine = build_engine(model, read, settings, mesh)
+        engine = job.build_engine()
         initial = InitialWeights(engine) if settings.beta else None
         if initial:  # Checkpoints do not hold the reference, so a run that continues reads it again.
             run.require_same("the base model", source.base.fingerprint())
@@ -76,7 +63,7 @@ def train(settings: Settings) -> None:
             metrics = score(dev_prompts, answers, step=step).metrics
             run.log_evaluation(step, **{f"eval_{name}": value for name, value in metrics.items()})
 
-        if dev_prompts and run.fresh:
+        if dev_prompts and run.needs_evaluation:
             evaluate(steps_done)
 
         for step, _ in run.steps():
@@ -89,7 +76,7 @@ def train(settings: Settings) -> None:
             # Score, and compare each answer with the others to the same prompt.
             scores = score(prompts, answers, step=step)
             totals = [[each.total for each in group] for group in scores.groups]
-            batch = training_batch(prompts, answers, list(map(advantages_of, totals)), settings, mesh)
+            batch = training_batch(prompts, answers, list(map(advantages_of, totals)), run.settings, mesh)
 
             if initial:
                 with initial.swapped_in():
@@ -111,8 +98,7 @@ def train(settings: Settings) -> None:
             run.save_if_due(step)
 
         with run.finish() as folder:
-            weights = engine.weights()  # An iterator: the shards are gathered one tensor at a time.
-            source.export(model, weights, folder, mesh, stop_token_ids=data.stop_token_ids, dtype=settings.export_dtype)
+            job.export(engine, folder, data.stop_token_ids)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from libs.training import (
     held_out_batches,
     main,
     mean_loss,
-    open_checkpoint,
+    open_checkpoint_of,
     perplexity,
 )
 from model import Llama
@@ -48,7 +48,7 @@ class EvaluateFlags(ComputeFlags):
 
 
 def evaluate(flags: EvaluateFlags) -> None:
-    mesh, checkpoint = Mesh.from_env(flags.device), open_checkpoint(flags.checkpoint)
+    mesh, checkpoint = Mesh.from_env(flags.device), open_checkpoint_of(flags.checkpoint, "picotron")
     kept = {"checkpoint", "device"} if flags.dev_path else {"checkpoint", "device", "skip_bad_records"}
     source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude=kept))  # Flags replace the run's settings.
     settings, dtype, weights = source.settings, flags.dtype_on(mesh.device), checkpoint.weights()

@@ -2,7 +2,7 @@
 
 import logging
 
-from libs.training import ExportType, Flags, main, new_folder, open_checkpoint
+from libs.training import ExportType, Flags, main, new_folder, open_checkpoint_of
 from source import Source
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class ExportFlags(Flags):
 
 
 def export(flags: ExportFlags) -> None:
-    checkpoint = open_checkpoint(flags.checkpoint)
+    checkpoint = open_checkpoint_of(flags.checkpoint, "picotron")
     source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude={"checkpoint", "output_dir"}))
     with new_folder(flags.output_dir) as folder:
         source.export(checkpoint.weights().items(), folder)

@@ -49,8 +49,6 @@ class Source:
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, **changes: Any) -> "Source":
         """The model that a run was training, without its data. `changes` replace the run's settings, unless None."""
-        if "pp_engine" not in checkpoint.settings:
-            raise UserError(f"{checkpoint.path} was written by another recipe. Use that recipe's script.")
         if changes.get("model_name") and not checkpoint.settings["model_name"]:
             raise UserError(f"--model_name would have no effect: {checkpoint.run_dir} was not given one.")
         settings = Settings(**checkpoint.settings | {key: value for key, value in changes.items() if value is not None})

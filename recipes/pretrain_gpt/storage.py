@@ -16,7 +16,7 @@ from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
 from libs.models import require_same_tokenizer as require_runs_tokenizer
 from libs.parallel import Mesh, allocate
-from libs.training import open_checkpoint, verify_model
+from libs.training import open_checkpoint, open_checkpoint_of, verify_model
 from model import GPT, GPTConfig
 from originals import CS336_CONFIG, CS336_WEIGHTS, load_weights, read_cs336, read_lightgpt, write_cs336
 
@@ -91,9 +91,7 @@ def open_model(location: str | Path) -> StoredModel:
         saved = read_lightgpt(path if path.is_file() else path / "checkpoint.pt")
         return StoredModel(path, saved.config, saved.weights, encoding=saved.usable_encoding)
 
-    checkpoint = open_checkpoint(path)
-    if "architecture" not in checkpoint.settings:
-        raise UserError(f"{checkpoint.path} is another recipe's checkpoint. Use that recipe's scripts.")
+    checkpoint = open_checkpoint_of(path, "gpt")
     weights = {**checkpoint.weights(), **checkpoint.buffers()}
     config = GPTConfig.of(checkpoint.settings, vocab_size=len(weights["embedding.weight"]))
     return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir, step=checkpoint.step)

@@ -33,6 +33,7 @@ class Settings(RewardFlags, FinetuneSettings):
     """The assistant turn that --reward has the model generate: the last of each conversation, or the first that calls
     a tool. tool_call leaves out the conversations that call none."""
 
+    run_kind = "sft"
     originals = {"nyt10": Nyt10Flags}
     not_stored = FinetuneSettings.not_stored | {"eval_only"}
     free_on_resume = FinetuneSettings.free_on_resume | {

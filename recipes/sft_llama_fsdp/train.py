@@ -5,18 +5,13 @@ say) share them, so those tokens are computed once, and logits are computed only
 the same as if each example were run alone.
 """
 
-import logging
-
 from config import Settings
 from data import load_data
 from evaluate import evaluate_held_out
-from libs.finetuning import ModelSource, build_engine, held_out_reward, plan_finetuning, preview, with_balance_loss
+from libs.finetuning import Finetuning, held_out_reward, plan_finetuning, preview, with_balance_loss
 from libs.generation import Rewards
-from libs.kernels import Kernels
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main, model_loss
-
-logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
@@ -27,29 +22,21 @@ def train(settings: Settings) -> None:
     if settings.eval_only:
         return evaluate_held_out(settings, mesh)
 
-    with Run(settings, mesh) as run:
-        source = ModelSource.of_run(run)
-        settings = run.settings
-        kernels = Kernels(settings.kernels, mesh.device)
-        logger.info("kernels: %s", kernels.describe())
-
-        # The model has no weights yet. build_engine shards it, and each rank then reads only its own slices.
-        model, read = source.build(kernels, settings.compute_dtype, settings.seq_len)
-        logger.info("model: %s", model.describe())
-        settings = run.plan(model)  # This chooses --micro_batch_size auto.
+    with Run(settings, mesh, code=rewards.source_files()) as run:
+        job = Finetuning(run)  # The model has no weights until build_engine has sharded it.
+        source, model = job.source, job.model
         # For another objective, replace model_loss with a function of your own: loss_fn(model, micro_batch).
         # To evaluate with it too, pass it to run.evaluate_before_training and run.evaluate.
         loss_fn = with_balance_loss(model_loss, model, settings)
 
-        data, task = load_data(settings, source.tokenizer)
-        logger.info("%s", data.summary())
-        batches, _ = data.batches(settings.batching(mesh))
-        dev_batches = data.dev.batches(settings.dev_batching(mesh)) if data.dev else None
-        source.check_tokens(model, data)
+        data, task = load_data(run.settings, source.tokenizer)
+        job.check(data)
+        batches, _ = data.batches(run.batching)
+        dev_batches = data.dev.batches(run.settings.dev_batching(mesh)) if data.dev else None
         if settings.reward:  # Each evaluation then also generates answers, and logs their score as eval_reward.
-            run.add_to_evaluations(held_out_reward(rewards, source, model, data, settings, mesh))
+            run.add_to_evaluations(held_out_reward(rewards, source, model, data, run.settings, mesh))
 
-        engine = build_engine(model, read, settings, mesh)
+        engine = job.build_engine()
         schedule = Schedule.of(settings, settings.total_steps(batches))
         steps_done = run.start(engine, batches, schedule, flops_per_token=model.flops_per_token())
         if steps_done == 0 and settings.preview_tokens:
@@ -66,8 +53,7 @@ def train(settings: Settings) -> None:
         with run.finish() as folder:
             if settings.preview_tokens:
                 run.save_sample(preview("After training", source, model, data, mesh, settings.preview_tokens))
-            weights = engine.weights()  # An iterator: the shards are gathered one tensor at a time.
-            source.export(model, weights, folder, mesh, stop_token_ids=data.stop_token_ids, dtype=settings.export_dtype)
+            job.export(engine, folder, data.stop_token_ids)
             if task and mesh.is_main:
                 task.save(folder)
 

@@ -21,10 +21,10 @@ from libs.data.files.sources import fingerprint_files
 from libs.errors import UserError
 from libs.finetuning.answering.file import AnswerFile, read_rows
 from libs.finetuning.answering.flags import GenerateFlags
-from libs.finetuning.answering.models import Source, open_source, weights_fingerprint
 from libs.finetuning.answering.records import Skipped, file_records, held_out_records, kind_of_run, prompts_of
 from libs.finetuning.answering.respondent import Respondent
 from libs.finetuning.answering.summary import BASELINE, summarize
+from libs.finetuning.source import ModelSource
 from libs.generation import Rewards, Sampling
 from libs.parallel import Mesh
 from libs.training.run.file import STAMP_KEY
@@ -41,8 +41,8 @@ def run_generate(flags: GenerateFlags) -> None:
     rewards = Rewards(flags.reward, flags.reward_weights, flags.timeout_minutes)
     mesh = Mesh.from_env(flags.device)
     with mesh.main_first():  # Rank 0 downloads the models, and the other ranks then find them in the cache.
-        source = open_source(flags.checkpoint, flags.base_model, flags.trust_remote_code)
-        other = open_source(flags.baseline, None, flags.trust_remote_code) if flags.baseline else None
+        source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+        other = ModelSource.open(flags.baseline, None, flags.trust_remote_code) if flags.baseline else None
     records, options = _records(source, flags)
     model = _respondent(flags.checkpoint, source, records, options, flags)
     baseline = _respondent(str(flags.baseline), other, records, options, flags) if other else None
@@ -77,7 +77,7 @@ def run_generate(flags: GenerateFlags) -> None:
         _report(summarize(read_rows(path)), model, flags)
 
 
-def _records(source: Source, flags: GenerateFlags) -> tuple[list[Item | Skipped], ChatOptions]:
+def _records(source: ModelSource, flags: GenerateFlags) -> tuple[list[Item | Skipped], ChatOptions]:
     """The records to answer, and how to read them."""
     inherited = {"columns", "ignore_keys", "plain_text"} & source.run_settings.keys() - flags.model_fields_set
     options = flags.chat_options(None, keep_prompts=True, **{name: source.run_settings[name] for name in inherited})
@@ -92,7 +92,7 @@ def _records(source: Source, flags: GenerateFlags) -> tuple[list[Item | Skipped]
 
 
 def _respondent(
-    name: str, source: Source, records: list[Item | Skipped], options: ChatOptions, flags: GenerateFlags
+    name: str, source: ModelSource, records: list[Item | Skipped], options: ChatOptions, flags: GenerateFlags
 ) -> Respondent:
     template, tokenizer = source.template, source.tokenizer
     if flags.chat_template or flags.chat_template_kwargs:
@@ -135,8 +135,8 @@ def _stamp(
             facts = [prompt.ids, prompt.reference, prompt.record] if isinstance(prompt, Prompt) else None
             prompts.update(json.dumps(facts).encode())
     settings = {
-        "checkpoint": weights_fingerprint(model.source),
-        "baseline": baseline and weights_fingerprint(baseline.source),
+        "checkpoint": model.source.fingerprint(),
+        "baseline": baseline and baseline.source.fingerprint(),
         **flags.model_dump(include={*_SAMPLING, "num_samples", "answer_turn", "reward", "reward_weights"}),
         "dtype": str(flags.dtype_on(mesh.device)).removeprefix("torch."),
         "prompts": prompts.hexdigest()[:16],

@@ -20,9 +20,9 @@ from libs.data.chat.tokenizing import NO_PROMPT, RecordTokenizer
 from libs.data.files.records import Record, file_form
 from libs.data.files.sources import weights_of
 from libs.errors import UserError
-from libs.finetuning.answering.models import Source
 from libs.finetuning.evaluation import reload_split
 from libs.finetuning.positions import max_positions, too_long_to_answer
+from libs.finetuning.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def file_records(data_path: str, options: ChatOptions, limit: int | None) -> lis
     return records
 
 
-def held_out_records(source: Source, limit: int | None) -> list[Item | Skipped]:
+def held_out_records(source: ModelSource, limit: int | None) -> list[Item | Skipped]:
     """The records that a run's --val_set_size held out, in the order of their files. `limit` takes a sample."""
     stored = source.run_settings
     if stored.get("general_weight"):
@@ -63,14 +63,13 @@ def held_out_records(source: Source, limit: int | None) -> list[Item | Skipped]:
     return list(items)
 
 
-def kind_of_run(source: Source) -> Kind:
-    """How a run read its records. Only grpo and its copies store `num_generations`, and only dpo's `sft_weight`."""
-    stored = source.run_settings
-    return "prompts" if "num_generations" in stored else "pairs" if "sft_weight" in stored else "answers"
+def kind_of_run(source: ModelSource) -> Kind:
+    """How a run read its records."""
+    return "prompts" if source.kind == "grpo" else "pairs" if source.kind == "dpo" else "answers"
 
 
 def prompts_of(
-    records: list[Item | Skipped], options: ChatOptions, source: Source, template: ChatTemplate, name: str
+    records: list[Item | Skipped], options: ChatOptions, source: ModelSource, template: ChatTemplate, name: str
 ) -> tuple[list[Prompt | Skipped], set[str]]:
     """Each record's prompt for the model `name`, and the keys from --columns that some record has."""
     limit = max_positions(source.base) or _LONGEST_PROMPT
@@ -104,7 +103,7 @@ def prompts_of(
     return prompts, columns_seen
 
 
-def _fault_of(prompt: Prompt, source: Source, limit: int | None) -> str | None:
+def _fault_of(prompt: Prompt, source: ModelSource, limit: int | None) -> str | None:
     if not prompt.ids:
         return NO_PROMPT
     if limit and len(prompt.ids) > limit:  # These ids may be only its start.

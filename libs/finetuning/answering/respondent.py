@@ -15,9 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from libs.data import Prompt
 from libs.errors import printable
 from libs.finetuning.answering.flags import GenerateFlags
-from libs.finetuning.answering.models import Source, load_model
 from libs.finetuning.answering.records import Skipped
 from libs.finetuning.rewarding import completion_rows
+from libs.finetuning.source import ModelSource
 from libs.generation import Answer, Rewards, Sampling, complete
 from libs.generation.answers import answer_of
 from libs.models import CausalLM
@@ -36,7 +36,7 @@ class Respondent:
     """A model whose weights are not loaded, and its prompt for each record."""
 
     name: str
-    source: Source
+    source: ModelSource
     prompts: list[Prompt | Skipped]
     sampling: Sampling
     new_tokens: int = 0
@@ -56,7 +56,11 @@ class Respondent:
             size = min(size, -(-len(wanted) // mesh.world_size))
         batches = [wanted[start : start + size] for start in range(0, len(wanted), size)]
         batches = [batch for batch in batches if batch[-1] >= done]
-        model = load_model(self.source, flags, mesh.device) if len(batches) > mesh.rank else None
+        model = (
+            self.source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device))
+            if len(batches) > mesh.rank
+            else None
+        )
 
         answered, total = (len(wanted) - sum(map(len, batches))) * flags.num_samples, len(wanted) * flags.num_samples
         with _progress(self.name, answered, total, mesh) as advance:

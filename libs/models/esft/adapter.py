@@ -35,7 +35,7 @@ _FORMAT_VERSION = 1
 class AdapterOrigin:
     """The base model that an adapter was trained on, and the chat template and stop token of its training."""
 
-    base_model: str
+    base_model: str | None
     base_fingerprint: str
     chat_template: str | None = None
     stop_token_id: int | list[int] | None = None
@@ -70,7 +70,7 @@ class AdapterOrigin:
         if _fingerprint(base) != self.base_fingerprint:
             raise UserError(
                 f"{source} was trained on another base model: the routers of {base.name} differ from those of "
-                f"{self.base_model} at the time of training. Give that model as --base_model_path."
+                f"{self.base_model or 'its base'} at the time of training. Give that model as its base."
             )
 
 
@@ -91,6 +91,10 @@ class ExpertAdapter:
         self.weights = _Lazy(names, lambda key: weights[names[key]])
         configs = [*folder.glob(self.CONFIG_FILE), *folder.glob(f"*_ep0/{self.CONFIG_FILE}")]
         self.config = ExpertConfig.read(configs[0]) if configs else _config_of(list(self.weights))
+
+    @property
+    def base_name(self) -> str | None:
+        return self.origin and self.origin.base_model
 
     @classmethod
     def find(cls, folder: str | Path) -> Self | None:

@@ -192,7 +192,7 @@ class TrainSettings(Flags):
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
     run_kind: ClassVar[str | None] = None
-    """Which code can build the model: "finetune", "esft", "gpt" or "picotron". run.yaml and checkpoints record it."""
+    """What trained the model: sft, dpo, grpo, esft, gpt or picotron. run.yaml and checkpoints record it."""
     largest: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size", "gradient_accumulation_steps"), 2**24),
         **dict.fromkeys(("train_steps", "num_epochs"), 10**10),

@@ -74,7 +74,7 @@ def transformers_answers(folder, records):
 def test_each_model_answers_as_transformers_with_its_own_template_and_alone_in_memory(
     flags, other, generate, monkeypatch
 ):
-    loaded, load = [], respondent.load_model
+    loaded, load = [], respondent.ModelSource.load
 
     def load_alone(*arguments):
         assert not any(reference() is not None for reference in loaded)
@@ -82,7 +82,7 @@ def test_each_model_answers_as_transformers_with_its_own_template_and_alone_in_m
         loaded.extend(weakref.ref(each) for each in (model, *model.parameters()))
         return model
 
-    monkeypatch.setattr(respondent, "load_model", load_alone)
+    monkeypatch.setattr(respondent.ModelSource, "load", load_alone)
     rows, summary = generate(flags, baseline=other)
     ours, theirs = (transformers_answers(folder, conversations()) for folder in (flags["checkpoint"], other))
     assert [row["completions"] for row in rows] == [[text] for text in ours]
@@ -172,7 +172,7 @@ def test_bad_input_is_named_before_any_weights_load_or_keeps_its_place(flags, ot
     flags |= {"data_path": tmp_path / "data.jsonl", "baseline": other}
     (tmp_path / "bad.py").write_text("import nothing_like_this")
     with monkeypatch.context() as patch:
-        patch.setattr(respondent, "load_model", None)
+        patch.setattr(respondent.ModelSource, "load", None)
         for line, changes, message in [
             (1, {}, "data.jsonl:2: it has no prompt"),
             (2, {}, "data.jsonl:2: .*--skip_bad_records"),

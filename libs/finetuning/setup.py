@@ -1,0 +1,80 @@
+"""The steps before and after the training loop that every fine-tuning recipe takes."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from libs.data import ChatData
+from libs.finetuning.blocks import prepare_blocks
+from libs.finetuning.dropout import disable_dropout
+from libs.finetuning.engine import build_engine
+from libs.finetuning.source import ModelSource
+from libs.kernels import Kernels
+from libs.models import CausalLM, MoeLM
+from libs.parallel import ExpertParallel
+from libs.training import Engine, Run, TorchEngine, build_optimizer
+
+logger = logging.getLogger(__name__)
+
+
+class Finetuning:
+    """The model that `run` trains. Make the same calls on every rank.
+
+        job = Finetuning(run)
+        data = job.check(ChatData(run.settings.chat_options(path), job.source.tokenizer))
+        batches = data.train.batches(run.batching)
+        engine = job.build_engine()
+        ...  # run.start, and the loop.
+        with run.finish() as folder:
+            job.export(engine, folder, data.stop_token_ids)
+
+    The model has no weights until `build_engine` has sharded it, and each rank then reads only its own slices.
+    `source` is by default the model that the run's flags name. With `choose_experts`, the model is a `MoeLM`, and that
+    function must call its `select`.
+    """
+
+    model: CausalLM
+
+    def __init__(
+        self,
+        run: Run[Any],
+        source: ModelSource | None = None,
+        *,
+        dropout: bool = True,
+        choose_experts: Callable[[MoeLM], None] | None = None,
+    ) -> None:
+        self._run, self.source = run, source or ModelSource.of_run(run)
+        kernels = Kernels(run.settings.kernels, run.mesh.device)
+        logger.info("kernels: %s", kernels.describe())
+        options = (kernels, run.dtype, run.settings.seq_len)
+        if choose_experts:
+            self.model = self.source.build_experts(*options, run.mesh.ep)
+            choose_experts(self.model)
+        else:
+            self.model, self._read = self.source.build(*options)
+        if not dropout:
+            disable_dropout(self.model)
+        logger.info("model: %s", self.model.describe())
+        run.plan(self.model)  # This chooses --micro_batch_size auto, which depends on what trains.
+
+    def check(self, data: ChatData) -> ChatData:
+        """Log what `data` holds, and refuse it if it has tokens that the model cannot learn."""
+        logger.info("%s", data.summary())
+        self.source.check_tokens(self.model, data)
+        return data
+
+    def build_engine(self) -> Engine:
+        """Shard the model as the flags ask, load its weights, and give it an optimizer."""
+        model, settings, mesh = self.model, self._run.settings, self._run.mesh
+        if not isinstance(model, MoeLM):
+            return build_engine(model, self._read, settings, mesh)
+        self.source.load_experts(model)
+        prepare_blocks(model, settings)
+        parallel = ExpertParallel(model, mesh, model.expert_names)
+        return TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)
+
+    def export(self, engine: Engine, folder: Path, stop_token_ids: Sequence[int]) -> None:
+        """Write the trained model, or its adapter. The shards are gathered one tensor at a time."""
+        dtype, mesh = self._run.settings.export_dtype, self._run.mesh
+        self.source.export(self.model, engine.weights(), folder, mesh, stop_token_ids=stop_token_ids, dtype=dtype)
