@@ -12,7 +12,7 @@ from tests.launch import ROOT
 
 LAYERS = {
     **{"errors": -1, "arguments": 0, "caller": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
-    **{"generation": 4, "training": 5, "finetuning": 6},
+    **{"generation": 4, "training": 5, "finetuning": 6, "pretraining": 6},
 }
 HEAVY = (
     *("transformers", "peft", "triton", "deepspeed", "wandb", "matplotlib", "pyarrow", "datasets", "tiktoken"),

@@ -60,6 +60,13 @@ def file_replaced_defaults(run_stamp: dict[str, Any]) -> bool:
     return not run_stamp.get("recipe_defaults")
 
 
+def as_flags_were(values: dict[str, Any], stored: dict[str, Any], not_stored: frozenset[str]) -> dict[str, Any]:
+    """Today's settings as the release that wrote `stored` listed them: without newer flags, and in its order."""
+    in_old_order = (name for name in stored if name in values)
+    names = [next(in_old_order) if name in stored else name for name in values if name in stored or name in not_stored]
+    return {name: values[name] for name in names}
+
+
 def has_checksums(finished: Path) -> bool:
     """The first release left the file `finished` empty."""
     return finished.stat().st_size > 0

@@ -1,6 +1,6 @@
 """This recipe's settings. Each field is a flag of train.py, and the docstring under it is its --help text.
 
-The flags that every recipe shares, such as --seq_len, are inherited from `TrainSettings`.
+Shared flags, such as --seq_len and --train_path, are inherited from `PretrainSettings`.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 
 from layout import Layout, data_parallel_size
 from libs.parallel import PipelineEngine, launched_world_size
-from libs.training import TrainSettings
+from libs.pretraining import PretrainSettings
 from original_flags import TutorialFlags
 
 SMALL_LLAMA = {
@@ -22,14 +22,12 @@ SMALL_LLAMA = {
 }
 
 
-class Settings(TrainSettings):
+class Settings(PretrainSettings):
     model_name: str | None = None
     """The name of a Llama, Qwen3 or Qwen3-MoE model on the Hugging Face Hub, or its folder. Its config and tokenizer
     are used. Its weights are used only with --pretrained."""
     pretrained: bool = False
     """Start from the weights of --model_name instead of random weights."""
-    trust_remote_code: bool = False
-    """Allow a Hugging Face tokenizer to run the Python code that comes with it."""
     architecture: dict[str, Any] | None = SMALL_LLAMA
     """Describe the model yourself instead of giving --model_name, with the keys of transformers' LlamaConfig. With the
     key model_type set to qwen3 or qwen3_moe, they are those of Qwen3Config or Qwen3MoeConfig."""
@@ -60,23 +58,9 @@ class Settings(TrainSettings):
     """For a mixture of experts: balance the load as DeepSeek-V3 does, by moving each expert's routing bias this far
     after every step. DeepSeek used 0.001. transformers' Qwen3-MoE has no such bias, so the model is not exported."""
 
-    train_path: str | None = None
-    """The training data: token files, text, or records such as JSON Lines. Give a file, a folder, a glob, or a weighted
-    mix such as a:0.7,b:0.3. The default is the source code of Python's standard library."""
     tokenizer: str | None = None
     """bytes, bpe (trained on your text), r50k_base, or a Hugging Face name or folder. The default is the tokenizer of
     --model_name. Without that flag, token files use the tokenizer that wrote them, and text is read as bytes."""
-    val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The fraction of the training data, taken from its end, to hold out for validation when there is no --dev_path."""
-    text_column: str = "text"
-    """The key or column of each record that holds its text."""
-    skip_bad_records: bool = False
-    """Skip and count the records that cannot be read. Without this flag, such a record is an error."""
-    mask_documents: bool = False
-    """Let each token attend only to its own document. Without this flag, it also sees earlier documents in its row."""
-    fp8: bool = False
-    """Multiply in 8-bit floating point in the blocks' linear layers, with torchao. Use it with --compile, on an H100,
-    an RTX 4090 or later. The experts and the head keep --dtype."""
 
     tp_size: PositiveInt = 1
     """Tensor parallelism: the number of ranks that split each weight matrix. It must divide the number of attention
@@ -105,18 +89,18 @@ class Settings(TrainSettings):
     learning_rate: PositiveFloat = 3e-4
     """The peak learning rate of the schedule. For the small built-in model, the default is 3e-3."""
 
-    alternatives = (*TrainSettings.alternatives, (("model_name",), ("architecture",)))
+    alternatives = (*PretrainSettings.alternatives, (("model_name",), ("architecture",)))
     originals = {"tutorial": TutorialFlags}
-    largest = TrainSettings.largest | {
+    largest = PretrainSettings.largest | {
         **{"num_hidden_layers": 2**12, "hidden_size": 2**17, "intermediate_size": 2**20, "vocab_size": 2**24},
         **{"num_attention_heads": 2**13, "num_key_value_heads": 2**13, "cpu_threads": 2**12},
         **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "pp_chunks"), 2**20),
         **{"num_experts": 2**16, "num_experts_per_tok": 2**16, "moe_intermediate_size": 2**20},
     }
     run_kind = "picotron"
-    free_on_resume = TrainSettings.free_on_resume | {
+    free_on_resume = PretrainSettings.free_on_resume | {
         *("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),
-        *("train_path", "tokenizer", "text_column", "skip_bad_records", "trust_remote_code"),
+        *("tokenizer", "text_column", "skip_bad_records"),
     }
 
     @model_validator(mode="before")
@@ -141,7 +125,6 @@ class Settings(TrainSettings):
         rules = [
             (self.pp_engine != "interleaved", "pp_chunks", "it is for --pp_engine interleaved"),
             (self.pp_size == 1, "pp_chunks", "it is for --pp_engine interleaved, with a --pp_size over 1"),
-            (self.dev_path is not None, "val_fraction", "--dev_path is the validation data"),
         ]
         return super().unused() | {name: why for applies, name, why in rules if applies}
 

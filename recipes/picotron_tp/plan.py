@@ -30,9 +30,8 @@ def dry_run(settings: Settings) -> None:
     print_plan(settings, whole_model(source.config), batches, stages=partial(stages, source.config))
 
 
-def fit(run: Run[Settings], config: Config) -> Settings:
-    """The run's settings, with a number in place of --micro_batch_size auto."""
-    return run.plan(whole_model(config), stages=partial(stages, config))
+def fit(run: Run[Settings], config: Config) -> None:
+    run.plan(whole_model(config), stages=partial(stages, config))
 
 
 def whole_model(config: Config) -> Llama:

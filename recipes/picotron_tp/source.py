@@ -62,17 +62,7 @@ class Source:
         settings, tokenizer = self.settings, None
         if self.base and self._has_own_tokenizer:
             tokenizer = TransformersTokenizer(self.base.tokenizer(), settings.model_name)
-        data = TokenData(
-            settings.train_path,
-            settings.dev_path,
-            tokenizer=tokenizer or settings.tokenizer,
-            vocab_size=self._vocab_size,
-            val_fraction=settings.val_fraction,
-            text_column=settings.text_column,
-            skip_bad_records=settings.skip_bad_records,
-            trust_remote_code=settings.trust_remote_code,
-            mask_documents=settings.mask_documents,
-        )
+        data = settings.token_data(tokenizer=tokenizer or settings.tokenizer, vocab_size=self._vocab_size)
         self._take_vocabulary(data.tokenizer, data.vocab_size)
         self.layout.check(self.config, settings.seq_len, settings.batch_size_on(self.layout.dp))
         if settings.pretrained and settings.tokenizer:

@@ -34,17 +34,16 @@ def train(settings: Settings) -> None:
     mesh = Mesh.from_env(settings.device, tp=layout.tp, pp=layout.pp, cp=layout.cp, ep=layout.ep)
 
     with Run(settings, mesh) as run:
-        settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         with mesh.main_first():  # Rank 0 downloads and tokenizes first, and the other ranks use its cache.
-            source = Source(settings, layout)
+            source = Source(run.settings, layout)
             data = source.read_data()
         if run.fresh and settings.init_from:
             source.require_same_tokenizer()
-        settings = fit(run, source.config)
+        fit(run, source.config)  # This chooses --micro_batch_size auto.
         # Only data-parallel ranks read different rows. A pipeline sends activations through buffers of a fixed
         # shape, so its micro-batches are padded to the same size.
-        batches, dev_batches = data.batches(settings.batching(mesh), same_shape=layout.pp > 1)
+        batches, dev_batches = data.batches(run.batching, same_shape=layout.pp > 1)
         logger.info("layout: %s", layout)
         logger.info("kernels: %s", kernels.describe())
         logger.info("data: %s", data.summary())
@@ -58,7 +57,7 @@ def train(settings: Settings) -> None:
             mesh,
             kernels,
             settings.seq_len,
-            settings.compute_dtype,
+            run.dtype,
             activation_checkpointing=settings.activation_checkpointing,
             compile=settings.compile,
             fp8=settings.fp8,
@@ -68,14 +67,14 @@ def train(settings: Settings) -> None:
             data.tokenizer.save(run.folder)  # Saved now, so that any checkpoint can be exported without the data.
         if run.fresh and not settings.init_from:
             source.load_weights(model.module)
-        engine = TorchEngine(model, build_optimizer(model.module, settings), settings, mesh)
+        engine = TorchEngine(model, build_optimizer(model.module, run.settings), run.settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))
         flops = flops_per_token(source.config, settings.seq_len)
 
         # This loads the newest checkpoint or --init_from, and opens the logs.
         run.start(engine, batches, schedule, flops_per_token=flops)
         # The loss of random weights is of use only to start a curve.
-        if settings.eval_interval or settings.init_from or settings.pretrained:
+        if settings.eval_interval or settings.init_from or settings.pretrained or not run.fresh:
             run.evaluate_before_training(dev_batches)
 
         for step, batch in run.steps():

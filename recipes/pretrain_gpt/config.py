@@ -1,6 +1,6 @@
 """This recipe's settings. Each field is a flag of train.py, and the docstring under it is its --help text.
 
-The flags that every recipe shares, such as --learning_rate, are inherited from `TrainSettings`.
+Shared flags, such as --learning_rate and --train_path, are inherited from `PretrainSettings`.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from libs.parallel import Sharding
-from libs.training import TrainSettings
+from libs.pretraining import PretrainSettings
 from model import GPTConfig
 from original_flags import CS336Flags, LightGPTFlags
 
@@ -19,21 +19,10 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 _GPT2_VOCAB_SIZE = 50_257
 
 
-class Settings(TrainSettings):
-    train_path: str | None = None
-    """The training data: token files, text, or records such as JSON Lines. Give a file, a folder, a glob, or a weighted
-    mix such as a.bin:0.7,b.bin:0.3. The default is the source code of Python's standard library."""
-    text_column: str = "text"
-    """The key or column of each record that holds its text."""
-    skip_bad_records: bool = False
-    """Skip and count the records that have no text. Without this flag, such a record is an error."""
-    val_fraction: Probability = 0.0
-    """The fraction of each data source, taken from its end, to hold out for validation when there is no --dev_path."""
+class Settings(PretrainSettings):
     random_windows: bool = False
     """Start each training sequence at a random position in the data. By default the data is cut into consecutive
     windows of --seq_len tokens, and each window is visited once per epoch."""
-    mask_documents: bool = False
-    """Let each token attend only to its own document. Without this flag, it also sees earlier documents in its row."""
     tokenizer: str | None = None
     """bytes, r50k_base, p50k_base, cl100k_base, o200k_base, a .tiktoken file, a Hugging Face name or folder, or bpe
     (which trains a tokenizer of --vocab_size tokens on your text). By default, token files use the tokenizer that wrote
@@ -41,8 +30,6 @@ class Settings(TrainSettings):
     vocab_size: PositiveInt | None = None
     """The number of rows in the embedding. The default is the tokenizer's size. For a token file with no header, give
     this flag; no tokenizer is needed."""
-    trust_remote_code: bool = False
-    """Allow a Hugging Face tokenizer to run the Python code that comes with it."""
     fineweb_subset: Literal["sample-10BT", "sample-100BT", "sample-350BT", "all"] | None = None
     """Train on this subset of FineWeb instead of --train_path. It is downloaded and tokenized on the first run."""
     fineweb_dir: str = "./datasets"
@@ -77,9 +64,6 @@ class Settings(TrainSettings):
     """The dropout probability on the embedding, and on the outputs of each attention and feed-forward layer."""
     attention_dropout: Probability | None = None
     """The dropout probability on the attention weights. The default is --dropout."""
-    fp8: bool = False
-    """Multiply in 8-bit floating point in the blocks' linear layers, with torchao. Use it with --compile, on an H100,
-    an RTX 4090 or later. The head keeps --dtype."""
 
     embedding_lr_ratio: PositiveFloat = 1.0
     """The token embedding's learning rate, as a multiple of --learning_rate."""
@@ -96,19 +80,19 @@ class Settings(TrainSettings):
 
     originals = {"cs336": CS336Flags, "lightgpt": LightGPTFlags}
     alternatives = (
-        *TrainSettings.alternatives,
+        *PretrainSettings.alternatives,
         (("depth",), ("num_layers", "d_model")),
         (("d_ff",), ("d_ff_ratio",)),
         (("train_path",), ("fineweb_subset",)),
     )
-    largest = TrainSettings.largest | {
+    largest = PretrainSettings.largest | {
         **{"depth": 2**11, "num_layers": 2**12, "d_model": 2**17, "num_heads": 2**13, "num_kv_heads": 2**13},
         **{"d_ff": 2**20, "d_ff_ratio": 2**10, "vocab_size": 2**24, "sample_tokens": 2**24, "fineweb_workers": 2**12},
     }
     resolved_later = frozenset({"vocab_size"})
     run_kind = "gpt"
-    free_on_resume = TrainSettings.free_on_resume | {
-        *("train_path", "fineweb_dir", "fineweb_workers", "trust_remote_code", "ddp_sharding_level", "sample_tokens")
+    free_on_resume = PretrainSettings.free_on_resume | {
+        *("fineweb_dir", "fineweb_workers", "ddp_sharding_level", "sample_tokens")
     }
 
     @model_validator(mode="after")
@@ -147,8 +131,8 @@ class Settings(TrainSettings):
             unused["lightgpt_epoch_steps"] = "it is for --architecture lightgpt"
         if self.tie_embeddings:
             unused["head_lr_ratio"] = "the head is tied to the embedding, so use --embedding_lr_ratio"
-        if self.dev_path or self.fineweb_subset:
-            unused["val_fraction"] = "the validation data comes from --dev_path or --fineweb_subset"
+        if self.fineweb_subset:
+            unused["val_fraction"] = "the validation data comes from --fineweb_subset"
         if not self.shuffle:
             unused["random_windows"] = "--shuffle false reads the data in file order"
         if not self.fineweb_subset:

@@ -27,36 +27,35 @@ def train(settings: Settings) -> None:
     mesh = Mesh.from_env(settings.device)
 
     with Run(settings, mesh) as run:  # Locks --output_dir. If the folder holds this run already, it will continue.
-        settings = run.settings
         kernels = Kernels(settings.kernels, mesh.device)
         logger.info("kernels: %s", kernels.describe())
 
         with mesh.main_first():  # Rank 0 tokenizes first, and the other ranks then find the result in the cache.
-            data = load_data(settings)
+            data = load_data(run.settings)
         if run.fresh and settings.init_from:
             require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
         logger.info("data: %s", data.summary())
-        settings = run.resolve(vocab_size=data.vocab_size)
+        run.resolve(vocab_size=data.vocab_size)
 
         # The model is built on the meta device and sharded there, so no rank needs memory for the whole of it.
         # Each rank then initializes its own shards. The weights are the same on any number of ranks.
-        model = GPT(settings.gpt_config(data.vocab_size), kernels, settings.compute_dtype)
-        settings = run.plan(model)  # This chooses --micro_batch_size auto.
-        batches, dev_batches = data.batches(settings.batching(mesh), random_windows=settings.random_windows)
+        model = GPT(settings.gpt_config(data.vocab_size), kernels, run.dtype)
+        run.plan(model)  # This chooses --micro_batch_size auto.
+        batches, dev_batches = data.batches(run.batching, random_windows=settings.random_windows)
         if settings.fp8:
             use_fp8(model.blocks, mesh.device)
         optimize_blocks(
             model.blocks, activation_checkpointing=settings.activation_checkpointing, compile=settings.compile
         )
         optimize_blocks([model.norm], compile=settings.compile)
-        parallel = data_parallel(model, model.blocks, mesh, settings.sharding, settings.compute_dtype)
+        parallel = data_parallel(model, model.blocks, mesh, settings.sharding, run.dtype)
         if run.fresh:
             initialize(model, settings.seed, model.init_std)
             if data.tokenizer and mesh.is_main:
                 data.tokenizer.save(run.folder)  # Saved now, so that sample.py works on any checkpoint.
 
-        optimizer = build_optimizer(model, settings, settings.lr_ratios)
-        engine = TorchEngine(parallel, optimizer, settings, mesh)
+        optimizer = build_optimizer(model, run.settings, settings.lr_ratios)
+        engine = TorchEngine(parallel, optimizer, run.settings, mesh)
         schedule = Schedule.of(settings, settings.total_steps(batches))
 
         def import_checkpoint(file: Path) -> int:
@@ -67,7 +66,7 @@ def train(settings: Settings) -> None:
         # This loads the newest checkpoint or --init_from, and opens the logs.
         flops = model.flops_per_token()
         run.start(engine, batches, schedule, flops_per_token=flops, import_checkpoint=import_checkpoint)
-        if settings.eval_interval or settings.init_from:  # The loss of random weights is of use only to start a curve.
+        if settings.eval_interval or settings.init_from or not run.fresh:  # Random weights' loss only starts a curve.
             run.evaluate_before_training(dev_batches)
 
         for step, batch in run.steps():
@@ -81,7 +80,7 @@ def train(settings: Settings) -> None:
             save_model(model.config, chain(engine.weights(), engine.buffers()), folder, mesh, settings.export_dtype)
             sample = None
             if mesh.is_main and data.tokenizer and (length := settings.sample_tokens):
-                trained = open_model(folder).build(kernels, settings.compute_dtype)
+                trained = open_model(folder).build(kernels, run.dtype)
                 sample = sample_text(trained, data.tokenizer, "\n", max_new_tokens=length, seed=settings.seed)
                 run.save_sample(sample)
     if sample:
@@ -93,14 +92,13 @@ def dry_run(settings: Settings) -> None:
     logger.info("data: %s", data.summary())
     if settings.init_from:
         require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
-    settings = settings.model_copy(update={"vocab_size": data.vocab_size})
+    sized = settings.model_copy(update={"vocab_size": data.vocab_size})
     model = GPT(settings.gpt_config(data.vocab_size), Kernels("torch"))
-    print_plan(settings, model, lambda batching: data.batches(batching, random_windows=settings.random_windows)[0])
+    print_plan(sized, model, lambda batching: data.batches(batching, random_windows=settings.random_windows)[0])
 
 
 def load_data(settings: Settings) -> TokenData:
-    train_path: str | Path | None = settings.train_path
-    dev_path: str | Path | None = settings.dev_path
+    paths = {}
     if settings.fineweb_subset:
         train_path, test_path = prepare_lightgpt(
             settings.fineweb_dir,
@@ -109,18 +107,9 @@ def load_data(settings: Settings) -> TokenData:
             settings.fineweb_test_documents,
             settings.fineweb_workers,
         )
-        dev_path = dev_path or test_path
-    return TokenData(
-        train_path,
-        dev_path,
-        tokenizer=settings.tokenizer,
-        text_tokenizer=settings.text_tokenizer,
-        vocab_size=settings.vocab_size,
-        val_fraction=settings.val_fraction,
-        text_column=settings.text_column,
-        skip_bad_records=settings.skip_bad_records,
-        trust_remote_code=settings.trust_remote_code,
-        mask_documents=settings.mask_documents,
+        paths = {"train_path": train_path, "dev_path": settings.dev_path or test_path}
+    return settings.token_data(
+        tokenizer=settings.tokenizer, text_tokenizer=settings.text_tokenizer, vocab_size=settings.vocab_size, **paths
     )
 
 

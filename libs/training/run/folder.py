@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from libs.data.files.atomic import drafting, flush_to_disk
 from libs.errors import UserError
 from libs.parallel import Mesh
@@ -225,11 +227,12 @@ def default_folder(settings: TrainSettings) -> Path:
         names = (Path("runs", f"{stem}{f'-{count}' if count else ''}") for count in range(1000))
         return next(name for name in names if not name.exists())
     # One allocation may run several trainings, so the settings are part of the job's identity.
-    earlier = [path for path in sorted(Path("runs").glob(f"{glob.escape(recipe)}-*")) if _is_job(path, job, settings)]
+    values, folders = from_json(settings.model_dump_json()), sorted(Path("runs").glob(f"{glob.escape(recipe)}-*"))
+    earlier = [folder for folder in folders if _is_job(folder, job, values, settings.not_stored)]
     restarted = any(env.get(name, "0") != "0" for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     if earlier and (restarted or not (earlier[-1] / FINISHED_FILE).exists()):
         return earlier[-1]
-    return Path("runs", f"{stem}-{_job_tag(job, settings)}")
+    return Path("runs", f"{stem}-{_job_tag(job, values)}")
 
 
 def stored_form(settings: TrainSettings) -> dict[str, Any]:
@@ -251,17 +254,15 @@ def refuse_changed_maths(settings: TrainSettings, stored: dict[str, Any], run_di
         )
 
 
-def _job_tag(job: str, settings: TrainSettings, flags: set[str] | None = None) -> str:
-    return hashlib.sha256(f"{job} {settings.model_dump_json(include=flags)}".encode()).hexdigest()[:8]
+def _job_tag(job: str, values: dict[str, Any]) -> str:
+    return hashlib.sha256(f"{job} ".encode() + to_json(values)).hexdigest()[:8]
 
 
-def _is_job(run_dir: Path, job: str, settings: TrainSettings) -> bool:
-    """Ladle may have been upgraded while the job was queued. Its tag then covers only the flags that existed before."""
-    try:
-        flags: set[str] | None = set(read_run_file(run_dir, upgrade=False)[0]) | settings.not_stored
-    except (UserError, OSError):
-        flags = None
-    return run_dir.name.endswith(f"-{_job_tag(job, settings, flags)}")
+def _is_job(run_dir: Path, job: str, values: dict[str, Any], not_stored: frozenset[str]) -> bool:
+    """Ladle may have been upgraded while the job was queued. Its tag then covers the flags that the run stored."""
+    with contextlib.suppress(UserError, OSError):
+        values = migrate.as_flags_were(values, read_run_file(run_dir, upgrade=False)[0], not_stored)
+    return run_dir.name.endswith(f"-{_job_tag(job, values)}")
 
 
 def try_lock(descriptor: int, kind: int) -> bool | None:

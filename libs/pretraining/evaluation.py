@@ -1,0 +1,90 @@
+"""A pretraining recipe's evaluate.py, apart from opening and building the model."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveInt
+from torch import nn
+
+from libs.data import Batches, Batching, TokenData, Tokenizer
+from libs.errors import UserError
+from libs.parallel import Mesh
+from libs.training import ComputeFlags, ComputeType, held_out_batches, mean_loss, perplexity
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_PER_PASS = 4096
+
+
+class EvaluateTokensFlags(ComputeFlags):
+    checkpoint: str
+    """A run's folder, or one of its checkpoints/step-N."""
+    dev_path: str | None = None
+    """The data: token files, text, or records such as JSON Lines. The default is the run's validation data."""
+    seq_len: PositiveInt | None = None
+    """The number of tokens in a window. The default is the length that the model was trained on."""
+    micro_batch_size: PositiveInt | None = None
+    """The number of windows in one forward pass. The default makes about 4,096 tokens."""
+    text_column: str | None = None
+    """The key or column of each record that holds its text. The default is the run's value."""
+    skip_bad_records: bool = False
+    """Skip and count the records that have no text, instead of refusing the file."""
+    dtype: ComputeType = "float32"
+    trust_remote_code: bool = False
+    """Allow a transformers tokenizer to run the Python code that comes with it."""
+
+    def unused(self) -> dict[str, str]:
+        names = () if self.dev_path else ("tokenizer", "text_column", "skip_bad_records")
+        return dict.fromkeys(names, "without --dev_path, the run's data is read as it was in training")
+
+
+def validation_batches(
+    flags: EvaluateTokensFlags,
+    mesh: Mesh,
+    run_dir: Path | None,
+    trained: dict[str, Any],
+    *,
+    seq_len: int,
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
+    training_data: Callable[[], TokenData],
+) -> Batches:
+    """--dev_path, or else the validation data of the run, cut into consecutive windows of `seq_len` tokens.
+
+    `trained` are the run's stored settings, and are empty for a model that is no run's. `training_data` is called only
+    if the run held out a part of it: otherwise that data is not needed, and may be on another machine.
+    """
+    rows = flags.micro_batch_size or max(1, _TOKENS_PER_PASS // seq_len)
+    batching = Batching(rows * mesh.dp.size, rows, seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size)
+    with mesh.main_first():
+        if not (path := flags.dev_path or trained.get("dev_path")):
+            if not (run_dir and trained):
+                raise UserError(f"--dev_path is needed: {flags.checkpoint} is not a run, so it has no held-out data.")
+            return held_out_batches(run_dir, training_data(), batching)
+        data = TokenData(
+            None,
+            path,
+            evaluation_only=True,
+            tokenizer=tokenizer,
+            vocab_size=vocab_size,
+            text_column=(flags.dev_path and flags.text_column) or trained.get("text_column", "text"),
+            skip_bad_records=flags.skip_bad_records if flags.dev_path else trained["skip_bad_records"],
+            mask_documents=trained.get("mask_documents", False),  # A model is scored with the mask that it learnt with.
+        )
+    if data.tokenizer and not tokenizer:
+        logger.warning(
+            "The model does not say which tokenizer it had, so the text is read with %s.", data.tokenizer.name
+        )
+    _, batches = data.batches(batching)
+    assert batches is not None
+    return batches
+
+
+def print_loss(model: nn.Module, batches: Batches, flags: EvaluateTokensFlags, mesh: Mesh) -> None:
+    """Print the loss, the perplexity and the number of tokens as one line of JSON. Every rank must call this."""
+    loss, tokens = mean_loss(model, batches, mesh, flags.dtype_on(mesh.device))
+    if mesh.is_main:
+        print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))
