@@ -50,8 +50,7 @@ def pack_groups(groups: Sequence[Group], batching: Batching, share_prefixes: boo
 
     A rank with no group left gets a micro-batch with no branches, so that the ranks' collectives still match.
     """
-    _check(groups)
-    return _pack_checked(groups, batching, share_prefixes)
+    return _Groups(groups, share_prefixes).pack(range(len(groups)), batching)
 
 
 class GroupBatches:
@@ -117,7 +116,28 @@ class _Groups:
         return {}
 
     def pack(self, indices: Sequence[int], batching: Batching) -> Batch:
-        return _pack_checked([self._groups[index] for index in indices], batching, self._share_prefixes)
+        groups, share_prefixes = [self._groups[index] for index in indices], self._share_prefixes
+        branches = [branch for group in groups for branch in group.branches]
+        group_of = np.repeat(np.arange(len(groups)), [len(group.branches) for group in groups])
+        trie = SortedTrie.of([branch.ids for branch in branches], share_prefixes)
+        rows = pack_trie(_outlines(trie, group_of), batching.micro_batch_size * batching.seq_len, batching.ranks).rows
+
+        every_row = [row for rank_rows in rows for row in rank_rows]
+        row_of = np.empty(len(groups), np.int64)
+        row_of[list(chain.from_iterable(every_row))] = np.repeat(np.arange(len(every_row)), list(map(len, every_row)))
+        flags: list[Any] = [np.ascontiguousarray(branch.trained, bool) for branch in branches]
+        trained = np.frombuffer(
+            b"".join(flags), np.bool_
+        )  # For many small arrays, this is quicker than np.concatenate.
+        lengths = np.empty_like(trie.lengths)
+        lengths[trie.order] = trie.lengths
+        return Batch(
+            micro_batches=[_micro_batch(groups, sorted(row), share_prefixes) for row in rows[batching.rank]],
+            tokens=int(np.count_nonzero(trained) - np.count_nonzero(trained[np.cumsum(lengths) - lengths])),
+            examples=len(groups),
+            input_tokens=len(trained),
+            computed_tokens=int(trie.tokens(row_of[group_of])[0].sum()),
+        )
 
 
 def _check(groups: Sequence[Group]) -> None:
@@ -140,28 +160,6 @@ def _check(groups: Sequence[Group]) -> None:
                     f'Group {index}: "{name}" needs a list with one entry for each of its {len(group.branches)} '
                     "branch(es). If they share a value, repeat it."
                 )
-
-
-def _pack_checked(groups: Sequence[Group], batching: Batching, share_prefixes: bool) -> Batch:
-    branches = [branch for group in groups for branch in group.branches]
-    group_of = np.repeat(np.arange(len(groups)), [len(group.branches) for group in groups])
-    trie = SortedTrie.of([branch.ids for branch in branches], share_prefixes)
-    rows = pack_trie(_outlines(trie, group_of), batching.micro_batch_size * batching.seq_len, batching.ranks).rows
-
-    every_row = [row for rank_rows in rows for row in rank_rows]
-    row_of = np.empty(len(groups), np.int64)
-    row_of[list(chain.from_iterable(every_row))] = np.repeat(np.arange(len(every_row)), list(map(len, every_row)))
-    flags: list[Any] = [np.ascontiguousarray(branch.trained, bool) for branch in branches]
-    trained = np.frombuffer(b"".join(flags), np.bool_)  # For many small arrays, this is quicker than np.concatenate.
-    lengths = np.empty_like(trie.lengths)
-    lengths[trie.order] = trie.lengths
-    return Batch(
-        micro_batches=[_micro_batch(groups, sorted(row), share_prefixes) for row in rows[batching.rank]],
-        tokens=int(np.count_nonzero(trained) - np.count_nonzero(trained[np.cumsum(lengths) - lengths])),
-        examples=len(groups),
-        input_tokens=len(trained),
-        computed_tokens=int(trie.tokens(row_of[group_of])[0].sum()),
-    )
 
 
 def _outlines(branches: SortedTrie, group_of: np.ndarray) -> SortedTrie:

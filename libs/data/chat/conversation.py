@@ -15,6 +15,11 @@ Message = dict[str, Any]
 AnswerTurn = Literal["last", "tool_call"]
 """Which assistant turn of a conversation the model has to generate: the last, or the first that calls a tool."""
 
+NO_PAIR_PROMPT = (
+    'it has no prompt for its answers, and they do not start alike. Use the key "prompt", or name yours with '
+    "--columns prompt=KEY"
+)
+
 
 class RecordError(ValueError):
     """What is wrong with one record. The code that reads the file adds the file's name and the line."""

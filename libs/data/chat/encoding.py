@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from libs.data.chat.conversation import Conversation, Message, Question, RecordError
+from libs.data.chat.conversation import NO_PAIR_PROMPT, Conversation, Message, Question, RecordError
 from libs.data.chat.rendering.coverage import CoverageCheck
 from libs.data.chat.rendering.probes import ANSWER
 from libs.data.chat.rendering.renderer import Renderer
@@ -81,10 +81,7 @@ class ChatEncoder:
         # A token that BPE merged across the end of the prompt belongs to the answer.
         start = min(common_prefix(first, second) for first in sides for second in [*sides, *prompts])
         if not start:
-            raise RecordError(
-                'it has no prompt, and "chosen" and "rejected" do not start alike. If another key holds the prompt, '
-                "pass --columns prompt=KEY"
-            )
+            raise RecordError(NO_PAIR_PROMPT)
         return [Branch(ids, np.arange(len(ids)) >= min(start, len(ids) - 1)) for ids in sides]
 
     def _lay_out(self, example: Conversation, answer_notes: list[str], notes: list[str]) -> list[Layout]:

@@ -72,10 +72,8 @@ class Examples:
 
     def head(self, count: int) -> "Examples":
         """The first `count` examples, without the weights of any mix."""
-        starts, lengths = self.starts[: count + 1], self.lengths[:count]
-        candidates = self.candidates if count >= len(self) else None
-        records = self.records[: starts[-1]]
-        return replace(self, records=records, starts=starts, lengths=lengths, mix=(), candidates=candidates)
+        head = self._select(np.arange(min(count, len(self))))
+        return replace(head, candidates=self.candidates) if count >= len(self) else head
 
     def sample(self, count: int, seed: int) -> "Examples":
         """At most `count` examples, drawn by `seed`, without the weights of any mix.

@@ -25,9 +25,10 @@ class Item(NamedTuple):
         return cls(record, file, from_table, len(repr(record.data)))
 
     def text_keys(self) -> Iterator[str]:
-        """The keys whose value is a text. A table has only strings, so there a cell that spells a number is none."""
+        """The keys whose value is no number. A table has only strings, so there a cell may spell one, or be empty."""
         for key, value in self.record.data.items():
-            if isinstance(value, str) and not (self.from_table and _NUMBER_OR_NOTHING.fullmatch(value)):
+            is_number = self.from_table and isinstance(value, str) and _NUMBER_OR_NOTHING.fullmatch(value)
+            if not (is_number or isinstance(value, int | float | None)):
                 yield key
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from libs.data.chat.cache import TokenizedChats
 from libs.data.chat.options import ChatOptions
+from libs.data.chat.parsing.conversations import ALL_MASKED
 from libs.data.chat.report import Finding, SourceTable
-from libs.data.chat.schemas import ALL_MASKED
 from libs.data.chat.tokenizing import NEVER
 from libs.data.files.records import BadRecords
 from libs.data.files.sources import Source

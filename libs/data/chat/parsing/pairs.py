@@ -12,11 +12,12 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from libs.data.chat.conversation import Pair, RecordError
+from libs.data.chat.conversation import NO_PAIR_PROMPT, Pair, RecordError
+from libs.data.chat.parsing.conversations import account_for, parse_conversation, read_cell
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.messages import ends_with_answer, is_messages, role_of
 from libs.data.chat.parsing.values import as_text, brief
-from libs.data.chat.schemas import account_for, find_prompt, open_record, parse_conversation, read_cell
+from libs.data.chat.schemas import find_prompt, open_record
 
 _SIDE_KEYS = {
     "chosen": ("chosen", "chosen_response", "response"),
@@ -80,12 +81,10 @@ def _compare_ratings(fields: dict[str, Any], account: Account) -> None:
 
 def _plain_texts(prompt: str, answers: list[Any], fields: dict[str, Any], account: Account) -> Pair:
     chosen, rejected = map(as_text, answers)
+    if not prompt and (chosen is None or rejected is None or (chosen[:1] != rejected[:1] and not account.as_released)):
+        raise RecordError(NO_PAIR_PROMPT)
     if chosen is None or rejected is None:
-        raise RecordError(
-            'it has no prompt for its answers. Use the key "prompt", or name yours with --columns prompt=KEY'
-            if not prompt
-            else 'with --plain_text, "chosen" and "rejected" must be strings, as the prompt is'
-        )
+        raise RecordError('with --plain_text, "chosen" and "rejected" must be strings, as the prompt is')
     if not prompt:
         account.remarks.append("are two plain texts, whose common start is the prompt; no chat template is applied")
     elif not account.as_released:

@@ -4,19 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from libs.data.chat.conversation import AnswerTurn, Question, RecordError
+from libs.data.chat.parsing.conversations import XLAM, is_start_of_answer, parse_conversation, read_cell
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.messages import ends_with_answer, is_messages
 from libs.data.chat.parsing.values import as_text, brief
-from libs.data.chat.schemas import (
-    ONLY_AN_ANSWER,
-    XLAM,
-    find_prompt,
-    is_start_of_answer,
-    is_xlam,
-    open_record,
-    parse_conversation,
-    read_cell,
-)
+from libs.data.chat.schemas import ONLY_AN_ANSWER, find_prompt, is_xlam, open_record
 
 _VERL_ANSWER = "reward_model.ground_truth"
 _ANSWER_KEYS = ("completion", "response", "output", "answer", "ground_truth", "solution", "chosen")
@@ -70,6 +62,6 @@ def parse_question(
 
 def _is_answer(value: Any, account: Account) -> bool:
     value = read_cell(value, account)
-    return (
-        as_text(value) is not None or is_messages([value], account) or (is_messages(value, account) and not value[1:])
-    )
+    if (text := as_text(value)) is not None:
+        return bool(text.strip()) or account.as_released  # An empty cell is no answer.
+    return is_messages([value], account) or (is_messages(value, account) and not value[1:])

@@ -54,3 +54,9 @@ def test_tool_files(tmp_path):
         file.write_text(text)
         with pytest.raises(UserError, match=r"tools\.json"):
             read_tools(str(file))
+
+
+def test_chat_refuses_a_huge_message_before_it_is_tokenized(inputs, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("word " * 6_000_000))
+    with pytest.raises(UserError, match="30,000,000 characters"):
+        run_chat(TalkFlags(checkpoint=str(inputs["base_model"])))

@@ -31,6 +31,14 @@ def test_python_the_command_and_a_yaml_file_start_from_the_same_defaults(recipe,
     assert parse(cls, "--config", "default", *words) == expected
 
 
+@pytest.mark.parametrize("recipe", ["dpo", "esft_deepseek_moe", "grpo", "sft_llama_fsdp"])
+def test_only_the_default_held_out_share_has_an_upper_size(recipe):
+    cls = load_recipe(recipe, "config").Settings
+    assert cls().chat_options(None).max_val_set_size <= 500
+    assert parse(cls, "--val_set_size", 0.2)["max_val_set_size"] is None
+    assert parse(cls, "--val_set_size", 0.2, "--max_val_set_size", 7)["max_val_set_size"] == 7
+
+
 def test_three_lines_of_yaml_leave_dpo_its_rate_batch_and_validation(tmp_path):
     (tmp_path / "mine.yaml").write_text("data_path: pairs.jsonl\nbeta: 0.2\nlora_rank: 8")
     found = parse(load_recipe("dpo", "config").Settings, "--config", tmp_path / "mine.yaml")
