@@ -149,7 +149,10 @@ def open_checkpoint(path: str | Path, mesh: Mesh | None = None) -> Checkpoint:
     if newest := newest_undamaged(mesh.broadcast(found) if mesh else found, mesh):
         return newest
     if checkpoint_folders(run_dir):
-        raise UserError(f"Every checkpoint in {run_dir} is damaged. Copy them again, or restore them from a backup.")
+        raise UserError(
+            f"Every checkpoint in {run_dir} is damaged. Nothing was changed. Restore one from a backup or, to train "
+            f"that run again from its first step, move {run_dir / CHECKPOINTS} away."
+        )
     raise UserError(f"{path} holds no complete checkpoint. {advice}")
 
 

@@ -10,14 +10,7 @@ from typing import Any
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training import migrate
-from libs.training.checkpoints.checkpoint import (
-    CHECKPOINTS,
-    Checkpoint,
-    checkpoint_folders,
-    list_checkpoints,
-    newest_undamaged,
-    open_checkpoint,
-)
+from libs.training.checkpoints.checkpoint import Checkpoint, checkpoint_folders, open_checkpoint
 from libs.training.checkpoints.checksums import file_checksums
 from libs.training.engine import Engine, Gradient
 from libs.training.flags.settings import TrainSettings, choose_dtype
@@ -64,7 +57,8 @@ class Origin:
         self._settings, self._folder, self._mesh = settings, folder, mesh
         self.code = _code_checksums(settings, other_code) if mesh.is_main else {}
         """The checksums of the recipe's Python files, and of the user's others. Checkpoints store these."""
-        self.resumed = self._own_checkpoint(folder.path)
+        has_checkpoints = mesh.broadcast(mesh.is_main and bool(checkpoint_folders(folder.path)))
+        self.resumed = open_checkpoint(folder.path, mesh) if has_checkpoints else None
         """The run's own checkpoint to continue from, if it has one."""
         self._source: Checkpoint | None = None
         if self.resumed:
@@ -128,18 +122,6 @@ class Origin:
             )
         logger.info("Continuing after step %d, from %s", step, path)
         return step
-
-    def _own_checkpoint(self, run_dir: Path) -> Checkpoint | None:
-        mesh = self._mesh
-        found = (list_checkpoints(run_dir), checkpoint_folders(run_dir)) if mesh.is_main else ([], [])
-        complete, folders = mesh.broadcast(found)
-        newest = newest_undamaged(complete, mesh)
-        if folders and newest is None:
-            raise UserError(
-                f"Every checkpoint in {run_dir} is damaged, so the run cannot continue. Nothing was changed. Restore "
-                f"one from a backup or, to train again from the first step, move {run_dir / CHECKPOINTS} away."
-            )
-        return newest
 
     def _open_source(self) -> Checkpoint:
         settings = self._settings
