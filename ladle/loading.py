@@ -16,7 +16,9 @@ from libs.finetuning import ModelSource
 from libs.generation import Sampling, answer_prompts
 from libs.models import CausalLM
 from libs.parallel import Mesh, choose_device
-from libs.training import ComputeFlags, OtherRecipeError, parse_flags
+from libs.training import ComputeFlags
+from libs.training.flags.parsing import parse_flags
+from libs.training.run.kind import OtherRecipeError
 
 Messages = Sequence[dict[str, Any]]
 

@@ -5,7 +5,8 @@ from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import WeightReader
 from libs.models import CausalLM
 from libs.parallel import Mesh, data_parallel, fill
-from libs.training import Engine, TorchEngine, ZeroEngine, build_optimizer, zero_config
+from libs.training import Engine, TorchEngine, ZeroEngine, build_optimizer
+from libs.training.zero.config import zero_config
 
 
 def build_engine(model: CausalLM, read: WeightReader, settings: FinetuneSettings, mesh: Mesh) -> Engine:

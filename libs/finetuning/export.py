@@ -14,7 +14,8 @@ from libs.errors import UserError
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import HubRepository, export_model
-from libs.training import ExportType, Flags, list_checkpoints, new_folder, open_checkpoint
+from libs.training import ExportType, Flags, new_folder, open_checkpoint
+from libs.training.checkpoints.checkpoint import list_checkpoints
 
 logger = logging.getLogger(__name__)
 

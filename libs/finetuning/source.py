@@ -27,11 +27,12 @@ from libs.models.nf4.model import quantizable, quantize_frozen
 from libs.models.vocabulary import add_special_tokens, require_trained_tokens
 from libs.models.weights import weight_reader
 from libs.parallel import Axis, Mesh, allocate, fill
-from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model, zero_config
+from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model
 from libs.training.checkpoints.buffers import persistent_buffers
 from libs.training.checkpoints.checkpoint import MANIFEST
 from libs.training.run.file import RUN_FILE
 from libs.training.run.kind import FINETUNING_KINDS, open_checkpoint_of, require_kind
+from libs.training.zero.config import zero_config
 
 logger = logging.getLogger(__name__)
 

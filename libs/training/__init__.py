@@ -1,28 +1,26 @@
 """Settings, the optimizer step, schedules, checkpoints and metrics: what every training loop would repeat."""
 
-from libs.training.checkpoints.checkpoint import Checkpoint, list_checkpoints, open_checkpoint
+from libs.training.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from libs.training.checkpoints.final_model import verify_model
 from libs.training.engine import Engine, TorchEngine
 from libs.training.evaluation import group_log_probs, mean_loss, with_progress
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
 from libs.training.flags.compute import ComputeFlags
-from libs.training.flags.parsing import Flags, OriginalFlags, parse_flags
+from libs.training.flags.parsing import Flags, OriginalFlags
 from libs.training.flags.script import main
-from libs.training.flags.settings import ComputeType, ExportType, KernelChoice, TrainSettings, choose_dtype
+from libs.training.flags.settings import ComputeType, ExportType, TrainSettings, choose_dtype
 from libs.training.fp8 import use_fp8
 from libs.training.held_out import held_out_batches, require_training_data
-from libs.training.loss import Loss, Term, model_loss, per_example, per_token
-from libs.training.muon import Muon
+from libs.training.loss import Loss, model_loss, per_example, per_token
 from libs.training.optimizers import WholeMatrices, build_optimizer
 from libs.training.planning.dry_run import print_plan
 from libs.training.run.file import read_run_file
 from libs.training.run.folder import new_folder
-from libs.training.run.kind import OtherRecipeError, open_checkpoint_of
+from libs.training.run.kind import open_checkpoint_of
 from libs.training.run.metrics import perplexity
 from libs.training.run.run import Run
 from libs.training.run.summary import count_parameters
 from libs.training.schedule import Schedule
-from libs.training.zero.config import zero_config
 from libs.training.zero.engine import ZeroEngine
 
 __all__ = [
@@ -34,14 +32,10 @@ __all__ = [
     "Engine",
     "ExportType",
     "Flags",
-    "KernelChoice",
     "Loss",
-    "Muon",
     "OriginalFlags",
-    "OtherRecipeError",
     "Run",
     "Schedule",
-    "Term",
     "TorchEngine",
     "TrainSettings",
     "WholeMatrices",
@@ -51,14 +45,12 @@ __all__ = [
     "count_parameters",
     "group_log_probs",
     "held_out_batches",
-    "list_checkpoints",
     "main",
     "mean_loss",
     "model_loss",
     "new_folder",
     "open_checkpoint",
     "open_checkpoint_of",
-    "parse_flags",
     "per_example",
     "per_token",
     "perplexity",
@@ -68,5 +60,4 @@ __all__ = [
     "use_fp8",
     "verify_model",
     "with_progress",
-    "zero_config",
 ]

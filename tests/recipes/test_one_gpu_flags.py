@@ -14,7 +14,7 @@ from pytest import approx
 from safetensors.torch import load_file
 
 from libs.errors import UserError
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import load_recipe, read_metrics, run_script
 from tests.recipes.dpo import cases as dpo
 from tests.recipes.dpo.test_losses import train_on_ranks

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from libs.errors import UserError
-from libs.training import Checkpoint, TrainSettings, list_checkpoints, open_checkpoint, read_run_file
+from libs.training import Checkpoint, TrainSettings, open_checkpoint, read_run_file
+from libs.training.checkpoints.checkpoint import list_checkpoints
 
 
 def starting_checkpoint(settings: TrainSettings) -> Checkpoint | None:

@@ -16,7 +16,8 @@ from libs.models import CausalLM, ExpertConfig, Lora, MoeLM, add_lora, balance_l
 from libs.models.nf4.model import quantize_frozen
 from libs.parallel import Mesh, allocate, fill, initialize, offload
 from libs.parallel.shards import seeded_normal
-from libs.training import parse_flags, zero_config
+from libs.training.flags.parsing import parse_flags
+from libs.training.zero.config import zero_config
 from tests.launch import on_ranks
 from tests.libs.models import test_paths_on_ranks as on_two_ranks
 from tests.tiny_families import family_config

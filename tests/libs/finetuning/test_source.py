@@ -15,7 +15,8 @@ from libs.finetuning import ExportFlags, FinetuneSettings, ModelSource, run_expo
 from libs.generation import generate
 from libs.kernels import Kernels
 from libs.parallel import Mesh
-from libs.training import OtherRecipeError, open_checkpoint_of
+from libs.training import open_checkpoint_of
+from libs.training.run.kind import OtherRecipeError
 from tests.launch import ROOT, read_metrics, run_script
 from tests.recipes.sft_llama_fsdp.cases import COMMON, call
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss, save_tiny_model

@@ -12,17 +12,9 @@ from torch import nn
 from libs.data import Batch
 from libs.errors import UserError
 from libs.parallel import Combined, Mesh, allocate, data_parallel, initialize, meta_parameters, split_layers
-from libs.training import (
-    Loss,
-    TorchEngine,
-    TrainSettings,
-    ZeroEngine,
-    build_optimizer,
-    open_checkpoint,
-    per_token,
-    zero_config,
-)
+from libs.training import Loss, TorchEngine, TrainSettings, ZeroEngine, build_optimizer, open_checkpoint, per_token
 from libs.training.checkpoints import checkpoint
+from libs.training.zero.config import zero_config
 from tests.launch import on_ranks
 from tests.tiny_models import assert_near
 

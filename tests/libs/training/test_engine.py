@@ -12,8 +12,9 @@ from libs.data import Batch
 from libs.errors import UserError
 from libs.kernels import matmul
 from libs.parallel import Mesh, data_parallel, optimize_blocks, whole
-from libs.training import Loss, Muon, TorchEngine, TrainSettings, WholeMatrices, build_optimizer
+from libs.training import Loss, TorchEngine, TrainSettings, WholeMatrices, build_optimizer
 from libs.training.engine import NotFiniteError
+from libs.training.muon import Muon
 from tests.launch import on_ranks
 
 VOCAB, WIDTH = 11, 10

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from libs.parallel import Mesh, data_parallel, owners, whole
-from libs.training import Muon, TorchEngine, TrainSettings, WholeMatrices, build_optimizer, muon
+from libs.training import TorchEngine, TrainSettings, WholeMatrices, build_optimizer, muon
+from libs.training.muon import Muon
 from libs.training.run.file import write_run_file
 from tests.launch import on_ranks
 

@@ -22,8 +22,8 @@ from libs.training import (
     group_log_probs,
     per_example,
     per_token,
-    zero_config,
 )
+from libs.training.zero.config import zero_config
 from tests.launch import on_ranks
 from tests.tiny_models import assert_near, load_patched, load_reference, random_branches, save_tiny_model
 from tests.tiny_tokenizer import VOCAB_SIZE

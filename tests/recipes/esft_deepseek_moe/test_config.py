@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from libs.errors import UserError
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from libs.training.run.folder import stored_form
 from tests.launch import load_recipe
 

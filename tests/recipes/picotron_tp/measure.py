@@ -10,7 +10,8 @@ from pathlib import Path
 
 from libs.kernels import Kernels
 from libs.parallel import Mesh
-from libs.training import TorchEngine, build_optimizer, parse_flags
+from libs.training import TorchEngine, build_optimizer
+from libs.training.flags.parsing import parse_flags
 from tests.launch import load_recipe
 
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from libs.data.tokens.tokenizer import ByteTokenizer
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import ROOT, on_ranks, read_metrics
 from tests.tiny_models import assert_near, load_reference, save_tiny_model
 

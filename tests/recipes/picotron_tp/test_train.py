@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from libs.data import builtin_text
 from libs.errors import UserError
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import ROOT, free_port, load_recipe, read_metrics, run_script, start_script
 from tests.recipes.picotron_tp.reference import SCRIPT, mean_loss, train_each
 from tests.tiny_models import load_reference, save_tiny_model, tiny_config

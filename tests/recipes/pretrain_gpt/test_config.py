@@ -1,7 +1,7 @@
 import pytest
 
 from libs.errors import UserError
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import load_recipe
 
 Settings = load_recipe("pretrain_gpt", "config").Settings

@@ -10,7 +10,8 @@ from libs.data import TokenData
 from libs.data.batches import prefetch
 from libs.kernels import Kernels
 from libs.parallel import Mesh, data_parallel, initialize
-from libs.training import TorchEngine, build_optimizer, parse_flags
+from libs.training import TorchEngine, build_optimizer
+from libs.training.flags.parsing import parse_flags
 from tests.launch import load_recipe, read_metrics, run_script
 
 pytestmark = pytest.mark.gpu

@@ -8,7 +8,7 @@ import torch
 from libs.errors import UserError
 from libs.kernels import DocumentMask, Kernels
 from libs.parallel import allocate, initialize
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import load_recipe, read_metrics, run_script
 from tests.tiny_models import assert_near
 

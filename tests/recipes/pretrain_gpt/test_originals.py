@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from libs.errors import UserError
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import load_recipe, read_metrics, run_script
 
 VOCAB, WIDTH, HEADS, LENGTH = 40, 16, 4, 8

@@ -93,7 +93,7 @@ def command_line(flags):
 
 def call(script, recipe=RECIPE, **flags):
     """Runs one of the recipe's scripts in this process. A refusal is a UserError."""
-    from libs.training import parse_flags
+    from libs.training.flags.parsing import parse_flags
 
     module = load_recipe(recipe, script)
     function = getattr(module, script)

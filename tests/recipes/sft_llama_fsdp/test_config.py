@@ -3,7 +3,7 @@ import json
 import pytest
 
 from libs.errors import UserError
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import ROOT, load_recipe, read_metrics, run_script
 from tests.recipes.sft_llama_fsdp.cases import RECIPE, call, relation_records, write_records
 

@@ -14,7 +14,7 @@ from libs.errors import UserError
 from libs.finetuning.answering import respondent
 from libs.finetuning.answering.command import GenerateFlags, run_generate
 from libs.finetuning.answering.file import AnswerFile
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from tests.launch import ROOT, Job, read_metrics, run_script
 from tests.recipes.sft_llama_fsdp.cases import COMMON, call, command_line, conversations, write_records
 from tests.tiny_models import load_reference, save_tiny_model

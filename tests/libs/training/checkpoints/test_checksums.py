@@ -6,9 +6,9 @@ import pytest
 import xxhash
 
 from libs.errors import UserError
-from libs.training import list_checkpoints, open_checkpoint
+from libs.training import open_checkpoint
 from libs.training.checkpoints import checksums
-from libs.training.checkpoints.checkpoint import DamagedError, best_checkpoint
+from libs.training.checkpoints.checkpoint import DamagedError, best_checkpoint, list_checkpoints
 from libs.training.checkpoints.saver import Saver
 from tests.damage import flip_byte
 from tests.launch import on_ranks

@@ -2,8 +2,8 @@ import pytest
 
 from libs.data.chat.dataset import ChatOptions
 from libs.errors import UserError
-from libs.training import parse_flags
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
+from libs.training.flags.parsing import parse_flags
 from libs.training.run.file import read_run_file, write_run_file
 from libs.training.run.folder import refuse_changed_maths
 

@@ -8,7 +8,8 @@ import pytest
 from libs.errors import UserError
 from libs.finetuning import ExportFlags, TalkFlags
 from libs.finetuning.answering.command import GenerateFlags
-from libs.training import Flags, TrainSettings, parse_flags
+from libs.training import Flags, TrainSettings
+from libs.training.flags.parsing import parse_flags
 from libs.training.run.file import read_run_file, write_run_file
 from tests.launch import ROOT, load_recipe, run_script
 

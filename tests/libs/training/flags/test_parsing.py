@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from libs.errors import UserError
-from libs.training import OriginalFlags, TrainSettings, parse_flags
+from libs.training import OriginalFlags, TrainSettings
 from libs.training.flags.help import help_text
+from libs.training.flags.parsing import parse_flags
 
 
 class OldFlags(OriginalFlags):

@@ -1,7 +1,8 @@
 import pytest
 
 from libs.errors import UserError
-from libs.training import TrainSettings, parse_flags
+from libs.training import TrainSettings
+from libs.training.flags.parsing import parse_flags
 from libs.training.planning.machines import GPUS, find_gpu
 
 

@@ -14,7 +14,7 @@ from libs.kernels import Kernels
 from libs.models import CausalLM, add_lora
 from libs.models.nf4.model import quantize_frozen
 from libs.parallel import Mesh
-from libs.training import parse_flags
+from libs.training.flags.parsing import parse_flags
 from libs.training.planning import memory, speed
 from libs.training.planning.job import Planner, planned_device
 from tests.launch import load_recipe, on_ranks

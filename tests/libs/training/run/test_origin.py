@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from libs.errors import UserError
-from libs.training import TrainSettings, parse_flags
+from libs.training import TrainSettings
+from libs.training.flags.parsing import parse_flags
 from tests.damage import flip_byte
 from tests.launch import read_metrics
 from tests.libs.training.run.toy import exported_step, train

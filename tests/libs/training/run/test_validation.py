@@ -5,7 +5,9 @@ import math
 import pytest
 
 from libs.errors import UserError
-from libs.training import TrainSettings, list_checkpoints, open_checkpoint, parse_flags
+from libs.training import TrainSettings, open_checkpoint
+from libs.training.checkpoints.checkpoint import list_checkpoints
+from libs.training.flags.parsing import parse_flags
 from tests.damage import flip_byte
 from tests.launch import read_metrics
 from tests.libs.training.run.toy import exported_step, fail_at, train

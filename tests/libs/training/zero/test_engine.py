@@ -20,10 +20,11 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM, Pretrained, weight_reader
 from libs.parallel import Mesh, optimize_blocks
-from libs.training import TrainSettings, ZeroEngine, open_checkpoint, zero_config
+from libs.training import TrainSettings, ZeroEngine, open_checkpoint
 from libs.training.checkpoints import checkpoint
 from libs.training.checkpoints.zero_state import ZeroCheckpoint
 from libs.training.engine import NotFiniteError
+from libs.training.zero.config import zero_config
 from tests.launch import on_ranks
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss, save_tiny_model
 
