@@ -73,6 +73,11 @@ class ModelSource:
         self.adapter = _open_adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
         nf4 = bool(settings.quantize or self._was_trained_in_nf4()) if nf4 is None else nf4
+        if nf4 and settings.deepspeed_config:
+            raise UserError(
+                "The adapter was trained on NF4 weights, which do not work with --deepspeed_config. Use --fsdp "
+                "full_shard or, in a new run on the unquantized weights, add --quantize none."
+            )
         if weights and nf4:
             require_bitsandbytes()
         self.base = self._open_base(weights)
@@ -160,13 +165,7 @@ class ModelSource:
         if settings.gives_quantize or not self.lora:
             return False
         earlier = open_checkpoint(settings.init_from).settings if settings.init_from else {}
-        was = bool(earlier.get("quantize", self.adapter and self.adapter.quantize))
-        if was and settings.deepspeed_config:
-            raise UserError(
-                "The adapter was trained on NF4 weights, which do not work with --deepspeed_config. Use --fsdp "
-                "full_shard or, to train it on the unquantized weights, add --quantize none."
-            )
-        return was
+        return bool(earlier.get("quantize", self.adapter and self.adapter.quantize))
 
     def _open_base(self, weights: bool) -> Pretrained:
         name, folder = self.settings.base_model, Path(self.settings.base_model).expanduser()
@@ -222,7 +221,7 @@ class ModelSource:
         folders = [self.base.folder]
         if self.experts:
             folders += [Path(self.experts.name), *sorted(self.experts.folder.glob("last_checkpoint_ep*"))]
-        elif self.checkpoint:
+        if self.checkpoint:
             folders.append(self.checkpoint.path)
         elif self.adapter:
             folders.append(self.adapter.folder)
@@ -230,7 +229,7 @@ class ModelSource:
 
     def skeleton(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
         """The model on the meta device (shapes without memory), with its LoRA adapters. This needs only the config."""
-        self._announce(seq_len)
+        self._announce(seq_len, self.nf4)
         base, trust = self.base, self.base.trust_remote_code
         model = CausalLM(base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
         if self.lora:  # An adapter for a multimodal model may name its targets in the whole model.
@@ -280,7 +279,7 @@ class ModelSource:
         """The model on the meta device, in the form in which chosen experts train. An ESFT adapter's are selected."""
         if self.lora or self.checkpoint:
             raise UserError(f"ESFT needs a whole model. Write {self.run_dir or 'it'} as one with `ladle export`.")
-        self._announce(seq_len)
+        self._announce(seq_len, packed=False)
         model = MoeLM(self.base.config, kernels, ep=ep, dtype=dtype, seq_len=seq_len)
         if self.experts:
             self.experts.apply(model, self.base)
@@ -307,9 +306,9 @@ class ModelSource:
         fill(model, read)
         return model.eval()
 
-    def _announce(self, seq_len: int) -> None:
+    def _announce(self, seq_len: int, packed: bool) -> None:
         warn_if_too_long(self.base, seq_len)
-        for line in self.base.describe(self.nf4):
+        for line in self.base.describe(packed):
             logger.info("%s", line)
 
     def check_tokens(self, model: CausalLM, data: ChatData) -> None:

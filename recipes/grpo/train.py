@@ -61,7 +61,7 @@ def train(settings: Settings) -> None:
         def evaluate(step: int) -> None:
             answers = sample(model, tokenizer, dev_prompts, mesh, greedy, 1)
             metrics = score(dev_prompts, answers, step=step).metrics
-            run.log_evaluation(step, **{f"eval_{name}": value for name, value in metrics.items()})
+            run.log_evaluation(step, batches=None, **{f"eval_{name}": value for name, value in metrics.items()})
 
         if dev_prompts and run.needs_evaluation:
             evaluate(steps_done)

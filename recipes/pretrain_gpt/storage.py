@@ -16,7 +16,7 @@ from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
 from libs.models import require_same_tokenizer as require_runs_tokenizer
 from libs.parallel import Mesh, allocate
-from libs.training import open_checkpoint, open_checkpoint_of, verify_model
+from libs.training import open_checkpoint_of, verify_model
 from model import GPT, GPTConfig
 from originals import CS336_CONFIG, CS336_WEIGHTS, load_weights, read_cs336, read_lightgpt, write_cs336
 
@@ -100,7 +100,7 @@ def open_model(location: str | Path) -> StoredModel:
 def require_same_tokenizer(init_from: str, tokenizer: Tokenizer | None, trust_remote_code: bool) -> None:
     """Refuse an --init_from run that used another tokenizer. CS336's and LightGPT's files do not include theirs."""
     if not Path(init_from).expanduser().is_file():
-        require_runs_tokenizer(open_checkpoint(init_from).run_dir, tokenizer, trust_remote_code)
+        require_runs_tokenizer(open_checkpoint_of(init_from, "gpt").run_dir, tokenizer, trust_remote_code)
 
 
 def _open_own(folder: Path) -> StoredModel:

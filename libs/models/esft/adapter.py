@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
 from libs.models.esft.selection import ExpertConfig
 from libs.models.export.model import export_model
+from libs.models.moe.experts import Experts
 from libs.models.moe.model import EXPERT_KEY, MoeLM, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained, as_ids
 from libs.models.weight_files import WeightFiles, write_weights
@@ -94,7 +95,7 @@ class ExpertAdapter:
 
     @property
     def base_name(self) -> str | None:
-        return self.origin and self.origin.base_model
+        return self.origin.base_model if self.origin else None
 
     @classmethod
     def find(cls, folder: str | Path) -> Self | None:
@@ -147,7 +148,7 @@ class ExpertAdapter:
         keys = {name: adapter_key(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
         for name in routed & keys.keys():
             path, expert, projection, kind = name.rsplit(".", 3)
-            part = model.get_submodule(path).parts[f"{projection}.{kind}"]  # type: ignore[index]
+            part = cast(Experts, model.get_submodule(path)).parts[f"{projection}.{kind}"]
             pieces[f"{path}.{part.stack}"].append((keys.pop(name), int(expert), part))
 
         def read(name: str) -> Tensor:
