@@ -11,7 +11,8 @@ from benchmarks.harness import Bench
 from benchmarks.kernels import measure
 from libs.kernels import Kernels
 from libs.kernels.matmul import fastest_matmuls
-from libs.models import CausalLM, Lora, add_lora
+from libs.models import CausalLM
+from libs.models.lora import Lora, add_lora
 from libs.parallel import allocate
 
 # The sizes of Granite 3.1 1B-A400M's experts. They are also given to gpt-oss, whose experts are not plain SwiGLU.

@@ -31,10 +31,11 @@ from libs.data import Batching, Branch, ChatData, ChatOptions, load_tokenizer
 from libs.finetuning import FinetuneSettings, build_engine
 from libs.kernels import Kernels
 from libs.kernels.matmul import fastest_matmuls
-from libs.models import CausalLM, Pretrained, add_lora, weight_reader
-from libs.models.lora import initial_value
+from libs.models import CausalLM, Pretrained
+from libs.models.lora import add_lora, initial_value
 from libs.models.nf4.imports import import_bitsandbytes
 from libs.models.nf4.model import quantize_frozen
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh
 from libs.training.flags.settings import choose_dtype
 

@@ -27,7 +27,8 @@ from libs.data import Batch, Batching, Branch, ChatData, ChatOptions, Forest, lo
 from libs.data.packing import pack
 from libs.kernels import Kernels, training_flops
 from libs.kernels.matmul import fastest_matmuls
-from libs.models import CausalLM, Pretrained, weight_reader
+from libs.models import CausalLM, Pretrained
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh, data_parallel, fill
 from libs.parallel.shards import derive_seed
 from libs.training import TorchEngine, TrainSettings, build_optimizer

@@ -12,7 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from libs.models import Pretrained, add_special_tokens, export_model
+from libs.models import Pretrained, export_model
+from libs.models.vocabulary import add_special_tokens
 from tests.launch import free_port, run_script
 from tests.tiny_models import assert_near
 

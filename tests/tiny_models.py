@@ -7,7 +7,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from libs.data.forest import Branch, Forest
 from libs.kernels import Kernels
-from libs.models import CausalLM, Pretrained, add_lora, weight_reader
+from libs.models import CausalLM, Pretrained
+from libs.models.lora import add_lora
+from libs.models.weights import weight_reader
 from libs.parallel import allocate, fill
 from tests.tiny_tokenizer import VOCAB_SIZE, tiny_tokenizer
 

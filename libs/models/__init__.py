@@ -8,13 +8,12 @@ from libs.models.export.card import write_model_card
 from libs.models.export.hub import HubRepository
 from libs.models.export.model import export_model, export_new_model
 from libs.models.export.trained import export_trained
-from libs.models.lora import Adapter, Lora, add_lora
+from libs.models.lora import Adapter
 from libs.models.moe.mixture import balance_loss
 from libs.models.moe.model import MoeLM
 from libs.models.moe.routing import score_experts
 from libs.models.pretrained import Pretrained
-from libs.models.vocabulary import add_special_tokens, require_same_tokenizer, require_trained_tokens
-from libs.models.weights import weight_reader
+from libs.models.vocabulary import require_same_tokenizer
 
 __all__ = [
     "Adapter",
@@ -24,20 +23,15 @@ __all__ = [
     "ExpertConfig",
     "ExpertScores",
     "HubRepository",
-    "Lora",
     "MoeLM",
     "Pretrained",
-    "add_lora",
-    "add_special_tokens",
     "balance_loss",
     "draw_heat_map",
     "export_model",
     "export_new_model",
     "export_trained",
     "require_same_tokenizer",
-    "require_trained_tokens",
     "score_experts",
-    "weight_reader",
     "write_adapter_weights",
     "write_model_card",
 ]

@@ -12,7 +12,8 @@ from libs.data import Branch, Forest
 from libs.errors import UserError
 from libs.finetuning import FinetuneSettings, build_engine, prepare_blocks
 from libs.kernels import Kernels
-from libs.models import CausalLM, ExpertConfig, Lora, MoeLM, add_lora, balance_loss, tiling
+from libs.models import CausalLM, ExpertConfig, MoeLM, balance_loss, tiling
+from libs.models.lora import Lora, add_lora
 from libs.models.nf4.model import quantize_frozen
 from libs.parallel import Mesh, allocate, fill, initialize, offload
 from libs.parallel.shards import seeded_normal

@@ -7,7 +7,7 @@ import torch
 from libs.data import Branch, Forest
 from libs.errors import UserError
 from libs.generation import Sampling, batch, cache, complete, generate, snapshot
-from libs.models import Lora
+from libs.models.lora import Lora
 from tests.generating import branching_prompts, completed, greedy
 from tests.tiny_models import load_patched, load_reference, random_branches, save_tiny_model
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from libs.generation import Sampling, batch, graphs
-from libs.models import Lora
+from libs.models.lora import Lora
 from tests.generating import branching_prompts, completed, greedy
 from tests.tiny_families import load_family, save_family
 from tests.tiny_models import load_patched, load_reference

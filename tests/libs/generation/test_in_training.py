@@ -11,7 +11,9 @@ from libs.finetuning import FinetuneSettings, build_engine
 from libs.generation import Sampling, complete, generate
 from libs.generation.snapshot import is_sharded
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora, MoeLM, Pretrained, add_lora, weight_reader
+from libs.models import CausalLM, MoeLM, Pretrained
+from libs.models.lora import Lora, add_lora
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh
 from tests.generating import branching_prompts, completed, greedy
 from tests.launch import ROOT, on_ranks

@@ -8,7 +8,9 @@ import torch
 from libs.finetuning import FinetuneSettings, build_engine
 from libs.generation import Sampling, complete, generate
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora, Pretrained, add_lora, weight_reader
+from libs.models import CausalLM, Pretrained
+from libs.models.lora import Lora, add_lora
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh
 from tests.launch import on_ranks
 from tests.tiny_models import save_tiny_model

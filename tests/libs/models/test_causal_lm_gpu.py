@@ -9,7 +9,8 @@ import torch
 from libs.data.forest import Forest
 from libs.generation import generate
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora
+from libs.models import CausalLM
+from libs.models.lora import Lora
 from libs.parallel import Mesh, allocate, optimize_blocks
 from tests.tiny_families import family_model
 from tests.tiny_models import load_patched, load_reference, random_branches, reference_loss, save_tiny_model, tiny_model

@@ -6,17 +6,10 @@ from safetensors.torch import load_file, save_file
 from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import (
-    Adapter,
-    CausalLM,
-    Lora,
-    Pretrained,
-    add_lora,
-    add_special_tokens,
-    export_trained,
-    require_trained_tokens,
-    weight_reader,
-)
+from libs.models import Adapter, CausalLM, Pretrained, export_trained
+from libs.models.lora import Lora, add_lora
+from libs.models.vocabulary import add_special_tokens, require_trained_tokens
+from libs.models.weights import weight_reader
 from libs.parallel import allocate, fill
 from tests.tiny_models import (
     assert_near,

@@ -13,8 +13,8 @@ from libs.data import Batch
 from libs.data.forest import Branch, Forest
 from libs.finetuning import FinetuneSettings, build_engine
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora, add_lora
-from libs.models.lora import initial_value
+from libs.models import CausalLM
+from libs.models.lora import Lora, add_lora, initial_value
 from libs.parallel import Mesh, allocate, fill
 from tests.launch import on_ranks
 from tests.tiny_families import family_model

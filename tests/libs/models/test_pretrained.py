@@ -6,7 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import CausalLM, Pretrained, export_model, weight_reader
+from libs.models import CausalLM, Pretrained, export_model
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh, data_parallel, fill, whole
 from tests.launch import on_ranks
 from tests.tiny_models import load_patched, save_tiny_model, tiny_model

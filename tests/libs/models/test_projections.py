@@ -8,8 +8,8 @@ import torch
 from libs.data import Forest
 from libs.generation.layers import Linear, _PackedLinear
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora, add_lora
-from libs.models.lora import adapted_layers
+from libs.models import CausalLM
+from libs.models.lora import Lora, adapted_layers, add_lora
 from libs.models.projections import recomputable
 from libs.parallel import allocate, initialize
 from tests.tiny_models import assert_near, random_branches, tiny_config

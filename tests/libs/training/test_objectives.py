@@ -11,7 +11,9 @@ import torch.nn.functional as F
 
 from libs.data import Batch, Batching, Branch, Group, GroupBatches, pack_groups
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora, Pretrained, weight_reader
+from libs.models import CausalLM, Pretrained
+from libs.models.lora import Lora
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh, data_parallel, fill
 from libs.training import (
     Loss,

@@ -108,7 +108,8 @@ def test_qwen_and_mistral_equal_the_plain_loop_when_sharded(tmp_path, run_flags)
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("engine", [{"fsdp": "full_shard"}, pytest.param({"deepspeed_config": "zero3"}, marks=slow)])
 def test_sharded_lora_equals_pefts_plain_loop(tmp_path, run_flags, engine):
-    from libs.models import Lora, Pretrained, export_trained
+    from libs.models import Pretrained, export_trained
+    from libs.models.lora import Lora
 
     base = run_flags["base_model"]
     start = load_patched(base, Lora(4, 8, targets=("all-linear", "lm_head")))

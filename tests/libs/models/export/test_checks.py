@@ -7,7 +7,9 @@ from torch import nn
 from libs.data import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora, Pretrained, export_model, export_trained, weight_reader
+from libs.models import CausalLM, Pretrained, export_model, export_trained
+from libs.models.lora import Lora
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh, data_parallel, fill, whole
 from tests.launch import on_ranks
 from tests.tiny_models import (

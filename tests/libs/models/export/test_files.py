@@ -8,7 +8,9 @@ import torch
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
-from libs.models import Lora, Pretrained, add_special_tokens, export_model, export_new_model, export_trained
+from libs.models import Pretrained, export_model, export_new_model, export_trained
+from libs.models.lora import Lora
+from libs.models.vocabulary import add_special_tokens
 from tests.launch import ROOT
 from tests.tiny_models import load_patched, load_reference, save_tiny_model, tiny_config, tiny_model
 from tests.tiny_moe import save_tiny_moe

@@ -12,7 +12,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from libs.data import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import Adapter, CausalLM, Lora, Pretrained, add_lora, balance_loss, export_trained
+from libs.models import Adapter, CausalLM, Pretrained, balance_loss, export_trained
+from libs.models.lora import Lora, add_lora
 from libs.models.moe.grouped import layout_of
 from libs.models.probe.findings import Findings
 from libs.parallel import allocate, optimize_blocks

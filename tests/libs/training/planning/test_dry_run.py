@@ -9,7 +9,8 @@ from transformers import AutoConfig
 
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import CausalLM, Lora, add_lora
+from libs.models import CausalLM
+from libs.models.lora import Lora, add_lora
 from libs.training import TrainSettings, read_run_file
 from libs.training.flags.parsing import parse_flags
 from libs.training.planning import memory, speed

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 from libs.data import Batch, Branch, Forest
 from libs.finetuning import build_engine
 from libs.kernels import Kernels
-from libs.models import CausalLM, add_lora
+from libs.models import CausalLM
+from libs.models.lora import add_lora
 from libs.models.nf4.model import quantize_frozen
 from libs.parallel import Mesh
 from libs.training.flags.parsing import parse_flags

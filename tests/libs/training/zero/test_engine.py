@@ -18,7 +18,8 @@ from libs.data import Batch
 from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import CausalLM, Pretrained, weight_reader
+from libs.models import CausalLM, Pretrained
+from libs.models.weights import weight_reader
 from libs.parallel import Mesh, optimize_blocks
 from libs.training import TrainSettings, ZeroEngine, open_checkpoint
 from libs.training.checkpoints import checkpoint
