@@ -169,11 +169,15 @@ class ModelSource:
 
     def _open_base(self, weights: bool) -> Pretrained:
         name, folder = self.settings.base_model, Path(self.settings.base_model).expanduser()
-        if (folder / ExpertAdapter.CONFIG_FILE).exists() and not (folder / "config.json").exists():
-            if self.lora or self.experts:
-                raise UserError(f"{name} is an ESFT adapter. To put another on top, merge it with `ladle export`.")
-            self.experts = _open_trained(folder)[0]
-            name = _base_name(self.experts) if self.experts else name
+        trained = (ExpertAdapter.CONFIG_FILE, RUN_FILE, MANIFEST)
+        if any((folder / file).exists() for file in trained) and not (folder / "config.json").exists():
+            experts = _open_trained(folder)[0]
+            if not experts or self.lora or self.experts:
+                raise UserError(
+                    f"{name} is not a whole model. Write it as one with `ladle export`, which merges an ESFT adapter. "
+                    "To go on training a checkpoint, give it as --init_from."
+                )
+            self.experts, name = experts, _base_name(experts)
         if weights:
             verify_model(name)
         # A folder can hold both an adapter and the model that the adapter belongs on.

@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from libs.training import open_checkpoint, read_run_file
 from tests.launch import ROOT, run_script
 from tests.released.conftest import PROMISED
 from tests.tiny_models import save_tiny_model
@@ -172,6 +173,9 @@ def test_a_run_that_the_release_stopped_continues(commit, name, copied, train, r
     assert_same_losses(folder, released_run(name, False, commit))
     # Those rows hold timings, so a run that had started again from step 1 would have other ones.
     assert before.count('"loss"') == STOP and (folder / "metrics.jsonl").read_text().startswith(before)
+    kind = {"pretrain": "gpt"}.get(name, name.partition("_")[0])
+    for run in (folder, released_run(name, True, commit)):
+        assert read_run_file(run)[1]["kind"] == open_checkpoint(run).kind == kind
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

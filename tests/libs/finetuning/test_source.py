@@ -187,7 +187,7 @@ def test_an_esft_run_loads_exports_and_trains_further_as_one_model(inputs, tmp_p
         began = read_metrics(tmp_path / name, "eval_loss")[0]
         assert began == pytest.approx(read_metrics(run, "eval_loss")[-1], rel=1e-5)
     assert_near(reference_loss(load_reference(tmp_path / "whole"), BRANCHES), expected)
-    with pytest.raises(UserError, match="merge it"):
+    with pytest.raises(UserError, match="not a whole model"):
         ModelSource(FinetuneSettings(base_model=str(run), lora_rank=2))
 
 
