@@ -1,5 +1,6 @@
 import html
 import math
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ from ladle.report import write_report
 from libs.errors import UserError
 from libs.models import CausalLM
 from tests.launch import read_metrics, run_script
-from tests.recipes.grpo.cases import logged_groups, prompts
+from tests.recipes.grpo.cases import REWARD, logged_groups, prompts
 from tests.recipes.sft_llama_fsdp.cases import call, command_line, write_records
 from tests.tiny_models import tiny_model
 
@@ -102,3 +103,40 @@ def test_a_run_that_could_not_learn_is_refused_and_leaves_nothing(flags, tmp_pat
     with pytest.raises(UserError, match=message):
         call("train", **flags | changes, output_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def with_reward(flags, tmp_path, before="", inside="pass"):
+    """The usual reward, in a file that starts with `before`, and which runs `inside` first in each call."""
+    code = f"def f(trainer_state, **others):\n    {inside}\n    return spread(**others)\n"
+    (tmp_path / "mine.py").write_text(f"import multiprocessing, os, random, time, torch\n{before}\n{REWARD}\n{code}")
+    return flags | {"reward": f"{tmp_path}/mine.py:f", "train_steps": 3, "output_dir": tmp_path / "run"}
+
+
+def weights_of(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def undisturbed(flags, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    call("train", **flags, train_steps=3, output_dir=folder)
+    return weights_of(folder)
+
+
+def test_a_reward_that_meddles_and_fails_once_changes_nothing(flags, tmp_path, undisturbed):
+    before = "torch.set_grad_enabled(False); torch.set_default_dtype(torch.float64); os.chdir('/'); failures = [0]"
+    child = "child = multiprocessing.get_context('fork').Process(target=time.sleep, args=(60,))"
+    inside = (
+        f"{child}; child.start(); time.sleep(0.1); child.terminate(); child.join(); failures and 1 / failures.pop()"
+    )
+    call("train", **with_reward(flags, tmp_path, before, inside), timeout_minutes=0.5)
+    assert weights_of(tmp_path / "run") == undisturbed
+
+
+def test_a_reward_that_hangs_is_named_and_the_run_continues_with_the_mended_file(flags, tmp_path, undisturbed):
+    hanging = with_reward(flags, tmp_path, inside="trainer_state.global_step == 2 and time.sleep(600)")
+    with pytest.raises(UserError, match=r"--reward f has not returned after \d+ s \(.*mine.py:\d+\)"):
+        call("train", **hanging, timeout_minutes=0.02)
+    log = script(with_reward(flags, tmp_path)).ok().stderr
+    assert "Continuing after step 2" in log and re.search(r"code has changed.*mine\.py", log)
+    assert weights_of(tmp_path / "run") == undisturbed
