@@ -21,6 +21,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
@@ -37,14 +38,20 @@ _RETRY_PAUSES = (0.5, 2.0)
 _SECONDS_BEFORE_WARNING = 60
 _TIMER = signal.SIGVTALRM  # SIGALRM is left to the user's code.
 _FAILURES = (Exception, SystemExit)  # Code that runs a model's output can fail in any way.
+_Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""How to read a setting of the process, and how to write it."""
 
 
-def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+def _attribute(owner: Any, name: str) -> _Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
-# How to read and to write each setting. These stay changed for the user's later calls.
-_OWN_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+def _handler(number: signal.Signals) -> _Setting:
+    return partial(signal.getsignal, number), partial(signal.signal, number)
+
+
+# What the user's code changes of these holds for its later calls too.
+_OWN_SETTINGS: list[_Setting] = [
     (os.getcwd, os.chdir),
     (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.get_default_dtype, torch.set_default_dtype),
@@ -55,19 +62,15 @@ _OWN_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    _attribute(torch.backends.cuda.matmul, "fp32_precision"),
-    _attribute(torch.backends.mkldnn.matmul, "fp32_precision"),
+    *(_attribute(getattr(torch.backends, name).matmul, "fp32_precision") for name in ("cuda", "mkldnn")),
     *((partial(torch.is_autocast_enabled, on), partial(torch.set_autocast_enabled, on)) for on in ("cpu", "cuda")),
-    (partial(signal.getsignal, signal.SIGALRM), partial(signal.signal, signal.SIGALRM)),
+    _handler(signal.SIGALRM),
 ]
-# These belong to the run in every call: it has to hear a request to stop, and to be heard.
-_SETTINGS = [
-    *_OWN_SETTINGS,
+# Each call starts with the run's values of these, because the run has to hear a request to stop, and to be heard.
+_RUN_SETTINGS: list[_Setting] = [
+    *map(_handler, (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)),
     *(_attribute(sys, name) for name in ("stdin", "stdout", "stderr")),
-    *(
-        (partial(signal.getsignal, number), partial(signal.signal, number))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    ),
+    (lambda: logging.root.manager.disable, logging.disable),
 ]
 
 
@@ -80,7 +83,7 @@ class UserCode:
 
     def __init__(self, flag: str, timeout_minutes: float) -> None:
         self._flag, self._minutes = flag, timeout_minutes
-        self._changed: dict[int, Any] = {}
+        self._changed: dict[_Setting, Any] = {}
         self._modules: dict[Path, ModuleType] = {}
         self.files: dict[Path, None] = {}
         """The files that were loaded, and those that they imported from beside them."""
@@ -119,9 +122,8 @@ class UserCode:
             results |= self._attempt({name: calls[name] for name in failed}, seed)
             for name, error in failed.items():
                 if not isinstance(results[name], _FAILURES):
-                    logger.warning(
-                        "%s %s raised %s, and worked when tried again.", self._flag, name, describe_failure(error)
-                    )
+                    cause = describe_failure(error)
+                    logger.warning("%s %s raised %s, and worked when tried again.", self._flag, name, cause)
         return results
 
     def _attempt(self, calls: Mapping[str, Callable[[], Any]], seed: int) -> dict[str, Any]:
@@ -157,18 +159,20 @@ class UserCode:
         return loop
 
     def _run_file(self, path: Path) -> ModuleType:
-        """Each run reads the file anew, since it may have been edited after an earlier run in this process."""
+        """Each run reads the file and its neighbours anew: they may have been edited since this process's last run."""
         if path not in self._modules:
             if str(path.parent) not in sys.path:
                 sys.path.append(str(path.parent))  # So that the file can import the files beside it.
-            name, known = f"ladle_user_{xxhash.xxh3_64_hexdigest(bytes(path))}", set(sys.modules)
-            module = self._modules[path] = sys.modules[name] = ModuleType(name)
-            module.__file__ = str(path)
+            name = f"ladle_user_{xxhash.xxh3_64_hexdigest(bytes(path))}"
+            for neighbour in getattr(sys.modules.get(name), "__neighbours__", ()):
+                sys.modules.pop(neighbour, None)
+            known, module = set(sys.modules), ModuleType(name)
+            module.__file__, self._modules[path], sys.modules[name] = str(path), module, module
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
-            self._add_file(module)
-            for new in sorted(sys.modules.keys() - known):
-                if (path.parent / f"{new.replace('.', '/')}.py").is_file():
-                    self._add_file(sys.modules[new])
+            neighbours = sorted(new for new in sys.modules.keys() - known if (path.parent / f"{new}.py").is_file())
+            vars(module)["__neighbours__"] = neighbours
+            for each in (name, *neighbours):
+                self._add_file(sys.modules[each])
         return self._modules[path]
 
     def _add_file(self, module: ModuleType | None) -> None:
@@ -178,12 +182,14 @@ class UserCode:
     @contextmanager
     def _isolated(self, seed: int) -> Iterator[None]:
         """Inside, the user's settings apply and every random generator is seeded. Afterwards, nothing has changed."""
-        ours, alarm = _read_settings(), signal.getitimer(signal.ITIMER_REAL)
+        ours = {setting: _read(setting) for setting in (*_OWN_SETTINGS, *_RUN_SETTINGS)}
         generators = [torch.default_generator]
-        generators += (
-            [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-        )
+        if torch.cuda.is_initialized():
+            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
         with ExitStack() as restore:
+            restore.callback(_write, ours)
+            # An alarm that was left set would go off in training.
+            restore.callback(signal.setitimer, signal.ITIMER_REAL, *signal.getitimer(signal.ITIMER_REAL))
             restore.callback(random.setstate, random.getstate())
             restore.callback(np.random.set_state, np.random.get_state())
             random.seed(seed)
@@ -191,17 +197,9 @@ class UserCode:
             for generator in generators:
                 restore.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(seed)
-            try:
-                for index, value in self._changed.items():
-                    _SETTINGS[index][1](value)
-                yield
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, *alarm)  # An alarm that was left set would go off in training.
-                changed = {at: now for at, now in enumerate(_read_settings()) if now != ours[at]}
-                self._changed = {at: now for at, now in changed.items() if at < len(_OWN_SETTINGS) and now is not None}
-                for index in changed:
-                    if ours[index] is not None:
-                        _SETTINGS[index][1](ours[index])
+            _write(self._changed)
+            yield
+            self._changed = {each: now for each in _OWN_SETTINGS if (now := _read(each)) != ours[each]}
 
     @contextmanager
     def _timed(self, name: Callable[[], str], limit: float) -> Iterator[None]:
@@ -216,8 +214,9 @@ class UserCode:
             if ended.is_set() or (seconds := time.monotonic() - started) < due:
                 return
             due = max(limit, seconds + 1)  # The user's code may catch anything, so it is interrupted again and again.
-            place = _place(traceback.extract_stack(frame))
-            what = f"{self._flag} {name()} has not returned after {seconds:.0f} s{place}"
+            # Not from `frame`, which is this handler's own if a second signal has interrupted it.
+            stack = takewhile(lambda at: (at.filename, at.name) != (__file__, "look"), traceback.extract_stack())
+            what = f"{self._flag} {name()} has not returned after {seconds:.0f} s{_place(list(stack))}"
             if seconds >= limit:
                 late = late or what
                 raise _Overdue
@@ -250,24 +249,26 @@ def describe_failure(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{_place(traceback.extract_tb(error.__traceback__))}"
 
 
-def _place(stack: traceback.StackSummary) -> str:
-    """The innermost line of `stack` that is the user's own, or failing that a package's."""
-    ours = [at for at, frame in enumerate(stack) if Path(__file__).parent in Path(frame.filename).parents]
-    theirs = [frame for frame in stack[max(ours, default=-1) + 1 :] if not frame.filename.startswith("<")]
-    frames = [
-        frame for frame in theirs if not frame.filename.startswith((sys.prefix + "/lib", os.path.dirname(os.__file__)))
-    ]
-    frames = frames or [frame for frame in theirs if "site-packages" in frame.filename]
-    return f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+def _place(stack: list[traceback.FrameSummary]) -> str:
+    """The innermost line that `stack` has in the file of the user's function."""
+    files = [frame.filename for frame in stack]
+    start = max((at + 1 for at, file in enumerate(files) if file.startswith(os.path.dirname(__file__))), default=0)
+    python = ("<", os.path.dirname(os.__file__))
+    file = next((file for file in files[start:] if "-packages" in file or not file.startswith(python)), None)
+    lines = [frame.lineno for frame in stack if frame.filename == file]
+    return f" ({file}:{lines[-1]})" if lines else ""
 
 
-def _read_settings() -> list[Any]:
-    """None stands for a value that cannot be read, such as the current folder once it has been deleted."""
-    values: list[Any] = [None] * len(_SETTINGS)
-    for index, (read, _) in enumerate(_SETTINGS):
-        with suppress(OSError, RuntimeError):
-            values[index] = read()
-    return values
+def _read(setting: _Setting) -> Any:
+    """None if the value cannot be read, as the working directory cannot once it has been deleted."""
+    with suppress(OSError, RuntimeError):
+        return setting[0]()
+
+
+def _write(values: Mapping[_Setting, Any]) -> None:
+    for setting, value in values.items():
+        if value is not None and _read(setting) != value:
+            setting[1](value)
 
 
 async def _collect(waiting: dict[str, Awaitable[Any]], results: dict[str, Any]) -> None:

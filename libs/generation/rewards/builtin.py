@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from libs.errors import UserError
@@ -77,10 +77,10 @@ def _cases(completions: list[Any], reference: list[Any] | None, columns: dict[st
 
 
 def _parts_of(value: Any) -> tuple[str, list[dict[str, Any]]]:
-    """The text and the calls of a string, a number or a list of messages."""
+    """The text and the calls of a string, a number or a list of messages. Any other list has no text."""
     message = value[-1] if isinstance(value, list) and value and isinstance(value[-1], dict) else {"content": value}
     content = message.get("content")
-    text = split_reasoning("" if content is None else str(content))[1] or ""
+    text = split_reasoning("" if isinstance(content, list | dict | None) else str(content))[1] or ""
     return text.strip(), [call["function"] for call in message.get("tool_calls") or ()]
 
 
@@ -131,9 +131,8 @@ def _formula(text: str) -> list[Any] | None:
             text = f"${text.removesuffix('.')}$"
         elif "\\" in text:
             return None
-    return _within_time(
-        lambda seconds: parse(text, fallback_mode="no_fallback", parsing_timeout=seconds, raise_on_error=True)
-    )
+    found = _within_time(partial(parse, text, fallback_mode="no_fallback"), "parsing_timeout")
+    return found if found or not re.search(r"\d", text) else None
 
 
 def _same_formula(wanted: list[Any], found: list[Any]) -> bool | None:
@@ -142,14 +141,15 @@ def _same_formula(wanted: list[Any], found: list[Any]) -> bool | None:
     # math-verify compares six decimals, to which all small numbers are equal. Count them from the first digit.
     is_number = getattr(wanted[0], "is_Float", False) or getattr(wanted[0], "is_Rational", False)
     decimals = 6 + (max(0, -1 - Decimal(str(wanted[0].evalf())).adjusted()) if is_number else 0)
-    return _within_time(lambda seconds: verify(wanted, found, decimals, timeout_seconds=seconds, raise_on_error=True))
+    return _within_time(partial(verify, wanted, found, decimals), "timeout_seconds")
 
 
-def _within_time(work: Callable[[int | None], Any]) -> Any:
+def _within_time(work: Callable[..., Any], limit: str) -> Any:
     """None if sympy fails, or takes too long over something like 9^{9^{9^9}}. Only the main thread can be timed."""
     from math_verify.errors import TimeoutException
 
+    seconds = 5 if threading.current_thread() is threading.main_thread() else None
     try:
-        return work(5 if threading.current_thread() is threading.main_thread() else None)
+        return work(**{limit: seconds}, raise_on_error=True)
     except (Exception, TimeoutException):
         return None

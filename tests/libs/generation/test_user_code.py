@@ -22,7 +22,7 @@ torch.set_grad_enabled(False)
 torch.set_default_dtype(torch.float64)
 torch.set_default_device("meta")
 torch.set_num_threads(7)
-torch.set_float32_matmul_precision("medium")
+torch.backends.cuda.matmul.allow_tf32 = True
 torch.use_deterministic_algorithms(True)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 random.seed(1), numpy.random.seed(1), torch.manual_seed(1)
@@ -51,6 +51,8 @@ def test_user_code_keeps_its_own_settings_and_changes_none_of_the_runs(tmp_path)
     before, code = process_state(), UserCode("--reward", 1)
     _, f = code.load(f"{tmp_path}/meddling.py:f")
     assert process_state() == before and [file.name for file in code.files] == ["meddling.py", "neighbour.py"]
+    (later := UserCode("--reward", 1)).load(f"{tmp_path}/meddling.py:f")
+    assert later.files == code.files
     first, again, other = (code.run({"f": f}, seed)["f"] for seed in (3, 3, 4))
     assert process_state() == before
     assert first == again and first[0] == ("/", False, torch.float64) and not set(first[1]) & set(other[1])

@@ -138,6 +138,7 @@ def test_a_bad_flag_is_refused_before_any_answer_exists(specs, weights, message)
         ("1,2345", "2345", None),
         ("<think>7</think>no idea", "7", 0),
         ("7", "seven", None),
+        ("7", ["6", "7"], None),
     ],
 )
 def test_last_number(answer, reference, reward):
@@ -149,7 +150,9 @@ def test_checked_answers_get_their_true_scores(function):
     for line in Path(__file__).with_name("checked_answers.jsonl").read_text().splitlines():
         case = json.loads(line)
         for completion in (case["completion"], [{"role": "assistant", "content": case["completion"]}]):
-            assert function(completions=[completion], solution=[case["reference"]]) == [case["right"]], case
+            declines = function is math and case["completion"] == "温度是-3。"
+            scores = function(completions=[completion], solution=[case["reference"]])
+            assert scores == [None if declines else case["right"]], case
 
 
 @pytest.mark.parametrize(
