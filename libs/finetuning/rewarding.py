@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from libs.data import ChatData, Prompt
+from libs.data import ChatData, ChatTemplate, Prompt
 from libs.data.chat.tokenizing import NO_PROMPT
 from libs.errors import UserError
 from libs.finetuning.positions import too_long_to_answer
@@ -31,7 +31,7 @@ class RewardFlags(Flags):
     """The most tokens in a generated answer."""
 
 
-def sampling_for(source: ModelSource, data: ChatData, max_new_tokens: int, **options: Any) -> Sampling:
+def sampling_for(source: ModelSource, data: ChatData | ChatTemplate, max_new_tokens: int, **options: Any) -> Sampling:
     """A `Sampling` that stops where this model's answers end. The base's generation_config.json sets nothing else."""
     stop_ids = sorted({*data.stop_token_ids, *source.stop_token_ids})
     return Sampling(max_new_tokens, stop_ids=stop_ids, vocab_size=len(source.tokenizer), **options)

@@ -12,12 +12,13 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field
 
 from libs.data import ChatTemplate, RecordError
 from libs.data.chat.conversation import Message
 from libs.data.chat.shortening import count_chars, is_huge, token_limit
 from libs.errors import UserError, printable
+from libs.finetuning.answering.flags import AnswerFlags
 from libs.finetuning.answering.tools import (
     describe_call,
     for_history,
@@ -25,20 +26,18 @@ from libs.finetuning.answering.tools import (
     require_tool_template,
     result_message,
 )
+from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
-from libs.generation import Completion, Sampling
+from libs.generation import Completion
 from libs.generation.decoding import stream
 from libs.generation.messages import parse_answer
 from libs.generation.runner import max_positions
 from libs.parallel import Mesh
-from libs.training import ComputeFlags
 
 logger = logging.getLogger(__name__)
 
 
-class TalkFlags(ComputeFlags):
-    checkpoint: str
-    """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name."""
+class TalkFlags(AnswerFlags):
     prompt: str | None = None
     """Answer this one message and exit, instead of reading messages from standard input."""
     system: str | None = None
@@ -50,19 +49,6 @@ class TalkFlags(ComputeFlags):
     tools)."""
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
     """The most tokens in an answer."""
-    temperature: NonNegativeFloat = 0.0
-    """The sampling temperature. With 0, the most likely token is always chosen."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only from the most likely tokens whose probabilities add up to this value."""
-    seed: NonNegativeInt = 0
-    """The random seed for sampling."""
-    base_model: str | None = None
-    """The base model of the checkpoint or adapter, if it is no longer where it was during training."""
-    trust_remote_code: bool = False
-    """Allow transformers to run the Python code that comes with the model."""
-
-    def unused(self) -> dict[str, str]:
-        return {} if self.temperature else dict.fromkeys(["top_p", "seed"], "add a --temperature above 0")
 
 
 def run_chat(flags: TalkFlags) -> None:
@@ -77,10 +63,7 @@ def run_chat(flags: TalkFlags) -> None:
     if tools:
         require_tool_template(template)
     model = source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device))
-    stop_ids = {*source.stop_token_ids, *template.stop_token_ids}
-    sampling = Sampling(
-        flags.max_new_tokens, flags.temperature, top_p=flags.top_p, stop_ids=stop_ids, vocab_size=len(tokenizer)
-    )
+    sampling = sampling_for(source, template, **flags.model_dump(include={"max_new_tokens", "temperature", "top_p"}))
     positions, seeds = max_positions(model), torch.Generator().manual_seed(flags.seed)
 
     def answer(messages: list[Message]) -> Message:

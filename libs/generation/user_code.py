@@ -92,7 +92,7 @@ class UserCode:
         """The name and the function of FILE.py:FUNCTION, MODULE:FUNCTION, or a function that is already loaded."""
         if not isinstance(spec, str):
             inner = spec.func if isinstance(spec, partial) else spec
-            self._add_file(inspect.getmodule(inner))
+            self._add_files(inspect.getmodule(inner))
             return getattr(inner, "__name__", type(inner).__name__), spec
         where, _, name = spec.rpartition(":") if ":" in spec else (spec, "", "")
         path = Path(where).expanduser().resolve() if where.endswith(".py") else None
@@ -109,7 +109,7 @@ class UserCode:
             names = ", ".join(value.__name__ for value in own if value.__module__ == module.__name__)
             fault = f'{where} has no function "{name}"' if name else "name the function too, as FILE.py:FUNCTION"
             raise UserError(f"{self._flag} {spec}: {fault}. The file defines: {names or 'no functions'}.")
-        self._add_file(inspect.getmodule(function))
+        self._add_files(module, inspect.getmodule(function))
         return name, function
 
     def run(self, calls: Mapping[str, Callable[[], Any]], seed: int, retry: bool = True) -> dict[str, Any]:
@@ -171,13 +171,11 @@ class UserCode:
             exec(compile(path.read_bytes(), path, "exec"), vars(module))
             neighbours = sorted(new for new in sys.modules.keys() - known if (path.parent / f"{new}.py").is_file())
             vars(module)["__neighbours__"] = neighbours
-            for each in (name, *neighbours):
-                self._add_file(sys.modules[each])
+            self._add_files(module, *map(sys.modules.get, neighbours))
         return self._modules[path]
 
-    def _add_file(self, module: ModuleType | None) -> None:
-        if file := getattr(module, "__file__", None):
-            self.files[Path(file)] = None
+    def _add_files(self, *modules: ModuleType | None) -> None:
+        self.files |= {Path(file): None for module in modules if (file := getattr(module, "__file__", None))}
 
     @contextmanager
     def _isolated(self, seed: int) -> Iterator[None]:

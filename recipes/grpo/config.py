@@ -52,7 +52,7 @@ class Settings(RewardFlags, FinetuneSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if not self.reward:
-            raise ValueError("--reward is needed: exact, last_number, tool_calls, or your own as FILE.py:FUNCTION")
+            raise ValueError("--reward is needed: exact, last_number, math, tool_calls, or FILE.py:FUNCTION")
         if self.deepspeed_config:
             raise ValueError("grpo does not run on DeepSpeed. Remove --deepspeed_config: --fsdp shards the model too")
         if self.max_new_tokens >= self.seq_len:

@@ -24,8 +24,9 @@ from libs.finetuning.answering.flags import GenerateFlags
 from libs.finetuning.answering.records import Skipped, file_records, held_out_records, kind_of_run, prompts_of
 from libs.finetuning.answering.respondent import Respondent
 from libs.finetuning.answering.summary import BASELINE, summarize
+from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
-from libs.generation import Rewards, Sampling
+from libs.generation import Rewards
 from libs.parallel import Mesh
 from libs.training.run.file import STAMP_KEY
 from libs.training.run.metrics import Row
@@ -100,9 +101,7 @@ def _respondent(
     prompts, columns_seen = prompts_of(records, options, source, template, name)
     if missing := {key.strip().lower() for key in dict(flags.columns).values()} - columns_seen:  # type: ignore[arg-type]
         raise UserError(f'--columns: no record has the key "{min(missing)}". Check its spelling.')
-    stop_ids = sorted({*source.stop_token_ids, *template.stop_token_ids})
-    sampling = Sampling(**flags.model_dump(include=_SAMPLING), stop_ids=stop_ids, vocab_size=len(tokenizer))
-    return Respondent(name, source, prompts, sampling)
+    return Respondent(name, source, prompts, sampling_for(source, template, **flags.model_dump(include=_SAMPLING)))
 
 
 def _skip_together(respondents: list[Respondent]) -> None:

@@ -1,4 +1,4 @@
-"""The flags of `ladle generate`."""
+"""The flags of `ladle generate`, and those that it shares with `ladle chat`."""
 
 from typing import Annotated
 
@@ -10,7 +10,30 @@ from libs.training import ComputeFlags
 from libs.training.flags.chat import RecordFlags
 
 
-class GenerateFlags(RewardFlags, RecordFlags, ComputeFlags):
+class AnswerFlags(ComputeFlags):
+    checkpoint: str
+    """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name."""
+    temperature: NonNegativeFloat = 0.0
+    """The sampling temperature. With 0, the most likely token is always chosen."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only from the most likely tokens whose probabilities add up to this value."""
+    seed: NonNegativeInt = 0
+    """The random seed for sampling."""
+    base_model: str | None = None
+    """The base model of --checkpoint, if it is no longer where it was during training."""
+    trust_remote_code: bool = False
+    """Allow transformers to run the Python code that comes with a model."""
+
+    def unused(self) -> dict[str, str]:
+        return self._unused_if_greedy()
+
+    def _unused_if_greedy(self, *others: str) -> dict[str, str]:
+        names = () if self.temperature else ("top_p", "seed", *others)
+        changed = (name for name in names if getattr(self, name) != type(self).model_fields[name].default)
+        return dict.fromkeys(changed, "add a --temperature above 0")
+
+
+class GenerateFlags(RewardFlags, RecordFlags, AnswerFlags):
     checkpoint: str
     """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name.
     For a run, --columns, --ignore_keys and --plain_text default to the values that it was trained with."""
@@ -29,14 +52,8 @@ class GenerateFlags(RewardFlags, RecordFlags, ComputeFlags):
     """Answer only this many records, from the start of the data. Of held-out examples, this takes a random sample."""
     num_samples: Annotated[int, Field(ge=1, le=2**16)] = 1
     """How many answers to sample for each prompt. With several, --reward also reports pass@k."""
-    temperature: NonNegativeFloat = 0.0
-    """The sampling temperature. With 0, the most likely token is always chosen."""
     top_k: NonNegativeInt = 0
     """Sample only from this many of the most likely tokens. 0 keeps all."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only from the most likely tokens whose probabilities add up to this value."""
-    seed: NonNegativeInt = 0
-    """The random seed for sampling."""
     timeout_minutes: PositiveFloat = 30
     """The longest that one call of a reward function may take."""
     plain_text: bool = False
@@ -44,15 +61,7 @@ class GenerateFlags(RewardFlags, RecordFlags, ComputeFlags):
     skip_bad_records: bool = False
     """Go on past a record that is broken, has no prompt, or is too long for either model. Its row then has no
     completions, and says why. By default the first such record is an error."""
-    base_model: str | None = None
-    """The base model of --checkpoint, if it is no longer where it was during training."""
-    trust_remote_code: bool = False
-    """Allow transformers to run the Python code that comes with the models."""
 
     def unused(self) -> dict[str, str]:
-        sampling = [name for name in ("num_samples", "top_k", "top_p", "seed") if self._is_changed(name)]
-        unused = {} if self.temperature else dict.fromkeys(sampling, "add a --temperature above 0")
-        return unused | ({} if self.reward else dict.fromkeys(["reward_weights", "timeout_minutes"], "add --reward"))
-
-    def _is_changed(self, name: str) -> bool:
-        return bool(getattr(self, name) != type(self).model_fields[name].default)
+        scoring = dict.fromkeys([] if self.reward else ["reward_weights", "timeout_minutes"], "add --reward")
+        return self._unused_if_greedy("num_samples", "top_k") | scoring

@@ -80,7 +80,7 @@ class Rewards:
 
     def source_files(self) -> list[Path]:
         """The files that define the functions, apart from the built-in ones."""
-        return [file for file in self._code.files if file != Path(inspect.getfile(BUILTIN["exact"]))]
+        return [file for file in self._code.files if file.parent != Path(__file__).parent]
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse records that lack what a function needs, and warn of references that a built-in one cannot read."""

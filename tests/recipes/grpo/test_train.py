@@ -7,11 +7,13 @@ import pytest
 
 from ladle.report import write_report
 from libs.errors import UserError
+from libs.generation import Completion
 from libs.models import CausalLM
 from tests.launch import read_metrics, run_script
 from tests.recipes.grpo.cases import REWARD, logged_groups, prompts
 from tests.recipes.sft_llama_fsdp.cases import call, command_line, write_records
 from tests.tiny_models import tiny_model
+from tests.tiny_tokenizer import tiny_tokenizer
 
 
 def script(flags, **options):
@@ -140,3 +142,31 @@ def test_a_reward_that_hangs_is_named_and_the_run_continues_with_the_mended_file
     log = script(with_reward(flags, tmp_path)).ok().stderr
     assert "Continuing after step 2" in log and re.search(r"code has changed.*mine\.py", log)
     assert weights_of(tmp_path / "run") == undisturbed
+
+
+@pytest.mark.slow
+def test_a_reward_that_hangs_on_one_rank_is_named(flags, tmp_path):
+    hanging = with_reward(
+        flags, tmp_path, inside="trainer_state.global_step and os.environ['RANK'] == '1' and time.sleep(600)"
+    )
+    result = script(hanging | {"timeout_minutes": 0.25}, nproc=2)
+    assert re.search(r"--reward f has not returned .*mine.py", result.refusal())
+    assert list((tmp_path / "run" / "checkpoints").iterdir())
+
+
+def test_a_reward_gets_the_calls_to_a_records_tools(flags, tmp_path, monkeypatch):
+    ids = tiny_tokenizer().encode('<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call><|im_end|>')
+
+    def complete(model, prompts, *_, num_samples, **__):
+        return [Completion(at, sample, ids, True, 0.0) for at in range(len(prompts)) for sample in range(num_samples)]
+
+    monkeypatch.setattr("libs.generation.answers.complete", complete)
+    record = {"prompt": [{"role": "user", "content": "Add."}], "tools": [{"name": "add"}]}
+    inside = "return [each[0]['tool_calls'][0]['function']['arguments']['a'] for each in others['completions']]"
+    changes = {
+        "data_path": write_records(tmp_path / "tools.jsonl", [record]),
+        "chat_template": "chatml",
+        "seq_len": 512,
+    }
+    call("train", **with_reward(flags, tmp_path, inside=inside) | changes)
+    assert read_metrics(tmp_path / "run", "reward") == [1, 1, 1]
