@@ -95,9 +95,9 @@ def _records(source: ModelSource, flags: GenerateFlags) -> tuple[list[Item | Ski
 def _respondent(
     name: str, source: ModelSource, records: list[Item | Skipped], options: ChatOptions, flags: GenerateFlags
 ) -> Respondent:
-    template, tokenizer = source.template, source.tokenizer
+    template = source.template
     if flags.chat_template or flags.chat_template_kwargs:
-        template = ChatTemplate(tokenizer, flags.chat_template, options.chat_template_kwargs)
+        template = ChatTemplate(source.tokenizer, flags.chat_template, options.chat_template_kwargs)
     prompts, columns_seen = prompts_of(records, options, source, template, name)
     if missing := {key.strip().lower() for key in dict(flags.columns).values()} - columns_seen:  # type: ignore[arg-type]
         raise UserError(f'--columns: no record has the key "{min(missing)}". Check its spelling.')
