@@ -21,6 +21,7 @@ NOT_PASSED_ON = {"reader_version"}
 UNCHECKED_MANIFESTS = (1,)
 """The versions of checkpoint.json that have no checksums."""
 
+_NONZERO = 2  # `Gradient.NONZERO`: a run that did not record its gradients is taken to have had some.
 _KIND_BY_FLAG = {  # The first match counts: dpo and grpo have sft's flags too, and picotron has --architecture.
     **{"num_generations": "grpo", "sft_weight": "dpo", "lora_targets": "sft", "expert_config": "esft"},
     **{"pp_engine": "picotron", "architecture": "gpt"},
@@ -50,7 +51,7 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
     by_flags = dict.fromkeys(
         ("validation_set", "validation_flags"), repr([flags.get("dev_path"), flags.get("eval_iters")])
     )
-    unrecorded = by_flags | {"evaluations_since_best": 0, "evaluation_owed": False, "gradient": 2}
+    unrecorded = by_flags | {"evaluations_since_best": 0, "evaluation_owed": False, "gradient": _NONZERO}
     run_state = stamp(unrecorded | stored.get("run_state", {}), flags)
     return {"checksums": {}} | stored | {"settings": settings(flags), "run_state": run_state}
 
