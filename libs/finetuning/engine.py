@@ -23,4 +23,5 @@ def build_engine(model: CausalLM, read: WeightReader, settings: FinetuneSettings
     parallel = data_parallel(model, units, mesh, settings.sharding, settings.compute_dtype, offload=settings.offload)
     if not settings.dry_run:
         fill(model, read)
+        model.settle()
     return TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)

@@ -1,4 +1,4 @@
-"""Chooses the library that multiplies fp32 matrices on a CPU.
+"""Matmuls into a wider type, and the choice of the library that multiplies fp32 matrices on a CPU.
 
 torch uses MKL, which on an AMD CPU with AVX-512 can run at half the rate of oneDNN. The only way to send fp32 matmuls
 to oneDNN is the setting that allows it to round them to bf16. oneDNN really rounds only on CPUs with matrix units, such
@@ -17,6 +17,8 @@ from torch import Tensor, nn
 _MIN_PARAMETERS = 5_000_000
 # In the check, the relative error is about 3e-7 in fp32, 3e-4 in tf32 and 2e-3 in bf16.
 _TOLERANCE = 1e-5
+# A CPU goes over a matrix this many numbers at a time, so that temporaries stay in its cache.
+_CPU_PIECE = 2**19
 
 _settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
@@ -37,6 +39,28 @@ def fastest_matmuls(device: torch.device, model: nn.Module | None = None) -> Abs
 def uses_onednn(x: Tensor) -> bool:
     """Whether matmuls on `x` now go to oneDNN. If so, that holds for both fp32 and bf16."""
     return x.is_cpu and _settings.fp32_precision == "bf16"
+
+
+def matmul_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
+    """out (+)= a @ b, where out may be fp32 while a and b are narrower."""
+    if a.dtype == out.dtype:
+        out.addmm_(a, b, beta=int(accumulate))
+    elif a.is_cuda:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    elif a.dtype == torch.float16:  # a float16 product would overflow
+        out.addmm_(a.float(), b.float(), beta=int(accumulate))
+    else:
+        product = torch.mm(a, b, out=a.new_empty(out.shape))  # autocast leaves calls with out= alone
+        for rows in pieces(out):
+            out[rows].add_(product[rows]) if accumulate else out[rows].copy_(product[rows])
+
+
+def pieces(matrix: Tensor) -> list[slice]:
+    """The matrix's rows, as many at a time as a CPU's cache holds."""
+    if not matrix.is_cpu:
+        return [slice(None)]
+    size = max(torch.get_num_threads(), _CPU_PIECE // matrix.shape[1])
+    return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from libs.kernels import gelu
 from libs.kernels.cross_entropy import log_probs
 from libs.kernels.cross_entropy import op as cross_entropy
 from libs.kernels.expert_mlp import op as expert_mlp
+from libs.kernels.joined import as_joined
 from libs.kernels.op import Op, self_check
 from libs.kernels.rms_norm import op as rms_norm
 from libs.kernels.rope import op as rope
@@ -46,11 +47,11 @@ class Kernels:
             raise UserError("--kernels triton needs Triton, which is for Linux only. Use --kernels torch.")
         if choice == "triton" and self.device.type not in ("cuda", "cpu"):
             raise UserError(f"--kernels triton does not run on {self.device.type}. Use --kernels torch.")
-        self._triton = choice == "triton" or (choice == "auto" and installed and self.device.type == "cuda")
+        self.uses_triton = choice == "triton" or (choice == "auto" and installed and self.device.type == "cuda")
         self._verdicts: dict[tuple[Any, ...], bool] = {}
 
     def describe(self) -> str:
-        if not self._triton:
+        if not self.uses_triton:
             return f"PyTorch on {self.device.type}"
         if self.device.type == "cpu":
             return "Triton's interpreter on cpu (slow: for checking, not for speed)"
@@ -86,11 +87,20 @@ class Kernels:
         run = self.pick(rope.OP, q.dtype, q.shape[-2], k.shape[-2], q.shape[-1], interleaved)
         return run(q, k, position_ids, inv_freq, scale, interleaved)
 
+    def rope_qkv(
+        self, q: Tensor, k: Tensor, v: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool
+    ) -> tuple[Tensor, ...]:
+        """`rope`, which also returns v. If the three are joined, v is copied out, and their gradients are joined."""
+        if not (k.shape == v.shape and q.shape[-1] == 2 * len(inv_freq) and self._are_joined(-2, q, k, v)):
+            return *self.rope(q, k, position_ids, inv_freq, scale=scale, interleaved=interleaved), v
+        run = self.pick(rope.OP, q.dtype, q.shape[-2], k.shape[-2], q.shape[-1], interleaved, True)
+        return run(q, k, position_ids, inv_freq, scale, interleaved, v)
+
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         """silu(gate) * up, for two tensors of one shape."""
         if gate.shape != up.shape:
             raise ValueError(f"swiglu got gate {gate.shape} and up {up.shape}")
-        return self.pick(swiglu.OP, gate.dtype, gate.shape[-1])(gate, up)
+        return self.pick(swiglu.OP, gate.dtype, gate.shape[-1], self._are_joined(-1, gate, up))(gate, up)
 
     def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """linear(gelu(x), weight, bias), with GPT-2's tanh GELU. It has no Triton kernel."""
@@ -154,7 +164,7 @@ class Kernels:
         `shape_class` lists the types, sizes and switches that Triton compiles a separate kernel for. Each such kernel
         is checked against the reference once, the first time that it is asked for.
         """
-        if not self._triton:
+        if not self.uses_triton:
             return op.pytorch
         if torch.compiler.is_compiling():
             if op.inductor_is_faster and self.choice == "auto":
@@ -165,6 +175,9 @@ class Kernels:
             )
         passed = self._passes(op.name, op.triton, op.reference, op.example, shape_class, op.has_backward)
         return op.triton if passed else op.pytorch
+
+    def _are_joined(self, dim: int, *tensors: Tensor) -> bool:
+        return self.uses_triton and not torch.compiler.is_compiling() and as_joined(tensors, dim) is not None
 
     def _passes(
         self,

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels, training_flops
-from libs.models.layers import Block, Head, KeyValueCache, Row, SwiGLU, run_body
+from libs.models.layers import Attention, Block, Head, KeyValueCache, RMSNorm, Row, SwiGLU, run_body
 from libs.models.moe.mixture import Mixture, Route
 from libs.models.nf4.layers import unquantized
 from libs.models.paths.stock import run_each_alone
 from libs.models.probe import Path, probe
 from libs.models.probe.skeleton import body_name, build_skeleton, layers_name, name_of
+from libs.models.projections import is_whole
 
 Output = Literal["loss", "log_probs", "logits", "all_logits", "hidden"]
 
@@ -180,6 +181,13 @@ class CausalLM(nn.Module):
         for parameter in self.parameters():
             if not parameter.requires_grad and parameter.is_floating_point():
                 parameter.data = parameter.data.to(self.dtype)
+
+    def settle(self) -> None:
+        """Call this once the weights are loaded. If they are not sharded, LoRA's passes then take fewer launches."""
+        if self.kernels.uses_triton and all(map(is_whole, self.parameters())):
+            for module in self.modules():
+                if isinstance(module, RMSNorm | SwiGLU | Attention):
+                    module.settle()
 
     def flops_per_token(self) -> float:
         """`training_flops` for one trained token. Attention is left out, because examples differ in length."""

@@ -21,7 +21,7 @@ from libs.kernels.delta_rule import Chunks
 from libs.models.paths.delta_net import delta_net
 from libs.models.paths.mixers import Sequences
 from libs.models.paths.schedule import root_to_leaf
-from libs.models.projections import project, recomputable
+from libs.models.projections import join_frozen, project, recomputable
 
 ATTENTION_NAME = "ladle"
 
@@ -165,6 +165,8 @@ def transformers_attention(
 
 
 class RMSNorm(nn.Module):
+    _settled = False
+
     def __init__(self, original: Any, kernels: Kernels) -> None:
         super().__init__()
         self.weight = original.weight
@@ -178,9 +180,12 @@ class RMSNorm(nn.Module):
             normed, total = self.kernels.rms_norm(x, gain, self.eps), x
         else:
             normed, total = self.kernels.add_rms_norm(x, residual, gain, self.eps)
-        if normed.requires_grad and not gain.requires_grad:  # The gain is copied, because FSDP2 may free it.
-            recomputable(normed, self._normalize, total, gain.clone())
+        if normed.requires_grad and not gain.requires_grad:
+            recomputable(normed, self._normalize, total, gain if self._settled else gain.clone())  # FSDP2 may free it.
         return normed if residual is None else (normed, total)
+
+    def settle(self) -> None:
+        self._settled = True
 
     def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, gain, self.eps)
@@ -207,8 +212,12 @@ class SwiGLU(nn.Module):
         self.kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate_proj, self.up_proj)
-        return self.down_proj(recomputable(self.kernels.swiglu(gate, up), self.kernels.swiglu, gate, up))
+        gate, up = project(self.kernels, x, self.gate_proj, self.up_proj)
+        inner = recomputable(self.kernels.swiglu(gate, up), self.kernels.swiglu, gate, up)
+        return project(self.kernels, inner, self.down_proj)[0]
+
+    def settle(self) -> None:
+        join_frozen(self.gate_proj, self.up_proj)
 
 
 class Attention(nn.Module):
@@ -228,16 +237,17 @@ class Attention(nn.Module):
         self.kernels = kernels
 
     def forward(self, hidden_states: Tensor, *_: Any, row: Row, **__: Any) -> tuple[Tensor, None]:
-        projected = project(hidden_states, self.q_proj, self.k_proj, self.v_proj)  # Each is [1, tokens, width].
+        projected = project(self.kernels, hidden_states, self.q_proj, self.k_proj, self.v_proj)  # [1, tokens, width]
         q, k, v = (x.squeeze(0).unflatten(1, (-1, self.head_dim)) for x in projected)
         del projected
         if self.q_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        q, k = self.kernels.rope(
-            q, k, row.position_ids, row.inv_freq, scale=row.rope_scale, interleaved=self.interleaved
-        )
+        q, k, v = self.kernels.rope_qkv(q, k, v, row.position_ids, row.inv_freq, row.rope_scale, self.interleaved)
         out = row.attend(self, q, k, v, scale=self.scale, window=self.window)
-        return self.o_proj(out.flatten(1)).unsqueeze(0), None
+        return project(self.kernels, out.flatten(1), self.o_proj)[0].unsqueeze(0), None
+
+    def settle(self) -> None:
+        join_frozen(self.q_proj, self.k_proj, self.v_proj)
 
 
 class InterleavedAttention(Attention):

@@ -1,24 +1,32 @@
-"""Linear layers with LoRA adapters, computed so that an adapter keeps only `rank` numbers for each token.
+"""Linear layers that read the same input, such as q, k and v: whole or with LoRA, in as few matmuls as possible.
 
-peft computes `base(x) + B(A(x)) * scale`. That makes three more tensors of the output's size, and keeps a copy of `x`
-for each adapter. And in 16 bits, a small product is rounded away when it is added to `base(x)`, which is already
-rounded. Here the base's matmul accumulates onto the adapter's product, so their sum is rounded once. Layers that read
-the same input, such as q, k and v, share one matmul for their A matrices, and one gradient for that input.
+With Triton's kernels, such layers share one matmul. libs/kernels/joined.py explains how.
+
+For LoRA, peft computes `base(x) + B(A(x)) * scale`. That makes three more tensors of the output's size, and keeps a
+copy of `x` for each adapter. And in 16 bits, a small product is rounded away when it is added to `base(x)`, which is
+already rounded. Here the base's matmul accumulates onto the adapter's product, so their sum is rounded once, and the
+layers always share one matmul for their A matrices.
 
 A frozen layer does not need its input in backward, but the gradient of A does. If the input came from a cheap
 operation whose own inputs are kept anyway (a norm, or SwiGLU), backward repeats that operation instead.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from libs.kernels import Kernels
+from libs.kernels.joined import as_joined, cast, weight_gradients
 from libs.models.nf4.layers import NF4Linear
 from libs.models.nf4.packing import dequantize
 from libs.parallel.rounding import add_unbiased
+from libs.parallel.shards import is_dtensor
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class _Origin(NamedTuple):
@@ -34,15 +42,35 @@ def recomputable(x: Tensor, function: Callable[..., Tensor], *sources: Tensor) -
     return x
 
 
-def project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
+def project(kernels: Kernels, x: Tensor, *layers: Any) -> Sequence[Tensor]:
     """`[layer(x) for layer in layers]`"""
     if torch.compiler.is_compiling():
         return [layer(x) for layer in layers]
     # A layer with hooks must be called. FSDP2, for one, may gather the layer's weights in a hook.
-    plain = (each for each in layers if not (each._forward_hooks or each._forward_pre_hooks))
-    grouped = [each for each in plain if _fuses(each, x) and not _drops(each)]
-    outputs = dict(zip(grouped, _fused(x, grouped), strict=True)) if grouped else {}
+    plain = [each for each in layers if not any(getattr(each, hooks) for hooks in _HOOKS)]
+    if kernels.uses_triton and len(plain) == len(layers) and _train_under_autocast(layers, x):
+        return _trained(x, layers)
+    grouped = [each for each in plain if _fuses(each, x)]
+    options = {_options(each) for each in grouped}
+    # With dropout, each adapter has an input of its own. Only joined layers gain from making those together.
+    if len(options) != 1 or (options.pop().dropout and as_joined(list(map(_frozen, grouped)), 0) is None):
+        return [layer(x) for layer in layers]
+    outputs = dict(zip(grouped, _adapted(x, grouped), strict=True))
     return [outputs[layer] if layer in outputs else layer(x) for layer in layers]
+
+
+def is_whole(parameter: Tensor) -> bool:
+    """False for a shard of FSDP2's or of ZeRO-3's."""
+    return not (is_dtensor(parameter) or hasattr(parameter, "ds_id"))
+
+
+def join_frozen(*layers: Any) -> None:
+    """Move the frozen weights of those `layers` that have an adapter into one buffer. They must not be sharded."""
+    bases = [layer.base_layer for layer in layers if hasattr(layer, "lora_A")]
+    weights = [base.weight for base in bases if type(base) is nn.Linear and not base.weight.requires_grad]
+    if len(weights) > 1:
+        for weight, rows in zip(weights, torch.cat(weights).split(list(map(len, weights))), strict=True):
+            weight.data = rows
 
 
 def adapted_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -50,9 +78,10 @@ def adapted_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not _is_plain_lora(layer):
         return type(layer).forward(layer, x, *args, **kwargs)
     if not (torch.compiler.is_compiling() or args or kwargs) and _fuses(layer, x):
-        return _fused(x, [layer], _dropout(layer, x) if _drops(layer) else None)[0]
+        return _adapted(x, [layer])[0]
     if "default" in layer.lora_A:
-        change = layer.lora_B["default"](layer.lora_A["default"](_dropout(layer, x)))
+        dropped = layer.lora_dropout["default"](x.to(layer.lora_A["default"].weight.dtype))
+        change = layer.lora_B["default"](layer.lora_A["default"](dropped))
     else:
         change, embed_scale = layer._embedding_forward(x, "default"), layer._get_embed_scale()
         change = change if embed_scale is None else change * embed_scale.to(change.dtype)
@@ -62,18 +91,92 @@ def adapted_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return add_unbiased(base(x, *args, **kwargs), change)
 
 
+def _empty_outputs(x: Tensor, *groups: list[int]) -> tuple[list[Tensor], list[Tensor]]:
+    """A matrix [tokens, sum(widths)] for each group of widths, and its columns as outputs [..., width].
+
+    A function here returns its outputs empty, and they are filled afterwards. Activation checkpointing stops
+    recomputing a block at the last tensor that the block saves, and so skips the block's last matmul. `.data` keeps
+    autograd from taking the outputs for views that were changed.
+    """
+    buffers = [x.new_empty(*x.shape[:-1], sum(widths)) for widths in groups]
+    outputs = [part.data for buffer, widths in zip(buffers, groups, strict=True) for part in buffer.split(widths, -1)]
+    return list(map(_rows, buffers)), outputs
+
+
+def _without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """backward() may be called inside an autocast block that forward was not in."""
+
+    def run(ctx: Any, *douts: Tensor) -> Any:
+        with torch.autocast(douts[0].device.type, enabled=False):
+            return backward(ctx, *douts)
+
+    return run
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _join(douts: Sequence[Tensor]) -> Tensor:
+    joined = as_joined(douts, 1)
+    return torch.cat(list(douts), 1) if joined is None else joined
+
+
+def _train_under_autocast(layers: Sequence[Any], x: Tensor) -> bool:
+    """Whether autocast would copy every weight of `layers`. FSDP2 and ZeRO have cast theirs already."""
+    if not all(type(layer) is nn.Linear and "forward" not in vars(layer) for layer in layers):
+        return False
+    parameters = [p for layer in layers for p in (layer.weight, layer.bias) if p is not None]
+    return (
+        torch.is_autocast_enabled(x.device.type)
+        and len({layer.bias is None for layer in layers}) == 1
+        and all(p.requires_grad and p.dtype == torch.float32 and is_whole(p) for p in parameters)
+    )
+
+
+def _trained(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers if layer.bias is not None]
+    x = x.to(torch.get_autocast_dtype(x.device.type))
+    weight, *bias = cast(x.dtype, *filter(None, (weights, biases)))
+    (out,), outputs = _empty_outputs(x, list(map(len, weights)))
+    outputs = _Trained.apply(x, weight, outputs, *weights, *biases)
+    rows = _rows(x.detach())
+    torch.addmm(bias[0], rows, weight.T, out=out) if bias else torch.mm(rows, weight.T, out=out)
+    return outputs
+
+
+class _Trained(torch.autograd.Function):
+    """`parameters` are the layers' weights, which `weight` joins, and then their biases if they have any."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, outputs: list[Tensor], *parameters: Tensor) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.weights, ctx.has_biases = parameters[: len(outputs)], len(parameters) > len(outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    @_without_autocast
+    def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), dout = ctx.saved_tensors, _join(list(map(_rows, douts)))
+        dx = (dout @ weight).view(x.shape) if ctx.needs_input_grad[0] else None
+        dbiases = dout.sum(0, dtype=torch.float32).split(list(map(len, ctx.weights))) if ctx.has_biases else ()
+        return dx, None, None, *weight_gradients(ctx, ctx.weights, dout, _rows(x)), *dbiases
+
+
+class _Options(NamedTuple):
+    rank: int
+    scale: float
+    dropout: float
+
+
+def _options(layer: Any) -> _Options:
+    dropout = layer.lora_dropout["default"]
+    return _Options(layer.r["default"], layer.scaling["default"], dropout.training * getattr(dropout, "p", 0.0))
+
+
 def _is_plain_lora(layer: Any) -> bool:
     return layer.active_adapters == ["default"] and not (layer.disable_adapters or layer.merged or layer.lora_variant)
-
-
-def _drops(layer: Any) -> bool:
-    """Whether dropout gives the adapter an input of its own."""
-    dropout = layer.lora_dropout["default"]
-    return bool(dropout.training and getattr(dropout, "p", 0))
-
-
-def _dropout(layer: Any, x: Tensor) -> Tensor:
-    return layer.lora_dropout["default"](x.to(layer.lora_A["default"].weight.dtype))
 
 
 def _fuses(layer: Any, x: Tensor) -> bool:
@@ -89,81 +192,119 @@ def _fuses(layer: Any, x: Tensor) -> bool:
     )
 
 
-def _fused(x: Tensor, layers: Sequence[Any], dropped: Tensor | None = None) -> Sequence[Tensor]:
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    origin = vars(x).get("_origin") if dropped is None else None
-    if origin is not None and origin.version != x._version:  # It has been changed in place since.
+def _frozen(layer: Any) -> Tensor:
+    """[outputs, inputs] The base layer's weight, unless it is packed in NF4."""
+    base = layer.base_layer
+    return base.packed if type(base) is NF4Linear else base.weight if isinstance(base, nn.Linear) else base.weight.T
+
+
+def _dense(weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return dequantize(weight, (len(b), a.shape[1]), a.dtype) if weight.dtype == torch.uint8 else weight.to(a.dtype)
+
+
+def _factors(all_a: Sequence[Tensor], all_b: Sequence[Tensor], joined: bool, dtype: torch.dtype) -> list[Tensor]:
+    """All the A matrices as one, and then a B for each frozen matrix. For a joined one, B is block-diagonal."""
+    if not joined:
+        return cast(dtype, all_a, *([b] for b in all_b))
+    a, b = cast(dtype, all_a, all_b)
+    return [a, (b[:, None] * _diagonal(tuple(map(len, all_b)), dtype, b.device)).flatten(1)]
+
+
+@cache
+def _diagonal(widths: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[all the outputs, layers, 1] 1 where the output is that layer's, and otherwise 0."""
+    return torch.block_diag(*(torch.ones(width, 1, dtype=dtype, device=device) for width in widths))[..., None]
+
+
+def _by_layer(low: Tensor, rank: int) -> Tensor:
+    """[tokens, layers * rank] -> [layers, tokens, rank]"""
+    return low.unflatten(1, (low.shape[1] // rank, rank)).transpose(0, 1)
+
+
+def _adapted(x: Tensor, layers: Sequence[Any]) -> Sequence[Tensor]:
+    device, origin, options = x.device.type, vars(x).get("_origin"), _options(layers[0])
+    if origin is not None and (options.dropout or origin.version != x._version):  # It has been changed in place since.
         origin = None
-    tensors = []
-    for layer in layers:
-        base = layer.base_layer
-        weight = (
-            base.packed if type(base) is NF4Linear else base.weight if isinstance(base, nn.Linear) else base.weight.T
-        )
-        tensors += [weight, base.bias, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
-    scales = [layer.scaling["default"] for layer in layers]
-    with torch.autocast(device, enabled=False):
-        return _Adapted.apply(x.to(dtype), None if dropped is None else dropped.to(dtype), origin, scales, *tensors)
+    x = x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    all_a, all_b = ([getattr(layer, name)["default"].weight for layer in layers] for name in ("lora_A", "lora_B"))
+    frozen, widths = list(map(_frozen, layers)), list(map(len, all_b))
+    if len(layers) > 1 and (joined := as_joined(frozen, 0)) is not None:
+        frozen = [joined]
+    a, *bs = factors = _factors(all_a, all_b, len(frozen) < len(layers), x.dtype)
+    outs, outputs = _empty_outputs(x, *([widths] if len(frozen) == 1 else [[width] for width in widths]))
+
+    rows = _rows(x.detach())
+    low = rows.new_empty(len(rows), len(a))  # The scale times A(x), for all the layers.
+    sources = origin.sources if origin else (x,)
+    if options.dropout:
+        sources = torch.native_dropout(rows.expand(len(layers), *rows.shape), options.dropout, True)  # And its mask.
+        each_a = a.unflatten(0, (len(layers), -1))
+        _by_layer(low, options.rank).baddbmm_(sources[0], each_a.mT, beta=0, alpha=options.scale)
+    else:
+        low.addmm_(rows, a.T, beta=0, alpha=options.scale)
+    # A GPU keeps the factors' copies, which saves launches. A CPU makes them again, which saves memory.
+    plan = _Plan(options, origin and origin.function, None if x.is_cpu else factors, all_a, all_b, len(frozen))
+    outputs = _Adapted.apply(x, plan, [low, *sources, *frozen], outputs, *all_a, *all_b)
+
+    with torch.no_grad():
+        for out, weight, b, part in zip(outs, frozen, bs, low.chunk(len(bs), 1), strict=True):
+            out.addmm_(part, b.T, beta=0)
+            out.addmm_(rows, _dense(weight, a, b).T)  # Second, or a small product would be rounded away.
+        for output, layer in zip(outputs, layers, strict=True):
+            if layer.base_layer.bias is not None:
+                output.add_(layer.base_layer.bias)
+    return outputs
 
 
-def _dense(weight: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """[outputs, inputs] The frozen weight, which may be packed in NF4."""
-    return dequantize(weight, (len(b), a.shape[1]), dtype) if weight.dtype == torch.uint8 else weight.to(dtype)
+class _Plan(NamedTuple):
+    options: _Options
+    recompute: Callable[..., Tensor] | None
+    factors: list[Tensor] | None
+    all_a: list[Tensor]
+    all_b: list[Tensor]
+    matrices: int
+    """The number of frozen matrices: 1 if they are joined."""
 
 
 class _Adapted(torch.autograd.Function):
-    """`tensors` has four entries for each layer: its frozen weight and bias, A: [rank, inputs], B: [outputs, rank].
-
-    A reads `dropped`, which is `x` after dropout, or `x` itself if that is None.
-    """
+    """`saved` has `low`, then the sources of A's input, and then the frozen matrices."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, origin: _Origin | None, scales: list[float], *tensors: Any
-    ) -> tuple[Tensor, ...]:
-        weights, biases, all_a, all_b = (tensors[start::4] for start in range(4))
-        rows, dtype = x.reshape(-1, x.shape[-1]), x.dtype
-        adapter_input = x if dropped is None else dropped
-        low = adapter_input.reshape(rows.shape) @ torch.cat(all_a).to(dtype).T  # [tokens, all the ranks]
-        parts, outputs = low.split([len(a) for a in all_a], 1), []
-        for weight, bias, a, b, part, scale in zip(weights, biases, all_a, all_b, parts, scales, strict=True):
-            outputs.append(x.new_empty(*x.shape[:-1], len(b)))  # Not a view, so that the caller may change it in place.
-            out = outputs[-1].view(-1, len(b)).addmm_(part, b.to(dtype).T, beta=0, alpha=scale)
-            out.addmm_(rows, _dense(weight, a, b, dtype).T)  # Second, or a small product would be rounded away.
-            if bias is not None:
-                out.add_(bias)
-        ctx.save_for_backward(low, *weights, *all_a, *all_b, *(origin.sources if origin else (adapter_input,)))
-        ctx.scales, ctx.shape, ctx.recompute = scales, x.shape, origin and origin.function
-        ctx.has_dropout = dropped is not None
+    def forward(ctx: Any, x: Tensor, plan: _Plan, saved: list[Tensor], outputs: list[Tensor], *_: Tensor) -> Any:
+        ctx.save_for_backward(*saved)
+        ctx.plan, ctx.shape = plan, x.shape
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
+    @_without_autocast
     def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
+        (rank, scale, dropout), recompute, factors, all_a, all_b, matrices = ctx.plan
         low, *saved = ctx.saved_tensors
-        count, dtype = len(douts), low.dtype
-        weights, all_a, all_b = (saved[start * count : (start + 1) * count] for start in range(3))
-        sources, ranks = saved[3 * count :], [len(a) for a in all_a]
-        douts = tuple(dout.reshape(-1, dout.shape[-1]) for dout in douts)
-        with torch.autocast(low.device.type, enabled=False):
-            dlows, all_db = [], []
-            for dout, b, part, scale in zip(douts, all_b, low.split(ranks, 1), ctx.scales, strict=True):
-                dlows.append((dout @ b.to(dtype)).mul_(scale))
-                all_db.append((dout.T @ part).to(b.dtype).mul_(scale))
-            dlow = torch.cat(dlows, 1)
-            x = ctx.recompute(*sources) if ctx.recompute else sources[0]
-            all_da = (dlow.T @ x.reshape(-1, ctx.shape[-1]).to(dtype)).split(ranks)
+        sources, frozen = saved[:-matrices], saved[-matrices:]
+        each_dout, joined = list(map(_rows, douts)), len(frozen) < len(douts)
+        a, *bs = factors or _factors(all_a, all_b, joined, low.dtype)
+        each_layer = zip(all_b, each_dout, low.split(rank, 1), strict=True)
+        all_db = [weight_gradients(ctx, [b], dout, part)[0] for b, dout, part in each_layer]
+        by_matrix, dlow = [_join(each_dout)] if joined else each_dout, torch.empty_like(low)
+        for dout, b, part in zip(by_matrix, bs, dlow.chunk(len(bs), 1), strict=True):
+            part.addmm_(dout, b, beta=0, alpha=scale)
+
+        all_da: Sequence[Tensor]
+        if dropout:
+            each_layer = zip(all_a, dlow.split(rank, 1), sources[0], strict=True)
+            all_da = [weight_gradients(ctx, [each], part, dropped)[0] for each, part, dropped in each_layer]
+        else:
+            x = recompute(*sources) if recompute else sources[0]
+            all_da = weight_gradients(ctx, all_a, dlow, x.reshape(-1, ctx.shape[-1]).to(low.dtype))
             del x
-            dx = ddropped = None
-            if ctx.needs_input_grad[0]:
-                dx = dlow @ torch.cat(all_a).to(dtype)
-                if ctx.has_dropout:
-                    ddropped, dx = dx.view(ctx.shape), torch.zeros_like(dx)
-                for dout, weight, a, b in zip(douts, weights, all_a, all_b, strict=True):
-                    dx.addmm_(dout, _dense(weight, a, b, dtype))
-                dx = dx.view(ctx.shape)
-        by_layer = (
-            (None, None, da.to(a.dtype, copy=True), db) for a, da, db in zip(all_a, all_da, all_db, strict=True)
-        )
-        return dx, ddropped, None, None, *(gradient for gradients in by_layer for gradient in gradients)
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, None, *all_da, *all_db
+
+        dx = low.new_empty(len(low), ctx.shape[-1]) if dropout else torch.mm(dlow, a)
+        for index, (dout, weight, b) in enumerate(zip(by_matrix, frozen, bs, strict=True)):
+            dx.addmm_(dout, _dense(weight, a, b), beta=int(index > 0 or not dropout))
+        if dropout:
+            for ddropped, mask in zip(_by_layer(dlow, rank) @ a.unflatten(0, (-1, rank)), sources[1], strict=True):
+                dx.addcmul_(ddropped, mask, value=1 / (1 - dropout))
+        return dx.view(ctx.shape), None, None, None, *all_da, *all_db

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from libs.data import Batch, Batches, MicroBatch
 from libs.data.batches import prefetch
 from libs.errors import UserError
+from libs.kernels.joined import across_passes
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, Objective, ParallelModel, local, whole
 from libs.training.checkpoints.buffers import load_buffers, persistent_buffers, save_buffers
@@ -262,7 +263,9 @@ class TorchEngine(Engine):
         self._accumulating = True
         objective = self._objective(batch, self._loss_scale * self.parallel.gradient_divisor)
         micro_batches = batch.to(self.mesh.device).micro_batches
-        with torch.enable_grad(), fastest_matmuls(self.mesh.device, self.module):
+        # Keeping the casts takes memory. A CPU gains little from it, and a single pass nothing.
+        shared = across_passes() if len(micro_batches) > 1 and self.mesh.device.type == "cuda" else nullcontext()
+        with torch.enable_grad(), fastest_matmuls(self.mesh.device, self.module), shared:
             self.parallel.forward_backward(micro_batches, self._in_compute_type(loss_fn), objective)
         for parameter, gradient in earlier.items():
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)

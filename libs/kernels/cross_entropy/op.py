@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from libs.kernels.cross_entropy import softmax
-from libs.kernels.matmul import uses_onednn
+from libs.kernels.joined import cast
+from libs.kernels.matmul import matmul_into, pieces, uses_onednn
 from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
 
 IGNORED = -100
@@ -23,8 +24,6 @@ IGNORED = -100
 _GPU_CHUNK = 2**30
 _CPU_CHUNK = 2**25
 _MIN_CHUNK_ROWS = 512
-# A CPU goes over a chunk this many numbers at a time, so that temporaries stay in its cache.
-_CPU_PIECE = 2**19
 # MKL can be a third slower at filling logits far larger than the cache, so a large vocabulary is tiled.
 _LARGE_VOCABULARY = 2**13
 _IDS_PER_THREAD = 256
@@ -211,15 +210,15 @@ def loss_and_gradients(
         logits = buffer[: len(states)]
         for ids in _vocabulary_tiles(weight):
             logits[:, ids].addmm_(states, weight[ids].T, beta=0, alpha=logit_scale)
-        for piece in _pieces(logits) if group is None and not use_triton else [slice(None)]:
+        for piece in pieces(logits) if group is None and not use_triton else [slice(None)]:
             piece_gains = None if gains is None else gains[chunk][piece]
             losses[chunk][piece] = softmax_step(
                 logits[piece], targets[chunk][piece], piece_gains, columns, group, wants_gradient, logit_cap
             )
         if wants_dhidden:
-            _matmul_into(dhidden[chunk], logits, weight, accumulate=False)
+            matmul_into(dhidden[chunk], logits, weight, accumulate=False)
         if wants_dweight:
-            _matmul_into(dweight, logits.T, states, accumulate=start > 0)
+            matmul_into(dweight, logits.T, states, accumulate=start > 0)
 
     if kept is not None and wants_dhidden:
         all_dhidden.zero_().index_copy_(0, kept, dhidden)
@@ -253,7 +252,7 @@ def _trained_rows(targets: Tensor, vocab_size: int | None) -> Tensor | None:
 def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
     rows = _aligned_rows(weight)
     if rows == len(weight):
-        return weight.to(dtype)
+        return cast(dtype, [weight])[0]
     padded = weight.new_empty(rows, weight.shape[1], dtype=dtype)
     padded[: len(weight)] = weight
     padded[len(weight) :].zero_()
@@ -271,33 +270,12 @@ def _chunk_rows(hidden: Tensor, columns: int, group: dist.ProcessGroup | None) -
     return min(len(hidden), -(-len(hidden) // (chunks * tile)) * tile)
 
 
-def _matmul_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
-    """out (+)= a @ b, where out may be fp32 while a and b are narrower."""
-    if a.dtype == out.dtype:
-        out.addmm_(a, b, beta=int(accumulate))
-    elif a.is_cuda:
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
-    elif a.dtype == torch.float16:  # a float16 product would overflow
-        out.addmm_(a.float(), b.float(), beta=int(accumulate))
-    else:
-        product = torch.mm(a, b, out=a.new_empty(out.shape))  # autocast leaves calls with out= alone
-        for rows in _pieces(out):
-            out[rows].add_(product[rows]) if accumulate else out[rows].copy_(product[rows])
-
-
 def _vocabulary_tiles(weight: Tensor) -> list[slice]:
     by_mkl = weight.is_cpu and weight.dtype == torch.float32 and not uses_onednn(weight)
     if not by_mkl or len(weight) < _LARGE_VOCABULARY:
         return [slice(None)]
     size = _IDS_PER_THREAD * torch.get_num_threads()
     return [slice(start, start + size) for start in range(0, len(weight), size)]
-
-
-def _pieces(matrix: Tensor) -> list[slice]:
-    if not matrix.is_cpu:
-        return [slice(None)]
-    size = max(torch.get_num_threads(), _CPU_PIECE // matrix.shape[1])
-    return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
 
 def example(

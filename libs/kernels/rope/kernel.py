@@ -1,4 +1,8 @@
-"""RoPE in Triton: q and k in one launch, with each token's angles computed once for all its heads."""
+"""RoPE in Triton: q and k in one launch, with each token's angles computed once for all its heads.
+
+If q, k and v are columns of one matmul's output, the launch also copies v, so that this output can be freed. Backward
+then writes the three gradients as columns of one tensor.
+"""
 
 # Triton reads a kernel's annotations as its own types, so kernels are annotated only with tl.constexpr.
 # mypy: allow-untyped-defs
@@ -55,11 +59,12 @@ def _rotate(
 
 @triton.jit(do_not_specialize=["length", "position_batch_stride"])
 def _kernel(
-    q_ptr, k_ptr, q_out_ptr, k_out_ptr, position_ptr, inv_freq_ptr,
+    q_ptr, k_ptr, v_ptr, q_out_ptr, k_out_ptr, v_out_ptr, position_ptr, inv_freq_ptr,
     q_batch_stride, q_token_stride, q_head_stride, k_batch_stride, k_token_stride, k_head_stride,
+    v_batch_stride, v_token_stride, v_head_stride,
     position_batch_stride, position_token_stride, length, cos_scale, sin_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
-    Q_ROWS: tl.constexpr, K_ROWS: tl.constexpr, PAIRS: tl.constexpr,
+    Q_ROWS: tl.constexpr, K_ROWS: tl.constexpr, PAIRS: tl.constexpr, JOINED: tl.constexpr,
 ):  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     batch, token = (tl.program_id(0) // length).to(tl.int64), (tl.program_id(0) % length).to(tl.int64)
@@ -69,10 +74,13 @@ def _kernel(
     cos, sin = cos * cos_scale, sin * sin_scale
     q_ptr += batch * q_batch_stride + token * q_token_stride
     k_ptr += batch * k_batch_stride + token * k_token_stride
-    q_out_ptr += index * (HEADS * 2 * HALF)
-    k_out_ptr += index * (KV_HEADS * 2 * HALF)
+    q_out_ptr += index * ((HEADS + 2 * KV_HEADS if JOINED else HEADS) * 2 * HALF)
+    kv_out = index * ((HEADS + 2 * KV_HEADS if JOINED else KV_HEADS) * 2 * HALF)
     _rotate(q_ptr, q_out_ptr, q_head_stride, cos, sin, HEADS, HALF, INTERLEAVED, Q_ROWS, PAIRS)
-    _rotate(k_ptr, k_out_ptr, k_head_stride, cos, sin, KV_HEADS, HALF, INTERLEAVED, K_ROWS, PAIRS)
+    _rotate(k_ptr, k_out_ptr + kv_out, k_head_stride, cos, sin, KV_HEADS, HALF, INTERLEAVED, K_ROWS, PAIRS)
+    if v_ptr is not None:  # A rotation by 0 is a copy.
+        v_ptr += batch * v_batch_stride + token * v_token_stride
+        _rotate(v_ptr, v_out_ptr + kv_out, v_head_stride, 1.0, 0.0, KV_HEADS, HALF, INTERLEAVED, K_ROWS, PAIRS)
 
 
 def _batched(x: Tensor, inner: int) -> Tensor:
@@ -82,38 +90,54 @@ def _batched(x: Tensor, inner: int) -> Tensor:
     return x if x.dim() == inner + 2 else x.flatten(0, -inner - 2)
 
 
-@custom_op("rope", lambda q, k, *_: (q.new_empty(q.shape), k.new_empty(k.shape)))
+def _empty(q: Tensor, k: Tensor, v: Tensor | None, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in (q, k, v) if x is not None]
+
+
+@custom_op("rope", _empty)
 def _rope(
-    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, sign: int, interleaved: bool
-) -> tuple[Tensor, Tensor]:
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
-    position_ids = _batched(position_ids.expand(q.shape[:-2]), 0)
-    q, k = (_batched(x if x.stride(-1) == 1 else x.contiguous(), 2) for x in (q, k))
-    batches, length, heads, head_dim = q.shape
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    positions: Tensor,
+    inv_freq: Tensor,
+    scale: float,
+    sign: int,
+    interleaved: bool,
+) -> list[Tensor]:
+    (heads, head_dim), kv_heads, joined = q.shape[-2:], k.shape[-2], v is not None and sign < 0
+    if joined:
+        outs = list(q.new_empty(*q.shape[:-2], heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], -2))
+    else:
+        outs = _empty(q, k, v)
+    positions = _batched(positions.expand(q.shape[:-2]), 0)
+    q, k, *rest = (_batched(x if x.stride(-1) == 1 else x.contiguous(), 2) for x in (q, k, v) if x is not None)
+    v, v_out, v_strides = (rest[0], outs[2], rest[0].stride()[:3]) if rest else (None, None, (0, 0, 0))
+    batches, length = q.shape[:2]
     pairs = power_of_two(head_dim // 2)
     rows, warps = tile_for(_TILES, pairs)
     # With fewer than 8 heads in a tile, each thread would load too few bytes at a time to be efficient.
-    q_rows, k_rows = (min(rows, max(8, power_of_two(count))) for count in (heads, k.shape[2]))
+    q_rows, k_rows = (min(rows, max(8, power_of_two(count))) for count in (heads, kv_heads))
     launch(
-        _kernel, (batches * length,), q, k, q_out, k_out, position_ids, inv_freq.float().contiguous(),
-        *q.stride()[:3], *k.stride()[:3], *position_ids.stride(), length, scale, scale * sign,
-        HEADS=heads, KV_HEADS=k.shape[2], HALF=head_dim // 2, INTERLEAVED=interleaved,
-        Q_ROWS=q_rows, K_ROWS=k_rows, PAIRS=pairs,
+        _kernel, (batches * length,), q, k, v, *outs[:2], v_out, positions, inv_freq.float().contiguous(),
+        *q.stride()[:3], *k.stride()[:3], *v_strides, *positions.stride(), length, scale, scale * sign,
+        HEADS=heads, KV_HEADS=kv_heads, HALF=head_dim // 2, INTERLEAVED=interleaved,
+        Q_ROWS=q_rows, K_ROWS=k_rows, PAIRS=pairs, JOINED=joined,
         num_warps=warps,
     )  # fmt: skip
-    return q_out, k_out
+    return outs
 
 
 class Rope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(position_ids, inv_freq)
+        ctx: Any, q: Tensor, k: Tensor, positions: Tensor, inv_freq: Tensor, scale: float, interleaved: bool, v: Any
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(positions, inv_freq)
         ctx.scale, ctx.interleaved = float(scale), interleaved
-        return _rope(q, k, position_ids, inv_freq, ctx.scale, 1, interleaved)
+        return tuple(_rope(q, k, v, positions, inv_freq, ctx.scale, 1, interleaved))
 
     @staticmethod
-    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
-        dq, dk = _rope(dq, dk, *ctx.saved_tensors, ctx.scale, -1, ctx.interleaved)  # the opposite rotation
-        return dq, dk, None, None, None, None
+    def backward(ctx: Any, dq: Tensor, dk: Tensor, dv: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        dq, dk, *rest = _rope(dq, dk, dv, *ctx.saved_tensors, ctx.scale, -1, ctx.interleaved)  # the opposite rotation
+        return dq, dk, None, None, None, None, rest[0] if rest else None

@@ -1,6 +1,7 @@
 """Rotary position embedding of q and k: the reference and the PyTorch path.
 
 Angles are computed in fp32 whatever the activations' dtype, because bfloat16 cannot tell position 8,191 from 8,192.
+Each path may also be given v, and returns its values unchanged.
 """
 
 from typing import Any
@@ -12,8 +13,8 @@ from libs.kernels.op import Op, Random, accumulation_dtype
 
 
 def reference(
-    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool, *v: Tensor
+) -> tuple[Tensor, ...]:
     cos, sin = _cos_sin(position_ids, inv_freq, scale, q.dtype)
 
     def rotate(x: Tensor) -> Tensor:
@@ -22,7 +23,7 @@ def reference(
         rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], pair_dim)
         return rotated.flatten(-2).to(x.dtype)
 
-    return rotate(q), rotate(k)
+    return rotate(q), rotate(k), *v
 
 
 def _cos_sin(position_ids: Tensor, inv_freq: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -33,11 +34,11 @@ def _cos_sin(position_ids: Tensor, inv_freq: Tensor, scale: float, dtype: torch.
 
 
 def pytorch(
-    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool, *v: Tensor
+) -> tuple[Tensor, ...]:
     if torch.compiler.is_compiling():
-        return reference(q, k, position_ids, inv_freq, scale, interleaved)
-    return _Rope.apply(q, k, *_cos_sin(position_ids, inv_freq, scale, q.dtype), interleaved)
+        return reference(q, k, position_ids, inv_freq, scale, interleaved, *v)
+    return *_Rope.apply(q, k, *_cos_sin(position_ids, inv_freq, scale, q.dtype), interleaved), *v
 
 
 class _Rope(torch.autograd.Function):
@@ -71,20 +72,29 @@ def _rotate_neighbours(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def triton(
-    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, position_ids: Tensor, inv_freq: Tensor, scale: float, interleaved: bool, *v: Tensor
+) -> tuple[Tensor, ...]:
     from libs.kernels.rope.kernel import Rope
 
-    return Rope.apply(q, k, position_ids, inv_freq, scale, interleaved)
+    return Rope.apply(q, k, position_ids, inv_freq, scale, interleaved, v[0] if v else None)
 
 
 def example(
-    random: Random, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, interleaved: bool
+    random: Random,
+    dtype: torch.dtype,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    interleaved: bool,
+    joined: bool = False,
 ) -> tuple[Any, ...]:
     q, k = random(2, 3, heads, head_dim, dtype=dtype), random(2, 3, kv_heads, head_dim, dtype=dtype)
+    v: list[Tensor] = []
+    if joined:
+        q, k, *v = random(2, 3, heads + 2 * kv_heads, head_dim, dtype=dtype).split([heads, kv_heads, kv_heads], 2)
     position_ids = torch.tensor([[0, 1, 8191], [700, 5, 131071]], device=q.device)
     inv_freq = 1e4 ** -(torch.arange(0, head_dim, 2, device=q.device) / head_dim)
-    return q, k, position_ids, inv_freq, 1.25, interleaved
+    return q, k, position_ids, inv_freq, 1.25, interleaved, *v
 
 
 OP = Op("rope", reference, pytorch, triton, example, inductor_is_faster=True)

@@ -39,7 +39,9 @@ def triton(gate: Tensor, up: Tensor) -> Tensor:
     return SwiGLU.apply(gate, up)
 
 
-def example(random: Random, dtype: torch.dtype, width: int) -> tuple[Any, ...]:
+def example(random: Random, dtype: torch.dtype, width: int, joined: bool = False) -> tuple[Any, ...]:
+    if joined:
+        return random(5, 2 * width, dtype=dtype).chunk(2, 1)
     return random(5, width, dtype=dtype), random(5, width, dtype=dtype)
 
 

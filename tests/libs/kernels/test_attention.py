@@ -260,7 +260,7 @@ def test_fused_path_is_used_only_if_it_passes_its_self_check(choice, error, monk
     monkeypatch.setattr("libs.kernels.attention.flex.FlexPlan", stand_in)
     forest, kernels = fan(100, 2, 100), Kernels(choice)
     attend = attention_of(forest, kernels=kernels)
-    attend._fused = kernels._triton = True  # As on a GPU.
+    attend._fused = kernels.uses_triton = True  # As on a GPU.
     q, k, v, _ = inputs(forest, 2, 1, 16, 16)
     if choice == "triton":
         with pytest.raises(UserError, match="flex_attention"):

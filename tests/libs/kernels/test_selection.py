@@ -111,7 +111,7 @@ def test_a_broken_kernel_is_an_error_under_triton_and_one_warning_under_auto(fau
         Kernels("triton").swiglu(randn(2, 8), randn(2, 8))
 
     kernels = Kernels("auto")
-    kernels._triton = True  # as on a GPU
+    kernels.uses_triton = True  # as on a GPU
     with caplog.at_level(logging.WARNING):
         for rows, width in [(2, 8), (3, 8), (2, 16)]:
             assert_matches(kernels.swiglu, plain_swiglu, randn(rows, width), randn(rows, width, seed=1))
@@ -143,7 +143,7 @@ def test_running_out_of_memory_in_the_check_does_not_turn_the_kernel_off(choice,
         return plain_swiglu(gate, up)
 
     kernels, op = Kernels(choice), dataclasses.replace(swiglu.OP, triton=short_of_memory_once)
-    kernels._triton = True  # as on a GPU
+    kernels.uses_triton = True  # as on a GPU
     with pytest.raises(torch.OutOfMemoryError, match="swiglu"):
         kernels.pick(op, torch.float32, 8)
     assert kernels.pick(op, torch.float32, 8) is op.triton
@@ -157,7 +157,7 @@ def test_every_rank_reports_its_fallbacks(monkeypatch, capsys):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setattr(script, "logging", SimpleNamespace(**vars(logging) | {"getLogger": lambda name: logger}))
     kernels, level = Kernels("auto"), logger.level
-    kernels._triton = True  # as on a GPU
+    kernels.uses_triton = True  # as on a GPU
     try:
         script._start_log(block)
         kernels.pick(dataclasses.replace(swiglu.OP, triton=fails_to_compile), torch.float32, 8)
@@ -168,7 +168,7 @@ def test_every_rank_reports_its_fallbacks(monkeypatch, capsys):
 
 def test_auto_leaves_an_operation_to_the_compiler_only_where_that_is_faster(monkeypatch):
     auto, insisting = Kernels("auto"), Kernels("triton")
-    auto._triton = True  # as on a GPU
+    auto.uses_triton = True  # as on a GPU
     op = dataclasses.replace(swiglu.OP, triton=plain_swiglu, inductor_is_faster=True)
     assert auto.pick(op, torch.float32, 8) is op.triton
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
