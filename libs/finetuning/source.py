@@ -249,7 +249,7 @@ class ModelSource:
             self._on_top = self.experts.parameters(self.base)
         saved: Any = {}
         if self.checkpoint:
-            saved = self.checkpoint.weights()
+            saved = self.checkpoint.weights(dtype)
             names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
             # A changed recipe may have frozen some weights, which then come from the base model that it used.
             if not self.lora and self.checkpoint.settings.get("base_model") == self.settings.base_model:

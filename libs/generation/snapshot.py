@@ -22,6 +22,7 @@ from libs.models.layers import Head
 from libs.models.nf4.layers import NF4Linear, NF4Module, unpack_module, unquantized
 from libs.models.nf4.packing import dequantize
 from libs.parallel.host import host_memory_bytes
+from libs.parallel.rounding import round_unbiased
 from libs.parallel.shards import is_dtensor, whole
 
 _HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)]
@@ -56,11 +57,12 @@ class _Copier:
         self._dtype, self._device = model.dtype, model.kernels.device
         # A merged weight is a second copy, unless it had to be gathered anyway.
         self._merges = is_sharded(model) or 2 * weight_bytes(model) <= spare_bytes(self._device)
-        # In 16 bits, merging rounds away an adapter's first small changes, and training would not sample from itself.
+        # In 16 bits, a merged weight is right only on average, and training would not sample from its own model.
         self._merges &= self._dtype.itemsize >= 4 or not model.training
         with unquantized(model):
             self._dequantizes = self._device.type == "cpu" and 2 * weight_bytes(model) <= spare_bytes(self._device)
         self._copies: dict[int, Any] = {}
+        self._names = {module: name for name, module in model.named_modules()}
 
     def copy(self, value: Any) -> Any:
         """`value`, with each module and parameter in it replaced by its copy."""
@@ -115,6 +117,7 @@ class _Copier:
             for name in () if module.disable_adapters else module.active_adapters:
                 a, b = (self._gather(x[name]._parameters["weight"]).float() for x in (module.lora_A, module.lora_B))
                 weight = torch.addmm(weight.float(), b, a, alpha=module.scaling[name])
+            weight = round_unbiased(f"{self._names[module]}.weight", weight, self._dtype)
         bias = base._parameters.get("bias")
         return Linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True))
 

@@ -8,6 +8,7 @@ from libs.parallel.gather import gather_to_main
 from libs.parallel.mesh import Axis, Mesh, choose_device, launched_world_size
 from libs.parallel.model import LossFunction, Objective, ParallelModel, optimize_blocks
 from libs.parallel.pipeline import PipelineEngine, Stage, schedule_length, split_layers
+from libs.parallel.rounding import round_unbiased
 from libs.parallel.shards import (
     allocate,
     derive_seed,
@@ -44,6 +45,7 @@ __all__ = [
     "local_slices",
     "meta_parameters",
     "optimize_blocks",
+    "round_unbiased",
     "schedule_length",
     "seeded_normal",
     "split_experts",

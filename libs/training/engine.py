@@ -1,7 +1,9 @@
 """One optimizer step: accumulate, clip, update. The same calls drive one process, DDP, FSDP2 and DeepSpeed."""
 
 import math
+import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from enum import IntEnum
@@ -20,8 +22,9 @@ from libs.errors import UserError
 from libs.kernels.joined import across_passes
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, Objective, ParallelModel, local, whole
+from libs.parallel.rounding import Shard
 from libs.training.checkpoints.buffers import load_buffers, persistent_buffers, save_buffers
-from libs.training.checkpoints.checkpoint import Checkpoint
+from libs.training.checkpoints.checkpoint import FROM_16_BITS, Checkpoint
 from libs.training.checkpoints.sharded_state import load_state, save_state
 from libs.training.flags.settings import TrainSettings
 from libs.training.loss import Unit, model_loss, terms_of
@@ -33,6 +36,8 @@ T = TypeVar("T")
 
 _FIRST_LOSS_SCALE = 2.0**16
 _GOOD_STEPS_TO_DOUBLE = 2000
+# Autocast leaves these in fp32, like vectors: routers, norms, position embeddings, and parts of recurrent layers.
+_USED_IN_FP32 = re.compile(r"\b(gate|router|wpe|conv|conv1d|A_log)\b|norm|position")
 
 
 class NotFiniteError(UserError):
@@ -65,6 +70,8 @@ class Engine(ABC):
         """`mid_update` lasts from an `accumulate` until its `update` has returned."""
         self.gradient, self._has_graph = Gradient.NONE, False
         self.has_buffers = bool(persistent_buffers(module))
+        self._from_16_bits: set[str] = set()
+        """The trained matrices that began as 16-bit numbers. Rounding them to the nearest would undo small updates."""
 
     @abstractmethod
     def accumulate(self, batch: Batch, loss_fn: LossFunction = model_loss) -> None:
@@ -159,7 +166,49 @@ class Engine(ABC):
 
     def scalar_state(self) -> dict[str, Any]:
         """A few plain values for the checkpoint's manifest; `load` finds them in `checkpoint.engine_state`."""
-        return {}
+        return {FROM_16_BITS: sorted(self._from_16_bits)} if self._from_16_bits else {}
+
+    def dither_weights(self) -> None:
+        """Before a run's first step: make small updates count, where the weights come from a model in 16 bits.
+
+        The forward pass rounds each fp32 master weight to the compute type. That gives the base model's weight back
+        until the updates add up to half a rounding step, which at a rate of 1e-6 takes hundreds of steps. So each
+        master starts at a random place in its rounding interval. The first forward pass is still the base model's.
+        """
+        with self._shards() as shards:
+            matrices = [shard for shard in shards if len(shard.shape) > 1 and self._is_used_rounded(shard.name)]
+            leads: Counter[str] = Counter()
+            for of_rank in self.mesh.gather({shard.name: shard.count_16_bit_lead() for shard in matrices}):
+                leads.update(of_rank)
+            self._from_16_bits.update(+leads)
+            for shard in matrices:
+                if leads[shard.name] > 0 and self.settings.compute_dtype != torch.float32:
+                    shard.dither(self.settings.compute_dtype, self.settings.seed)
+
+    def round_weights(self, trained_in: torch.dtype | None = None) -> None:
+        """Give dithered weights the values that the forward pass has used, which are the model that was evaluated.
+
+        `trained_in` is the compute type of the run that the weights are from, if that is another run.
+        """
+        dtype = self.settings.compute_dtype
+        with self._shards() as shards:
+            for shard in shards:
+                if shard.name in self._from_16_bits:
+                    shard.convert(trained_in or dtype, dtype)
+
+    def _after_load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
+        self._from_16_bits = checkpoint.from_16_bits
+        if self._from_16_bits and (weights_only or checkpoint.dtype != self.settings.compute_dtype):
+            self.round_weights(checkpoint.dtype)  # They are now `checkpoint.weights(compute_dtype)`.
+
+    @contextmanager
+    def _shards(self) -> Iterator[list[Shard]]:
+        """This rank's parts of the fp32 master weights, for the block to change in place."""
+        trained = (pair for pair in self.module.named_parameters() if pair[1].requires_grad)
+        yield [Shard.of(name, parameter) for name, parameter in trained if parameter.dtype == torch.float32]
+
+    def _is_used_rounded(self, name: str) -> bool:
+        return not _USED_IN_FP32.search(name) or type(self.module.get_submodule(name.rpartition(".")[0])) is nn.Linear
 
     def local_gradients(self) -> dict[str, Tensor]:
         """This rank's part of each gradient of the last step, for histograms."""
@@ -318,11 +367,13 @@ class TorchEngine(Engine):
         checkpoint.verify()
         load_state(self.parallel, self._trained, None if weights_only else self.optimizer, checkpoint)
         load_buffers(self.module, checkpoint.path)
-        if self._scales_loss and not weights_only and checkpoint.engine_state:
+        self._after_load(checkpoint, weights_only)
+        if self._scales_loss and not weights_only and "good_steps" in checkpoint.engine_state:
             self._loss_scale, self._good_steps = (checkpoint.engine_state[key] for key in ("loss_scale", "good_steps"))
 
     def scalar_state(self) -> dict[str, Any]:
-        return {"loss_scale": self._loss_scale, "good_steps": self._good_steps} if self._scales_loss else {}
+        scaling = {"loss_scale": self._loss_scale, "good_steps": self._good_steps} if self._scales_loss else {}
+        return super().scalar_state() | scaling
 
     def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Objective) -> None:
         self.parallel.forward_only(batch.micro_batches, loss_fn, objective)

@@ -51,7 +51,8 @@ def evaluate(flags: EvaluateFlags) -> None:
     mesh, checkpoint = Mesh.from_env(flags.device), open_checkpoint_of(flags.checkpoint, "picotron")
     kept = {"checkpoint", "device"} if flags.dev_path else {"checkpoint", "device", "skip_bad_records"}
     source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude=kept))  # Flags replace the run's settings.
-    settings, dtype, weights = source.settings, flags.dtype_on(mesh.device), checkpoint.weights()
+    settings, dtype = source.settings, flags.dtype_on(mesh.device)
+    weights = checkpoint.weights(dtype)
 
     # With a --dev_path, given now or to the run, the training data is not needed.
     train_path = None if settings.dev_path else settings.train_path

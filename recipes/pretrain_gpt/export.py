@@ -14,6 +14,7 @@ from torch import Tensor
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import export_new_model
+from libs.parallel import round_unbiased
 from libs.training import ExportType, Flags, main, new_folder
 from model import GPTConfig
 from originals import rename
@@ -80,9 +81,7 @@ def write(flags: ExportFlags, folder: Path) -> None:
     shared = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
     dtype = getattr(torch, flags.export_dtype)
     # The export is compared with the model itself, so the model gets the same rounded weights.
-    weights = {
-        name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in stored.weights.items()
-    }
+    weights = {name: round_unbiased(name, tensor, dtype) for name, tensor in stored.weights.items()}
     hf_config, renamed = (as_gpt2 if config.architecture == "gpt2" else as_qwen3)(config, weights, shared)
     # The embedding may have rows that stand for no text, and sampling must never choose one of them.
     meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, config.vocab_size)] if tokenizer else []

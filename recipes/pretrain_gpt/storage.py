@@ -15,7 +15,7 @@ from libs.data import Tokenizer, load_tokenizer, read_json, saved_tokenizer
 from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
 from libs.models import require_same_tokenizer as require_runs_tokenizer
-from libs.parallel import Mesh, allocate
+from libs.parallel import Mesh, allocate, round_unbiased
 from libs.training import open_checkpoint_of, verify_model
 from model import GPT, GPTConfig
 from originals import CS336_CONFIG, CS336_WEIGHTS, load_weights, read_cs336, read_lightgpt, write_cs336
@@ -67,7 +67,7 @@ def save_model(
 ) -> None:
     """Write the parameters and buffers in `weights`. Every rank must call this, because reading them gathers them."""
     kind = getattr(torch, dtype or "float32")
-    kept = {name: t.to("cpu", kind if t.is_floating_point() else t.dtype) for name, t in weights if mesh.is_main}
+    kept = {name: round_unbiased(name, tensor.cpu(), kind) for name, tensor in weights if mesh.is_main}
     if not mesh.is_main:
         return
     if config.architecture == "cs336":

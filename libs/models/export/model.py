@@ -28,7 +28,7 @@ from libs.models.pretrained import Pretrained
 from libs.models.probe import build_skeleton
 from libs.models.stored.multimodal import auto_class_of
 from libs.models.weight_files import NamedTensors, write_weights
-from libs.parallel import Mesh
+from libs.parallel import Mesh, round_unbiased
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ def export_model(
     """Write `base` to `folder` with `tensors` in place of its own. Its other tensors are copied bit for bit.
 
     Every rank must call this, because reading `tensors` may gather them. `dtype` defaults to each tensor's type in
-    the base. `config_changes` and `generation_changes` set keys of config.json and generation_config.json.
-    `stop_token_id` is the token, or the tokens, that training taught the model to end a turn with.
-    `run_dir` and `step` say where the weights are from, for the model card.
+    the base, and `tensors` are rounded to it without bias. `config_changes` and `generation_changes` set keys of
+    config.json and generation_config.json. `stop_token_id` is the token, or the tokens, that training taught the
+    model to end a turn with. `run_dir` and `step` say where the weights are from, for the model card.
 
     Raises a UserError if transformers would not load exactly these tensors. If the recipe has its own model code,
     pass that `model`, which maps input_ids [1, tokens] to logits. The export is then also refused unless transformers
@@ -158,10 +158,11 @@ def _with_unchanged(
                 continue
             written[stored] = name, sample
             kind = base.dtype_of(stored) if stored in base.shapes else usual
-            kind = dtype or kind if tensor.is_floating_point() else tensor.dtype
             # This makes a copy, because safetensors refuses two names for one storage.
-            yield stored, tensor.detach().to("cpu", kind, copy=True).contiguous()
+            yield stored, round_unbiased(name, tensor.detach().cpu(), dtype or kind).contiguous()
     for name in base.shapes:
         if name not in written:
-            tensor = base.read(name)
-            yield name, tensor.to(dtype or base.dtype_of(name)) if tensor.is_floating_point() else tensor
+            tensor, kind = base.read(name), base.dtype_of(name)
+            if dtype and kind == torch.float32:  # It may hold an earlier run's updates. Tied tensors share one draw.
+                tensor = round_unbiased(min([name, *base.stored_as(name, tied)]), tensor, dtype)
+            yield name, tensor.to(dtype or kind) if tensor.is_floating_point() else tensor

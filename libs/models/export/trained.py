@@ -84,7 +84,7 @@ def export_trained(
             if {model.embedding_name, model.head_name} & layers.keys():
                 changes["tie_word_embeddings"] = False  # The embedding and the head each have their own adapter.
             starts = rounded_to_nf4(model, base, packed)
-            weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else (), starts)
+            weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else (), starts, dtype)
             logger.info("Merging the adapter into %s.", _merged_into(base, len(packed)))
         options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop_token_id, "config_changes": changes}
         export_model(base, weights, target, run_dir=run_dir, step=step, **options)
@@ -164,6 +164,7 @@ def _merged(
     adapter: dict[str, Tensor],
     tables: NamedTensors,
     rounded: dict[str, Callable[[], Tensor]],
+    dtype: torch.dtype | None,
 ) -> Iterator[tuple[str, Tensor]]:
     """Each weight that merging changes: the adapted ones, `tables`, the `rounded` ones, and any others that trained."""
     trained = {name.replace(".base_layer", ""): tensor for name, tensor in adapter.items() if ".lora_" not in name}
@@ -176,4 +177,4 @@ def _merged(
             weight = starts.pop(key) if key in starts else base.read_parameter(key).float()
         yield key, weight + weight_change(name, layer, adapter)
     yield from starts.items()
-    yield from ((key, read()) for key, read in rounded.items())
+    yield from ((key, read().to(dtype or base.dtype)) for key, read in rounded.items())  # These did not train.

@@ -20,7 +20,7 @@ from libs.models.layers import Row
 from libs.models.moe.experts import ONE_RANK, Experts
 from libs.models.moe.mixture import MoeLayer
 from libs.models.pretrained import Pretrained
-from libs.parallel import Axis, allocate
+from libs.parallel import Axis, allocate, round_unbiased
 
 EXPERT_KEY = re.compile(r"(.*\.layers\.(\d+)\.mlp)\.experts\.(\d+)\.((gate|up|down)_proj\.(weight|bias))")
 """Matches the adapter key of a routed expert's tensor, such as `model.layers.3.mlp.experts.17.gate_proj.weight`."""
@@ -126,7 +126,8 @@ class MoeLM(CausalLM):
         for name, parameter in empty.items():
             path = f"{name.partition('.experts.')[0]}.experts"
             if trained and adapter_key(name) in trained:
-                parameter.copy_(trained[adapter_key(name)])
+                value = trained[adapter_key(name)]  # Experts compute in `dtype`, and routers and norms in fp32.
+                parameter.copy_(round_unbiased(name, value, self.dtype) if "expert" in name else value)
             elif path in layers:
                 for piece, value in layers[path].values(name[len(path) + 1 :], partial(_read_expert, base, path)):
                     piece.copy_(value)

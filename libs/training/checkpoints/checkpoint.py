@@ -16,17 +16,19 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Size, Tensor
 
 from libs.data.files.atomic import publish, write_atomically
 from libs.errors import UserError
 from libs.parallel import Mesh
+from libs.parallel.rounding import Shard
 from libs.training import migrate
 from libs.training.checkpoints.buffers import read_buffers
 from libs.training.checkpoints.checksums import changed_files, checked_json, file_checksums, read_checked_json
@@ -38,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
+FROM_16_BITS = "from_16_bits"
 _FORMAT_VERSION = 2
 
 # File times advance in ticks of some milliseconds, so a file this new could be changed without its time changing.
@@ -79,10 +82,23 @@ class Checkpoint:
     def run_dir(self) -> Path:
         return self.path.resolve().parent.parent
 
-    def weights(self) -> Mapping[str, Tensor]:
-        """Every trained parameter by name, unsharded. One process can call this, whatever layout saved them."""
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the run computed in."""
+        return getattr(torch, self.settings["dtype"])
+
+    @property
+    def from_16_bits(self) -> set[str]:
+        """The matrices that began as 16-bit numbers. See `Engine.dither_weights`."""
+        return set(self.engine_state.get(FROM_16_BITS, ()))
+
+    def weights(self, dtype: torch.dtype = torch.float32) -> Mapping[str, Tensor]:
+        """Every trained parameter by name, unsharded. One process can call this, whatever layout saved them.
+
+        They are in fp32, and are the model that the run evaluated, also after you cast them to `dtype`.
+        """
         self.verify()
-        return ZeroCheckpoint(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
+        return _Evaluated(self, dtype)
 
     def buffers(self) -> Mapping[str, Tensor]:
         """The model's persistent buffers by name."""
@@ -129,6 +145,27 @@ class Checkpoint:
                     f"{self.path} was saved from a different model: {name} {there} there, and {here} here. "
                     "Use the settings in that run's run.yaml."
                 )
+
+
+class _Evaluated(Mapping[str, Tensor]):
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        self._checkpoint, self._dtype, self._from_16_bits = checkpoint, dtype, checkpoint.from_16_bits
+        self._masters = (ZeroCheckpoint if checkpoint.engine == "deepspeed" else StoredWeights)(checkpoint.path)
+
+    def __getitem__(self, name: str) -> Tensor:
+        weight = self._masters[name]
+        if name in self._from_16_bits:
+            Shard.of(name, weight).convert(self._checkpoint.dtype, self._dtype)
+        return weight
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._masters
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._masters)
+
+    def __len__(self) -> int:
+        return len(self._masters)
 
 
 def open_checkpoint(path: str | Path, mesh: Mesh | None = None) -> Checkpoint:

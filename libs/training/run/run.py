@@ -212,6 +212,8 @@ class Run(Generic[S]):
 
         self._step = self._saved_step = self.origin.load(engine, schedule.total_steps, import_checkpoint)
         self._validation.start(self._step, self.origin.resumed)
+        if not self.origin.resumed:
+            engine.dither_weights()
         # The device is not among the settings, where "auto" lets run.yaml serve as --config on another machine.
         self._disk.begin(stored_form(settings), data_fingerprint=batches.fingerprint, device=mesh.device.type)
         self._remaining = range(self._step + 1, schedule.total_steps + 1)
@@ -353,6 +355,7 @@ class Run(Generic[S]):
         self._saver.wait()
         self._require_gradient()
         self._restore_best_for_patience()
+        self._engine.round_weights()
         self._engine.module.zero_grad()
         status, best_step, learnt = "finished", self._weights_step, self._engine.gradient != Gradient.ZERO
         if self._validation.out_of_patience and self._step < self._schedule.total_steps:

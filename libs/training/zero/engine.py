@@ -29,6 +29,7 @@ from libs.data import Batch
 from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import LossFunction, Mesh, allocate
+from libs.parallel.rounding import Shard
 from libs.parallel.shards import move_buffers
 from libs.parallel.threads import use_share_of_cores
 from libs.training.checkpoints.buffers import load_buffers, save_buffers
@@ -155,12 +156,13 @@ class ZeroEngine(Engine):
             with self._changing_masters():
                 for name, piece in self._pieces.items():
                     piece.of(self._masters[piece.flat]).copy_(weights[name].flatten()[piece.start :][: piece.size])
-            return
+            return self._after_load(checkpoint, weights_only)
         stored = ZeroCheckpoint(checkpoint.path)
         checkpoint.require_shapes(stored.shapes, shapes)
         with self._changing_masters():
             for name, piece in self._pieces.items():
                 stored.read_into(piece.of(self._masters[piece.flat]), name, piece.start)
+        self._after_load(checkpoint, weights_only)
         if weights_only:
             return
         self._adam_steps = checkpoint.engine_state["adam_steps"]
@@ -179,7 +181,7 @@ class ZeroEngine(Engine):
     def scalar_state(self) -> dict[str, Any]:
         scaler = self._zero.loss_scaler
         scaling = {"loss_scaler": {key: getattr(scaler, key) for key in _SCALER_STATE}} if scaler.dynamic else {}
-        return {"adam_steps": self._adam_steps} | scaling
+        return super().scalar_state() | {"adam_steps": self._adam_steps} | scaling
 
     def local_gradients(self) -> dict[str, Tensor]:
         held = self._pieces.items()
@@ -247,6 +249,15 @@ class ZeroEngine(Engine):
                 first, last = max(offset, 0), min(offset + parameter.numel(), size)
                 pieces[name] = Piece(flat_of[parameter], first, first - offset, last - first)
         return masters, {name: piece for name, piece in pieces.items() if piece.size > 0}
+
+    @contextmanager
+    def _shards(self) -> Iterator[list[Shard]]:
+        shards = []
+        for name, piece in self._pieces.items():
+            shape, values = self._shapes[name], piece.of(self._masters[piece.flat])
+            shards.append(Shard(name, values, shape, (slice(None),) * len(shape), piece.start))
+        with self._changing_masters():
+            yield shards
 
     @contextmanager
     def _changing_masters(self) -> Iterator[None]:
