@@ -9,7 +9,7 @@ from libs.data import MicroBatch
 from libs.errors import UserError
 from libs.finetuning.settings import FinetuneSettings
 from libs.models import CausalLM, balance_loss
-from libs.parallel import LossFunction
+from libs.parallel.model import LossFunction
 from libs.training import Loss
 
 logger = logging.getLogger(__name__)

@@ -26,7 +26,8 @@ from libs.models.nf4.imports import require_bitsandbytes
 from libs.models.nf4.model import quantizable, quantize_frozen
 from libs.models.vocabulary import add_special_tokens, require_trained_tokens
 from libs.models.weights import weight_reader
-from libs.parallel import Axis, Mesh, allocate, fill
+from libs.parallel import Mesh, allocate, fill
+from libs.parallel.mesh import Axis
 from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model
 from libs.training.checkpoints.buffers import persistent_buffers
 from libs.training.checkpoints.checkpoint import MANIFEST

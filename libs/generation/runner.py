@@ -17,7 +17,7 @@ from libs.generation.prompts import Prompt
 from libs.generation.snapshot import snapshot, spare_bytes
 from libs.kernels.matmul import fastest_matmuls
 from libs.models.causal_lm import CausalLM
-from libs.parallel import Axis
+from libs.parallel.mesh import Axis
 
 
 class Runner:

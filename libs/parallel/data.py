@@ -22,10 +22,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from libs.errors import UserError
+from libs.parallel.host import use_share_of_cores
 from libs.parallel.mesh import Mesh
 from libs.parallel.model import LossFunction, Objective, ParallelModel
 from libs.parallel.shards import allocate, is_dtensor, local, move_buffers
-from libs.parallel.threads import use_share_of_cores
 
 Sharding = Literal["replicate", "no_shard", "shard_grad_op", "full_shard", "hybrid_shard"]
 

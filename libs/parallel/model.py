@@ -75,10 +75,6 @@ class ParallelModel:
                 copies //= 1 if placement.is_replicate() else size
         return copies
 
-    def checkpoint_views(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        """How a checkpoint stores a parameter, or optimizer state of its shape: a view of `tensor` for each key."""
-        return {name: tensor}
-
 
 def sum_gradients(parameters: Iterable[Tensor], group: dist.ProcessGroup) -> None:
     """All-reduce the gradients of the `parameters` that train. One that this rank did not use adds zeros."""

@@ -52,6 +52,11 @@ class _SplitLinear(nn.Module):
     linear_function: Callable[..., Tensor] = F.linear
     """--fp8 replaces this."""
     weight: Any
+    bias: Any
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        bias = None if self.bias is None else self._ours(self.bias)
+        return self.linear_function(hidden, self._ours(self.weight), bias)
 
     def _ours(self, parameter: Any) -> Tensor:
         return parameter.to_local()
@@ -64,10 +69,6 @@ class ColumnLinear(_SplitLinear):
         super().__init__()
         self.weight = _distribute(linear.weight, tp, Shard(0))
         self.bias = _distribute(linear.bias, tp, Shard(0))
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to_local()
-        return self.linear_function(hidden, self.weight.to_local(), bias)
 
 
 class RowLinear(_SplitLinear):
@@ -104,10 +105,6 @@ class _ReplicatedHeads(_SplitLinear):
         # Attention wants equally many queries to a key-value head, so a head may have to appear twice.
         queries = range(first, first + per_rank, math.gcd(per_rank, per_kv_head))
         self.starts = [query // per_kv_head * self.head_dim for query in queries]
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        bias = None if self.bias is None else self._ours(self.bias)
-        return self.linear_function(hidden, self._ours(self.weight), bias)
 
     def _ours(self, parameter: Any) -> Tensor:
         whole = parameter.to_local()

@@ -21,7 +21,8 @@ from libs.data.batches import prefetch
 from libs.errors import UserError
 from libs.kernels.joined import across_passes
 from libs.kernels.matmul import fastest_matmuls
-from libs.parallel import LossFunction, Mesh, Objective, ParallelModel, local, whole
+from libs.parallel import Mesh, ParallelModel, local, whole
+from libs.parallel.model import LossFunction, Objective
 from libs.parallel.rounding import Shard
 from libs.training.checkpoints.buffers import load_buffers, persistent_buffers, save_buffers
 from libs.training.checkpoints.checkpoint import FROM_16_BITS, Checkpoint

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from libs.parallel import Mesh, local, local_slices, whole
+from libs.parallel import Mesh, local, whole
 from libs.parallel.owners import ELEMENTS_AT_A_TIME, Owners
+from libs.parallel.shards import local_slices
 
 # The Newton-Schulz coefficients of torch's Muon. Five rounds take every singular value to between about 0.7 and 1.2.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

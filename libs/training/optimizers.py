@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from libs.parallel import Mesh, local, local_slices, whole
-from libs.parallel.shards import is_dtensor
+from libs.parallel import Mesh, local, whole
+from libs.parallel.shards import is_dtensor, local_slices
 from libs.training.adamw_8bit import AdamW8bit
 from libs.training.flags.settings import TrainSettings
 from libs.training.muon import Muon

@@ -26,7 +26,8 @@ from libs.models.moe.experts import Experts
 from libs.models.moe.model import EXPERT_KEY, MoeLM, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained, as_ids
 from libs.models.weight_files import WeightFiles, write_weights
-from libs.parallel import Mesh, gather_to_main
+from libs.parallel import Mesh
+from libs.parallel.gather import gather_to_main
 
 _ORIGIN_FILE = "adapter_origin.json"
 _FORMAT_VERSION = 1

@@ -31,6 +31,10 @@ from libs.parallel import Mesh
 logger = logging.getLogger(__name__)
 
 _CHECKED_TOKENS = 64
+_NF4_WEIGHTS = (
+    "the dequantized NF4 weights of {} ({} tensors), which it was trained on, and not into the weights from before "
+    "quantization"
+)
 
 
 def export_trained(
@@ -85,7 +89,8 @@ def export_trained(
                 changes["tie_word_embeddings"] = False  # The embedding and the head each have their own adapter.
             starts = rounded_to_nf4(model, base, packed)
             weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else (), starts, dtype)
-            logger.info("Merging the adapter into %s.", _merged_into(base, len(packed)))
+            into = _NF4_WEIGHTS.format(base.name, len(packed)) if packed else f"the weights of {base.name}"
+            logger.info("Merging the adapter into %s.", into)
         options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop_token_id, "config_changes": changes}
         export_model(base, weights, target, run_dir=run_dir, step=step, **options)
         export = Pretrained(target, base.trust_remote_code)
@@ -96,15 +101,6 @@ def export_trained(
 
         with checking_export():
             _compare(model, read, reference_of(export))
-
-
-def _merged_into(base: Pretrained, packed: int) -> str:
-    if not packed:
-        return f"the weights of {base.name}"
-    return (
-        f"the dequantized NF4 weights of {base.name} ({packed} tensors), which it was trained on, and not into the "
-        "weights from before quantization"
-    )
 
 
 def _aim_at_language_model(base: Pretrained, folder: Path) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from libs.kernels import Kernels
 from libs.models.moe.grouped import Layout, Projection, agree, projections_of, random_weights, run_experts
-from libs.parallel import Axis
 from libs.parallel.expert import run_on_owners
+from libs.parallel.mesh import Axis
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 ONE_RANK = Axis((0,), 0, None)

@@ -20,7 +20,8 @@ from libs.models.layers import Row
 from libs.models.moe.experts import ONE_RANK, Experts
 from libs.models.moe.mixture import MoeLayer
 from libs.models.pretrained import Pretrained
-from libs.parallel import Axis, allocate, round_unbiased
+from libs.parallel import allocate, round_unbiased
+from libs.parallel.mesh import Axis
 
 EXPERT_KEY = re.compile(r"(.*\.layers\.(\d+)\.mlp)\.experts\.(\d+)\.((gate|up|down)_proj\.(weight|bias))")
 """Matches the adapter key of a routed expert's tensor, such as `model.layers.3.mlp.experts.17.gate_proj.weight`."""

@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from libs.errors import UserError
-from libs.parallel import Mesh, gather_to_main, local, local_slices
+from libs.parallel import Mesh, local
+from libs.parallel.gather import gather_to_main
+from libs.parallel.shards import local_slices
 
 logger = logging.getLogger(__name__)
 

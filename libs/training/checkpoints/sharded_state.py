@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from libs.errors import UserError
-from libs.parallel import Mesh, ParallelModel, local, local_slices
+from libs.parallel import Mesh, ParallelModel, local
+from libs.parallel.shards import local_slices
 from libs.training.adamw_8bit import SCALES, zero_scales
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.stored_weights import (
@@ -46,8 +47,7 @@ def save_state(
 
     state: dict[str, Tensor] = {}
     for name, parameter in trained.items():
-        views = parallel.checkpoint_views(name, parameter.detach())
-        state |= {f"model/{view}": tensor for view, tensor in views.items()}
+        state[f"model/{name}"] = parameter.detach()
         for key, value in optimizer.state.get(parameter, {}).items():
             if isinstance(value, int | float):
                 key, value = (
@@ -58,7 +58,7 @@ def save_state(
                 raise UserError(
                     f'The optimizer\'s "{key}" is a {type(value).__name__}: only tensors and numbers are saved.'
                 )
-            state |= _state_views(parallel, name, parameter, key, value)
+            state[f"optimizer/{name}/{key}"] = value
 
     allow_one_process()
     stager = DefaultStager(StagingOptions(False, False, False, False))  # Plain copies, made before the call returns.
@@ -104,11 +104,7 @@ def load_state(
     parallel: ParallelModel, trained: Mapping[str, Tensor], optimizer: Optimizer | None, checkpoint: Checkpoint
 ) -> None:
     """Read this rank's slices, in place. With an optimizer, its state too."""
-    state = {
-        f"model/{view}": tensor
-        for name, parameter in trained.items()
-        for view, tensor in parallel.checkpoint_views(name, parameter.detach()).items()
-    }
+    state = {f"model/{name}": parameter.detach() for name, parameter in trained.items()}
     if checkpoint.engine != "torch":
         weights = {f"model/{name}": tensor for name, tensor in checkpoint.weights().items()}
         _check_fit(parallel, state, {key: tensor.shape for key, tensor in weights.items()}, checkpoint)
@@ -127,39 +123,29 @@ def load_state(
 
     entries: dict[str, dict[str, Any]] = defaultdict(dict)
     for path, entry in stored.items():
-        kind, view, key = (*path.split("/", 2), "")[:3]
+        kind, name, key = (*path.split("/", 2), "")[:3]
         if kind == "optimizer":
-            entries[view][key] = entry
+            entries[name][key] = entry
     groups = {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
     loaded: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, parameter in trained.items():
-        view, tensor = next(iter(parallel.checkpoint_views(name, parameter.detach()).items()))
         on_device = groups[id(parameter)].get("fused") or groups[id(parameter)].get("capturable")
-        for key, entry in entries[view].items():
+        for key, entry in entries[name].items():
             if key.endswith(SCALES):
                 value = zero_scales(parameter)
-            elif entry.size == tensor.shape:
+            elif entry.size == parameter.shape:
                 value = torch.zeros_like(parameter, dtype=entry.properties.dtype)
             else:
                 on_host = key.endswith(_NUMBER) or (key == "step" and not on_device)
                 value = torch.zeros(
-                    entry.size, dtype=entry.properties.dtype, device="cpu" if on_host else tensor.device
+                    entry.size, dtype=entry.properties.dtype, device="cpu" if on_host else parameter.device
                 )
-            loaded[name][key] = value
-            state |= _state_views(parallel, name, parameter, key, value)
+            loaded[name][key] = state[f"optimizer/{name}/{key}"] = value
     read_into(state, checkpoint.path, metadata)
     for name, values in loaded.items():
         optimizer.state[trained[name]] = {
             key.removesuffix(_NUMBER): value.item() if key.endswith(_NUMBER) else value for key, value in values.items()
         }
-
-
-def _state_views(parallel: ParallelModel, name: str, parameter: Tensor, key: str, value: Tensor) -> dict[str, Tensor]:
-    if value.shape == parameter.shape:
-        views = parallel.checkpoint_views(name, value)
-    else:
-        views = dict.fromkeys(parallel.checkpoint_views(name, parameter.detach()), value)
-    return {f"optimizer/{view}/{key}": tensor for view, tensor in views.items()}
 
 
 def _check_fit(

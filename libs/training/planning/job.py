@@ -11,7 +11,8 @@ import torch
 
 from libs.errors import UserError
 from libs.models.tiling import CPU_TILE, GPU_TILE
-from libs.parallel import Stage, launched_world_size, schedule_length, split_layers
+from libs.parallel import Stage, launched_world_size, split_layers
+from libs.parallel.pipeline import schedule_length
 from libs.training.flags.settings import TrainSettings, choose_dtype
 from libs.training.planning.machines import ANY_GPU, Device, find_gpu, real_device
 from libs.training.planning.shapes import FP32, Block, Shapes, Weights

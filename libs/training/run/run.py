@@ -20,7 +20,8 @@ from libs.caller import tell_caller
 from libs.data import Batch, Batches, Batching
 from libs.data.batches import prefetch
 from libs.errors import UserError
-from libs.parallel import LossFunction, Mesh
+from libs.parallel import Mesh
+from libs.parallel.model import LossFunction
 from libs.parallel.shards import derive_seed
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, Checkpoint, write_manifest
 from libs.training.checkpoints.saver import Saver

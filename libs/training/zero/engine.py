@@ -28,10 +28,11 @@ from torch.utils._pytree import tree_map
 from libs.data import Batch
 from libs.errors import UserError
 from libs.kernels.matmul import fastest_matmuls
-from libs.parallel import LossFunction, Mesh, allocate
+from libs.parallel import Mesh, allocate
+from libs.parallel.host import use_share_of_cores
+from libs.parallel.model import LossFunction
 from libs.parallel.rounding import Shard
 from libs.parallel.shards import move_buffers
-from libs.parallel.threads import use_share_of_cores
 from libs.training.checkpoints.buffers import load_buffers, save_buffers
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.zero_state import MOMENTS, TAG, Piece, ZeroCheckpoint, write_index

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from libs.kernels import DocumentMask
-from libs.parallel import Axis, Mesh, RingAttention
+from libs.parallel import Mesh, RingAttention
 from libs.parallel.context import (
     _blocks,
     _visible,
@@ -11,6 +11,7 @@ from libs.parallel.context import (
     merge_block,
     zigzag_positions,
 )
+from libs.parallel.mesh import Axis
 from tests.launch import on_ranks
 
 

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from libs.errors import UserError
-from libs.parallel import Mesh, choose_device, data_parallel, initialize, local, seeded_normal, whole
+from libs.parallel import Mesh, choose_device, data_parallel, initialize, local, whole
+from libs.parallel.shards import seeded_normal
 from tests.launch import on_ranks
 
 

@@ -2,7 +2,8 @@ from itertools import product
 
 import pytest
 
-from libs.parallel import schedule_length, split_layers
+from libs.parallel import split_layers
+from libs.parallel.pipeline import schedule_length
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from libs.data import Batch
 from libs.kernels import Kernels
-from libs.parallel import Mesh, fill, local, local_slices
+from libs.parallel import Mesh, fill, local
+from libs.parallel.shards import local_slices
 from libs.training import Loss, TorchEngine, TrainSettings
 from tests.launch import load_recipe, on_ranks
 from tests.tiny_models import assert_near, tiny_model

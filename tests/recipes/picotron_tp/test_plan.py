@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from libs.parallel import schedule_length
+from libs.parallel.pipeline import schedule_length
 from libs.training.planning import memory, speed
 from libs.training.planning.job import Planner
 from libs.training.planning.machines import ANY_GPU

@@ -11,7 +11,8 @@ from libs.data import Batch, Branch, Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import ExpertConfig, MoeLM, Pretrained, balance_loss, score_experts
-from libs.parallel import Axis, Mesh, optimize_blocks
+from libs.parallel import Mesh, optimize_blocks
+from libs.parallel.mesh import Axis
 from tests.tiny_families import family_config
 from tests.tiny_models import assert_near, load_reference, random_branches, reference_loss, tiny_config
 from tests.tiny_moe import (
