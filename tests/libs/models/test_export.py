@@ -42,7 +42,7 @@ def test_an_export_keeps_the_bases_names_types_and_config_keys(tmp_path):
     config |= {"torch_dtype": config.pop("dtype"), "rope_theta": config.pop("rope_parameters")["rope_theta"]}
     (base / "config.json").write_text(json.dumps(config))
 
-    changed = {name: stored[name].float() + 1 for name in ("model.embed_tokens.weight", "model.norm.weight")}
+    changed = {name: stored[name].float() * 2 for name in ("model.embed_tokens.weight", "model.norm.weight")}
     export_model(Pretrained(base), changed.items(), tmp_path / "out")
     changed["lm_head.weight"] = changed["model.embed_tokens.weight"]
     written = load_file(tmp_path / "out" / "model.safetensors")

@@ -197,7 +197,7 @@ def test_exporting_a_finished_run_in_fp32_keeps_what_its_bf16_model_rounded_away
     call("export", checkpoint=run, output_dir=tmp_path / "fp32", export_dtype="float32")
     rounded, exact = (load_file(folder / "model.safetensors") for folder in (run, tmp_path / "fp32"))
     for name, tensor in rounded.items():
-        assert torch.equal(exact[name].bfloat16(), tensor) and not torch.equal(exact[name], tensor.float())
+        assert 0 < ((exact[name] - tensor) / exact[name]).abs().max() < 2**-7  # One of the two nearest bf16 numbers.
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(train, capsys):

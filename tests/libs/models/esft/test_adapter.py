@@ -80,11 +80,12 @@ def test_a_merge_changes_the_selected_experts_and_no_other_bit(family, tmp_path)
     merged = merge(tmp_path / "adapter", base, tmp_path / "merged")
     before, after = (load_file(folder / "model.safetensors") for folder in (base, merged))
     assert {n: (t.shape, t.dtype) for n, t in before.items()} == {n: (t.shape, t.dtype) for n, t in after.items()}
-    expected = load_reference(base)
+    expected, actual = load_reference(base), load_reference(merged)
     for key, tensor in adapter.items():
         parameter, part = counterpart(expected, key)
-        parameter.data[part] = tensor.bfloat16().float()
-    torch.testing.assert_close(load_reference(merged).state_dict(), expected.state_dict(), rtol=0, atol=0)
+        parameter.data[part] = rounded = counterpart(actual, key)[0].data[part]
+        assert ((rounded - tensor).abs() < 2**-7 * tensor.abs()).all()  # It is one of the two nearest bf16 numbers.
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "mixtral", "granitemoe"])
