@@ -19,6 +19,7 @@ from libs.parallel.shards import derive_seed, local, local_slices
 
 _DROPPED = {torch.bfloat16: 2**16 - 1, torch.float16: 2**13 - 1}
 _NAN = 0x7FC00000
+_BLOCK_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,15 @@ class Shard:
 
 def round_unbiased(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of the trained `weight` in `dtype`. Unlike `weight.to(dtype)`, it keeps small updates, on average."""
-    if dtype not in _DROPPED or weight.dtype != torch.float32:
+    if dtype not in _DROPPED or weight.dtype != torch.float32 or _is_spread_evenly(weight, dtype):
         return weight.to(dtype if weight.is_floating_point() else weight.dtype, copy=True)
-    values = weight.detach().clone(memory_format=torch.contiguous_format)
-    if not _is_spread_evenly(values, dtype):
-        Shard.of(name, values).convert(torch.float32, dtype)
-    return values.to(dtype)
+    whole = torch.atleast_1d(weight.detach())
+    rounded, rows = whole.new_empty(whole.shape, dtype=dtype), math.ceil(_BLOCK_ELEMENTS / whole[0].numel())
+    for start in range(0, len(whole), rows):  # A block stays in a CPU's cache, and needs little memory.
+        slices = (slice(start, start + rows), *[slice(None)] * (whole.ndim - 1))
+        Shard(name, block := whole[slices].clone(), whole.shape, slices).convert(torch.float32, dtype)
+        rounded[slices] = block
+    return rounded.view(weight.shape)
 
 
 def _is_spread_evenly(values: Tensor, dtype: torch.dtype) -> bool:
@@ -85,9 +89,9 @@ def _is_spread_evenly(values: Tensor, dtype: torch.dtype) -> bool:
 
     The nearest number is then unbiased too, and has half the squared error. This is a chi-squared test with 16 bins.
     """
-    sample = values.flatten()[:: math.ceil(values.numel() / 2**20) or 1].view(torch.int32)
+    sample = values.detach().flatten()[:: values.numel() // 2**18 + 1].view(torch.int32)
     counts, mean = ((sample & _DROPPED[dtype]) // (_DROPPED[dtype] // 16 + 1)).bincount(minlength=16), len(sample) / 16
-    return bool((counts - mean).square().sum() / mean < 60)
+    return bool((counts - mean).square().sum() <= 60 * mean)
 
 
 def add_unbiased(rounded: Tensor, change: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ both_types = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 def base_and_change(dtype, size):
     generator = torch.Generator().manual_seed(0)
-    base = (0.05 * torch.randn(512, 1024, generator=generator)).to(dtype).float()
+    base = (0.05 * torch.randn(1100, 1024, generator=generator)).to(dtype).float()
     return base, size * torch.finfo(dtype).eps * base.abs() * torch.randn(base.shape, generator=generator)
 
 
