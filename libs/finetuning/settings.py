@@ -121,12 +121,12 @@ class FinetuneSettings(ChatTrainSettings):
         """Whether --quantize was given, if only as none."""
         return self._gives_quantize
 
-    def _conflict(self) -> str | None:
+    def conflict(self) -> str | None:
         if self.quantize and not (self.lora_rank or self.lora_adapter):
             return "--quantize nf4 freezes the weights, so it needs adapters to train. Add --lora_rank 16"
         if self.quantize and self.deepspeed_config:
             return "--quantize nf4 does not work with --deepspeed_config. Use --fsdp full_shard"
-        return super()._conflict()
+        return super().conflict()
 
     def unused(self) -> dict[str, str]:
         evaluation = ["eval_micro_batch_size", "eval_iters", *["eval_interval"] * (self.eval_interval > 0)]

@@ -93,10 +93,10 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
         ]
         return super().unused() | {name: why for applies, name, why in rules if applies}
 
-    def _conflict(self) -> str | None:
+    def conflict(self) -> str | None:
         if self.activation_offload and not self.activation_checkpointing:
             return "--activation_offload needs --activation_checkpointing. Give both"
-        return super()._conflict()
+        return super().conflict()
 
 
 def _typed(text: str) -> Any:

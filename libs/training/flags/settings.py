@@ -263,11 +263,11 @@ class TrainSettings(Flags):
 
     @model_validator(mode="after")
     def _refuse_conflict(self) -> Self:
-        if conflict := self._conflict():
+        if conflict := self.conflict():
             raise ValueError(conflict)
         return self
 
-    def _conflict(self) -> str | None:
+    def conflict(self) -> str | None:
         """Why two of the flags cannot go together. The planner asks too, about the settings that it tries."""
         if self.optimizer != "adamw_8bit":
             return None

@@ -72,7 +72,7 @@ class Planner:
 
     def job(self, settings: TrainSettings) -> "Job":
         """Raises a `UserError` if the real job would refuse these settings."""
-        if conflict := settings._conflict():
+        if conflict := settings.conflict():
             raise UserError(conflict)
         if settings.dtype == "auto" and self.device.is_gpu:
             dtype = torch.bfloat16 if self.device.bf16 else torch.float16
