@@ -142,7 +142,7 @@ class Bench:
         self.save(result)
         return result
 
-    def profile(self, name: str, side: Side, warmup: int = 2) -> None:
+    def profile(self, name: str, side: Side, warmup: int = 2) -> dict[str, Any]:
         """Runs `side` in this process, and for one step saves the time of each kernel (on a CPU, each operation)."""
         on_gpu = self.device.type == "cuda"
         ends: list[float] = []
@@ -168,7 +168,9 @@ class Bench:
         table = [f"{ms:9.2f} ms {calls:6} calls  {key[:120]}" for ms, calls, key in sorted(rows, reverse=True) if ms]
         print(name, *table[:25], sep="\n")
         times = {"step_ms": round(1e3 * (ends[-1] - ends[-2]), 1), "busy_ms": round(sum(row[0] for row in rows), 1)}
-        self.save({"name": name, **times, "details": table})
+        result = {"name": name, **times, "launches": sum(calls for ms, calls, _ in rows if ms), "details": table}
+        self.save(result)
+        return result
 
     def save(self, result: dict[str, Any]) -> None:
         """Adds any result that has a "name" to the file, at once, so that a later failure cannot lose it.

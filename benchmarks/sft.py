@@ -1,5 +1,5 @@
-"""Fine-tuning against the Hugging Face Trainer and TRL: SmolLM2 on a CPU, Llama-3.2-1B's shape on a GPU, and a
-hybrid of Qwen3.5's shape on both.
+"""Fine-tuning against the Hugging Face Trainer and TRL: SmolLM2 on a CPU, and a hybrid of Qwen3.5's shape on a CPU
+and on a GPU.
 
 The peers get the same token ids, and their best case. Each step's examples are sorted by length, so that
 micro-batches carry next to no padding, and no mask is passed, so that attention takes its causal fast path. On the
@@ -87,7 +87,7 @@ class Work:
 
     def batch(self, branches: list[Branch]) -> Batch:
         packing = pack([branch.ids for branch in branches], self.row_tokens, ranks=1)
-        rows = [{"forest": Forest.of([branches[index] for index in row]).to(self.device)} for row in packing.rows[0]]
+        rows = [{"forest": Forest.of([branches[index] for index in row])} for row in packing.rows[0]]
         tokens = sum(int(branch.trained.sum()) for branch in branches)
         return Batch(rows, tokens, len(branches), sum(len(branch.ids) for branch in branches), packing.tokens)
 
@@ -124,17 +124,6 @@ def hybrid_on_gpu(bench: Bench) -> None:
         _compare(bench, name, work, {"trl": trl}, target)
 
 
-def llama_plain(bench: Bench) -> None:
-    work = _random_work(bench, shared=0, own=256, answer=256, row_tokens=8192)
-    _compare(bench, "Llama-3.2-1B's shape, 256 prompt and 256 answer tokens", work, {"trainer": trainer}, "1.25x")
-
-
-def llama_shared_prefix(bench: Bench) -> None:
-    work = _random_work(bench, shared=768, own=128, answer=128, row_tokens=9216)
-    name = "Llama-3.2-1B's shape, 768 shared, 128 own prompt and 128 answer tokens"
-    _compare(bench, name, work, {"trainer": trainer}, "3x")
-
-
 def ladle(work: Work, report: Report) -> None:
     mesh = Mesh.from_env(work.device.type)
     model = CausalLM(work.config, Kernels("auto", mesh.device), dtype=work.dtype, seq_len=work.row_tokens)
@@ -153,8 +142,7 @@ def ladle(work: Work, report: Report) -> None:
 def trainer(work: Work, report: Report) -> None:
     from transformers import Trainer, TrainingArguments
 
-    arguments = partial(TrainingArguments, use_liger_kernel=work.device.type == "cuda")
-    _train_peer(work, report, partial(Trainer, data_collator=_pad_right), arguments, list)
+    _train_peer(work, report, partial(Trainer, data_collator=_pad_right), TrainingArguments, list)
 
 
 def trl(work: Work, report: Report) -> None:
@@ -290,11 +278,11 @@ def _random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor
         return torch.full(shape, -4.0, device=device)
     if len(shape) == 1:
         return torch.ones(shape, device=device)
-    generator = torch.Generator(device).manual_seed(derive_seed(name))
-    return torch.empty(shape, device=device).normal_(0, 0.02, generator=generator)
+    torch.manual_seed(derive_seed(name))
+    return torch.empty(shape, device=device).normal_(0, 0.02)
 
 
 _CPU_PEERS: dict[str, Callable[..., None]] = {"trainer": trainer, "trl": trl}
 CPU_PARTS = {"sft_gsm8k": gsm8k, "sft_semeval": semeval}
 CPU_PARTS |= {"hybrid_gsm8k": hybrid_gsm8k, "hybrid_semeval": hybrid_semeval}
-GPU_PARTS = {"sft": llama_plain, "sft_shared_prefix": llama_shared_prefix, "sft_hybrid": hybrid_on_gpu}
+GPU_PARTS = {"sft_hybrid": hybrid_on_gpu}

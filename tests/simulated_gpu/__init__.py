@@ -12,8 +12,8 @@
 Mixing devices raises an error, as it does on a GPU. Floating-point tensors have no values, so the simulation cannot
 check a result. Nor does it have the allocator, races between streams, NCCL or torch.compile.
 
-process.py starts the process, runtime.py stands in for `torch.cuda`, tensors.py runs the operators, and costs.py says
-what each operator costs. They rely on private parts of torch, which is why none of this is in libs/.
+process.py starts the process, runtime.py stands in for `torch.cuda`, tensors.py and shapes.py run the operators,
+and costs.py says what each costs. They rely on private parts of torch, which is why none of this is in libs/.
 """
 
 from tests.simulated_gpu.process import Unavailable, on_simulated_gpu

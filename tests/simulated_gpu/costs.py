@@ -20,7 +20,8 @@ _SCATTER = {"index_put_", "index_copy_", "index_add_", "scatter_", "scatter_add_
 _MATMULS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1}
 # Flash attention's backward has a kernel before and after its main one, and two that sum over grouped heads.
 _SEVERAL = {"_varlen_attn": 2, "_varlen_attn_backward": 5, "_scaled_dot_product_flash_attention_backward": 5}
-_SEVERAL |= {"_scaled_dot_product_efficient_attention_backward": 3, "embedding_dense_backward": 2}
+_SEVERAL |= {"_scaled_dot_product_efficient_attention_backward": 3, "_flash_attention_backward": 5}
+_SEVERAL |= {"embedding_dense_backward": 2}
 # One launch of a foreach operator takes 320 blocks of 65,536 elements, and this many tensors from each of its lists.
 _FOREACH_BLOCKS, _FOREACH_ELEMENTS, _FOREACH_TENSORS = 320, 65536, (110, 64, 48, 36, 30)
 
@@ -63,7 +64,7 @@ def _flops(name: str, args: Sequence[Any]) -> float:
         a, b = args[_MATMULS[name] :][:2]
         return 2 * a.numel() * b.shape[-1]
     backward = name.endswith("backward")
-    if name.startswith("_varlen_attn"):
+    if name.startswith(("_varlen_attn", "_flash_attention")):
         from tests.simulated_gpu.tensors import values
 
         lengths = values(next(x for x in args if not x.is_floating_point())).diff().double()

@@ -42,6 +42,8 @@ def install() -> None:
         (torch.cuda, {"synchronize": lambda device=None: tensors.wait()}),
         (torch.cuda, {"is_current_stream_capturing": lambda: bool(tensors.capturing)}),
         (torch.cuda, {"get_device_capability": lambda device=None: (PROPERTIES.major, PROPERTIES.minor)}),
+        (torch.accelerator, {"current_accelerator": _returning(torch.device("cuda"))}),
+        (torch.accelerator, {"current_device_index": _returning(0), "current_stream": _returning(_Idle())}),
         (torch.utils, {"swap_tensors": _swap_tensors}),
         (Tensor, {"pin_memory": lambda tensor: tensor}),
         (fake_tensor, {"init_gpu_context": _returning(None)}),

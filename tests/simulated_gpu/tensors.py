@@ -14,28 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.simulated_gpu import costs
+from tests.simulated_gpu import costs, shapes
 from tests.simulated_gpu.trace import Launch, open_traces, place
 
-GPU = torch.device("cuda", 0)
 _INDICES = (torch.int64, torch.int32, torch.bool)
 _BYTES_OF_TOTALS = 32
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-class _Fake(FakeTensorMode):
-    avoid_device_init = True
-
-    def may_turn_const(self, tensor: Tensor) -> bool:
-        return False
-
-
-_fake = _Fake(allow_non_fake_inputs=True)
 _one_thread = threading.RLock()  # The fake mode keeps state during a call.
 capturing: list[list[Callable[[], object]]] = []
 """While a CUDA graph is captured, this holds its list of work."""
@@ -60,6 +51,7 @@ def wait() -> None:
         raise RuntimeError(f"{place()} waits for the GPU while a CUDA graph is captured.")
     for trace in open_traces:
         trace.waits.append(place())
+        trace.launches_before_waits.append(len(trace.launches))
 
 
 def values(tensor: Tensor) -> Tensor:
@@ -77,7 +69,7 @@ def values(tensor: Tensor) -> Tensor:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    is_totals = tensor.dtype == torch.float32 and tensor.untyped_storage().nbytes() <= _BYTES_OF_TOTALS
+    is_totals = tensor.dtype == torch.float32 and 0 < tensor.untyped_storage().nbytes() <= _BYTES_OF_TOTALS
     return tensor.dtype in _INDICES or is_totals
 
 
@@ -112,9 +104,10 @@ def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if name in ("_local_scalar_dense", "equal", "allclose"):
         wait()
         return _on_host(operator, args, kwargs)
-    if name == "_to_copy" and (target := torch.device(kwargs.get("device") or GPU)).type != args[0].device.type:
-        with _fake if target.type == "cuda" else _disable_current_modes():
-            copy = torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=target)
+    if name == "_to_copy" and (target := torch.device(kwargs.get("device") or shapes.GPU)).type != args[0].device.type:
+        dtype = kwargs.get("dtype") or args[0].dtype
+        on_gpu = target.type == "cuda"
+        copy = shapes.empty(args[0], dtype) if on_gpu else torch.empty(args[0].shape, dtype=dtype, device=target)
         return (
             copy if "meta" in (target.type, args[0].device.type) else _send(copy, args[0], kwargs.get("non_blocking"))
         )
@@ -127,8 +120,7 @@ def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             wait()
         args = (args[0], [x if x is None or x.is_cuda else _upload(x) for x in args[1]], *args[2:])
     try:
-        with _fake:
-            result = operator(*args, **kwargs)
+        result = shapes.result_of(operator, args, kwargs)
     except DynamicOutputShapeException:  # The host needs the result's size, as for `nonzero`.
         wait()
         result = tree_map_only(Tensor, _upload, _on_host(operator, args, kwargs))
@@ -136,7 +128,7 @@ def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs, outputs = _on_gpu((args, kwargs)), _on_gpu(result)
         if found := costs.launches(name, args, kwargs, inputs, outputs):
             launch(*found)
-            if outputs and all(_has_values(x) and x.numel() for x in (*inputs, *outputs)):
+            if outputs and all(_has_values(x) for x in (*inputs, *outputs)):
                 _enqueue(partial(_compute, operator, args, kwargs, outputs))
     return result
 
@@ -157,8 +149,7 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], outputs
 
 
 def _upload(tensor: Tensor) -> Tensor:
-    with _fake:
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=GPU)
+    copy = shapes.empty(tensor)
     if _has_values(copy):
         values(copy).copy_(tensor)
     return copy

@@ -29,6 +29,7 @@ class Trace:
     """Those in a CUDA graph are listed each time that it is replayed."""
     waits: list[str] = field(default_factory=list)
     """The `place` of each call in which the host waited for the GPU."""
+    launches_before_waits: list[int] = field(default_factory=list)
     captures: int = 0
     replays: int = 0
 
