@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from libs.data.chat.parsing.tools import without_arrow_nulls
-from libs.data.files.records import BadRecords, Record, SpelledFloat, file_form, file_records
+from libs.data.files.opening import file_form
+from libs.data.files.records import BadRecords, Record, SpelledFloat, file_records
 
 _NUMBER_OR_NOTHING = re.compile(r"\s*(-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?)?\s*")
 

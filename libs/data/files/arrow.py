@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from libs.data.files.file_types import import_reader, open_bytes
+from libs.data.files.opening import import_reader, open_bytes
 from libs.errors import UserError, printable
 
 _BATCH_ROWS = 256

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from libs.data.files.atomic import drafting
+from libs.data.files.atomic import drafting, make_folder
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def locked(path: Path) -> Iterator[None]:
     """Waits for the file lock at `path`, and holds it. The operating system releases it if the process dies."""
     from filelock import FileLock, Timeout
 
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     lock = FileLock(path)
     try:
         lock.acquire(timeout=5)

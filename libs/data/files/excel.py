@@ -3,27 +3,17 @@
 import datetime
 import re
 import warnings
-import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from libs.data.files.file_types import import_reader, open_bytes
+from libs.data.files.opening import import_reader, open_bytes
 from libs.data.files.splits import split_named_by
 from libs.errors import UserError, printable
 
 # Number formats such as 0.00, 00000 and 0.0%: the digits before the point, those after it, and a percent sign.
 _PLAIN_NUMBER_FORMAT = re.compile(r"(?:#,##)?(0+)(?:\.(0+))?(%?)")
-
-
-def is_workbook(path: Path) -> bool:
-    """Whether a zip archive is an Excel workbook, whatever its suffix."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return "xl/workbook.xml" in archive.namelist()
-    except (zipfile.BadZipFile, OSError):
-        return False
 
 
 def sheet_rows(path: Path) -> Iterator[tuple[int, list[str]]]:

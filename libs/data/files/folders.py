@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from libs.data.files.cache import cache_dir
-from libs.errors import UserError
+from libs.data.files.opening import reading
 
 # Files that download tools, editors and data set cards leave beside the data.
 _NOT_DATA = re.compile(
@@ -86,10 +86,8 @@ def without_repeats(files: Iterable[Path]) -> list[Path]:
 
 def _walk(folder: Path, skipped: list[Path], above: set[str]) -> Iterator[Path]:
     """`above` has the real paths of the folders being walked, so that a link back to one of them is not followed."""
-    try:
+    with reading(folder):
         entries = list(os.scandir(folder))
-    except OSError as error:
-        raise UserError(f"{folder}: cannot be read: {error.strerror}.") from None
     for entry in entries:
         path = folder / entry.name
         if not os.path.isdir(entry):

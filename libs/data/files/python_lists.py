@@ -15,16 +15,11 @@ from libs.data.files.text_files import encoding_fault, nests_too_deeply
 
 _LIST_COLUMNS = {"messages", "conversations", "conversation", "history", "tools", "functions", "tool_calls"}
 _ROLES = {"system", "developer", "user", "human", "assistant", "gpt", "model"}
-_CONSTANTS = {"None": "null", "nan": "null", "True": "true", "False": "false", "np.True_": "true", "np.False_": "false"}
-_TOKEN = re.compile(
-    r"""\s*+(?:
-        (?P<string>'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+")
-      | (?P<number>-?\d++\.?\d*+(?:e[-+]?\d++)?)
-      | (?P<call>(?:array|np\.\w+)\()
-      | (?P<ignored>dtype=(?:\w++|'[^']*+')|,)
-      | (?P<constant>None|nan|True|False|np\.True_|np\.False_)
-      | (?P<bracket>[][{}():])
-    )""",
+_NUMPY_WORDS = {"nan": "None", "np.True_": "True", "np.False_": "False"}
+# Strings are matched too, so that nothing inside one is rewritten.
+_NUMPY_SYNTAX = re.compile(
+    r"""(?P<value>'(?:[^'\\\n]++|\\.)*+'|"(?:[^"\\\n]++|\\.)*+"|[]})])(?P<gap>\s++(?=['"[{a]))?
+      | (?:array|np\.\w+)(?=\() | ,\s*+dtype=(?:\w++|'[^']*+') | nan | np\.True_ | np\.False_""",
     re.VERBOSE,
 )
 
@@ -45,7 +40,7 @@ def parse_list_cell(cell: str, column: str) -> Any:
         except ValueError:
             as_json = _to_json(text)
             value = json.loads(as_json)
-    except (ValueError, SyntaxError, IndexError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return cell
     if holds_lists:
         return as_json
@@ -64,31 +59,9 @@ def _is_conversation(items: list[Any]) -> bool:
 
 
 def _to_json(text: str) -> str:
-    parts: list[str] = []
-    closers: list[str] = []  # What each open parenthesis ends with in JSON: "]" for a tuple, nothing for a call.
-    position, after_value = 0, False
-    while position < len(text):
-        token = _TOKEN.match(text, position)
-        if token is None or token.lastgroup is None:
-            raise ValueError("not a Python literal")
-        position, kind, source = token.end(), token.lastgroup, token[token.lastgroup]
-        if kind == "ignored":
-            continue
-        if source in ("]", "}", ")", ":"):
-            parts.append(closers.pop() if source == ")" else source)
-            after_value = source != ":"
-            continue
-        if after_value:
-            parts.append(", ")
-        after_value = kind in ("string", "number", "constant")
-        if kind == "call" or source == "(":
-            closers.append("" if kind == "call" else "]")
-            parts.append("" if kind == "call" else "[")
-        elif kind == "string":
-            with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes such as \d.
-                parts.append(json.dumps(ast.literal_eval(source)))
-        elif kind == "number":
-            parts.append(re.sub(r"\.(?!\d)", ".0", source))  # NumPy writes 1.0 as "1.".
-        else:
-            parts.append(_CONSTANTS.get(source, source))
-    return "".join(parts)
+    def as_python(found: re.Match[str]) -> str:
+        """Adds the commas that NumPy leaves out, and turns array([1], dtype=object) into ([1])."""
+        return found["value"] + "," * bool(found["gap"]) if found["value"] else _NUMPY_WORDS.get(found[0], "")
+
+    with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes such as \d.
+        return json.dumps(ast.literal_eval(_NUMPY_SYNTAX.sub(as_python, text)))

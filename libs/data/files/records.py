@@ -6,18 +6,11 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from libs.data.files.arrow import arrow_rows, parquet_rows
-from libs.data.files.excel import is_workbook, sheet_rows
-from libs.data.files.file_types import (
-    HEAD_BYTES,
-    STARTS_AS_JSON,
-    data_suffix,
-    open_bytes,
-    refuse_known_format,
-    text_encoding,
-)
+from libs.data.files.excel import sheet_rows
+from libs.data.files.opening import file_form
 from libs.data.files.sources import find_files
 from libs.data.files.tables import csv_records, table_records
 from libs.data.files.text_files import (
@@ -32,22 +25,9 @@ from libs.errors import UserError, printable
 
 logger = logging.getLogger(__name__)
 
-READERS_VERSION = 2
-"""For cache keys. Raise it whenever a reader starts to give different records for the same file."""
-
-FileForm = Literal["json", "csv", "excel", "parquet", "arrow", "text", "binary"]
 _Parsed = Iterator[tuple[int, dict[str, Any] | str]]
 """Pairs of a line number and either the record that starts on that line or a message that says why it is bad."""
 
-FORM_OF_SUFFIX: dict[str, FileForm] = {
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
-    **dict.fromkeys([".csv", ".tsv"], "csv"),
-    **dict.fromkeys([".xlsx", ".xlsm"], "excel"),
-    **dict.fromkeys([".arrow", ".feather"], "arrow"),
-    ".parquet": "parquet",
-}
-# An Arrow file starts with its name. An Arrow stream starts with a marker and the length of its schema.
-_ARROW_MAGIC = re.compile(rb"ARROW1\0\0|\xff{4}...\0[\x04-\x20]\0\0\0", re.DOTALL)
 _BLOCK_CHARS = 2**20
 _EXAMPLES_KEPT = 3
 _TOO_DEEP = f"is nested over the limit of {MAX_NESTING} levels"
@@ -128,7 +108,7 @@ def file_records(
         parsed = csv_records(path, {*columns, *expected}, as_text=bool(columns))
     elif form == "binary":
         raise UserError(
-            f"{path}: is a binary file in a format that Ladle does not read. Export the data as JSON Lines, JSON, "
+            f"{path}: is damaged, or is a binary file that Ladle does not read. Export the data as JSON Lines, JSON, "
             "CSV, Excel (.xlsx), Parquet or Arrow."
         )
     else:  # The caller wants records, so a file that looks like plain text is read as JSON Lines, and reported as such.
@@ -141,24 +121,6 @@ def file_records(
             yield Record(data, name, line)
     if not line:
         logger.warning("%s has no records.", name)
-
-
-def file_form(path: Path) -> FileForm:
-    """The file's format, from its content if possible (JSON Lines often comes in a .txt file), else its suffix."""
-    with open_bytes(path) as file:
-        head = file.read(HEAD_BYTES)
-    by_suffix = FORM_OF_SUFFIX.get(data_suffix(path), "text")
-    if head.startswith(b"PAR1"):
-        return "parquet"
-    if _ARROW_MAGIC.match(head):
-        return "arrow"
-    if head.startswith(b"PK\x03\x04") and (by_suffix == "excel" or is_workbook(path)):
-        return "excel"
-    refuse_known_format(head, path)
-    encoding = text_encoding(head)
-    if encoding and STARTS_AS_JSON.match(head.decode(encoding, "replace")):
-        return "json"
-    return by_suffix if encoding or by_suffix in ("parquet", "arrow", "excel") else "binary"
 
 
 def _parse_float(text: str) -> float:

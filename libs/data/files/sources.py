@@ -19,9 +19,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from libs.arguments import NOT_LOCAL, URL
 from libs.data.files.excel import sheet_note
-from libs.data.files.file_types import data_suffix, without_compression
 from libs.data.files.folders import identity, list_files, without_repeats
+from libs.data.files.opening import data_suffix, reading, without_compression
 from libs.data.files.splits import SPLIT_OF_WORD, choose_split
 from libs.errors import UserError, printable
 
@@ -107,18 +108,15 @@ def fingerprint_files(files: Iterable[Path]) -> str:
     """A digest of the files' contents, not of their names or dates. It samples at most 1 MiB of each file."""
     digest = hashlib.sha256()
     for path in files:
-        try:
-            with open(path, "rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                digest.update(size.to_bytes(8, "little"))
-                if size <= _SAMPLES * _SAMPLE_BYTES:
-                    digest.update(file.read())
-                    continue
-                for sample in range(_SAMPLES):
-                    file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
-                    digest.update(file.read(_SAMPLE_BYTES))
-        except OSError as error:
-            raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
+        with reading(path), open(path, "rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(size.to_bytes(8, "little"))
+            if size <= _SAMPLES * _SAMPLE_BYTES:
+                digest.update(file.read())
+                continue
+            for sample in range(_SAMPLES):
+                file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:16]
 
 
@@ -137,11 +135,15 @@ def _parse_list(text: str, split: str) -> list[Source]:
                 sources.append(source)
                 break
         else:
-            if missing := pieces[0].strip():
-                name, _, weight = missing.rpartition(":")
-                if name and _find(name, split):
-                    raise UserError(f'{missing}: the weight "{weight}" is not a number. Write {name}:0.5, say.')
-                raise _not_found(name if name and _NUMBER.fullmatch(weight.strip()) else missing)
+            missing = pieces[0].strip()
+            name, _, weight = missing.rpartition(":")
+            if not missing:  # Usually an unset variable, so a source that the user meant to give is missing.
+                raise UserError(
+                    f'The data path "{text}" is empty, or has an empty entry. Name a file, a folder or a glob.'
+                )
+            if name and _find(name, split):
+                raise UserError(f'{missing}: the weight "{weight}" is not a number. Write {name}:0.5, say.')
+            raise _not_found(name if name and _NUMBER.fullmatch(weight.strip()) else missing)
         pieces = pieces[count:]
     return sources
 
@@ -247,6 +249,8 @@ def _name_options(name: str) -> list[str]:
 
 def _not_found(name: str) -> UserError:
     path = os.path.expanduser(name)
+    if URL.match(name):
+        return UserError(f"{name}: {NOT_LOCAL}.")
     if os.path.isdir(path):
         return UserError(f"{name}: the folder has no data files.")
     if os.path.exists(path):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from libs.data.files.file_types import data_suffix, without_compression
+from libs.data.files.opening import FORM_OF_SUFFIX, data_suffix, without_compression
 from libs.errors import UserError, printable
 
 SPLIT_OF_WORD = {
@@ -16,8 +16,14 @@ SPLIT_OF_WORD = {
 }
 _HELD_OUT = ("validation", "test")
 _DATA_SUFFIXES = {
-    *("", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".arrow", ".feather"),
-    *(".txt", ".raw", ".tokens", ".bin", ".npy", *(f".{word}" for word in SPLIT_OF_WORD)),
+    *FORM_OF_SUFFIX,
+    "",
+    ".txt",
+    ".raw",
+    ".tokens",
+    ".bin",
+    ".npy",
+    *(f".{word}" for word in SPLIT_OF_WORD),
 }
 # The words of a name: "myTrain_v2.jsonl" has my, Train, v and jsonl.
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\x00-\x7f]+")

@@ -12,12 +12,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from libs.data.files.file_types import data_suffix
+from libs.data.files.opening import data_suffix
 from libs.data.files.python_lists import parse_list_cell
 from libs.data.files.text_files import MAX_RECORD_CHARS, encoding_fault, open_text, require_text
 from libs.errors import UserError, printable
 
 logger = logging.getLogger(__name__)
+
+CSV_VERSION = 2
+"""For cache keys. Raise it whenever this reader starts to give different records for the same file."""
 
 _Row = tuple[int, list[str]]
 """The line on which a row starts, and the row's cells."""

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import yaml
 
-from libs.data.files.file_types import HEAD_BYTES, open_bytes, refuse_known_format, text_encoding
+from libs.data.files.opening import file_form, open_bytes
 from libs.errors import UserError, printable
 
 MAX_RECORD_CHARS = 2**26
@@ -37,11 +37,7 @@ def open_text(path: str | Path, *, keep_line_ends: bool = False) -> Iterator[IO[
     line or skip it. Check what you read with `encoding_fault` or `require_text`.
     """
     with open_bytes(path) as file:
-        head = file.peek(HEAD_BYTES)[:HEAD_BYTES]
-        encoding = text_encoding(head)
-        if encoding is None:
-            refuse_known_format(head, path)
-            raise UserError(f"{path}: is a binary file, and text is needed here. Check that it is the right file.")
+        encoding = json.detect_encoding(file.peek(4)[:4])
         try:
             yield io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="" if keep_line_ends else None)
         except UnicodeDecodeError as error:
@@ -87,6 +83,8 @@ def nests_too_deeply(value: Any) -> bool:
 
 def read_text(path: str | Path, max_chars: int = MAX_RECORD_CHARS) -> str:
     """The whole text of a small file. A file longer than `max_chars` is refused."""
+    if file_form(path) not in ("text", "json", "csv"):
+        raise UserError(f"{path}: is a binary file, and text is needed here. Check that it is the right file.")
     with open_text(path) as file:
         text = file.read(max_chars + 1)
     if len(text) > max_chars:

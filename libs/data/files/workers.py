@@ -59,13 +59,6 @@ def map_in_order(
         pool.shutdown(cancel_futures=True)
 
 
-def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Lists of `size` items; the last may be shorter."""
-    items = iter(items)
-    while chunk := list(itertools.islice(items, size)):
-        yield chunk
-
-
 def _start_worker(function: Callable[[Any], Any]) -> None:
     _in_worker.function = function
     # The tokenizers library's own threads do not survive a fork, and each core has a worker already.

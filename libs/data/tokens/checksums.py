@@ -6,15 +6,15 @@ token file's header, so the whole file can be verified even if the table was not
 """
 
 import hashlib
+import json
 import struct
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+
+from zlib_ng.zlib_ng import crc32  # The same values as zlib's, several times faster.
 
 BLOCK_BYTES = 2**13
-_DIGEST_CHARS = 16
-_CHUNK_BYTES = 128 * BLOCK_BYTES
+DIGEST_CHARS = 16
 
 
 def table_path(token_file: Path) -> Path:
@@ -22,79 +22,39 @@ def table_path(token_file: Path) -> Path:
     return token_file.with_name(f".{token_file.name}.checksums")
 
 
-def block_checksums(data: bytes | memoryview) -> bytes:
+def block_checksums(data: bytes) -> bytes:
     """The table entries for `data`, which starts at a block's start."""
     view = memoryview(data)
-    values = [zlib.crc32(view[start : start + BLOCK_BYTES]) for start in range(0, len(view), BLOCK_BYTES)]
+    values = [crc32(view[start : start + BLOCK_BYTES]) for start in range(0, len(view), BLOCK_BYTES)]
     return struct.pack(f"<{len(values)}I", *values)
 
 
-def read_chunks(file: IO[bytes]) -> Iterator[bytes]:
-    """The rest of an open file, in chunks that are whole numbers of blocks."""
-    while chunk := file.read(_CHUNK_BYTES):
-        yield chunk
-
-
-def digest_of_ids(token_file: Path, offset: int) -> str:
-    """Reads every id, and returns the value that the header's "checksum" should have."""
-    digest = hashlib.sha256()
-    with open(token_file, "rb") as file:
+def read_chunks(path: Path, offset: int) -> Iterator[bytes]:
+    """The file from `offset` on, in chunks that are whole numbers of blocks."""
+    with open(path, "rb") as file:
         file.seek(offset)
-        for chunk in read_chunks(file):
-            digest.update(block_checksums(chunk))
-    return digest.hexdigest()[:_DIGEST_CHARS]
+        while chunk := file.read(128 * BLOCK_BYTES):
+            yield chunk
 
 
-def digest_of_table(token_file: Path) -> str:
-    """The same value, computed from the stored table rather than from the ids."""
-    with open(table_path(token_file), "rb") as table:
-        table.seek(_DIGEST_CHARS)
-        return hashlib.file_digest(table, "sha256").hexdigest()[:_DIGEST_CHARS]
+def digest_of(chunks: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()[:DIGEST_CHARS]
 
 
-def has_table(token_file: Path, checksum: str) -> bool:
-    """Whether the table is there, and belongs to the file with this header checksum rather than to an earlier one."""
-    try:
-        with open(table_path(token_file), "rb") as table:
-            return table.read(_DIGEST_CHARS) == checksum.encode()
-    except OSError:
-        return False
+def digest_of_json(value: object) -> str:
+    return digest_of([json.dumps(value, sort_keys=True).encode()])
 
 
-def stored_checksums(table: IO[bytes], first_block: int, blocks: int) -> bytes:
-    table.seek(_DIGEST_CHARS + 4 * first_block)
-    return table.read(4 * blocks)
-
-
-class TableWriter:
-    """Writes the table to an open file while the ids are being written, so that they need not be read again."""
-
-    def __init__(self, table: IO[bytes]) -> None:
-        self._table, self._unfinished_block = table, b""
-        table.write(bytes(_DIGEST_CHARS))
-
-    def add(self, data: bytes) -> None:
-        missing = -len(self._unfinished_block) % BLOCK_BYTES
-        self._unfinished_block += data[:missing]
-        if len(data) >= missing:
-            rest = memoryview(data)[missing:]
-            whole = len(rest) - len(rest) % BLOCK_BYTES
-            self._table.write(block_checksums(self._unfinished_block) + block_checksums(rest[:whole]))
-            self._unfinished_block = bytes(rest[whole:])
-
-
-def finish_table(token_file: Path, offset: int) -> str:
-    """Completes the table once the token file has its final length, and returns the header's "checksum".
-
-    The file may have been truncated since the table was written, so its last, partial block is read again.
-    """
-    whole_blocks = (token_file.stat().st_size - offset) // BLOCK_BYTES
-    with open(token_file, "rb") as file, open(table_path(token_file), "r+b") as table:
-        file.seek(offset + whole_blocks * BLOCK_BYTES)
-        table.truncate(table.seek(_DIGEST_CHARS + 4 * whole_blocks))
-        table.write(block_checksums(file.read()))
+def write_table(token_file: Path, offset: int) -> str:
+    """Writes the table for the ids that start at `offset`, and returns its digest, the header's "checksum"."""
+    with open(table_path(token_file), "wb") as table:
+        table.seek(DIGEST_CHARS)
+        table.writelines(map(block_checksums, read_chunks(token_file, offset)))
         table.flush()
-        checksum = digest_of_table(token_file)
+        checksum = digest_of(read_chunks(table_path(token_file), DIGEST_CHARS))
         table.seek(0)
         table.write(checksum.encode())
     return checksum

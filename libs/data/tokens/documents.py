@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from libs.data.builtin import builtin_text
-from libs.data.files.file_types import COMPRESSED_SUFFIXES, data_suffix
-from libs.data.files.records import READERS_VERSION, BadRecords, file_form, file_records
+from libs.data.files.opening import COMPRESSED_SUFFIXES, data_suffix, file_form, import_reader
+from libs.data.files.records import BadRecords, file_records
 from libs.data.files.sources import parse_sources, stamp_files, weights_of
+from libs.data.files.tables import CSV_VERSION
 from libs.data.files.text_files import open_text, require_text
 from libs.data.tokens.files import is_token_file
 from libs.data.tokens.tokenizer import END_OF_TEXT
@@ -92,10 +93,8 @@ class FileCorpus(Corpus):
         return None if packed else sum(path.stat().st_size for path in self.files)
 
     def _identity(self) -> object:
-        # Version 1 read JSON, Parquet and plain text as today, so their token files stay valid.
-        stamps = stamp_files(self.files)
-        as_in_version_1 = READERS_VERSION == 2 and not any(data_suffix(path) in (".csv", ".tsv") for path in self.files)
-        return stamps if as_in_version_1 else [READERS_VERSION, stamps]
+        has_csv = any(data_suffix(path) in (".csv", ".tsv") for path in self.files)
+        return [CSV_VERSION, stamp_files(self.files)] if has_csv else stamp_files(self.files)
 
     def _pieces(self) -> Iterator[Piece]:
         for path in self.files:
@@ -155,12 +154,7 @@ class HubCorpus(Corpus):
             yield from self._record_pieces(record, f"{self.name}:{self._row}")
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        try:
-            import datasets
-        except ImportError:
-            raise UserError(
-                f"{self.name}: reading from the Hub needs datasets. Install it with: pip install datasets"
-            ) from None
+        datasets = import_reader("datasets", "from the Hub", self.name)
         try:
             rows = datasets.load_dataset(self.name, self.subset, split=self.split, streaming=True)
             if self.text_column in (rows.column_names or ()):

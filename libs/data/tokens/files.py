@@ -12,19 +12,18 @@ import os
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from libs.data.files.cache import cache_dir
-from libs.data.files.file_types import CONTROL_CHARACTERS, is_compressed
-from libs.data.files.records import FORM_OF_SUFFIX, file_form
-from libs.data.files.text_files import open_text
-from libs.data.tokens import checksums
+from libs.data.files.opening import FORM_OF_SUFFIX, file_form, read_head, reading
+from libs.data.tokens.checksums import BLOCK_BYTES, DIGEST_CHARS, block_checksums, digest_of, read_chunks, table_path
 from libs.errors import UserError, check_format_version, printable
 
 FORMAT_VERSION = 1
@@ -40,23 +39,16 @@ _SAMPLES, _SAMPLE_TOKENS = 256, 4096
 
 def is_token_file(path: Path) -> bool:
     """Whether the file holds token ids. Its header decides, then its suffix, and then whether its content is binary."""
-    try:
-        with open(path, "rb") as file:
-            start = file.read(16)
-    except OSError as error:
-        raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
+    with reading(path), open(path, "rb") as file:
+        start = file.read(16)
     suffix = path.suffix.lower()
     if start.startswith((_MAGIC, _NPY_MAGIC, *_LLMC)) or suffix in (".bin", ".npy"):
         return True
-    if suffix in (".txt", ".md", *FORM_OF_SUFFIX) or is_compressed(start):
+    if suffix in (".txt", ".md", *FORM_OF_SUFFIX) or not read_head(path).startswith(start):  # Or it is compressed.
         return False
-    if (form := file_form(path)) != "text":
-        return form == "binary"
-    with open_text(path) as text:
-        head = text.read(4096)
     # Small ids have zero high bytes, and so look like UTF-16. Real UTF-16 text starts with a byte-order mark.
     unmarked_wide = b"\0" in start[:8] and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return unmarked_wide or len(CONTROL_CHARACTERS.findall(head)) > len(head) // 100
+    return (form := file_form(path)) == "binary" or (form == "text" and unmarked_wide)
 
 
 def pack_header(**fields: Any) -> bytes:
@@ -74,10 +66,6 @@ def pack_header(**fields: Any) -> bytes:
     return text.ljust(HEADER_BYTES - 1) + b"\n"
 
 
-def unpack_header(data: bytes) -> dict[str, Any]:
-    return json.loads(data[len(_MAGIC) :])
-
-
 @dataclass(frozen=True)
 class TokenFile:
     """A token file's layout. The file itself is opened again for each read."""
@@ -93,11 +81,9 @@ class TokenFile:
     @classmethod
     def open(cls, path: Path) -> "TokenFile":
         try:
-            with open(path, "rb") as stream:
+            with reading(path), open(path, "rb") as stream:
                 size = os.fstat(stream.fileno()).st_size
-                file = cls._describe(path, stream, size)
-        except OSError as error:
-            raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
+                file = cls._describe(path, stream.read(HEADER_BYTES), size)
         except (ValueError, KeyError, TypeError, SyntaxError) as error:
             raise UserError(f"{path}: its header is damaged ({printable(str(error))}). {_remedy(path)}") from None
         if file.size != size:
@@ -111,10 +97,9 @@ class TokenFile:
         return file
 
     @classmethod
-    def _describe(cls, path: Path, stream: IO[bytes], size: int) -> "TokenFile":
-        head = stream.read(HEADER_BYTES)
+    def _describe(cls, path: Path, head: bytes, size: int) -> "TokenFile":
         if head.startswith(_MAGIC):
-            header = unpack_header(head)
+            header = json.loads(head[len(_MAGIC) :])
             check_format_version(header["version"], FORMAT_VERSION, path)
             if header.keys() & {"checksum", "header_crc32"} and pack_header(**header) != head:
                 raise ValueError("it does not match its checksum")
@@ -152,41 +137,39 @@ class TokenFile:
         """Reads the whole file, and raises a UserError if its ids do not match the header's checksum, if it has one."""
         if "checksum" not in self.header:
             return
-        try:
-            found = checksums.digest_of_ids(self.path, self.offset)
-        except OSError as error:
-            raise UserError(f"{self.path}: cannot be read: {error.strerror}.") from None
+        with reading(self.path):
+            found = digest_of(map(block_checksums, read_chunks(self.path, self.offset)))
         if found != self.header["checksum"]:
             raise UserError(f"{self.path}: is damaged: its ids do not match their checksum. {_remedy(self.path)}")
 
     @cached_property
     def has_block_checksums(self) -> bool:
-        """Whether `read` can check the blocks that it reads."""
-        return "checksum" in self.header and checksums.has_table(self.path, self.header["checksum"])
+        """Whether the table of block checksums is there, and belongs to this file rather than to an earlier one."""
+        with suppress(OSError, KeyError), open(table_path(self.path), "rb") as table:
+            return table.read(DIGEST_CHARS) == self.header["checksum"].encode()
+        return False
 
     def verify_block_checksums(self) -> None:
         """Raises a UserError if the table of block checksums is itself damaged."""
-        if self.has_block_checksums and checksums.digest_of_table(self.path) != self.header["checksum"]:
+        table = table_path(self.path)
+        if self.has_block_checksums and digest_of(read_chunks(table, DIGEST_CHARS)) != self.header["checksum"]:
             raise UserError(
-                f"{checksums.table_path(self.path)}: is damaged. Copy it again, or delete it to read "
+                f"{table}: is damaged. Copy it again, or delete it to read "
                 f"{self.path.name} without checking each block."
             )
 
     def read(self, spans: Sequence[tuple[int, int]], vocab_size: int | None = None) -> list[NDArray[np.int64]]:
         """The ids in each (start, stop) span. Damaged blocks and ids that are not below `vocab_size` are refused."""
-        try:
-            with open(self.path, "rb") as file:
-                if os.fstat(file.fileno()).st_size != self.size:
-                    raise UserError(f"{self.path}: changed while it was being read. Put the file back as it was.")
-                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                    mapping.madvise(mmap.MADV_RANDOM)  # Otherwise the disk reads far ahead for each window.
-                    tokens = np.frombuffer(mapping, self.dtype, self.tokens, self.offset)
-                    parts = [tokens[start:stop].astype(np.int64) for start, stop in spans]
-                    del tokens  # A map cannot close while an array points into it.
-                    if self.has_block_checksums:
-                        self._check_blocks(mapping, spans)
-        except OSError as error:
-            raise UserError(f"{self.path}: cannot be read: {error.strerror}.") from None
+        with reading(self.path), open(self.path, "rb") as file:
+            if os.fstat(file.fileno()).st_size != self.size:
+                raise UserError(f"{self.path}: changed while it was being read. Put the file back as it was.")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+                mapping.madvise(mmap.MADV_RANDOM)  # Otherwise the disk reads far ahead for each window.
+                tokens = np.frombuffer(mapping, self.dtype, self.tokens, self.offset)
+                parts = [tokens[start:stop].astype(np.int64) for start, stop in spans]
+                del tokens  # A map cannot close while an array points into it.
+                if self.has_block_checksums:
+                    self._check_blocks(mapping, spans)
         for (start, _), ids in zip(spans, parts, strict=True):
             # Viewed as unsigned, a negative id is too large as well.
             if vocab_size is not None and (wrong := ids.view(np.uint64) >= vocab_size).any():
@@ -198,12 +181,13 @@ class TokenFile:
         return parts
 
     def _check_blocks(self, mapping: mmap.mmap, spans: Sequence[tuple[int, int]]) -> None:
-        block_tokens = checksums.BLOCK_BYTES // self.dtype.itemsize
-        with open(checksums.table_path(self.path), "rb", buffering=0) as table:
+        block_tokens = BLOCK_BYTES // self.dtype.itemsize
+        with open(table_path(self.path), "rb", buffering=0) as table:
             for start, stop in spans:
                 first, end = start // block_tokens, -(-min(stop, self.tokens) // block_tokens)
-                data = mapping[self.offset + first * checksums.BLOCK_BYTES : self.offset + end * checksums.BLOCK_BYTES]
-                if checksums.block_checksums(data) != checksums.stored_checksums(table, first, end - first):
+                data = mapping[self.offset + first * BLOCK_BYTES : self.offset + end * BLOCK_BYTES]
+                table.seek(DIGEST_CHARS + 4 * first)
+                if block_checksums(data) != table.read(4 * (end - first)):
                     self.verify_block_checksums()
                     raise UserError(
                         f"{self.path}: is damaged: the ids between tokens {first * block_tokens:,} and "

@@ -8,7 +8,7 @@ from libs.data.tokens.documents import HubCorpus, Piece
 from libs.data.tokens.files import TokenFile
 from libs.data.tokens.progress import Progress
 from libs.data.tokens.vocabularies import ENCODINGS, load_tokenizer
-from libs.data.tokens.writer import publish_tokens, staging_folder, tokenize, write_tokens
+from libs.data.tokens.writer import finish_header, publish_tokens, staging_folder, tokenize, write_tokens
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -48,11 +48,12 @@ def prepare_lightgpt(
                 logger.info("Streaming %s (%s) into %s.", _DATASET, subset or "all of it", folder)
                 progress = Progress(staging / train.name, [HubCorpus(_DATASET, subset)], test_documents)
                 tokenizer, pieces = load_tokenizer(encoding), progress.pieces()
-                if not progress.tokens:
-                    blocks = tokenize(_first_documents(pieces, test_documents), tokenizer, workers)
-                    write_tokens(staging / test.name, blocks, tokenizer, header=wide)
-                blocks = tokenize(pieces, tokenizer, workers, progress=progress)
-                write_tokens(staging / train.name, blocks, tokenizer, header=wide, kept=progress.tokens)
+                parts = [(test, _first_documents(pieces, test_documents), None)] if not progress.tokens else []
+                for path, text, its_progress in [*parts, (train, pieces, progress)]:
+                    blocks = tokenize(text, tokenizer, workers, progress=its_progress)
+                    digest = write_tokens(staging / path.name, blocks, tokenizer, header=wide, kept=progress.tokens)
+                    if wide:
+                        finish_header(staging / path.name, tokenizer, digest=digest)
                 publish_tokens(staging, [test.name, train.name])
     for path in paths:
         _require_finished(TokenFile.open(path))

@@ -1,6 +1,5 @@
 """The tokenizer/ folder of a run or of prepared data: its manifest, its checksums, and who may replace it."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -8,9 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from libs.data.files.atomic import drafting
+from libs.data.files.atomic import drafting, make_folder
 from libs.data.files.folders import is_run_folder
+from libs.data.files.opening import reading
 from libs.data.files.text_files import read_json
+from libs.data.tokens.checksums import digest_of, digest_of_json
 from libs.errors import UserError, check_format_version, printable
 
 SAVED_FOLDER = "tokenizer"
@@ -39,10 +40,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
         file = path.parent / name
         if not file.is_file():
             raise UserError(f"{printable(str(file))}: is missing. Copy the tokenizer's folder again.")
-        try:
-            found = _manifest_checksum(manifest) if name == MANIFEST else _checksum(file.read_bytes())
-        except OSError as error:
-            raise UserError(f"{file}: cannot be read: {error.strerror}. Copy the tokenizer's folder again.") from None
+        with reading(file):
+            found = _manifest_checksum(manifest) if name == MANIFEST else digest_of([file.read_bytes()])
         if not isinstance(stored, dict) or found != stored.get(name):
             raise UserError(
                 f"{file}: is damaged or was edited: it does not match its checksum. Copy the folder again. To use an "
@@ -57,13 +56,13 @@ def write_saved(folder: Path, write_files: Callable[[Path], dict[str, Any]]) -> 
     The caller has checked that the target is absent, empty, or `left_by_this_run`.
     """
     target = folder / SAVED_FOLDER
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with drafting(target) as draft:
         draft.mkdir()
         manifest = {"version": _FORMAT_VERSION, **write_files(draft)}
         manifest |= {"run": _run_id(folder)} if is_run_folder(folder) else {}
         files = sorted(file for file in draft.rglob("*") if file.is_file())
-        manifest["checksums"] = {file.relative_to(draft).as_posix(): _checksum(file.read_bytes()) for file in files}
+        manifest["checksums"] = {file.relative_to(draft).as_posix(): digest_of([file.read_bytes()]) for file in files}
         manifest["checksums"][MANIFEST] = _manifest_checksum(manifest)
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
         if left_by_this_run(folder):
@@ -88,14 +87,10 @@ def left_by_this_run(folder: Path) -> bool:
 
 def _run_id(folder: Path) -> str:
     """A digest of the folder's path, so that a tokenizer that the user copied from another run is not this run's."""
-    return _checksum(os.fsencode(folder.resolve()))
+    return digest_of([os.fsencode(folder.resolve())])
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:
     listed = manifest.get("checksums")
     others = {name: value for name, value in listed.items() if name != MANIFEST} if isinstance(listed, dict) else None
-    return _checksum(json.dumps(manifest | {"checksums": others}, sort_keys=True).encode())
-
-
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return digest_of_json(manifest | {"checksums": others})

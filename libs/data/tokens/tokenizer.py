@@ -1,7 +1,6 @@
 """One interface for pretraining's tokenizers: bytes, tiktoken's encodings, a trained BPE, and transformers'."""
 
 import base64
-import hashlib
 import json
 import os
 from abc import ABC, abstractmethod
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from libs.data.files.text_files import read_text
+from libs.data.tokens.checksums import digest_of_json
 from libs.data.tokens.saved import MANIFEST, SAVED_FOLDER, find_manifest, left_by_this_run, read_manifest, write_saved
 from libs.errors import UserError
 
@@ -51,12 +51,12 @@ class Tokenizer(ABC):
     @cached_property
     def signature(self) -> str:
         """A digest that is equal for tokenizers that give the same ids, such as r50k_base and transformers' gpt2."""
-        return _digest([self.vocab_size, self.eot_id, self.encode(_PROBE)])
+        return digest_of_json([self.vocab_size, self.eot_id, self.encode(_PROBE)])
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the whole vocabulary, for cache keys. Unlike `signature`, it changes if any token does."""
-        return _digest([self.signature, self._definition()])
+        return digest_of_json([self.signature, self._definition()])
 
     def save(self, folder: str | Path) -> None:
         """Writes `folder/tokenizer/`, from which `saved_tokenizer` loads this tokenizer with no network.
@@ -282,7 +282,3 @@ def _as_transformers(ranks: dict[bytes, int], pattern: str | None, special: dict
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,10 +1,9 @@
 """Verifies stored token files and tokenizers by reading them in full. `ladle doctor PATH` calls this."""
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-from libs.data.tokens.checksums import read_chunks
+from libs.data.tokens.checksums import digest_of, read_chunks
 from libs.data.tokens.files import TokenFile, is_token_file
 from libs.data.tokens.saved import find_manifest, read_manifest
 from libs.data.tokens.writer import DEV_FILE, TRAIN_FILE
@@ -62,20 +61,13 @@ def _verify_file(path: Path) -> str:
         dev = path.with_name(DEV_FILE)
         rest = [TokenFile.open(dev)] if may_be_cut and path.name == TRAIN_FILE and dev.is_file() else []
         rest = [other for other in rest if other.header.get("source") == file.header["source"]]
-        if _digest([file, *rest]) == file.header["digest"]:
+        if (
+            digest_of(chunk for one in (file, *rest) for chunk in read_chunks(one.path, one.offset))
+            == file.header["digest"]
+        ):
             return intact
         if rest or not may_be_cut:
             what = f"its ids and those of {DEV_FILE}" if rest else "its ids"
             raise UserError(f"{path}: is damaged: {what} do not match the header's digest. Copy or prepare it again.")
         return f"{path}: cannot be verified. Either it is damaged, or the {DEV_FILE} that was cut from it is missing."
     return f"{path}: has no checksum, so only its length was checked ({file.tokens:,} tokens)."
-
-
-def _digest(files: Sequence[TokenFile]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        with open(file.path, "rb") as stream:
-            stream.seek(file.offset)
-            for chunk in read_chunks(stream):
-                digest.update(chunk)
-    return digest.hexdigest()[:16]

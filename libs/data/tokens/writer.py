@@ -1,14 +1,13 @@
 """Tokenizes text into token files, on all cores and with memory that does not grow with the text."""
 
 import hashlib
-import json
 import logging
 import os
 import shutil
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,9 @@ from numpy.typing import NDArray
 from libs.data.files.atomic import publish
 from libs.data.files.cache import cache_entry, locked
 from libs.data.files.workers import map_in_order
-from libs.data.tokens.checksums import TableWriter, finish_table, read_chunks, table_path
+from libs.data.tokens.checksums import DIGEST_CHARS, digest_of_json, read_chunks, table_path, write_table
 from libs.data.tokens.documents import PIECE_CHARS, Corpus, Piece
-from libs.data.tokens.files import FORMAT_VERSION, HEADER_BYTES, TokenFile, pack_header, unpack_header
+from libs.data.tokens.files import FORMAT_VERSION, HEADER_BYTES, TokenFile, pack_header
 from libs.data.tokens.progress import PROGRESS_FILE, Progress
 from libs.data.tokens.tokenizer import ByteTokenizer, Tokenizer, is_saved_in
 from libs.errors import UserError
@@ -29,7 +28,6 @@ logger = logging.getLogger(__name__)
 
 TRAIN_FILE, DEV_FILE = "train.bin", "dev.bin"
 
-_COPY_TOKENS = 2**20
 _PROGRESS_SECONDS = 5
 
 
@@ -37,9 +35,11 @@ def cached_tokens(corpus: Corpus, tokenizer: Tokenizer) -> TokenFile:
     """The corpus as a token file in the cache, written by the first process that asks."""
 
     def build(folder: Path) -> None:
-        write_tokens(folder / TRAIN_FILE, tokenize(corpus.pieces(), tokenizer, chars=corpus.chars()), tokenizer)
+        digest = write_tokens(
+            folder / TRAIN_FILE, tokenize(corpus.pieces(), tokenizer, chars=corpus.chars()), tokenizer
+        )
         _require_tokens(folder / TRAIN_FILE, corpus.name)
-        _amend_header(folder / TRAIN_FILE, skipped_records=corpus.bad.count)
+        finish_header(folder / TRAIN_FILE, tokenizer, digest=digest, skipped_records=corpus.bad.count)
         corpus.bad.log()
 
     key = [FORMAT_VERSION, corpus.key(), tokenizer.fingerprint]
@@ -61,7 +61,7 @@ def prepare_folder(
     otherwise it raises a UserError. train.bin is moved into place last, so its presence means that the folder is whole.
     """
     request = [[corpus.key() for corpus in corpora], tokenizer.fingerprint, val_fraction, max_tokens]
-    source = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:16]
+    source = digest_of_json(request)
     train, dev = folder / TRAIN_FILE, folder / DEV_FILE
     with staging_folder(folder) as staging:
         for path in (train, dev):
@@ -77,14 +77,15 @@ def prepare_folder(
             sizes = [corpus.chars() or 0 for corpus in corpora]
             chars = sum(sizes) if all(sizes) and not progress.tokens else None
             blocks = tokenize(progress.pieces(), tokenizer, workers, chars, max_tokens, progress)
-            write_tokens(staging / TRAIN_FILE, blocks, tokenizer, kept=progress.tokens)
+            digest = write_tokens(staging / TRAIN_FILE, blocks, tokenizer, kept=progress.tokens)
             _require_tokens(staging / TRAIN_FILE, corpora[0].name)
+            if val_fraction:
+                dev_digest = _move_tail(staging / TRAIN_FILE, staging / DEV_FILE, val_fraction, tokenizer)
+                finish_header(staging / DEV_FILE, tokenizer, digest=dev_digest, source=source)
             skipped = sum(corpus.bad.count for corpus in corpora)
-            _amend_header(staging / TRAIN_FILE, source=source, skipped_records=skipped)
+            finish_header(staging / TRAIN_FILE, tokenizer, digest=digest, source=source, skipped_records=skipped)
             for corpus in corpora:
                 corpus.bad.log()
-            if val_fraction:
-                _move_tail(staging / TRAIN_FILE, staging / DEV_FILE, val_fraction, tokenizer)
             tokenizer.save(folder)
             publish_tokens(staging, [DEV_FILE, TRAIN_FILE] if val_fraction else [TRAIN_FILE])
     return TokenFile.open(train), TokenFile.open(dev) if val_fraction else None
@@ -171,43 +172,39 @@ def tokenize(
 
 def write_tokens(
     path: Path, blocks: Iterable[NDArray[np.integer]], tokenizer: Tokenizer, *, header: bool = True, kept: int = 0
-) -> None:
-    """Writes ids as uint16, or as uint32 if the vocabulary needs it. The header is completed last.
+) -> str:
+    """Writes ids as uint16, or as uint32 if the vocabulary needs it, and returns their digest.
 
-    `kept` continues an unfinished file, after that many of its ids.
+    The header marks the file as unfinished until `finish_header`. `kept` continues such a file, after that many ids.
     """
-    dtype, tokens, digest = _dtype(tokenizer), kept, hashlib.sha256()
-    if not header and dtype.itemsize > 2:
-        raise ValueError(f"{tokenizer.name}'s ids do not fit in a headerless uint16 file.")
-    with open(path, "r+b" if kept else "w+b") as file, ExitStack() as stack:
-        table = TableWriter(stack.enter_context(open(table_path(path), "wb"))) if header else None
-        file.write(pack_header() if header else b"")
-        file.truncate(file.tell() + kept * dtype.itemsize)
-        if table:
-            for data in read_chunks(file):
-                table.add(data)
-                digest.update(data)
-        file.seek(0, os.SEEK_END)
+    dtype, digest, start = _dtype(tokenizer), hashlib.sha256(), pack_header() if header else b""
+    with open(path, "r+b" if kept else "wb") as file:
+        file.write(start)
+        file.truncate(file.seek(len(start) + kept * dtype.itemsize))
+        for data in read_chunks(path, len(start)):
+            digest.update(data)
         for block in blocks:
             data = block.astype(dtype, copy=False).tobytes()
             file.write(data)
             file.flush()
-            if table:
-                table.add(data)
-                digest.update(data)
-            tokens += len(block)
-    if header:
-        _amend_header(
-            path,
-            dtype=dtype.name,
-            tokens=tokens,
-            digest=digest.hexdigest()[:16],
-            vocab_size=tokenizer.vocab_size,
-            eot_id=tokenizer.eot_id,
-            tokenizer=tokenizer.name.encode("ascii", "replace").decode()[-200:],
-            tokenizer_signature=tokenizer.signature,
-            checksum=finish_table(path, HEADER_BYTES),
-        )
+            digest.update(data)
+    return digest.hexdigest()[:DIGEST_CHARS]
+
+
+def finish_header(path: Path, tokenizer: Tokenizer, **fields: Any) -> None:
+    """Completes the header, with `fields` in it, and writes the block checksums. The ids must not change after this."""
+    header = pack_header(
+        dtype=_dtype(tokenizer).name,
+        tokens=(path.stat().st_size - HEADER_BYTES) // _dtype(tokenizer).itemsize,
+        vocab_size=tokenizer.vocab_size,
+        eot_id=tokenizer.eot_id,
+        tokenizer=tokenizer.name.encode("ascii", "replace").decode()[-200:],
+        tokenizer_signature=tokenizer.signature,
+        checksum=write_table(path, HEADER_BYTES),
+        **fields,
+    )
+    with open(path, "r+b") as file:
+        file.write(header)
 
 
 def _source_of(path: Path) -> str | None:
@@ -234,26 +231,19 @@ def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield group
 
 
-def _amend_header(path: Path, **fields: Any) -> None:
-    with open(path, "r+b") as file:
-        header = unpack_header(file.read(HEADER_BYTES))
-        file.seek(0)
-        file.write(pack_header(**(header | fields)))
-
-
 def _require_tokens(path: Path, name: str) -> None:
     if path.stat().st_size == HEADER_BYTES:
         raise UserError(f"{name}: has no text to train on.")
 
 
-def _move_tail(source: Path, target: Path, fraction: float, tokenizer: Tokenizer) -> None:
-    """Moves the last `fraction` of `source` to `target`. The split point is unknown until all text is tokenized."""
-    whole = TokenFile.open(source)
-    kept = int(whole.tokens * (1 - fraction))
-    if not 0 < kept < whole.tokens:
-        raise UserError(f"--val_fraction {fraction} of {whole.tokens:,} tokens leaves one of the splits empty.")
-    starts = range(kept, whole.tokens, _COPY_TOKENS)
-    write_tokens(target, (whole.read([(start, start + _COPY_TOKENS)])[0] for start in starts), tokenizer)
-    _amend_header(target, source=whole.header["source"])
-    os.truncate(source, HEADER_BYTES + kept * whole.dtype.itemsize)
-    _amend_header(source, tokens=kept, checksum=finish_table(source, HEADER_BYTES))
+def _move_tail(source: Path, target: Path, fraction: float, tokenizer: Tokenizer) -> str:
+    """Moves the last `fraction` of the ids to `target`, and returns their digest. Only now is their number known."""
+    dtype = _dtype(tokenizer)
+    tokens = (source.stat().st_size - HEADER_BYTES) // dtype.itemsize
+    kept = int(tokens * (1 - fraction))
+    if not 0 < kept < tokens:
+        raise UserError(f"--val_fraction {fraction} of {tokens:,} tokens leaves one of the splits empty.")
+    end = HEADER_BYTES + kept * dtype.itemsize
+    digest = write_tokens(target, (np.frombuffer(chunk, dtype) for chunk in read_chunks(source, end)), tokenizer)
+    os.truncate(source, end)
+    return digest

@@ -17,7 +17,8 @@ from libs.data.chat.items import Item, Skipped, read_items, with_numbers
 from libs.data.chat.options import Kind
 from libs.data.chat.report import SourceTable, Tally
 from libs.data.chat.tokenizing import NO_PROMPT, RecordTokenizer
-from libs.data.files.records import Record, file_form
+from libs.data.files.opening import file_form
+from libs.data.files.records import Record
 from libs.data.files.sources import weights_of
 from libs.errors import UserError
 from libs.finetuning.evaluation import reload_split

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from libs.data.files.atomic import make_folder
 from libs.errors import UserError
 from libs.models.export.base_files import copy_base_files
 from libs.models.export.card import write_model_card
@@ -109,7 +110,7 @@ def skeleton_of(folder: Pretrained) -> Any:
 def writing_export(folder: str | Path) -> Iterator[Path]:
     """Creates the folder. If the export fails, its files are removed, so that they cannot be mistaken for a model."""
     target = Path(folder).expanduser()
-    target.mkdir(parents=True, exist_ok=True)
+    make_folder(target)
     before = set(target.iterdir())
     try:
         yield target

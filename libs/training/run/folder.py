@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from libs.data.files.atomic import drafting, flush_to_disk
+from libs.data.files.atomic import drafting, flush_to_disk, make_folder
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training import migrate
@@ -157,7 +157,7 @@ class RunFolder:
     def _lock(self) -> None:
         """The lock is an `flock` on metrics.jsonl, so it ends with the process."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path)
             self._descriptor = os.open(self.path / METRICS_FILE, os.O_RDWR | os.O_CREAT, 0o666)
             if not os.access(self.path, os.W_OK):
                 raise PermissionError(0, "it is read-only")
@@ -209,7 +209,7 @@ def new_folder(output_dir: str | Path) -> Iterator[Path]:
     target = Path(output_dir).expanduser().resolve()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"--output_dir {output_dir} is not empty. Name a new folder.")
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(Path(output_dir).expanduser().parent)
     with drafting(target) as draft:
         draft.mkdir()
         yield draft

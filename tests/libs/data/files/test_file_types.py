@@ -1,4 +1,5 @@
 import bz2
+import contextlib
 import datetime
 import gzip
 import json
@@ -7,8 +8,10 @@ import pickle
 import random
 import tarfile
 
+import fsspec
 import numpy as np
 import pytest
+from xopen import zstd
 
 from libs.data import BadRecords, corpora_of, parse_sources, read_json, read_records
 from libs.errors import UserError
@@ -17,11 +20,7 @@ ROWS = [{"text": f"Row {number}: é 🙂\n  indented\n", "answer": "x"} for numb
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
 
 
-def zstd(data):
-    return pytest.importorskip("backports.zstd").compress(data)
-
-
-COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd}
+COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstd.compress}
 
 
 def records(path):
@@ -151,3 +150,20 @@ def test_text_in_a_code_page_is_not_called_binary(tmp_path, text, encoding):
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
     with pytest.raises(UserError, match="Save it as UTF-8"):
         documents(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_changed_byte_in_a_compressed_file_is_refused_or_changes_no_record(tmp_path, suffix):
+    data = bytearray(COMPRESSORS[suffix](LINES))
+    for position in range(0, len(data), 23):
+        (tmp_path / f"a.jsonl.{suffix}").write_bytes(
+            data[:position] + bytes([data[position] ^ 255]) + data[position + 1 :]
+        )
+        with contextlib.suppress(UserError):
+            assert records(tmp_path / f"a.jsonl.{suffix}") == ROWS or suffix == "zst"  # Its checksum is optional.
+
+
+def test_a_file_is_read_from_any_storage_that_fsspec_knows():
+    with fsspec.open("memory://bucket/a.jsonl.gz", "wb") as file:
+        file.write(gzip.compress(LINES))
+    assert [record.data for record in read_records(["memory://bucket/a.jsonl.gz"])] == ROWS

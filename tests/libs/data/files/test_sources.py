@@ -23,7 +23,7 @@ def parsed(text):
 
 def test_a_list_has_weights_globs_and_shards_in_numeric_order():
     expected = [(["a.bin"], 0.7), (["shard_2.bin", "shard_10.bin"], 3.0)]
-    assert parsed("a.bin:0.7, shard_*.bin: 3,") == parsed(["a.bin:.7", "shard_*:3e0"]) == expected
+    assert parsed("a.bin:0.7, shard_*.bin: 3") == parsed(["a.bin:.7", "shard_*:3e0"]) == expected
 
 
 @pytest.mark.parametrize("name", ["x,y.txt", "x:2", "x #1.txt", " x ", "007", "1.10", "x[1].txt", "a.bin,x", "12:30,x"])
@@ -52,6 +52,8 @@ def test_any_names_survive_a_weighted_list(tmp_path_factory, stems):
         ("a.bin:70%", '"70%" is not a number'),
         ("empty", "no data files"),
         ("", "is empty"),
+        ("a.bin,", "has an empty entry"),
+        ("s3://bucket/a.bin:2", "a.bin: is a URL"),
     ],
 )
 def test_a_source_that_means_nothing_is_refused_by_name(text, cause):

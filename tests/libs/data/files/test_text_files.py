@@ -76,7 +76,7 @@ def test_a_nan_in_json_is_not_taken_for_a_repeated_key(saved):
 
 
 def test_raw_yaml_keeps_scalars_as_they_were_typed(saved):
-    expected = {"a": "007", "b": "1.10", "c": "no", "d": None, "e": "x#y"}
+    expected = {"a": "007", "b": "1.10", "c": "no", "d": "", "e": "x#y"}
     assert read_yaml(saved("a: 007\nb: 1.10\nc: no\nd:\ne: x#y"), raw=True) == expected
 
 

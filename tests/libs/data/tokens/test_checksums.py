@@ -11,7 +11,7 @@ from libs.data.tokens import files as token_files
 from libs.data.tokens.checksums import table_path
 from libs.data.tokens.files import TokenFile
 from libs.data.tokens.verify import verify_tokens
-from libs.data.tokens.writer import write_tokens
+from libs.data.tokens.writer import finish_header, write_tokens
 from libs.errors import UserError
 from tests.launch import ROOT
 
@@ -36,6 +36,7 @@ def flip(path, position):
 def test_the_table_has_each_blocks_crc_however_the_ids_arrive(tmp_path_factory, sizes):
     path = tmp_path_factory.getbasetemp() / "table.bin"
     write_tokens(path, [np.arange(size) % 251 for size in sizes], load_tokenizer("bytes"))
+    finish_header(path, load_tokenizer("bytes"))
     data = path.read_bytes()[1024:]
     expected = [zlib.crc32(data[start : start + 8192]) for start in range(0, len(data), 8192)]
     assert np.frombuffer(table_path(path).read_bytes()[16:], "<u4").tolist() == expected
