@@ -41,7 +41,7 @@ gpu-check: ## Run the GPU tests and benchmarks, offline; ARGS name the parts
 
 # torch goes first and pinned: left to another package's open range, pip may fetch a different build.
 $(VENV)/.base: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info[:2] in ((3, 11), (3, 12)) or sys.exit("Ladle needs Python 3.11 or 3.12. Name one with: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Ladle needs Python 3.11 or newer. Name one with: make PYTHON=python3.12")'
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch

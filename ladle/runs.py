@@ -114,7 +114,7 @@ def _status(recorded: object, finished: bool, in_use: bool | None) -> str:
     if recorded == RUNNING:
         return "killed, or still running" if in_use is None else "killed"
     is_reason = isinstance(recorded, str) and not recorded.startswith("finished")
-    return str(recorded) if is_reason else "not finished"  # Ladle 0.1 recorded no reason.
+    return str(recorded) if is_reason else "not finished"  # The first release recorded no reason.
 
 
 def _read_experts(folder: Path, settings: dict[str, Any]) -> Experts | None:

@@ -14,7 +14,7 @@ from libs.training.run.file import RUN_FILE, read_run_file
 Check = Callable[[], list[str]]
 """Returns a sentence for each thing that it checked, or raises `UserError` if it found damage."""
 
-_NO_CHECKSUMS = "written by Ladle 0.1, which recorded no checksums"
+_NO_CHECKSUMS = "written by Ladle's first release, which recorded no checksums"
 
 
 def verify_paths(paths: Sequence[Path]) -> bool:

@@ -1,6 +1,6 @@
 """Runs as each release stored them: run.yaml, a checkpoint and the final model. Never regenerate these samples.
 
-run-v1 is from Ladle 0.1. run-v2 adds checksums, in version 2 of checkpoint.json and in `finished`.
+run-v1 is from the first release. run-v2 adds checksums, in version 2 of checkpoint.json and in `finished`.
 """
 
 import shutil

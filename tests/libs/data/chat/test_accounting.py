@@ -219,7 +219,7 @@ def test_two_tokenizers_hold_out_and_sample_the_same_records():
 
 
 def test_data_version_1_gives_the_split_of_the_first_release():
-    """The fingerprints are those that Ladle 0.1.0 computes."""
+    """The fingerprints are those that the first release computes."""
     path = write([*pairs(30), *[{"prompt": "a", "completion": "z" * 200}] * 10])
     old = load(path, val_set_size=8, data_version=1)
     assert (old.train.fingerprint, old.dev.fingerprint) == ("b7ff2dc38f811fe6", "e69751027b8c1fcd")
