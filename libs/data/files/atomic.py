@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from libs.arguments import NOT_LOCAL, URL
+from libs.arguments import path_fault
 from libs.errors import UserError
 
 
 def make_folder(folder: Path) -> None:
     """Creates `folder` and its parents. A Path reads s3://bucket as the folder "s3:", so such a name is refused."""
-    if URL.match(f"{folder}/"):
-        raise UserError(f"{folder}: {NOT_LOCAL}.")
+    if fault := path_fault(f"{folder}/", is_written=True):
+        raise UserError(f"{folder}: {fault}.")
     folder.mkdir(parents=True, exist_ok=True)
 
 

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from libs.arguments import NOT_LOCAL, URL
+from libs.arguments import path_fault
 from libs.data.files.excel import sheet_note
 from libs.data.files.folders import identity, list_files, without_repeats
 from libs.data.files.opening import data_suffix, reading, without_compression
@@ -249,8 +249,8 @@ def _name_options(name: str) -> list[str]:
 
 def _not_found(name: str) -> UserError:
     path = os.path.expanduser(name)
-    if URL.match(name):
-        return UserError(f"{name}: {NOT_LOCAL}.")
+    if fault := path_fault(name, is_written=True):  # Data is not read from a URL either.
+        return UserError(f"{name}: {fault}.")
     if os.path.isdir(path):
         return UserError(f"{name}: the folder has no data files.")
     if os.path.exists(path):

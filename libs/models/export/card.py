@@ -48,7 +48,7 @@ def write_model_card(
     if (folder / CARD_FILE).exists():
         logger.info("%s already exists, so no model card is written.", folder / CARD_FILE)
         return
-    is_finishing = folder.name.startswith(".")  # run.finish() gives a hidden folder inside the run's folder.
+    is_finishing = folder.name == ".export.partial"  # run.finish() gives this folder, inside the run's folder.
     run = Path(run_dir).expanduser() if run_dir else folder.parent if is_finishing else folder
     is_whole = (folder / "config.json").exists()
     kind = "model" if is_whole else "LoRA adapter" if (folder / ADAPTER_CONFIG).exists() else "ESFT adapter"

@@ -50,6 +50,7 @@ def test_a_runs_prompts_and_paths_reach_neither_its_export_nor_the_hub(private, 
     run = private["output_dir"]
     call("train", **private, lora_rank=lora_rank)
     assert "PRIVATE" in (run / "completions.jsonl").read_text()
+    (run / "README.md").write_text("SECRET notes")
     with MockHub() as hub:
         call("export", checkpoint=run, output_dir=tmp_path / "export", push_to_hub="tuned")
     sent = hub.files["someone/tuned"]
