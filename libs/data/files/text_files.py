@@ -125,7 +125,9 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
         cause = "remove the Markdown fence"
     elif after.startswith(("//", "/*", "#")):
         cause = "remove the comment"
-    elif before.endswith(",") and after.startswith(("}", "]")):
+    elif "trailing comma" in error.msg or (
+        before.endswith(",") and after.startswith(("}", "]"))
+    ):  # Python 3.13 says so.
         cause = "remove the comma before the closing bracket"
     elif after.startswith(("'", "“", "”", "‘")):
         cause = 'use straight double quotes (")'
