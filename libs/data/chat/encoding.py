@@ -53,9 +53,9 @@ class ChatEncoder:
 
     def encode_prompt(self, question: Question, notes: list[str]) -> list[int]:
         """The ids that a server would give the model for `question`, up to where the model has to go on."""
-        (layout,) = self._lay_out(_answered(question, ANSWER), [], notes)
-        if question.continues:
-            text = layout.text.rpartition(ANSWER["content"])[0]
+        self._lay_out(example := _answered(question, ANSWER), [], notes)
+        if question.continues:  # As with transformers' continue_final_message.
+            text = self.template.render(example.messages, example.tools).rpartition(ANSWER["content"])[0]
         else:
             text = self.template.render(question.messages, question.tools, True)
         return self._backend.encode(text, add_special_tokens=False).ids

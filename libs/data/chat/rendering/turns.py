@@ -21,7 +21,7 @@ from libs.data.chat.rendering.renderer import Renderer
 from libs.data.forest import common_prefix
 from libs.errors import UserError
 
-_PLACEHOLDER = "\ue000"  # A private-use character, which no real answer starts with.
+_PLACEHOLDER, _CUT = "\ue000", "\ue001"  # Private-use characters, which no real answer starts with.
 _WINDOW_TURNS = 4
 """How many trained turns of a long conversation are laid out at a time."""
 _MANY_TURNS = 100
@@ -240,7 +240,7 @@ def _locate(renderer: Renderer, example: Conversation, index: int, part: Untrain
         ending = max((len(token) for token in renderer.turn_endings if rest.endswith(token)), default=0)
         return start, len(written) - max(ending, probes.shared_end(rest, written_with([])))
 
-    before, found, after = written_with(value[: part.start] + _PLACEHOLDER + value[part.stop :]).partition(_PLACEHOLDER)
+    before, found, after = written_with(value[: part.start] + _CUT + value[part.stop :]).partition(_CUT)
     if not (found and written.startswith(before) and written.endswith(after)):
         raise RecordError(
             f"the {renderer.name} rewrites message {index + 1}, so its part that is marked as untrained cannot be found"

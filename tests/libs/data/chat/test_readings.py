@@ -141,6 +141,11 @@ def test_a_prompt_that_ends_with_the_start_of_the_answer_is_continued(kind):
     assert read({"prompt": [ASK, START]} | ANSWERS[kind], kind) == (served(ASK, START), wanted(kind))
 
 
+def test_the_start_of_an_answer_is_found_if_only_the_generation_prompt_has_a_header():
+    tokenizer = tiny_tokenizer(CHATML + "{{ 'Well: ' if add_generation_prompt }}")
+    assert read({"prompt": [ASK, START]} | ANSWERS["pairs"], "pairs", tokenizer)[1] == wanted("pairs")
+
+
 def test_a_prompt_without_an_answer_is_continued_too_unless_the_user_says_otherwise(caplog):
     record = {"prompt": [ASK, START]}
     assert read(record, "prompts") == (served(ASK, START), [None])
