@@ -49,7 +49,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(PIP) --editable ".[data,deepspeed,math,quantize,tracking,dev]"
+	$(PIP) --editable ".[data,deepspeed,math,quantize,remote,serve,tracking,dev]"
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
