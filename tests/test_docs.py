@@ -1,14 +1,12 @@
-"""The docs name only tests, files and headings that exist."""
+"""The docs name only tests, files and headings that exist, and the generated pages are current."""
 
-import ast
-import functools
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/*.md")])
+from tests.reference import GENERATORS, ROOT, marks_by_test, pages
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/*/*.md")])
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
@@ -22,18 +20,6 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@functools.cache
-def marks_by_test(file):
-    """Each test in a file, and whether all of its cases are marked slow or gpu."""
-
-    def marks(expressions):
-        return {ast.unparse(expression).rpartition(".")[2] for expression in expressions} & {"slow", "gpu"}
-
-    body = ast.parse(file.read_text("utf-8")).body
-    shared = marks(n.value for n in body if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == "pytestmark")
-    return {n.name: shared | marks(n.decorator_list) for n in body if isinstance(n, ast.FunctionDef)}
-
-
 @every_page
 def test_every_test_that_a_page_names_exists(page):
     named = re.findall(r"\b(tests/[\w/]+\.py)(?:::(\w+))?", page.read_text("utf-8"))
@@ -45,11 +31,10 @@ def test_every_test_that_a_page_names_exists(page):
     assert not missing
 
 
-def test_the_guarantees_say_which_tests_are_slow_or_need_a_gpu():
-    named = re.findall(r"`(tests/[\w/]+\.py)::(\w+)`(?: \((slow|GPU)\))?", prose(ROOT / "docs/guarantees.md"))
-    assert named
-    for file, name, label in named:
-        assert marks_by_test(ROOT / file).get(name) == {label.lower()} - {""}, f"{file}::{name}"
+@pytest.mark.parametrize("name", GENERATORS)
+def test_the_generated_pages_are_current(name):
+    stale = [path.name for path, text in pages(GENERATORS[name]).items() if path.read_text("utf-8") != text]
+    assert not stale, f"Run `python tests/reference.py {name}`."
 
 
 def broken_links(page):
