@@ -35,6 +35,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def first_line(error: Exception) -> str:
+    """The start of another library's error message, which may run to pages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def explain(error: BaseException) -> tuple[str, int] | None:
     """The message and the exit status for an error that needs no traceback."""
     if isinstance(error, KeyboardInterrupt):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from libs.data import read_json
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 from libs.models.download import ADAPTER_CONFIG, find_folder, has_tokenizer
 from libs.models.stored.bnb import FourBitFiles
 from libs.models.stored.layout import Conversion, Layout
@@ -252,10 +252,6 @@ def load_tokenizer(folder: Path, name: str, trust_remote_code: bool, config: Any
     if not has_tokenizer(folder):
         raise UserError(f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     return _load("AutoTokenizer", "tokenizer", folder, name, trust_remote_code, config=config)
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def _load(auto_class: str, what: str, folder: Path, name: str, trust_remote_code: bool, **options: Any) -> Any:

@@ -18,10 +18,11 @@ import logging
 import pickle
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, is_dataclass
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ from libs.data.files.cache import cache_entry
 from libs.data.files.records import BadRecords, Record
 from libs.data.files.sources import stamp_files
 from libs.data.files.text_files import read_json
-from libs.data.files.workers import map_in_order
+from libs.data.files.workers import chunked, map_in_order
 from libs.errors import UserError, check_format_version
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ _IN_FINGERPRINT = ("tokens", "branches", "examples")  # Stored runs compare this
 _CHUNK_RECORDS, _CHUNK_CHARS = 256, 2**19
 _PROGRESS_SECONDS = 15
 _BUILTIN_FILE = "built-in task"
+_BUILTIN_TASKS: dict[str, Any] = {"answers": builtin_task, "pairs": builtin_pairs, "prompts": builtin_prompts}
 _OPTIONS_IN_KEY = ("kind", "plain_text", "answer_turn", "last_turn_only", "skip_bad_records", "reader_version")
 
 
@@ -54,9 +56,7 @@ class TokenizedChats:
 
     def __init__(self, tokenizer: RecordTokenizer, files: Sequence[Path]) -> None:
         self.files = [str(file) for file in files] or [_BUILTIN_FILE]
-        task: Any = {"answers": builtin_task, "pairs": builtin_pairs, "prompts": builtin_prompts}[
-            tokenizer.options.kind
-        ]
+        task = _BUILTIN_TASKS[tokenizer.options.kind]
         builtin = [] if files else [Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(task(), 1)]
         key = [[item.record.data for item in builtin], stamp_files(files), _key(tokenizer)]
         items = builtin or read_items(files, tokenizer.columns.values())
@@ -139,11 +139,7 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
         hashlib.sha256(pickle.dumps(state)).hexdigest(),
         {name: str(token) for name, token in vocabulary.special_tokens_map.items() if name != "pad_token"},
         [vocabulary.chat_template, template.kwargs, tokenizer.columns, sorted(tokenizer.ignored)],
-        [
-            tokenizer.token_limit,
-            tokenizer.keeps_prompts,
-            *(getattr(tokenizer.options, name) for name in _OPTIONS_IN_KEY),
-        ],
+        [tokenizer.token_limit, tokenizer.keeps_prompts, attrgetter(*_OPTIONS_IN_KEY)(tokenizer.options)],
     ]
 
 
@@ -164,9 +160,12 @@ def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item | Skip
     findings, bad, first_bad = Tally(), BadRecords(tokenizer.options.skip_bad_records), None
     seen: dict[str, set[Any]] = defaultdict(set)
     read, candidates, reported = 0, 0, time.monotonic()
+    # Chunks are limited in characters too, so that memory stays flat when each record is a book.
+    least = _CHUNK_CHARS // _CHUNK_RECORDS
+    chunks = chunked(items, lambda item: max(least, item.chars if isinstance(item, Item) else 0), _CHUNK_CHARS)
     with ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / f"{name}.bin", "wb")) for name in DTYPES}
-        for chunk in map_in_order(tokenizer.encode_chunk, _chunks(items), processes=True):
+        for chunk in map_in_order(tokenizer.encode_chunk, chunks):
             for fault in chunk.faults:
                 bad.reject(*fault)
                 first_bad = first_bad or fault
@@ -199,17 +198,3 @@ def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item | Skip
         "findings": [asdict(finding) for finding in rows],
     }
     (folder / "report.json").write_text(json.dumps(report, indent=1))
-
-
-def _chunks(items: Iterable[Item | Skipped]) -> Iterator[list[Item | Skipped]]:
-    """Chunks are limited in characters too, so that memory stays flat when each record is a book."""
-    chunk: list[Item | Skipped] = []
-    chars = 0
-    for item in items:
-        chunk.append(item)
-        chars += item.chars if isinstance(item, Item) else 0
-        if len(chunk) == _CHUNK_RECORDS or chars >= _CHUNK_CHARS:
-            yield chunk
-            chunk, chars = [], 0
-    if chunk:
-        yield chunk

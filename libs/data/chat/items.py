@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from libs.data.chat.parsing.tools import without_arrow_nulls
 from libs.data.files.opening import file_form
-from libs.data.files.records import BadRecords, Record, SpelledFloat, file_records
+from libs.data.files.records import Record, parse_file, parse_float
 
 _NUMBER_OR_NOTHING = re.compile(r"\s*(-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?)?\s*")
 
@@ -40,38 +39,20 @@ class Skipped(NamedTuple):
     cause: str
 
 
-@dataclass
-class _Collected(BadRecords):
-    skipped: list[Skipped] = field(default_factory=list)
-
-    def reject(self, where: str, cause: str) -> None:
-        self.skipped.append(Skipped(where, cause.rstrip(".")))
-
-    def take(self) -> list[Skipped]:
-        taken, self.skipped = self.skipped, []
-        return taken
-
-
 def read_items(files: Sequence[Path], columns: Collection[str]) -> Iterator[Item | Skipped]:
     """The records of `files`, in order. `columns` are the keys that the user has named."""
-    bad = _Collected()
     for index, path in enumerate(files):
         form = file_form(path)
-        for record in file_records(path, bad, expected=[key.strip().lower() for key in columns]):
+        for line, data in parse_file(path, expected=[key.strip().lower() for key in columns]):
+            if isinstance(data, str):
+                yield Skipped(f"{path}:{line}", data.rstrip("."))
+                continue
             if form in ("parquet", "arrow"):  # They give each object the keys of all the others, as nulls.
-                record = record._replace(data=without_arrow_nulls(record.data))
-            yield from bad.take()
-            yield Item.of(record, index, from_table=form in ("csv", "excel"))
-        yield from bad.take()
+                data = without_arrow_nulls(data)
+            yield Item.of(Record(data, str(path), line), index, from_table=form in ("csv", "excel"))
 
 
 def with_numbers(record: dict[str, Any], text_keys: Collection[str]) -> dict[str, Any]:
     """A table's row as JSON would give it. `text_keys` are the columns that have a text in any row: they stay text."""
     cells = {key: value.strip() for key, value in record.items() if isinstance(value, str) and key not in text_keys}
-    return record | {key: json.loads(cell or "null", parse_float=_spelled) for key, cell in cells.items()}
-
-
-def _spelled(text: str) -> SpelledFloat:
-    number = SpelledFloat(text)
-    number.spelling = text
-    return number
+    return record | {key: json.loads(cell or "null", parse_float=parse_float) for key, cell in cells.items()}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from libs.data.chat.rendering.probes import ANSWER, CALLER, REASONING, RESULT, SYSTEM, TOOLS, USER
 from libs.data.chat.rendering.renderer import Renderer
 from libs.data.files.text_files import read_json, read_text
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -115,7 +115,7 @@ def _template_of_model(name: str) -> str | dict[str, str] | None:
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=offline, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
         else:
             return tokenizer.chat_template
     raise UserError(f"--chat_template {name}: there is no such file, and it cannot be loaded as a model: {cause}")

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from libs.data.files.arrow import arrow_rows, parquet_rows
+from libs.data.files.arrow import arrow_rows
 from libs.data.files.excel import sheet_rows
 from libs.data.files.opening import file_form
 from libs.data.files.sources import find_files
-from libs.data.files.tables import csv_records, table_records
+from libs.data.files.tables import Parsed, csv_records, table_records
 from libs.data.files.text_files import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
+    TOO_DEEP,
     describe_json_error,
     encoding_fault,
     nests_too_deeply,
@@ -25,15 +26,11 @@ from libs.errors import UserError, printable
 
 logger = logging.getLogger(__name__)
 
-_Parsed = Iterator[tuple[int, dict[str, Any] | str]]
-"""Pairs of a line number and either the record that starts on that line or a message that says why it is bad."""
-
 _BLOCK_CHARS = 2**20
 _EXAMPLES_KEPT = 3
-_TOO_DEEP = f"is nested over the limit of {MAX_NESTING} levels"
 _TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARS:,} characters"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_NOT_BETWEEN_VALUES = re.compile(r"[^\s,\ufeff]")
 
 
 class Record(NamedTuple):
@@ -83,25 +80,28 @@ def read_records(files: str | Path | Iterable[Path], bad: BadRecords | None = No
     Of a folder with train, validation and test splits, only the train split is read. Write "folder@test" or
     "folder@all" for the others.
     """
-    bad = bad or BadRecords()
     for path in find_files(files) if isinstance(files, str | Path) else files:
-        yield from file_records(path, bad)
+        yield from file_records(path, bad or BadRecords())
 
 
-def file_records(
-    path: Path, bad: BadRecords, columns: Sequence[str] = (), *, expected: Collection[str] = ()
-) -> Iterator[Record]:
-    """The records of one file.
+def file_records(path: Path, bad: BadRecords, columns: Sequence[str] = ()) -> Iterator[Record]:
+    for line, data in parse_file(path, columns):
+        if isinstance(data, str):
+            bad.reject(f"{path}:{line}", data)
+        else:
+            yield Record(data, str(path), line)
+
+
+def parse_file(path: Path, columns: Sequence[str] = (), *, expected: Collection[str] = ()) -> Parsed:
+    """The records of one file, and the faults of its bad ones.
 
     `columns` says that only these columns are needed, as plain text, so that Parquet and Arrow can skip the others.
     `expected` has column names that the user gave, which help to find a table's header. Both are in lower case.
     """
-    form, name = file_form(path), str(path)
-    parsed: _Parsed
-    if form == "parquet":
-        parsed = parquet_rows(path, columns)
-    elif form == "arrow":
-        parsed = arrow_rows(path, columns)
+    form = file_form(path)
+    parsed: Parsed
+    if form in ("parquet", "arrow"):
+        parsed = arrow_rows(path, form.title(), columns)
     elif form == "excel":
         parsed = table_records(sheet_rows(path), path, {*columns, *expected}, as_text=bool(columns))
     elif form == "csv":
@@ -113,17 +113,14 @@ def file_records(
         )
     else:  # The caller wants records, so a file that looks like plain text is read as JSON Lines, and reported as such.
         parsed = _json_records(path)
-    line = 0
-    for line, data in parsed:
-        if isinstance(data, str):
-            bad.reject(f"{name}:{line}", data)
-        else:
-            yield Record(data, name, line)
-    if not line:
-        logger.warning("%s has no records.", name)
+    if first := next(parsed, None):
+        yield first
+        yield from parsed
+    else:
+        logger.warning("%s has no records.", path)
 
 
-def _parse_float(text: str) -> float:
+def parse_float(text: str) -> float:
     number = float(text)
     if repr(number) == text:
         return number
@@ -133,20 +130,20 @@ def _parse_float(text: str) -> float:
 
 
 # Not strict, so that a string may contain a raw tab or line break.
-_DECODER = json.JSONDecoder(strict=False, parse_float=_parse_float)
+_DECODER = json.JSONDecoder(strict=False, parse_float=parse_float)
 
 
-def _json_records(path: Path) -> _Parsed:
+def _json_records(path: Path) -> Parsed:
     with open_text(path) as file:
         head = file.read(4096).lstrip()
     # Records span several lines in an array, and in a pretty-printed object. The first line of such an object is a
     # lone brace, or ends in a comma or a bracket.
     spans_lines = re.match(r'\[|\{[ \t]*\n|\{.*[,\[{][ \t]*\n\s*("|[ \t]\{)', head)
     with open_text(path) as file:
-        yield from _JsonStream(file, path).records() if spans_lines else _json_lines(file)
+        yield from _json_stream(file, path) if spans_lines else _json_lines(file)
 
 
-def _json_lines(file: IO[str]) -> _Parsed:
+def _json_lines(file: IO[str]) -> Parsed:
     line = 0
     while text := file.readline(MAX_RECORD_CHARS + 1):
         line += 1
@@ -158,13 +155,8 @@ def _json_lines(file: IO[str]) -> _Parsed:
         elif text := text.strip().lstrip("\ufeff").removesuffix(","):
             try:
                 yield line, _checked(_DECODER.decode(text), text)
-            except json.JSONDecodeError as error:
-                fault = encoding_fault(text)
-                yield line, fault[1] if fault else f"{describe_json_error(error)} (column {error.colno})"
-            except ValueError as error:
-                yield line, f"is not valid JSON: {error}"
-            except RecursionError:
-                yield line, _TOO_DEEP
+            except (ValueError, RecursionError) as error:
+                yield line, encoding_fault(text) or describe_json_error(error)
 
 
 def _checked(value: Any, text: str) -> dict[str, Any] | str:
@@ -172,79 +164,60 @@ def _checked(value: Any, text: str) -> dict[str, Any] | str:
     if not isinstance(value, dict):
         return f'a record must be an object such as {{"text": "..."}}, not {text[:40]}'
     if fault := encoding_fault(text):
-        return fault[1]
+        return fault
     if text.count("{") + text.count("[") > MAX_NESTING and nests_too_deeply(value):
-        return _TOO_DEEP
+        return TOO_DEEP
     if _SURROGATE_ESCAPE.search(text) and encoding_fault(json.dumps(value, ensure_ascii=False)):
         return "has half of a \\uD800-\\uDFFF pair, as when an emoji is cut in two"
     return value
 
 
-class _JsonStream:
+def _json_stream(file: IO[str], path: Path) -> Parsed:
     """Reads the items of a JSON array, or a series of pretty-printed objects, without holding the whole file.
 
-    Python's `json` module does the parsing; this class feeds it blocks and counts lines. ijson cannot replace it:
+    Python's `json` module does the parsing; this feeds it blocks and counts lines. ijson cannot replace it:
     ijson gives no line numbers, rejects the NaN that pandas writes, and turns half of a surrogate pair into "?".
     """
+    text, start, line = "", 0, 1
 
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self.file, self.path = file, path
-        self.text, self.start, self.line = "", 0, 1
+    def refusal(cause: str) -> UserError:
+        # --skip_bad_records does not apply: after a syntax error, the start of the next record is unknown.
+        return UserError(f"{path}:{line}: {cause}.")
 
-    def records(self) -> _Parsed:
-        in_array = self._next_char() == "["
-        self._advance(self.start + in_array)
-        while char := self._next_char():
-            if in_array and char == "]":
-                self._advance(self.start + 1)
-                if self._next_char():
-                    raise self._refusal("there is more after the array's end. Keep one array to a file")
-                return
-            value, end = self._decode()
-            yield self.line, _checked(value, self.text[self.start : end])
-            self._advance(end)
-        if in_array:
-            raise self._refusal("the array has no closing bracket, so the file may be cut short")
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.start)
-            except json.JSONDecodeError as error:
-                # The end of the block may have cut a string or a word in two. Read on before calling it an error.
-                cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if not (cut and self._read_more()):
-                    fault = encoding_fault(self.text[self.start : error.pos + 1])
-                    self._advance(error.pos)
-                    raise self._refusal(fault[1] if fault else describe_json_error(error)) from None
-            except ValueError as error:
-                raise self._refusal(f"is not valid JSON: {error}") from None
-            except RecursionError:
-                raise self._refusal(_TOO_DEEP) from None
-            else:
-                return value, end
-
-    def _next_char(self) -> str:
-        while True:
-            gap = _BETWEEN_VALUES.match(self.text, self.start)
-            assert gap
-            self._advance(gap.end())
-            if self.start < len(self.text) or not self._read_more():
-                return self.text[self.start : self.start + 1]
-
-    def _read_more(self) -> bool:
-        held = len(self.text) - self.start
-        if held >= MAX_RECORD_CHARS:
-            raise self._refusal(_TOO_LONG)
-        more = self.file.read(min(max(held, _BLOCK_CHARS), MAX_RECORD_CHARS - held))
-        if more:
-            self.text, self.start = self.text[self.start :] + more, 0
+    def read_more() -> bool:
+        nonlocal text, start
+        if (held := len(text) - start) >= MAX_RECORD_CHARS:
+            raise refusal(_TOO_LONG)
+        if more := file.read(min(max(held, _BLOCK_CHARS), MAX_RECORD_CHARS - held)):
+            text, start = text[start:] + more, 0
         return bool(more)
 
-    def _advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.start, position)
-        self.start = position
+    def next_char(position: int) -> str:
+        """Moves to the first character from `position` on that is not between values. Gives "" at the file's end."""
+        nonlocal start, line
+        while True:
+            position = found.start() if (found := _NOT_BETWEEN_VALUES.search(text, position)) else len(text)
+            line, start = line + text.count("\n", start, position), position
+            if found or not read_more():
+                return text[start : start + 1]
+            position = 0
 
-    def _refusal(self, cause: str) -> UserError:
-        # --skip_bad_records does not apply: after a syntax error, the start of the next record is unknown.
-        return UserError(f"{self.path}:{self.line}: {cause}.")
+    in_array = next_char(0) == "["
+    end = start + in_array
+    while (char := next_char(end)) and not (in_array and char == "]"):
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # The end of the block may have cut a string or a word in two. Read on before calling it an error.
+            if (error.msg.startswith("Unterminated") or error.pos > len(text) - 16) and read_more():
+                end = start
+                continue
+            line += text.count("\n", start, error.pos)
+            raise refusal(encoding_fault(text[start : error.pos + 1]) or describe_json_error(error, False)) from None
+        except (ValueError, RecursionError) as error:
+            raise refusal(describe_json_error(error)) from None
+        yield line, _checked(value, text[start:end])
+    if in_array and not char:
+        raise refusal("the array has no closing bracket, so the file may be cut short")
+    if in_array and next_char(start + 1):
+        raise refusal("there is more after the array's end. Keep one array to a file")

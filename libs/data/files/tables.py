@@ -24,8 +24,8 @@ CSV_VERSION = 2
 
 _Row = tuple[int, list[str]]
 """The line on which a row starts, and the row's cells."""
-_Records = Iterator[tuple[int, dict[str, Any] | str]]
-"""Pairs of a line number and either the row's cells by column name or a message that says why the row is bad."""
+Parsed = Iterator[tuple[int, dict[str, Any] | str]]
+"""Pairs of a line number and either the record that starts on that line or a message that says why it is bad."""
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_CHARS = 2**18
@@ -36,7 +36,7 @@ _COMMON_NAMES = {
 }
 
 
-def csv_records(path: Path, expected: Collection[str] = (), *, as_text: bool = False) -> _Records:
+def csv_records(path: Path, expected: Collection[str] = (), *, as_text: bool = False) -> Parsed:
     """The records of a CSV or TSV file. See `table_records` for the arguments."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     with open_text(path) as file:
@@ -48,7 +48,7 @@ def csv_records(path: Path, expected: Collection[str] = (), *, as_text: bool = F
 
 def table_records(
     rows: Iterator[_Row], path: Path, expected: Collection[str], *, as_text: bool, one_column: bool | None = None
-) -> _Records:
+) -> Parsed:
     """Finds the header among `rows`, and gives each row below it as a record.
 
     `expected` has column names that the user gave, in lower case. Unless `as_text` is set, cells that hold lists of
@@ -75,7 +75,7 @@ def table_records(
         if cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names:
             continue  # Files that were joined with `cat` repeat their header.
         if fault := encoding_fault("".join(cells)):
-            yield line, fault[1]
+            yield line, fault
         elif len(cells) < width or (len(cells) != len(names) and _filled(cells[width:])):
             advice = "Put a cell that holds a separator or a line break in double quotes"
             yield line, f"has {len(cells)} cell(s) where the header has {width}. {advice}"

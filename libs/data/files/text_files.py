@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,6 +21,7 @@ from libs.errors import UserError, printable
 MAX_RECORD_CHARS = 2**26
 """The longest record, and the largest file that is read whole."""
 MAX_NESTING = 64
+TOO_DEEP = f"is nested over the limit of {MAX_NESTING} levels"
 MAX_YAML_CHARS = 2**20
 MAX_YAML_VALUES = 100_000
 """Counted with every alias expanded, because a few lines of nested aliases can expand to gigabytes."""
@@ -44,21 +45,16 @@ def open_text(path: str | Path, *, keep_line_ends: bool = False) -> Iterator[IO[
             raise UserError(f"{path}: is not valid {encoding} ({error.reason}). Save it as UTF-8.") from None
 
 
-def encoding_fault(text: str) -> tuple[int, str] | None:
-    """Finds the first NUL or undecodable byte in `text`. Returns (lines before it, message), or None if it is clean."""
-    try:
+def encoding_fault(text: str) -> str | None:
+    """A message about the first NUL or undecodable byte in `text`, or None if it is clean."""
+    with suppress(UnicodeEncodeError):
         # This check is several times faster than the search below, and clean text needs nothing more.
         if "\0" not in text and (text.isascii() or text.encode()):
             return None
-    except UnicodeEncodeError:
-        pass
-    found = _UNDECODED.search(text)
-    assert found
-    lines = text.count("\n", 0, found.start())
-    if found[0] == "\0":
-        return lines, "has a NUL byte, which does not occur in text. The file is binary, or is damaged at this line"
-    return lines, (
-        f"byte 0x{ord(found[0]) & 0xFF:02x} is not UTF-8: the file's encoding may be Windows-1252 or another "
+    if (first := next(_UNDECODED.finditer(text))[0]) == "\0":
+        return "has a NUL byte, which does not occur in text. The file is binary, or is damaged at this line"
+    return (
+        f"byte 0x{ord(first) & 0xFF:02x} is not UTF-8: the file's encoding may be Windows-1252 or another "
         'code page. Save it as UTF-8 (in Excel, "CSV UTF-8"), or convert it with iconv'
     )
 
@@ -66,7 +62,8 @@ def encoding_fault(text: str) -> tuple[int, str] | None:
 def require_text(text: str, path: str | Path, first_line: int = 1) -> str:
     """Returns `text`, or raises a UserError with the line of its first NUL or undecodable byte."""
     if fault := encoding_fault(text):
-        raise UserError(f"{path}:{first_line + fault[0]}: {fault[1]}.")
+        line = first_line + _UNDECODED.split(text, 1)[0].count("\n")
+        raise UserError(f"{path}:{line}: {fault}.")
     return text
 
 
@@ -102,22 +99,20 @@ def read_json(path: str | Path) -> Any:
                 raise UserError(f'{path}: the key "{printable(key)}" is given twice. Keep one.')
         return result
 
-    too_deep = UserError(f"{path}: is nested over the limit of {MAX_NESTING} levels.")
     try:
         value = json.loads(read_text(path), object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: {describe_json_error(error)} (column {error.colno}).") from None
-    except ValueError as error:
-        raise UserError(f"{path}: is not valid JSON: {error}.") from None
-    except RecursionError:
-        raise too_deep from None
+    except (ValueError, RecursionError) as error:
+        line = f":{error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise UserError(f"{path}{line}: {describe_json_error(error)}.") from None
     if nests_too_deeply(value):
-        raise too_deep
+        raise UserError(f"{path}: {TOO_DEEP}.")
     return value
 
 
-def describe_json_error(error: json.JSONDecodeError) -> str:
+def describe_json_error(error: ValueError | RecursionError, with_column: bool = True) -> str:
     """A message for `error` that names the likely mistake, such as a trailing comma, where there is a common one."""
+    if not isinstance(error, json.JSONDecodeError):
+        return TOO_DEEP if isinstance(error, RecursionError) else f"is not valid JSON: {error}"
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 8]
     if not error.doc.strip():
         cause = "it is empty"
@@ -125,17 +120,15 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
         cause = "remove the Markdown fence"
     elif after.startswith(("//", "/*", "#")):
         cause = "remove the comment"
-    elif "trailing comma" in error.msg or (
-        before.endswith(",") and after.startswith(("}", "]"))
-    ):  # Python 3.13 says so.
-        cause = "remove the comma before the closing bracket"
+    elif "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
+        cause = "remove the comma before the closing bracket"  # Python 3.13 names it, and earlier versions do not.
     elif after.startswith(("'", "“", "”", "‘")):
         cause = 'use straight double quotes (")'
     elif after.lower().startswith(("true", "false", "none", "null")):
         cause = "write true, false and null in lower case, after a comma or colon"
     else:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
-    return f"is not valid JSON: {cause}"
+    return f"is not valid JSON: {cause}" + (f" (column {error.colno})" if with_column else "")
 
 
 class _TypedLoader(yaml.SafeLoader):
@@ -185,7 +178,7 @@ def read_yaml(path: str | Path, *, raw: bool = False, dumped: bool = False) -> A
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path}: is not valid YAML: {str(error).splitlines()[0]}.") from None
     except RecursionError:
-        raise UserError(f"{path}: is nested over the limit of {MAX_NESTING} levels.") from None
+        raise UserError(f"{path}: {TOO_DEEP}.") from None
 
 
 def _check_yaml(root: yaml.Node, path: str | Path) -> None:
@@ -196,7 +189,7 @@ def _check_yaml(root: yaml.Node, path: str | Path) -> None:
         if isinstance(node, yaml.ScalarNode):
             continue
         if depth >= MAX_NESTING:
-            raise UserError(f"{path}: is nested over the limit of {MAX_NESTING} levels.")
+            raise UserError(f"{path}: {TOO_DEEP}.")
         children = node.value
         if isinstance(node, yaml.MappingNode):
             children = [child for pair in node.value for child in pair]

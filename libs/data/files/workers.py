@@ -23,14 +23,22 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def chunked(items: Iterable[Item], size_of: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+    """`items` in lists, each of which ends with the item that brings its size to `limit`. Nothing is read ahead."""
+    chunk, size = [], 0
+    for item in items:
+        chunk.append(item)
+        if (size := size + size_of(item)) >= limit:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
 def map_in_order(
-    function: Callable[[Item], Result],
-    items: Iterable[Item],
-    *,
-    workers: int | None = None,
-    processes: bool = False,
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
 ) -> Iterator[Result]:
-    """`map(function, items)` on threads or, for work that holds the GIL, on processes.
+    """`map(function, items)` on processes or, where those cannot be forked, on threads.
 
     Each item should take tens of milliseconds, to outweigh the overhead. Processes are forked, so `function` may be a
     closure, but items and results must be picklable. If there is only one item, no worker is started.
@@ -42,7 +50,7 @@ def map_in_order(
         yield from map(function, itertools.chain(first, items))
         return
     pool: Executor
-    if processes and sys.platform == "linux" and not multiprocessing.current_process().daemon:
+    if sys.platform == "linux" and not multiprocessing.current_process().daemon:
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
         function = _work
     else:

@@ -17,7 +17,7 @@ from libs.data.files.tables import CSV_VERSION
 from libs.data.files.text_files import open_text, require_text
 from libs.data.tokens.files import is_token_file
 from libs.data.tokens.tokenizer import END_OF_TEXT
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -171,10 +171,9 @@ class HubCorpus(Corpus):
         except UserError:
             raise
         except Exception as error:  # datasets, fsspec, pyarrow and the HTTP client raise different types.
-            cause = str(error).strip().partition("\n")[0]
             raise UserError(
-                f"{self.name}: cannot be read from the Hub ({type(error).__name__}: {cause}). Check the name, "
-                "the subset, the split and the network, or download its files and pass their path."
+                f"{self.name}: cannot be read from the Hub ({type(error).__name__}: {first_line(error)}). Check the "
+                "name, the subset, the split and the network, or download its files and pass their path."
             ) from None
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from libs.data.files.text_files import read_text
 from libs.data.tokens.checksums import digest_of_json
 from libs.data.tokens.saved import MANIFEST, SAVED_FOLDER, find_manifest, left_by_this_run, read_manifest, write_saved
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -153,10 +153,9 @@ class TransformersTokenizer(Tokenizer):
         try:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
         except Exception as error:  # The Hub client, the JSON parser and the Rust core raise different types.
-            cause = str(error).strip().partition("\n")[0]
             raise UserError(
-                f"--tokenizer {source}: transformers cannot load it ({cause}). Check the name and the network, "
-                "or give a folder that holds the tokenizer's files."
+                f"--tokenizer {source}: transformers cannot load it ({first_line(error)}). Check the name and the "
+                "network, or give a folder that holds the tokenizer's files."
             ) from None
         return cls(tokenizer, name or source)
 

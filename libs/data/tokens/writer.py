@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from libs.data.files.atomic import publish
 from libs.data.files.cache import cache_entry, locked
-from libs.data.files.workers import map_in_order
+from libs.data.files.workers import chunked, map_in_order
 from libs.data.tokens.checksums import DIGEST_CHARS, digest_of_json, read_chunks, table_path, write_table
 from libs.data.tokens.documents import PIECE_CHARS, Corpus, Piece
 from libs.data.tokens.files import FORMAT_VERSION, HEADER_BYTES, TokenFile, pack_header
@@ -146,7 +146,7 @@ def tokenize(
     bookmarks: deque[dict[str, Any] | None] = deque()  # The reader runs ahead of the writer.
 
     def groups() -> Iterator[list[Piece]]:
-        for group in _groups(pieces):
+        for group in chunked(pieces, lambda piece: len(piece.text), 2 * PIECE_CHARS):
             bookmarks.append(progress.bookmark() if progress and group[-1].ends_document else None)
             yield group
 
@@ -154,7 +154,7 @@ def tokenize(
     chars_done = 0
     began = reported = time.monotonic()
     # The encoders release the GIL, but threads would still wait for it while the reader parses. So use processes.
-    for ids, length in map_in_order(encode, groups(), workers=workers, processes=True):
+    for ids, length in map_in_order(encode, groups(), workers):
         if max_tokens is not None and tokens + len(ids) >= max_tokens:
             yield ids[: max_tokens - tokens]
             return
@@ -217,18 +217,6 @@ def _source_of(path: Path) -> str | None:
 
 def _dtype(tokenizer: Tokenizer) -> np.dtype[Any]:
     return np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
-
-
-def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    group, chars = [], 0
-    for piece in pieces:
-        group.append(piece)
-        chars += len(piece.text)
-        if chars >= 2 * PIECE_CHARS:
-            yield group
-            group, chars = [], 0
-    if group:
-        yield group
 
 
 def _require_tokens(path: Path, name: str) -> None:

@@ -21,11 +21,10 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 from libs.kernels import Kernels
 from libs.models.layers import ATTENTION_NAME, prepare_attention
 from libs.models.paths.mixers import route_through_row
-from libs.models.pretrained import first_line
 from libs.models.probe.comparing import TOKENS, agree, mixers_are_delta_nets, mixers_continue, modules_that_differ
 from libs.models.probe.head import logit_transform
 from libs.models.probe.matching import masked_attention, match_modules

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from libs.models.pretrained import first_line
+from libs.errors import first_line
 from libs.models.probe.skeleton import build_skeleton
 from libs.parallel import allocate
 

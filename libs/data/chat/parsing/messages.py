@@ -1,6 +1,7 @@
 """Messages and their content parts, as OpenAI, ShareGPT, Anthropic, Gemini and LLaMA-Factory write them."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -62,13 +63,10 @@ class Turn:
         if not (self.trained and self.untrained):
             return self.trained
         for key in ("content", "reasoning_content", "tool_calls"):
-            whole, position = self.message.get(key) or "", 0
-            pieces = sorted(piece[1:] for piece in self.untrained if piece.key == key)
-            for start, stop in [*pieces, (len(whole), len(whole))]:
-                gap = whole[position:start]
-                if gap.strip() if isinstance(gap, str) else gap:
-                    return True
-                position = max(position, stop)
+            whole = self.message.get(key) or ""
+            gaps = _outside([piece[1:] for piece in self.untrained if piece.key == key], len(whole))
+            if any(key == "tool_calls" or whole[start:stop].strip() for start, stop in gaps):
+                return True
         return False
 
 
@@ -311,9 +309,13 @@ def _outside_trained_ranges(details: list[Any], content: str) -> list[Untrained]
             raise RecordError(f'"train_detail" needs "begin_offset", "end_offset" and "train", not {brief(detail)}')
         if trained:
             ranges.append((min(start, len(content)), last + 1))
-    untrained, position = [], 0
-    for start, stop in [*sorted(ranges), (len(content), len(content))]:
+    return [Untrained("content", *gap) for gap in _outside(ranges, len(content))]
+
+
+def _outside(ranges: list[tuple[int, int]], length: int) -> Iterator[tuple[int, int]]:
+    """The stretches of `range(length)` that none of `ranges` covers."""
+    position = 0
+    for start, stop in [*sorted(ranges), (length, length)]:
         if position < start:
-            untrained.append(Untrained("content", position, start))
+            yield position, start
         position = max(position, stop)
-    return untrained

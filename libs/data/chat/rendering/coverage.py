@@ -11,7 +11,7 @@ A template can lose a piece in two ways, and each has its own check:
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from libs.data.chat.conversation import Conversation, Message, RecordError
@@ -53,7 +53,7 @@ _Piece = tuple[str, int, str]
 class CoverageCheck:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._markers_of_shape: dict[tuple[tuple[_Shape, ...], int], frozenset[tuple[int, str, int]] | None] = {}
+        self._kept_markers = lru_cache(_MAX_KEPT_SHAPES)(self._markers)
         self._knows_reasoning = bool(renderer.reasoning.key) or "think>" in str(renderer.tokenizer.chat_template)
 
     def check(self, example: Conversation, layouts: Sequence[Layout], notes: list[str]) -> None:
@@ -70,7 +70,8 @@ class CoverageCheck:
         self, example: Conversation, described: list[tuple[_Shape, list[_Piece]]], layout: Layout, notes: list[str]
     ) -> None:
         tools = example.tools or []
-        markers = self._markers(tuple([shape for shape, _ in described]), len(tools))
+        find_markers = self._kept_markers if len(described) <= _MAX_KEPT_MESSAGES else self._markers
+        markers = find_markers(tuple([shape for shape, _ in described]), len(tools))
         whole = _Text(layout.text)
         turns = {turn.message: turn for turn in layout.turns}
         trained = set(example.trained)
@@ -110,16 +111,11 @@ class CoverageCheck:
 
     def _markers(self, shapes: tuple[_Shape, ...], tools: int) -> frozenset[tuple[int, str, int]] | None:
         """The (message, kind, number) of each piece that the template writes in a conversation of this shape."""
-        if (shapes, tools) in self._markers_of_shape:
-            return self._markers_of_shape[shapes, tools]
         try:
             text, _, stop = render_turn(self._renderer, _marked(shapes, tools), len(shapes) - 1, [])
-            markers = frozenset((int(at), kind, int(number)) for at, kind, number in _MARKER.findall(text, 0, stop))
         except RecordError:  # The template needs something that only the real messages have.
-            markers = None
-        if len(shapes) <= _MAX_KEPT_MESSAGES and len(self._markers_of_shape) < _MAX_KEPT_SHAPES:
-            self._markers_of_shape[shapes, tools] = markers
-        return markers
+            return None
+        return frozenset((int(at), kind, int(number)) for at, kind, number in _MARKER.findall(text, 0, stop))
 
 
 class _Text:
@@ -206,23 +202,12 @@ def _marked(shapes: Sequence[_Shape], tools: int) -> Conversation:
             message["content"] = inline_block(marker(index, "reasoning")) + message["content"]
         if calls:
             message["tool_calls"] = [
-                {
-                    "id": f"c{index:04}{number:04}",
-                    "type": "function",
-                    "function": {
-                        "name": marker(index, "call", number),
-                        "arguments": {"query": marker(index, "arguments", number)},
-                    },
-                }
-                for number in range(calls)
+                probes.call(f"c{index:04}{at:04}", marker(index, "call", at), marker(index, "arguments", at))
+                for at in range(calls)
             ]
             unanswered = message["tool_calls"][::-1]
         elif role == "tool" and unanswered:
-            call = unanswered.pop()
-            message["tool_call_id"] = call["id"]
+            message["tool_call_id"] = unanswered.pop()["id"]
         messages.append(message)
-    functions = [
-        {"name": marker(0, "definition", number), "description": "A tool.", "parameters": probes.PARAMETERS}
-        for number in range(tools)
-    ]
-    return Conversation(messages, [], [{"type": "function", "function": function} for function in functions] or None)
+    definitions = [probes.tool(marker(0, "definition", number), "A tool.") for number in range(tools)]
+    return Conversation(messages, [], definitions or None)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from libs.data import BadRecords, corpora_of, read_records
-from libs.data.files.records import file_records
+from libs.data import corpora_of, read_records
+from libs.data.files.records import parse_file
 from libs.errors import UserError
 
 MESSAGES = [
@@ -62,8 +62,8 @@ def test_an_unnamed_column_does_not_cost_the_header(tmp_path, caplog, separator,
 
 def test_the_users_own_column_names_find_the_header_under_group_headings(tmp_path):
     (tmp_path / "a.csv").write_text("Words,,Marks\nask,reply,score\nWhy,So,1\n")
-    (record,) = file_records(tmp_path / "a.csv", BadRecords(), expected=["ask", "reply"])
-    assert record.data == {"ask": "Why", "reply": "So", "score": "1"}
+    ((_, data),) = parse_file(tmp_path / "a.csv", expected=["ask", "reply"])
+    assert data == {"ask": "Why", "reply": "So", "score": "1"}
 
 
 @pytest.mark.parametrize("through_arrow", [False, True])
