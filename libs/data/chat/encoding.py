@@ -14,6 +14,7 @@ import numpy as np
 from libs.data.chat.conversation import NO_PAIR_PROMPT, Conversation, Message, Question, RecordError
 from libs.data.chat.rendering.coverage import CoverageCheck
 from libs.data.chat.rendering.probes import ANSWER
+from libs.data.chat.rendering.reasoning import CLOSE_TAG, split_inline
 from libs.data.chat.rendering.renderer import Renderer
 from libs.data.chat.rendering.turns import Layout, lay_out
 from libs.data.forest import Branch, common_prefix
@@ -89,7 +90,10 @@ class ChatEncoder:
         self._check_tools(example)
         layouts = lay_out(self.template, example, answer_notes)
         self._coverage.check(example, layouts, notes)
-        values = [example.tools or "", *(value for message in example.messages for value in message.values())]
+        values = [
+            example.tools or "",
+            *(value for message in example.messages for value in _own_text(message).values()),
+        ]
         if any(self._special.search(value if isinstance(value, str) else repr(value)) for value in values):
             notes.append(_SPELLS_TOKEN)
         for message in example.messages:
@@ -146,6 +150,12 @@ class ChatEncoder:
         if len(ids) < 2:
             raise RecordError('"text" is too short to train on')
         return Branch(np.array(ids, dtype=np.int64), np.arange(len(ids)) > 0)
+
+
+def _own_text(message: Message) -> Message:
+    """`message` without the tags around its inline reasoning, which are meant to be read as tokens."""
+    has_tags = message["role"] == "assistant" and CLOSE_TAG in message["content"]
+    return message | {"content": "\0".join(split_inline(message["content"]))} if has_tags else message
 
 
 def _answered(question: Question, answer: Message) -> Conversation:
