@@ -225,14 +225,12 @@ class Pretrained:
                 "them: load the model with transformers and call save_pretrained()."
             )
         files = WeightFiles(paths)
-        if self.quantization and self.quantization["quant_method"] == "bitsandbytes":
+        if not self.quantization:
+            return files
+        if self.quantization["quant_method"] == "bitsandbytes":
             kinds = {type(module).__name__ for module in build_whole(self.config, self.trust_remote_code).modules()}
             return FourBitFiles(files, self.name, transposed="Conv1D" in kinds)
-        return (
-            DequantizedFiles(files, self.quantization, self._dequantized_dtype, self.name)
-            if self.quantization
-            else files
-        )
+        return DequantizedFiles(files, self.quantization, self._dequantized_dtype, self.name)
 
 
 def stop_token_ids(folder: Path) -> list[int]:

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -24,11 +24,29 @@ _WEIGHT_ENDINGS = (
 )
 
 
-class WeightFiles(Mapping[str, Tensor]):
-    """The tensors in some safetensors or PyTorch .bin files, each read only when it is asked for.
+class LazyTensors(Mapping[str, Tensor]):
+    """The tensors called `names`. Each is read, with `read(name)`, only when it is looked up."""
 
-    If several files hold a tensor of the same name, the first file's is used.
-    """
+    def __init__(self, names: Iterable[str], read: Callable[[str], Tensor]) -> None:
+        self._names, self._read = dict.fromkeys(names), read
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class WeightFiles(LazyTensors):
+    """The tensors in some safetensors or PyTorch .bin files. If several hold the same name, the first one counts."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -37,6 +55,7 @@ class WeightFiles(Mapping[str, Tensor]):
             for name, shape, source in _list_bin(path) if path.suffix == ".bin" else _list_safetensors(path):
                 self.shapes.setdefault(name, shape)
                 self._sources.setdefault(name, source)
+        super().__init__(self.shapes, self.read)
 
     def read(self, name: str, slices: tuple[slice, ...] = ()) -> Tensor:
         source = self._sources[name]
@@ -45,18 +64,6 @@ class WeightFiles(Mapping[str, Tensor]):
         # The file is opened for each read, because pages that stay mapped count as this process's memory.
         with safe_open(source, "pt") as file:
             return file.get_slice(name)[slices] if slices else file.get_tensor(name)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._sources
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._sources)
-
-    def __len__(self) -> int:
-        return len(self._sources)
 
 
 def is_weight_file(name: str) -> bool:

@@ -78,9 +78,7 @@ class Corpus(ABC):
 class FileCorpus(Corpus):
     """Documents from files. A document is a record, a plain text file, or a part of one between <|endoftext|> marks."""
 
-    def __init__(
-        self, name: str, files: Sequence[Path], text_column: str = "text", skip_bad_records: bool = False
-    ) -> None:
+    def __init__(self, name: str, files: Sequence[Path], text_column: str, skip_bad_records: bool) -> None:
         super().__init__(name, text_column, skip_bad_records)
         self.files = files
         if tokenized := next(filter(is_token_file, files), None):

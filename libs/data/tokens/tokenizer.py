@@ -249,6 +249,14 @@ def byte_characters() -> list[str]:
     return [char if char.isprintable() and char != " " else next(stand_ins) for char in map(chr, range(256))]
 
 
+def byte_level_splitter(pattern: str | None) -> Any:
+    """A pre-tokenizer that splits text into the matches of `pattern`, and spells those in `byte_characters`."""
+    from tokenizers import Regex, pre_tokenizers
+
+    words = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
+    return pre_tokenizers.Sequence([*words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
 def _as_transformers(ranks: dict[bytes, int], pattern: str | None, special: dict[str, int]) -> Any:
     """Converts tiktoken's ranks to a transformers tokenizer.
 
@@ -256,7 +264,7 @@ def _as_transformers(ranks: dict[bytes, int], pattern: str | None, special: dict
     it numbers the special tokens straight after the vocabulary, and cl100k_base and o200k_base leave a gap there.
     """
     import tokenizers
-    from tokenizers import decoders, models, pre_tokenizers
+    from tokenizers import decoders, models
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
@@ -267,12 +275,9 @@ def _as_transformers(ranks: dict[bytes, int], pattern: str | None, special: dict
     gaps = set(range(max(vocabulary.values()))) - set(vocabulary.values())
     vocabulary |= {f"<|unassigned {i}|>": i for i in gaps}  # Without these, later ids would shift down.
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pattern is not None))
-    steps: list[Any] = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    if pattern:
-        # tiktoken's patterns need two changes: here {1,3}+ would repeat the group, and $ match at every line's end.
-        pattern = pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z")
-        steps.insert(0, pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    # tiktoken's patterns need two changes: here {1,3}+ would repeat the group, and $ match at every line's end.
+    backend.pre_tokenizer = byte_level_splitter(pattern and pattern.replace("{1,3}+", "{1,3}").replace("$", r"\z"))
+    backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(list(special))
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,

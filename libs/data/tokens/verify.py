@@ -1,11 +1,10 @@
 """Verifies stored token files and tokenizers by reading them in full. `ladle doctor PATH` calls this."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from libs.data.tokens.checksums import digest_of, read_chunks
 from libs.data.tokens.files import TokenFile, is_token_file
-from libs.data.tokens.saved import find_manifest, read_manifest
+from libs.data.tokens.saved import MANIFEST, find_manifest, read_manifest
 from libs.data.tokens.writer import DEV_FILE, TRAIN_FILE
 from libs.errors import UserError
 
@@ -17,18 +16,16 @@ def verify_tokens(path: Path) -> list[str]:
     """
     if not path.exists():
         raise UserError(f"{path}: no such file or folder.")
-    checks: list[tuple[Callable[[Path], str], Path]]
     if path.is_dir():
-        checks = [(_verify_file, file) for file in sorted(path.iterdir()) if _holds_tokens(file)]
-        checks += [(_verify_tokenizer, manifest)] if (manifest := find_manifest(path)) else []
+        files = [*filter(_holds_tokens, sorted(path.iterdir())), *filter(None, [find_manifest(path)])]
     elif is_token_file(path):
-        checks = [(_verify_file, path)]
+        files = [path]
     else:
         raise UserError(f"{path}: is not a token file, so there is nothing to verify.")
     results, faults = [], []
-    for check, file in checks:
+    for file in files:
         try:
-            results.append(check(file))
+            results.append(_verify_tokenizer(file) if file.name == MANIFEST else _verify_file(file))
         except UserError as error:
             faults.append(str(error))
     if faults:
@@ -61,10 +58,8 @@ def _verify_file(path: Path) -> str:
         dev = path.with_name(DEV_FILE)
         rest = [TokenFile.open(dev)] if may_be_cut and path.name == TRAIN_FILE and dev.is_file() else []
         rest = [other for other in rest if other.header.get("source") == file.header["source"]]
-        if (
-            digest_of(chunk for one in (file, *rest) for chunk in read_chunks(one.path, one.offset))
-            == file.header["digest"]
-        ):
+        chunks = (chunk for one in (file, *rest) for chunk in read_chunks(one.path, one.offset))
+        if digest_of(chunks) == file.header["digest"]:
             return intact
         if rest or not may_be_cut:
             what = f"its ids and those of {DEV_FILE}" if rest else "its ids"

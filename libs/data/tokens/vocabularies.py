@@ -18,6 +18,7 @@ from libs.data.tokens.tokenizer import (
     Tokenizer,
     TransformersTokenizer,
     byte_characters,
+    byte_level_splitter,
     format_ranks,
     read_ranks,
     saved_tokenizer,
@@ -88,16 +89,11 @@ def train_bpe(corpora: Sequence[Corpus], vocab_size: int | None) -> Tokenizer:
 
 def _learn_ranks(texts: Iterable[str], size: int) -> dict[bytes, int]:
     import tokenizers
-    from tokenizers import models, pre_tokenizers, trainers
+    from tokenizers import models, trainers
 
     logger.info("Training a BPE tokenizer of %s ids.", f"{size + 1:,}")
     learner = tokenizers.Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(_BPE_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    learner.pre_tokenizer = byte_level_splitter(_BPE_PATTERN)
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=byte_characters(), show_progress=False)
     learner.train_from_iterator(texts, trainer)
     return _ranks_of(learner.get_vocab())

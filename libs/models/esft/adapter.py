@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
@@ -25,7 +25,7 @@ from libs.models.export.model import export_model
 from libs.models.moe.experts import Experts
 from libs.models.moe.model import EXPERT_KEY, MoeLM, adapter_key, is_shared_expert
 from libs.models.pretrained import Pretrained, as_ids
-from libs.models.weight_files import WeightFiles, write_weights
+from libs.models.weight_files import LazyTensors, WeightFiles, write_weights
 from libs.parallel import Mesh
 from libs.parallel.gather import gather_to_main
 
@@ -90,7 +90,7 @@ class ExpertAdapter:
         self.folder, self.step = folder, step
         # The keys of older adapters lack the `model.` prefix.
         names = {adapter_key(n if n.startswith(("model.", "lm_head.")) else f"model.{n}"): n for n in weights}
-        self.weights = _Lazy(names, lambda key: weights[names[key]])
+        self.weights = LazyTensors(names, lambda key: weights[names[key]])
         configs = [*folder.glob(self.CONFIG_FILE), *folder.glob(f"*_ep0/{self.CONFIG_FILE}")]
         self.config = ExpertConfig.read(configs[0]) if configs else _config_of(list(self.weights))
 
@@ -160,7 +160,7 @@ class ExpertAdapter:
                 part.of(stack[expert]).copy_(self.weights[key])
             return stack
 
-        return _Lazy([*keys, *sorted(pieces)], read)
+        return LazyTensors([*keys, *sorted(pieces)], read)
 
     def merged(self, base: Pretrained) -> Iterable[tuple[str, Tensor]]:
         """`parameters`, as `export_model` takes them."""
@@ -195,27 +195,6 @@ def write_adapter_weights(model: MoeLM, folder: Path, mesh: Mesh) -> int:
         for _ in tensors:
             pass
     return sum(4 * torch.Size(shape).numel() for shape in model.trained_shapes().values())
-
-
-class _Lazy(Mapping[str, Tensor]):
-    """Tensors that are read when they are looked up."""
-
-    def __init__(self, names: Iterable[str], read: Callable[[str], Tensor]) -> None:
-        self._names, self._read = dict.fromkeys(names), read
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._read(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def _fingerprint(base: Pretrained) -> str:

@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeInt, StrictBool
@@ -21,6 +21,7 @@ _Table = dict[NonNegativeInt, Annotated[dict[NonNegativeInt, _Score], Field(min_
 
 class _JsonFile(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    example: ClassVar[str]
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
@@ -33,7 +34,7 @@ class _JsonFile(pydantic.BaseModel):
             fault = faults.errors()[0]
         where = " > ".join(str(part) for part in fault["loc"] if part != "[key]") or "the top level"
         cause = "it should be an object" if fault["type"] == "model_type" else fault["msg"].lower()
-        raise UserError(f"{path}: at {where}: {cause}. The form is {cls._form()}")
+        raise UserError(f"{path}: at {where}: {cause}. The form is {cls.example}")
 
     def write(self, path: str | Path) -> None:
         file = Path(path).expanduser()
@@ -43,14 +44,11 @@ class _JsonFile(pydantic.BaseModel):
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
-    @staticmethod
-    def _form() -> str:
-        raise NotImplementedError
-
 
 class ExpertConfig(_JsonFile):
     """Which experts train, and whether the rest of the model does."""
 
+    example = '{"experts": {"1": [8, 26]}, "shared_experts": false, "non_expert_modules": false}'
     experts: dict[NonNegativeInt, list[_Id]]
     """The ids of the routed experts that train, by layer index. In a layer that is left out, no expert trains."""
     shared_experts: StrictBool = False
@@ -84,14 +82,11 @@ class ExpertConfig(_JsonFile):
         }
         return self.model_copy(update={"experts": drawn})
 
-    @staticmethod
-    def _form() -> str:
-        return '{"experts": {"1": [8, 26]}, "shared_experts": false, "non_expert_modules": false}'
-
 
 class ExpertScores(_JsonFile):
     """How much a task uses each expert, by layer and then by expert."""
 
+    example = '{"token_scores": {"1": {"0": 0.0101, "1": 0.0119}}, "gate_scores": {...}}'
     token_scores: _Table = {}
     """The expert's share of the layer's routing choices."""
     gate_scores: _Table = {}
@@ -106,7 +101,7 @@ class ExpertScores(_JsonFile):
     def table(self, function: ScoreFunction) -> dict[int, dict[int, float]]:
         table = self.token_scores if function == "token" else self.gate_scores
         if not table:
-            raise UserError(f'The scores have no "{function}_scores". The form is {self._form()}')
+            raise UserError(f'The scores have no "{function}_scores". The form is {self.example}')
         return table
 
     def select(self, function: ScoreFunction, top_p: float) -> ExpertConfig:
@@ -120,10 +115,6 @@ class ExpertScores(_JsonFile):
                 experts[layer].append(expert)
                 total += scores[expert]
         return ExpertConfig(experts=experts)
-
-    @staticmethod
-    def _form() -> str:
-        return '{"token_scores": {"1": {"0": 0.0101, "1": 0.0119}}, "gate_scores": {...}}'
 
 
 def _listed(layers: list[int]) -> str:
