@@ -1,6 +1,7 @@
 """The docs name only tests, files and headings that exist, and the generated pages are current."""
 
 import re
+from importlib import import_module
 
 import pytest
 
@@ -50,3 +51,29 @@ def broken_links(page):
 @every_page
 def test_every_relative_link_resolves(page):
     assert not broken_links(page)
+
+
+def public_names():
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", prose(ROOT / "docs/public-names.md"), re.MULTILINE)
+    return {(package, name) for package, names in rows for name in re.findall(r"`(\w+)`", names)}
+
+
+def test_every_public_name_is_exported_and_all_that_ladle_exports_is_listed():
+    assert not {(package, name) for package, name in public_names() if name not in import_module(package).__all__}
+    assert {("ladle", name) for name in import_module("ladle").__all__} <= public_names()
+
+
+def test_the_docs_import_only_public_names():
+    text = "\n".join(page.read_text("utf-8") for page in PAGES if page.name != "CHANGELOG.md")
+    imports = re.findall(r"from ((?:libs|ladle)[\w.]*) import (\w+(?:, \w+)*)", text)
+    assert imports and not {(package, name) for package, names in imports for name in names.split(", ")} - public_names()
+
+
+def test_the_table_of_model_types_has_every_type_of_its_version_of_transformers():
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    page = prose(ROOT / "docs/reference/model-types.md")
+    if f"transformers {transformers.__version__.rpartition('.')[0]}," not in page:
+        pytest.skip("The table is for another version of transformers.")
+    assert set(re.findall(r"^\| `(.*?)`", page, re.MULTILINE)) == set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

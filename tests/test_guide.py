@@ -1,7 +1,6 @@
 """docs/your-own-recipe.md, followed block by block, and the distillation example of docs/training-step.md."""
 
 import json
-import math
 import re
 import shlex
 import textwrap
@@ -21,11 +20,12 @@ from tests.tiny_models import load_reference, save_tiny_model, tiny_model
 GUIDE = (ROOT / "docs/your-own-recipe.md").read_text()
 SHORT = ("--train_steps", 6, "--dtype", "float32")
 SMALL_GPT = ("--seq_len", 32, "--d_model", 32, "--eval_iters", 1, "--sample_tokens", 0)
-# Five rows or pairs do not divide by two ranks, so one rank also gets padding.
+SMALL_LLAMA = ("--base_model", "base", "--seq_len", 64, "--preview_tokens", 0)
+# Five rows or chats do not divide by two ranks, so one rank also gets padding.
 FLAGS = {
     "mine": (*SHORT, *SMALL_GPT),
     "moe": (*SHORT, *SMALL_GPT, "--global_batch_size", 5, "--micro_batch_size", 1),
-    "pairs": (*SHORT, "--base_model", "base", "--seq_len", 64, "--global_batch_size", 5, "--preview_tokens", 0),
+    "focal": (*SHORT, *SMALL_LLAMA, "--global_batch_size", 5, "--val_set_size", 0),
 }
 
 
@@ -110,12 +110,12 @@ def test_the_report_has_the_new_metric_and_the_new_flag(folder):
     assert "<td>z_weight</td>" in page.partition("<details>")[0]
 
 
-@pytest.mark.parametrize("heading", ["Add a mixture of experts", "Train on preference pairs"])
+@pytest.mark.parametrize("heading", ["Add a mixture of experts", "Fine-tune with your own loss"])
 def test_a_walk_through_changes_about_fifty_lines_at_most(heading):
     diffs = [
         block for kind, block in blocks(GUIDE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]) if kind == "diff"
     ]
-    assert 20 < len(re.findall(r"^[+-](?!--).*\S", "".join(diffs), re.MULTILINE)) <= 50
+    assert 5 < len(re.findall(r"^[+-](?!--).*\S", "".join(diffs), re.MULTILINE)) <= 50
 
 
 def test_the_mixture_of_experts_resumes_under_ddp_and_fsdp_with_one_processs_losses_and_buffers(tmp_path):
@@ -128,21 +128,23 @@ def test_the_mixture_of_experts_resumes_under_ddp_and_fsdp_with_one_processs_los
     assert torch.equal(moved, unbroken) and moved.abs().max() > 0.0025  # More than the last command's two steps.
 
 
-def test_dpo_starts_at_ln_2_and_resumes_under_ddp_and_fsdp_with_one_processs_losses(tmp_path):
-    save_tiny_model(tmp_path / "base")
-    for name, numbers in {"pairs": range(12), "dev": range(12, 15)}.items():
-        pairs = [{"prompt": f"{n} + 1?", "chosen": f"It is {n + 1}.", "rejected": "No idea" + "!" * n} for n in numbers]
-        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    follow(
-        "Train on preference pairs", tmp_path, "ladle run pairs --config runs/pairs/run.yaml --output_dir runs/unbroken"
-    )
-    runs = (tmp_path / "runs/pairs", tmp_path / "runs/unbroken")
-    for key in ("loss", "grad_norm", "eval_loss"):
-        moved, unbroken = (read_metrics(run, key) for run in runs)
-        assert moved == pytest.approx(unbroken, rel=1e-5)
-    losses = read_metrics(runs[0])
-    assert len(losses) == 6 and losses[0] == pytest.approx(math.log(2), rel=1e-6) and losses[-1] < losses[0]
-    assert read_metrics(runs[0], "eval_reward_accuracy")[-1] == 1
+def test_the_focal_loss_equals_its_formula_and_resumes_under_fsdp_with_one_processs_losses(tmp_path):
+    base, chats = tmp_path / "base", tmp_path / "chats.jsonl"
+    save_tiny_model(base)
+    chats.write_text("".join(json.dumps({"prompt": f"{n} + 1?", "completion": "Hm" + "!" * n}) + "\n" for n in range(5)))
+    unbroken = "ladle run focal --config runs/focal/run.yaml --output_dir runs/unbroken"
+    follow("Fine-tune with your own loss", tmp_path, unbroken)
+    for key in ("loss", "cross_entropy", "grad_norm"):
+        moved, unbroken = (read_metrics(tmp_path / "runs" / run, key) for run in ("focal", "unbroken"))
+        assert len(moved) == 6 and moved == pytest.approx(unbroken, rel=1e-5)
+
+    model, losses = load_reference(base), []
+    examples = ChatData(ChatOptions(str(chats)), Pretrained(str(base)).tokenizer()).train
+    for ids, trained, _ in (branch for index in range(5) for branch in examples[index]):
+        ids = torch.tensor(ids.tolist())
+        p = model(ids[None]).logits[0, :-1].softmax(-1).gather(1, ids[1:, None])[trained[1:], 0]
+        losses += (-((1 - p) ** 3) * p.log()).tolist()
+    assert read_metrics(tmp_path / "runs/focal")[0] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
 
 
 def test_the_distillation_example_minimises_the_divergence_and_continues_only_with_the_same_teacher(
@@ -156,12 +158,12 @@ def test_the_distillation_example_minimises_the_divergence_and_continues_only_wi
     Path("chats.jsonl").write_text("".join(f'{{"prompt": "1 + 1?", "completion": "It is {n}."}}\n' for n in range(5)))
     (example,) = [block for _, block in blocks((ROOT / "docs/training-step.md").read_text()) if "def distill" in block]
     example = textwrap.indent(example.replace("HuggingFaceTB/SmolLM2-360M-Instruct", "teacher"), " " * 8)
-    ladle("ladle new pairs --template sft_llama_fsdp")
-    script = Path("pairs/train.py")
+    ladle("ladle new student --template sft_llama_fsdp")
+    script = Path("student/train.py")
     text = script.read_text().replace("        schedule = ", example + "        schedule = ")
     imports = "import torch\nfrom libs.finetuning import load_frozen\nfrom libs.training import per_token\n"
     script.write_text(imports + text.replace("engine.accumulate(batch, loss_fn)", "engine.accumulate(batch, distill)"))
-    command = (script.absolute(), *FLAGS["pairs"], "--data_path", "chats.jsonl", "--val_set_size", 0)
+    command = (script.absolute(), *FLAGS["focal"], "--data_path", "chats.jsonl")
     command += ("--output_dir", "run", "--stop_after_steps", 3)
     assert "To continue, run the same command." in run_script(*command).ok().stderr
     tiny_model(seed=2).save_pretrained("teacher")

@@ -1,6 +1,6 @@
 """Every causal language model type in the installed transformers either trains rightly or is refused for a true reason.
 
-Each test also writes its type's row in the table of docs/models.md, so the sweep can run in pieces, with `-k`.
+Each test also writes its type's row in docs/reference/model-types.md, so the sweep can run in pieces, with `-k`.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from tests.tiny_models import assert_near, random_branches, reference_loss, with
 
 pytestmark = pytest.mark.slow
 
-PAGE = ROOT / "docs/models.md"
+PAGE = ROOT / "docs/reference/model-types.md"
 SEQ_LEN = 64
 BRANCHES = [Branch(branch.ids % (VOCABULARY - 4) + 4, branch.trained) for branch in random_branches(count=5)]
 
