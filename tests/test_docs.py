@@ -66,7 +66,9 @@ def test_every_public_name_is_exported_and_all_that_ladle_exports_is_listed():
 def test_the_docs_import_only_public_names():
     text = "\n".join(page.read_text("utf-8") for page in PAGES if page.name != "CHANGELOG.md")
     imports = re.findall(r"from ((?:libs|ladle)[\w.]*) import (\w+(?:, \w+)*)", text)
-    assert imports and not {(package, name) for package, names in imports for name in names.split(", ")} - public_names()
+    assert (
+        imports and not {(package, name) for package, names in imports for name in names.split(", ")} - public_names()
+    )
 
 
 def test_the_table_of_model_types_has_every_type_of_its_version_of_transformers():

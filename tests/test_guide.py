@@ -131,7 +131,9 @@ def test_the_mixture_of_experts_resumes_under_ddp_and_fsdp_with_one_processs_los
 def test_the_focal_loss_equals_its_formula_and_resumes_under_fsdp_with_one_processs_losses(tmp_path):
     base, chats = tmp_path / "base", tmp_path / "chats.jsonl"
     save_tiny_model(base)
-    chats.write_text("".join(json.dumps({"prompt": f"{n} + 1?", "completion": "Hm" + "!" * n}) + "\n" for n in range(5)))
+    chats.write_text(
+        "".join(json.dumps({"prompt": f"{n} + 1?", "completion": "Hm" + "!" * n}) + "\n" for n in range(5))
+    )
     unbroken = "ladle run focal --config runs/focal/run.yaml --output_dir runs/unbroken"
     follow("Fine-tune with your own loss", tmp_path, unbroken)
     for key in ("loss", "cross_entropy", "grad_norm"):
