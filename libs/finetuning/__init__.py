@@ -1,9 +1,8 @@
 """What every fine-tuning recipe needs: flags for the model, LoRA and sharding; loading; the engine; exporting."""
 
 from libs.finetuning.balance import with_balance_loss
-from libs.finetuning.blocks import prepare_blocks
 from libs.finetuning.dropout import disable_dropout
-from libs.finetuning.engine import build_engine
+from libs.finetuning.engine import build_engine, prepare_blocks
 from libs.finetuning.evaluation import preview, reload_split
 from libs.finetuning.export import ExportFlags, run_export
 from libs.finetuning.frozen import load_frozen

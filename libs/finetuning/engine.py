@@ -1,12 +1,21 @@
-"""Shard a model as the flags ask, load its weights, and give it an optimizer."""
+"""Make a model ready to train as the flags ask: wrap its blocks, shard it, load its weights, give it an optimizer."""
 
-from libs.finetuning.blocks import prepare_blocks
+import logging
+from collections.abc import Iterable
+
+from torch import nn
+
+from libs.errors import UserError
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import WeightReader
 from libs.models import CausalLM
-from libs.parallel import Mesh, data_parallel, fill
-from libs.training import Engine, TorchEngine, ZeroEngine, build_optimizer
+from libs.models.tiling import tile_token_wise_modules
+from libs.parallel import Mesh, data_parallel, fill, optimize_blocks
+from libs.parallel.mesh import keep_freed_memory
+from libs.training import ChatTrainSettings, Engine, TorchEngine, ZeroEngine, build_optimizer
 from libs.training.zero.config import zero_config
+
+logger = logging.getLogger(__name__)
 
 
 def build_engine(model: CausalLM, read: WeightReader, settings: FinetuneSettings, mesh: Mesh) -> Engine:
@@ -25,3 +34,38 @@ def build_engine(model: CausalLM, read: WeightReader, settings: FinetuneSettings
         fill(model, read)
         model.settle()
     return TorchEngine(parallel, build_optimizer(model, settings), settings, mesh)
+
+
+def prepare_blocks(model: CausalLM, settings: ChatTrainSettings, units: Iterable[nn.Module] = ()) -> None:
+    """Apply --activation_checkpointing, --activation_offload and --compile to `model`, in place.
+
+    `units` are the modules that FSDP2 will gather one at a time.
+    """
+    if settings.activation_offload:
+        _tile(model, units)
+    optimize_blocks(
+        model.blocks,
+        activation_checkpointing=settings.activation_checkpointing,
+        compile=settings.compile,
+        activation_offload=settings.activation_offload,
+    )
+
+
+def _tile(model: CausalLM, units: Iterable[nn.Module]) -> None:
+    tiled, on_gpu = tile_token_wise_modules(model), model.kernels.device.type == "cuda"
+    inside = {part for module in tiled for part in module.modules() if part is not module}
+    if inside.intersection(units):
+        raise UserError(
+            "--activation_offload does not work with a --fsdp_wrap class that is inside the MLP or the attention. "
+            "Leave out --fsdp_wrap, so that whole blocks are gathered."
+        )
+    if not (tiled or on_gpu):
+        raise UserError(
+            "--activation_offload would have no effect. Without a GPU it only runs the MLP in tiles, and this "
+            f"{model.config.model_type} model runs transformers' own forward, which cannot be tiled. Leave it out."
+        )
+    if not on_gpu:
+        keep_freed_memory(largest_mib=8)  # A tile's tensors are reused. Those of a long row go back to the system.
+    moved = "go to host memory" if on_gpu else "stay where they are, because there is no GPU to move them from"
+    tiles = "MLPs and norms run in tiles" if tiled else "nothing runs in tiles on the stock path"
+    logger.info("--activation_offload: %s, and the blocks' inputs %s.", tiles, moved)

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from libs.data import ChatData
-from libs.finetuning.blocks import prepare_blocks
 from libs.finetuning.dropout import disable_dropout
-from libs.finetuning.engine import build_engine
+from libs.finetuning.engine import build_engine, prepare_blocks
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import CausalLM, MoeLM

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import pydantic
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from libs.data import ChatData, ChatTemplate
 from libs.data.chat.template import read_template
 from libs.data.files.sources import fingerprint_files
 from libs.errors import UserError
+from libs.finetuning.contents import base_name_of, open_trained, read_contents
 from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
 from libs.kernels import Kernels
@@ -28,11 +28,10 @@ from libs.models.vocabulary import add_special_tokens, require_trained_tokens
 from libs.models.weights import weight_reader
 from libs.parallel import Mesh, allocate, fill
 from libs.parallel.mesh import Axis
-from libs.training import Checkpoint, Run, TrainSettings, open_checkpoint, read_run_file, verify_model
+from libs.training import Checkpoint, Run, open_checkpoint, read_run_file, verify_model
 from libs.training.checkpoints.buffers import persistent_buffers
 from libs.training.checkpoints.checkpoint import MANIFEST
 from libs.training.run.file import RUN_FILE
-from libs.training.run.kind import FINETUNING_KINDS, open_checkpoint_of, require_kind
 from libs.training.zero.config import zero_config
 
 logger = logging.getLogger(__name__)
@@ -105,8 +104,8 @@ class ModelSource:
         starts from it, a base model whose weights have changed is refused.
         """
         settings, earlier = run.settings, {}
-        if settings.deepspeed_file:
-            _check_deepspeed_file(settings.deepspeed_file, settings, run.mesh)
+        if settings.deepspeed_file:  # Refuse a bad file before the download and the tokenizing.
+            zero_config(settings.deepspeed_file, settings, run.mesh)
         if not run.fresh:
             earlier = read_run_file(run.folder)[0]
         elif settings.init_from:
@@ -128,36 +127,10 @@ class ModelSource:
         An unfinished run is opened at its newest checkpoint. Give `base_model` if the base model has moved. If only
         the code of the recipe that trained the model can build it, this raises `OtherRecipeError`.
         """
-        path, folder = str(path), Path(path).expanduser()
-        adapter = Adapter.find(path)  # First, because to transformers an adapter beside a config.json is an adapter.
-        is_model = adapter is None and ((folder / "config.json").exists() or not folder.exists())
-        if is_model and base_model:
-            raise UserError(f"--base_model would have no effect: {path} is a whole model.")
-        experts, checkpoint = (None, None) if adapter or is_model else _open_trained(folder)
-        run_dir = checkpoint.run_dir if checkpoint else folder
-        if checkpoint:
-            stored, kind = checkpoint.settings, checkpoint.kind
-        else:
-            stored, stamp = read_run_file(folder) if (folder / RUN_FILE).exists() else ({}, {})
-            kind = stamp.get("kind")
-
-        # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
-        given: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        if checkpoint and not experts:
-            given |= {"base_model": base_model or stored["base_model"], "quantize": stored.get("quantize")}
-        else:
-            on_top = adapter or experts
-            given["base_model"] = (base_model or _base_name(on_top)) if on_top else path
-            # The folder already holds the result of the flags below, so the files that they named are not needed.
-            given |= {"lora_adapter": adapter and str(adapter.folder), "quantize": adapter and adapter.quantize}
-            given |= {"lora_rank": 0, "chat_template": None, "smart_embedding": False}
-            given |= {} if adapter else {"base_fingerprint": None}
-        given |= {"data_path": stored.get("train_dataset")} if kind == "esft" else {}
-        source = cls(
-            _settings_of(stored, given, path), None if experts else checkpoint, weights=weights, experts=experts
-        )
-        source.nf4 |= is_model and source.base.is_nf4
-        source.run_dir, source.run_settings, source.kind = run_dir if run_dir.exists() else None, stored, kind
+        found = read_contents(str(path), base_model, trust_remote_code)
+        source = cls(found.settings, found.checkpoint, weights=weights, experts=found.experts)
+        source.nf4 |= source.base.is_nf4 and not (source.lora or found.checkpoint or found.experts)
+        source.run_dir, source.run_settings, source.kind = found.run_dir, found.run_settings, found.kind
         return source
 
     def _was_trained_in_nf4(self) -> bool:
@@ -172,13 +145,13 @@ class ModelSource:
         name, folder = self.settings.base_model, Path(self.settings.base_model).expanduser()
         trained = (ExpertAdapter.CONFIG_FILE, RUN_FILE, MANIFEST)
         if any((folder / file).exists() for file in trained) and not (folder / "config.json").exists():
-            experts = _open_trained(folder)[0]
+            experts = open_trained(folder)[0]
             if not experts or self.lora or self.experts:
                 raise UserError(
                     f"{name} is not a whole model. Write it as one with `ladle export`, which merges an ESFT adapter. "
                     "To go on training a checkpoint, give it as --init_from."
                 )
-            self.experts, name = experts, _base_name(experts)
+            self.experts, name = experts, base_name_of(experts)
         if weights:
             verify_model(name)
         # A folder can hold both an adapter and the model that the adapter belongs on.
@@ -273,10 +246,8 @@ class ModelSource:
         names = quantizable(model)
         if self.base.is_nf4 and self.base.shapes:  # Its authors may have left the most sensitive layers unquantized.
             names = [name for name in names if self.base.is_four_bit(name.replace(".base_layer", ""))]
-        packed, total = (
-            sum(model.get_parameter(name).numel() for name in names),
-            sum(map(Tensor.numel, model.parameters())),
-        )
+        packed = sum(model.get_parameter(name).numel() for name in names)
+        total = sum(map(Tensor.numel, model.parameters()))
         logger.info("%s of the model's %s weights are kept in NF4.", f"{packed:,}", f"{total:,}")
         return quantize_frozen(model, read, names)
 
@@ -343,19 +314,10 @@ class ModelSource:
         them. `merge` folds an adapter into the base model.
         """
         options = {"tokenizer": self.tokenizer, "stop_token_id": stop_token_ids, "new_tokens": self.new_tokens}
-        export_dtype = getattr(torch, dtype) if dtype else None
+        options |= {"dtype": getattr(torch, dtype) if dtype else None, "merge": merge}
         if self.run_settings:  # For the model card. During training, the export finds the run by itself.
             options |= {"run_dir": self.run_dir, "step": self.checkpoint.step if self.checkpoint else None}
-        export_trained(
-            model,
-            self.base,
-            self._with_the_rest(model, weights),
-            folder,
-            mesh,
-            dtype=export_dtype,
-            merge=merge,
-            **options,
-        )
+        export_trained(model, self.base, self._with_the_rest(model, weights), folder, mesh, **options)
 
     def _with_the_rest(self, model: CausalLM, trained: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """`trained`, and everything else in which the model differs from its base."""
@@ -370,57 +332,8 @@ class ModelSource:
                 yield name, buffer
 
 
-def _open_trained(folder: Path) -> tuple[ExpertAdapter | None, Checkpoint | None]:
-    """What a folder holds that is neither a whole model nor a LoRA adapter. An ESFT checkpoint is both."""
-    require_kind(folder, *FINETUNING_KINDS)
-    verify_model(folder)
-    if experts := ExpertAdapter.find(folder):
-        return experts, None
-    checkpoint = open_checkpoint_of(folder, *FINETUNING_KINDS)
-    if checkpoint.kind != "esft":
-        return None, checkpoint
-    return ExpertAdapter(checkpoint.path, checkpoint.weights(), checkpoint.run_dir, checkpoint.step), checkpoint
-
-
-def _base_name(adapter: Adapter | ExpertAdapter) -> str:
-    if not adapter.base_name:
-        raise UserError(
-            f"{adapter.folder} has no config.json, so it is taken for an adapter, and it does not name its base model. "
-            "Give that model as --base_model (in ESFT's own scripts, --base_model_path)."
-        )
-    return adapter.base_name
-
-
 def _open_adapter(name: str) -> Adapter:
     verify_model(name)
     if adapter := Adapter.find(name):
         return adapter
     raise UserError(f"--lora_adapter {name} is not a LoRA adapter: it has no adapter_config.json.")
-
-
-def _check_deepspeed_file(file: str, settings: FinetuneSettings, mesh: Mesh) -> None:
-    """Refuse a bad file before the download and the tokenizing. `build_engine` reads it again and logs the warnings."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        zero_config(file, settings, mesh)
-    finally:
-        logging.disable(disabled)
-
-
-def _settings_of(stored: dict[str, Any], given: dict[str, Any], path: str) -> FinetuneSettings:
-    """The stored settings that describe the model and its data.
-
-    The rest are left out. A changed copy of a recipe may have flags of its own, or other values for `--optimizer`.
-    """
-    only_for_training = TrainSettings.model_fields.keys() - {"seq_len", "seed", "dev_path"} | {"activation_offload"}
-    only_for_training |= {"fsdp", "fsdp_wrap", "deepspeed_config", "balance_loss_weight"}
-    wanted = FinetuneSettings.model_fields.keys() - only_for_training
-    try:
-        return FinetuneSettings(**{name: stored[name] for name in wanted & stored.keys()} | given)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError(
-            f"{path} was trained with a value of {'.'.join(map(str, fault['loc'][:1]))} that Ladle does not know "
-            f"({fault['msg']}). Use the scripts of the recipe that trained it."
-        ) from error
