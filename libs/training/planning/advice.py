@@ -1,10 +1,8 @@
 """Searching the recipe's flags for settings that fit. Every answer has been planned, and found to fit."""
 
-import logging
 import shlex
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations, product
 from typing import Any
@@ -97,16 +95,15 @@ def suggestions(planner: Planner, settings: TrainSettings, budget: float) -> lis
     search = _Search(planner, settings, budget)
     levers = [lever for lever in LEVERS if lever.flag in type(settings).model_fields]
     free, costly = [lever for lever in levers if not lever.cost], [lever for lever in levers if lever.cost]
-    with _without_warnings():
-        if first := search.starting_with((), free):
-            without_one = ([lever for lever in free if lever.flag != flag] for flag in first.changes)
-            found = [first, *(search.starting_with((), others) for others in without_one)]
-        else:
-            found = [search.starting_with((lever,), free) for lever in costly]
-            for count in (2, 3):
-                if sum(map(bool, found)) < 2:
-                    unhelpful = [lever for lever, alone in zip(costly, found, strict=False) if not alone]
-                    found += [search.starting_with(some, free) for some in combinations(unhelpful, count)]
+    if first := search.starting_with((), free):
+        without_one = ([lever for lever in free if lever.flag != flag] for flag in first.changes)
+        found = [first, *(search.starting_with((), others) for others in without_one)]
+    else:
+        found = [search.starting_with((lever,), free) for lever in costly]
+        for count in (2, 3):
+            if sum(map(bool, found)) < 2:
+                unhelpful = [lever for lever, alone in zip(costly, found, strict=False) if not alone]
+                found += [search.starting_with(some, free) for some in combinations(unhelpful, count)]
     return list({each.flags: each for each in found if each}.values())[:_MOST_SUGGESTIONS]
 
 
@@ -123,9 +120,8 @@ def largest_micro_batch(planner: Planner, settings: TrainSettings) -> int:
         except UserError:  # A DeepSpeed file fixes the size.
             return True
 
-    with _without_warnings():
-        # A step of one micro-batch accumulates nothing, so it can fit where a step of two does not.
-        return most if most and not too_large(most) else max(1, bisect_left(range(1, most), True, key=too_large))
+    # A step of one micro-batch accumulates nothing, so it can fit where a step of two does not.
+    return most if most and not too_large(most) else max(1, bisect_left(range(1, most), True, key=too_large))
 
 
 class _Search:
@@ -159,10 +155,8 @@ class _Search:
                 changes = min(options, key=lambda option: max(self._needs(option), self._budget))
         if self._needs(changes) > self._budget:
             return None
-        for (
-            flag,
-            values,
-        ) in tried.items():  # Then put each flag back to its mildest value with which the job still fits.
+        # Then put each flag back to its mildest value with which the job still fits.
+        for flag, values in tried.items():
             options = ({name: v for name, v in changes.items() if name != flag} | option for option in values)
             changes = next(option for option in options if self._needs(option) <= self._budget)
         return changes
@@ -187,14 +181,3 @@ class _Search:
     def _needs(self, changes: Changes) -> float:
         job = self._plan(changes)
         return needed(job) if job else float("inf")
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """Otherwise each setting that is tried would repeat the warnings about a DeepSpeed file."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)

@@ -5,6 +5,7 @@ same thing it must agree, or say "auto". What is left to it is how memory and tr
 """
 
 import difflib
+import functools
 import logging
 import math
 from pathlib import Path
@@ -16,6 +17,7 @@ from libs.parallel import Mesh
 from libs.training.flags.settings import TrainSettings
 
 logger = logging.getLogger(__name__)
+_warn_once = functools.cache(logger.warning)  # The planner reads the file again for each setting that it tries.
 
 _SCHEDULERS = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 _SECTIONS = ("zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "data_types")
@@ -137,7 +139,7 @@ def _check_keys(config: dict[str, Any], file: _Checker) -> None:
         if key in (*_PASSED_ON, *_FROM_FLAGS) or switched_off:
             continue
         if key in _DONE_BY_LADLE:
-            logger.warning("%s: %s has no effect. Use %s.", file.path, key, _DONE_BY_LADLE[key])
+            _warn_once(f"{file.path}: {key} has no effect. Use {_DONE_BY_LADLE[key]}.")
         else:
             nearest = difflib.get_close_matches(key, [*_PASSED_ON, *_FROM_FLAGS], n=1, cutoff=0.75)
             file.refuse(f'"{key}" is not supported. {f"Write {nearest[0]}" if nearest else "Remove it"}')
@@ -216,7 +218,7 @@ def _zero_section(zero: dict[str, Any], mesh: Mesh, file: _Checker) -> dict[str,
         if device == "none":
             continue
         if key == "offload_param" and zero["stage"] < 3:
-            logger.warning("%s: zero_optimization.offload_param has no effect below stage 3.", file.path)
+            _warn_once(f"{file.path}: zero_optimization.offload_param has no effect below stage 3.")
             continue
         if offload.get("ratio", 1) != 1 or offload.get("super_offload"):
             file.refuse(f"zero_optimization.{key} moves all or nothing here. Remove ratio and super_offload")

@@ -91,3 +91,9 @@ def test_a_conflict_is_refused_by_name(resolve, change, cause):
 def test_zero_takes_adamw_only(resolve):
     with pytest.raises(UserError, match="--optimizer muon"):
         resolve(ALL_AUTO, optimizer="muon")
+
+
+def test_a_section_without_effect_gets_one_warning_however_often_the_file_is_read(resolve, caplog):
+    for rows in (1, 2):
+        resolve(ALL_AUTO | {"wandb": {"enabled": True}}, micro_batch_size=rows)
+    assert caplog.text.count("wandb has no effect. Use --wandb_project.") == 1
