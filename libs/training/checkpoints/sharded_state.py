@@ -21,12 +21,8 @@ from libs.parallel import Mesh, ParallelModel, local
 from libs.parallel.shards import local_slices
 from libs.training.adamw_8bit import SCALES, zero_scales
 from libs.training.checkpoints.checkpoint import Checkpoint
-from libs.training.checkpoints.stored_weights import (
-    allow_one_process,
-    first_failure,
-    read_into,
-    read_metadata,
-)
+from libs.training.checkpoints.stored_weights import StoredWeights, allow_one_process, first_failure
+from libs.training.checkpoints.zero_state import ZeroCheckpoint
 
 _NUMBER = ":number"  # Marks state that the optimizer keeps as a Python number.
 
@@ -50,10 +46,8 @@ def save_state(
         state[f"model/{name}"] = parameter.detach()
         for key, value in optimizer.state.get(parameter, {}).items():
             if isinstance(value, int | float):
-                key, value = (
-                    key + _NUMBER,
-                    torch.tensor(value, dtype=torch.int64 if type(value) is int else torch.double),
-                )
+                key += _NUMBER
+                value = torch.tensor(value, dtype=torch.int64 if type(value) is int else torch.double)
             elif not isinstance(value, Tensor):
                 raise UserError(
                     f'The optimizer\'s "{key}" is a {type(value).__name__}: only tensors and numbers are saved.'
@@ -104,25 +98,24 @@ def load_state(
     parallel: ParallelModel, trained: Mapping[str, Tensor], optimizer: Optimizer | None, checkpoint: Checkpoint
 ) -> None:
     """Read this rank's slices, in place. With an optimizer, its state too."""
-    state = {f"model/{name}": parameter.detach() for name, parameter in trained.items()}
+    parts = parallel.mesh.gather({name: parameter.shape for name, parameter in trained.items()})
+    shapes = {name: shape for part in parts for name, shape in part.items()}
     if checkpoint.engine != "torch":
-        weights = {f"model/{name}": tensor for name, tensor in checkpoint.weights().items()}
-        _check_fit(parallel, state, {key: tensor.shape for key, tensor in weights.items()}, checkpoint)
-        for key, tensor in state.items():
-            local(tensor).copy_(weights[key][local_slices(tensor)])
+        checkpoint.require_shapes(ZeroCheckpoint(checkpoint.path).shapes, shapes)
+        weights = checkpoint.weights()
+        for name, parameter in trained.items():
+            local(parameter).copy_(weights[name][local_slices(parameter)])
         return
 
-    metadata = read_metadata(checkpoint.path)
-    stored = metadata.state_dict_metadata
-    _check_fit(
-        parallel, state, {key: entry.size for key, entry in stored.items() if key.startswith("model/")}, checkpoint
-    )
+    stored = StoredWeights(checkpoint.path)
+    checkpoint.require_shapes(stored.shapes, shapes)
+    state = {f"model/{name}": parameter.detach() for name, parameter in trained.items()}
     if optimizer is None:
-        read_into(state, checkpoint.path, metadata)
+        stored.read_into(state)
         return
 
     entries: dict[str, dict[str, Any]] = defaultdict(dict)
-    for path, entry in stored.items():
+    for path, entry in stored.entries.items():
         kind, name, key = (*path.split("/", 2), "")[:3]
         if kind == "optimizer":
             entries[name][key] = entry
@@ -141,16 +134,8 @@ def load_state(
                     entry.size, dtype=entry.properties.dtype, device="cpu" if on_host else parameter.device
                 )
             loaded[name][key] = state[f"optimizer/{name}/{key}"] = value
-    read_into(state, checkpoint.path, metadata)
+    stored.read_into(state)
     for name, values in loaded.items():
         optimizer.state[trained[name]] = {
             key.removesuffix(_NUMBER): value.item() if key.endswith(_NUMBER) else value for key, value in values.items()
         }
-
-
-def _check_fit(
-    parallel: ParallelModel, wanted: dict[str, Tensor], stored: dict[str, torch.Size], checkpoint: Checkpoint
-) -> None:
-    parts = parallel.mesh.gather({key.removeprefix("model/"): tensor.shape for key, tensor in wanted.items()})
-    shapes = {name: shape for part in parts for name, shape in part.items()}
-    checkpoint.require_shapes({key.removeprefix("model/"): shape for key, shape in stored.items()}, shapes)

@@ -14,44 +14,49 @@ from torch import Tensor
 from libs.errors import UserError
 
 
-class StoredWeights(Mapping[str, Tensor]):
-    """A checkpoint's weights. Each is read when it is looked up, so a large model need not fit in memory."""
+class LazyWeights(Mapping[str, Tensor]):
+    """A checkpoint's weights. Each is read only when it is looked up, so a large model need not fit in memory."""
+
+    shapes: dict[str, torch.Size]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.shapes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+
+class StoredWeights(LazyWeights):
+    """The weights that `TorchEngine` saved."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._metadata = folder, read_metadata(folder)
-        stored = self._metadata.state_dict_metadata
-        self._entries = {key.removeprefix("model/"): entry for key, entry in stored.items() if key.startswith("model/")}
+        self.entries: dict[str, Any] = self._metadata.state_dict_metadata
+        """The shape and the type of everything that is stored, the optimizer's state included, by key."""
+        weights = (key for key in self.entries if key.startswith("model/"))
+        self.shapes = {key.removeprefix("model/"): self.entries[key].size for key in weights}
 
     def __getitem__(self, name: str) -> Tensor:
-        entry = self._entries[name]
+        entry = self.entries[f"model/{name}"]
         tensor = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
-        read_into({f"model/{name}": tensor}, self._folder, self._metadata)
+        self.read_into({f"model/{name}": tensor})
         return tensor
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
+    def read_into(self, state: dict[str, Tensor]) -> None:
+        """Fill this rank's slices of the tensors in `state`, whose keys are among `entries`."""
+        import torch.distributed.checkpoint as dcp
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-
-def read_into(state: dict[str, Tensor], folder: Path, metadata: Any) -> None:
-    import torch.distributed.checkpoint as dcp
-
-    class Reader(dcp.FileSystemReader):
-        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            return metadata
-
-    allow_one_process()
-    try:
-        dcp.load(state, storage_reader=Reader(folder), no_dist=True)  # Reading needs no agreement between ranks.
-    except dcp.CheckpointException as failure:
-        raise UserError(
-            f"{folder} cannot be read: {first_failure(failure, folder)}. Move it away to use an older one."
-        ) from None
+        reader: Any = dcp.FileSystemReader(self._folder)
+        reader.read_metadata = lambda *args, **kwargs: self._metadata  # torch's own would unpickle anything.
+        allow_one_process()
+        try:
+            dcp.load(state, storage_reader=reader, no_dist=True)  # Reading needs no agreement between ranks.
+        except dcp.CheckpointException as failure:
+            cause = first_failure(failure, self._folder)
+            raise UserError(f"{self._folder} cannot be read: {cause}. Move it away to use an older one.") from None
 
 
 class _MetadataUnpickler(pickle.Unpickler):

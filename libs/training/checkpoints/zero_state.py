@@ -8,7 +8,6 @@ where the pieces of each parameter are, and reads the files with `weights_only`.
 import json
 import pickle
 import re
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from libs.errors import UserError
+from libs.training.checkpoints.stored_weights import LazyWeights
 
 TAG = "zero"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -39,7 +39,7 @@ def write_index(folder: Path, shapes: dict[str, torch.Size], pieces_by_rank: lis
     (folder / _INDEX).write_text(json.dumps({"shapes": shapes, "pieces": pieces_by_rank}))
 
 
-class ZeroCheckpoint(Mapping[str, Tensor]):
+class ZeroCheckpoint(LazyWeights):
     """The unsharded weights by name. Files are memory-mapped, so only the pieces that are asked for are read."""
 
     def __init__(self, folder: Path) -> None:
@@ -57,12 +57,6 @@ class ZeroCheckpoint(Mapping[str, Tensor]):
         weight = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu")
         self.read_into(weight.view(-1), name, 0)
         return weight
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
 
     def read_into(self, target: Tensor, name: str, start: int, moment: str | None = None) -> None:
         """Fill `target` with the flattened parameter, or one of its moments, from element `start` on."""

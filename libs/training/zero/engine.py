@@ -35,6 +35,7 @@ from libs.parallel.rounding import Shard
 from libs.parallel.shards import move_buffers
 from libs.training.checkpoints.buffers import load_buffers, save_buffers
 from libs.training.checkpoints.checkpoint import Checkpoint
+from libs.training.checkpoints.stored_weights import StoredWeights
 from libs.training.checkpoints.zero_state import MOMENTS, TAG, Piece, ZeroCheckpoint, write_index
 from libs.training.engine import Engine, NotFiniteError
 from libs.training.flags.settings import TrainSettings
@@ -153,7 +154,7 @@ class ZeroEngine(Engine):
         shapes = {name: self._shapes[name] for name in self._trained}
         if checkpoint.engine != self.checkpoint_format:
             weights = checkpoint.weights()
-            checkpoint.require_shapes({name: weight.shape for name, weight in weights.items()}, shapes)
+            checkpoint.require_shapes(StoredWeights(checkpoint.path).shapes, shapes)
             with self._changing_masters():
                 for name, piece in self._pieces.items():
                     piece.of(self._masters[piece.flat]).copy_(weights[name].flatten()[piece.start :][: piece.size])
