@@ -15,6 +15,7 @@ from libs.data.files.text_files import read_json, read_text, read_yaml
 from libs.data.forest import Branch, Forest
 from libs.data.groups import Group, GroupBatches, pack_groups
 from libs.data.packing import pack
+from libs.data.pairs import PairBatches
 from libs.data.tokens.batches import TokenBatches
 from libs.data.tokens.dataset import TokenData
 from libs.data.tokens.documents import Corpus, HubCorpus, corpora_of
@@ -22,8 +23,6 @@ from libs.data.tokens.fineweb import prepare_lightgpt
 from libs.data.tokens.tokenizer import Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.data.tokens.vocabularies import load_tokenizer, train_bpe
 from libs.data.tokens.writer import prepare_folder
-
-PairBatches = GroupBatches  # Copies of the dpo recipe call it by this name.
 
 __all__ = [
     "BadRecords",

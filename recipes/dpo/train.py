@@ -7,7 +7,7 @@ model's log-probabilities are computed once, before training, so there is never 
 from functools import partial
 
 from config import Settings
-from libs.data import GroupBatches
+from libs.data import PairBatches
 from libs.finetuning import Finetuning, plan_finetuning, with_balance_loss, with_reference
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main
@@ -24,7 +24,7 @@ def train(settings: Settings) -> None:
         loss_fn = with_balance_loss(partial(preference_loss, settings=settings), model, settings)
 
         data = job.check(run.settings.load_data(source.tokenizer))
-        batches, dev_batches = GroupBatches.of(data, run.batching, run.settings.dev_batching(mesh))
+        batches, dev_batches = PairBatches.of(data, run.batching, run.settings.dev_batching(mesh))
         if settings.has_reference:  # This adds micro_batch["reference"], and stores it in the run's folder.
             batches, dev_batches = with_reference(run, source, batches, dev_batches, settings.reference_model)
 

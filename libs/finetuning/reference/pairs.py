@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from libs.data import Group, GroupBatches, pack_groups
+from libs.data import Group, PairBatches, pack_groups
 from libs.data.files.atomic import write_atomically
 from libs.errors import UserError
 from libs.finetuning.frozen import frozen_source, hash_weights, load_weights
@@ -27,8 +27,8 @@ _SECONDS_BETWEEN_LINES = 30
 
 
 def with_reference(
-    run: Run[Any], source: ModelSource, train: GroupBatches, dev: GroupBatches | None, name: str | None = None
-) -> tuple[GroupBatches, GroupBatches | None]:
+    run: Run[Any], source: ModelSource, train: PairBatches, dev: PairBatches | None, name: str | None = None
+) -> tuple[PairBatches, PairBatches | None]:
     """The same batches, with `micro_batch["reference"]`: [branches], the reference model's summed log-probabilities.
 
     The reference is the model as the run began, or the model, adapter or run called `name`. Every rank must call this,
@@ -40,10 +40,11 @@ def with_reference(
     if settings.dry_run:
         return train, dev
     run.origin.require_same_data(train.fingerprint)
-    wanted = [(train, index) for index in _used(train, settings.total_steps(train))]
-    for part in [] if dev is None else dev.parts.values() or [dev]:
-        wanted += [(part, index) for index in _used(part, min(len(part), settings.eval_iters or len(part)))]
-    pairs = {key_of(batches.examples.pair(index)): (batches, index) for batches, index in wanted}
+    wanted = [(train, index) for index in train.used(settings.total_steps(train))]
+    for each in [] if dev is None else dev.parts.values() or [dev]:
+        part = PairBatches(each.examples, each.batching)
+        wanted += [(part, index) for index in part.used(min(len(part), settings.eval_iters or len(part)))]
+    pairs = {key_of(batches.group(index)): (batches, index) for batches, index in wanted}
 
     stored_model, known = mesh.broadcast(read_file(path) if mesh.is_main else (None, {}))
     if run.fresh or not known.keys() >= pairs.keys():
@@ -67,30 +68,17 @@ def with_reference(
     def add_reference(group: Group) -> Group:
         return replace(group, values={**group.values, "reference": known[key_of(group)]})
 
-    def with_values(batches: GroupBatches) -> GroupBatches:
-        return replace(batches.examples, add_values=add_reference).batches(batches.batching)
-
-    return with_values(train), None if dev is None else with_values(dev)
-
-
-def _used(batches: GroupBatches, steps: int) -> list[int]:
-    """The pairs in the first `steps` steps, in the order of their first use."""
-    used: dict[int, None] = {}
-    for step in range(1, steps + 1):
-        used.update(dict.fromkeys(batches.indices(step)))
-        if len(used) == len(batches.examples):
-            break
-    return list(used)
+    return train.with_values(add_reference), None if dev is None else dev.with_values(add_reference)
 
 
 @torch.no_grad()
-def _compute(run: Run[Any], model: CausalLM, pairs: Sequence[tuple[GroupBatches, int]]) -> LogProbs:
+def _compute(run: Run[Any], model: CausalLM, pairs: Sequence[tuple[PairBatches, int]]) -> LogProbs:
     mesh, dtype, batching = run.mesh, run.settings.compute_dtype, run.settings.batching(run.mesh)
     logger.info("Computing the reference model's log-probabilities for %s pairs.", f"{len(pairs):,}")
     results: LogProbs = {}
     size, reported = max(batching.global_batch_size, batching.ranks), time.monotonic()
     for start in with_progress(range(0, len(pairs), size), "Reference", mesh):
-        groups = [batches.examples.pair(index) for batches, index in pairs[start : start + size]]
+        groups = [batches.group(index) for batches, index in pairs[start : start + size]]
         mine: list[tuple[int, float]] = []
         with fastest_matmuls(mesh.device, model), torch.autocast(mesh.device.type, dtype, dtype != torch.float32):
             for micro_batch in pack_groups(groups, batching, run.settings.share_prefixes).micro_batches:
