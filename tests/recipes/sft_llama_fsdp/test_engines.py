@@ -151,3 +151,15 @@ def test_lora_in_bf16_shards_its_frozen_and_trained_weights_together(tmp_path, i
     for name in engines:
         for key, values in history_of(tmp_path / name).items():
             assert values == pytest.approx(history_of(tmp_path / "fp32")[key], rel=0.03), (name, key)
+
+
+@slow
+def test_each_engine_starts_from_the_weights_that_the_other_saved(tmp_path, run_flags):
+    start = {}
+    for index, engine in enumerate([{}, {"deepspeed_config": "zero2"}, {}]):
+        folder = tmp_path / str(index)
+        train_each([run_flags | engine | start | {"output_dir": folder}], ranks=1)
+        if start:
+            before = read_metrics(start["init_from"], "eval_loss")
+            assert before[0] > before[-1] == pytest.approx(read_metrics(folder, "eval_loss")[0], rel=1e-5)
+        start = {"init_from": folder, "init_mode": "weights"}
