@@ -133,6 +133,7 @@ def save(engine, run_dir, step, meanwhile=lambda: None):
     state, written = engine.scalar_state(), engine.save(checkpoint.draft_folder(run_dir, step))
     meanwhile()
     written()
+    engine.mesh.barrier()  # As `Saver` does: the commit records the size of every rank's files.
     if engine.mesh.is_main:
         checkpoint.commit(run_dir, step, {}, engine.checkpoint_format, state, None)
     engine.mesh.barrier()
