@@ -4,7 +4,6 @@ import errno
 import os
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,25 +11,11 @@ import torch
 from torch import Tensor
 
 from libs.errors import UserError
+from libs.models.weight_files import LazyTensors
 
 
-class LazyWeights(Mapping[str, Tensor]):
-    """A checkpoint's weights. Each is read only when it is looked up, so a large model need not fit in memory."""
-
-    shapes: dict[str, torch.Size]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.shapes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.shapes)
-
-    def __len__(self) -> int:
-        return len(self.shapes)
-
-
-class StoredWeights(LazyWeights):
-    """The weights that `TorchEngine` saved."""
+class StoredWeights(LazyTensors):
+    """The weights that `TorchEngine` saved. They are read one at a time, so a large model need not fit in memory."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._metadata = folder, read_metadata(folder)
@@ -38,8 +23,9 @@ class StoredWeights(LazyWeights):
         """The shape and the type of everything that is stored, the optimizer's state included, by key."""
         weights = (key for key in self.entries if key.startswith("model/"))
         self.shapes = {key.removeprefix("model/"): self.entries[key].size for key in weights}
+        super().__init__(self.shapes, self._whole)
 
-    def __getitem__(self, name: str) -> Tensor:
+    def _whole(self, name: str) -> Tensor:
         entry = self.entries[f"model/{name}"]
         tensor = torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
         self.read_into({f"model/{name}": tensor})

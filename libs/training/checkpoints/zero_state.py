@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from libs.errors import UserError
-from libs.training.checkpoints.stored_weights import LazyWeights
+from libs.errors import UserError, first_line
+from libs.models.weight_files import LazyTensors
 
 TAG = "zero"
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -39,7 +39,7 @@ def write_index(folder: Path, shapes: dict[str, torch.Size], pieces_by_rank: lis
     (folder / _INDEX).write_text(json.dumps({"shapes": shapes, "pieces": pieces_by_rank}))
 
 
-class ZeroCheckpoint(LazyWeights):
+class ZeroCheckpoint(LazyTensors):
     """The unsharded weights by name. Files are memory-mapped, so only the pieces that are asked for are read."""
 
     def __init__(self, folder: Path) -> None:
@@ -50,10 +50,11 @@ class ZeroCheckpoint(LazyWeights):
             files = {int(re.findall(r"\d+", f.name)[-2]): f for f in (folder / TAG).glob("*_optim_states.pt")}
             self._states = [_load(files[rank])["optimizer_state_dict"] for rank in range(len(self._pieces))]
         except (OSError, ValueError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise UserError(f"{folder} cannot be read: {cause}. Move it away to use an older checkpoint.") from None
+        super().__init__(self.shapes, self._whole)
 
-    def __getitem__(self, name: str) -> Tensor:
+    def _whole(self, name: str) -> Tensor:
         weight = torch.empty(self.shapes[name], dtype=torch.float32, device="cpu")
         self.read_into(weight.view(-1), name, 0)
         return weight
