@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -85,11 +86,12 @@ def read_records(files: str | Path | Iterable[Path], bad: BadRecords | None = No
 
 
 def file_records(path: Path, bad: BadRecords, columns: Sequence[str] = ()) -> Iterator[Record]:
+    name = str(path)
     for line, data in parse_file(path, columns):
         if isinstance(data, str):
             bad.reject(f"{path}:{line}", data)
         else:
-            yield Record(data, str(path), line)
+            yield Record(data, name, line)
 
 
 def parse_file(path: Path, columns: Sequence[str] = (), *, expected: Collection[str] = ()) -> Parsed:
@@ -114,10 +116,9 @@ def parse_file(path: Path, columns: Sequence[str] = (), *, expected: Collection[
     else:  # The caller wants records, so a file that looks like plain text is read as JSON Lines, and reported as such.
         parsed = _json_records(path)
     if first := next(parsed, None):
-        yield first
-        yield from parsed
-    else:
-        logger.warning("%s has no records.", path)
+        return chain([first], parsed)
+    logger.warning("%s has no records.", path)
+    return parsed
 
 
 def parse_float(text: str) -> float:

@@ -66,6 +66,8 @@ def table_records(
         return
     require_text("".join(header[1]), path, header[0])
     names = [cell.strip() for cell in header[1]]
+    if names[0].startswith("```"):
+        raise UserError(f"{path}:{header[0]}: is not a table: remove the Markdown fence.")
     repeated = [name for name, count in Counter(map(str.lower, names)).items() if name and count > 1]
     if repeated:
         raise UserError(f'{path}:{header[0]}: the header has the column "{printable(repeated[0])}" twice. Rename one.')

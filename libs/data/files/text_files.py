@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,10 +47,12 @@ def open_text(path: str | Path, *, keep_line_ends: bool = False) -> Iterator[IO[
 
 def encoding_fault(text: str) -> str | None:
     """A message about the first NUL or undecodable byte in `text`, or None if it is clean."""
-    with suppress(UnicodeEncodeError):
+    try:
         # This check is several times faster than the search below, and clean text needs nothing more.
         if "\0" not in text and (text.isascii() or text.encode()):
             return None
+    except UnicodeEncodeError:
+        pass
     if (first := next(_UNDECODED.finditer(text))[0]) == "\0":
         return "has a NUL byte, which does not occur in text. The file is binary, or is damaged at this line"
     return (
