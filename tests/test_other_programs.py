@@ -1,12 +1,10 @@
-"""Exports in the programs that people serve them with: transformers 4.57 and Ollama."""
+"""Exports in transformers 4.57. test_served_exports.py has the servers."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
-import time
-import urllib.request
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from libs.models import Pretrained, export_model
 from libs.models.vocabulary import add_special_tokens
-from tests.launch import free_port, run_script
+from tests.launch import run_script
 from tests.tiny_models import assert_near
 
 pytestmark = pytest.mark.slow
@@ -72,26 +70,6 @@ def pretrained(tmp_path_factory):
     return [folder / name for name in ("gpt2", "modern", "llama")]
 
 
-@pytest.fixture
-def ollama(tmp_path):
-    """Starts a server on a free loopback port, with its own folder of models. Gives its environment."""
-    if not shutil.which("ollama"):
-        pytest.skip("Ollama is not installed. conda-forge has a CPU build: micromamba install -c conda-forge ollama")
-    env = os.environ | {"OLLAMA_HOST": f"127.0.0.1:{free_port()}", "OLLAMA_MODELS": str(tmp_path / "models")}
-    env |= {"HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1", "no_proxy": "127.0.0.1"}
-    with (tmp_path / "server.log").open("w") as log:
-        server = subprocess.Popen(["ollama", "serve"], env=env, stdout=log, stderr=log)
-    try:
-        deadline = time.monotonic() + 60
-        while subprocess.run(["ollama", "list"], env=env, capture_output=True).returncode:
-            assert server.poll() is None and time.monotonic() < deadline, (tmp_path / "server.log").read_text()
-            time.sleep(0.2)
-        yield env
-    finally:
-        server.terminate()
-        server.wait()
-
-
 def test_exports_give_the_same_ids_and_logits_in_transformers_4_57(smollm2, pretrained, tmp_path):
     # The edits that training can make to a real tokenizer: another template, and tokens that it lacked.
     base, tokenizer = Pretrained(smollm2), Pretrained(smollm2).tokenizer()
@@ -122,15 +100,3 @@ def test_exports_give_the_same_ids_and_logits_in_transformers_4_57(smollm2, pret
         assert prompt == (tokenizer.chat_template and tokenizer.apply_chat_template(QUESTION, tokenize=False))
         assert_near(logits, model(torch.tensor([ids])).logits, name=folder)
     assert results[folders[1]][0][-1] == len(table) and "<|im_start|>user" in results[folders[0]][1]
-
-
-def test_a_fine_tuned_smollm2_answers_through_ollama(ollama, smollm2, tmp_path):
-    (tmp_path / "Modelfile").write_text(f"FROM {smollm2}\n")
-    done = subprocess.run(["ollama", "create", "tuned"], cwd=tmp_path, env=ollama, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    options = {"temperature": 0, "num_predict": 100, "num_ctx": 256, "num_thread": 1}
-    request = json.dumps({"model": "tuned", "messages": QUESTION, "stream": False, "options": options}).encode()
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{ollama['OLLAMA_HOST']}/api/chat", request, timeout=300) as response:
-        answer = json.load(response)
-    assert "Paris" in answer["message"]["content"] and answer["done_reason"] == "stop", answer

@@ -18,7 +18,7 @@ from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, TEMPLATES_FOLDER
 
 logger = logging.getLogger(__name__)
 
-CARD_FILE = "README.md"
+CARD_FILE, MODELFILE = "README.md", "Modelfile"
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
     *("vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "tekken.json"),
@@ -79,13 +79,15 @@ def ready_to_send(folder: Path, among: Collection[Path] | None = None) -> Iterat
     `among` narrows the choice to those files. `folder` is not changed, so a local adapter still finds its local base.
     """
     allowed = definition_files(folder) | _matching(folder, [*WEIGHT_FILES, *_OWN_CONFIGS, CARD_FILE])
+    # A Modelfile that the user wrote may name a local path.
+    allowed |= {file for file in _matching(folder, [MODELFILE]) if file.read_bytes().startswith(b"FROM .\n")}
     chosen = allowed if among is None else allowed & set(among)
     log_left_out(f"Not uploaded from {folder}", folder.iterdir() if among is None else among, chosen)
     with tempfile.TemporaryDirectory() as scratch:
         for file in chosen:
             target = Path(scratch, file.relative_to(folder))
             target.parent.mkdir(parents=True, exist_ok=True)
-            config = read_json(file) if file.name in (*_CONFIGS, *_OWN_CONFIGS) else None
+            config = read_json(file) if file.name in (*_CONFIGS, *_OWN_CONFIGS) else {}
             if (public := _without_paths(config)) == config:
                 target.symlink_to(file.resolve())
                 continue

@@ -48,8 +48,7 @@ def write_model_card(
     if (folder / CARD_FILE).exists():
         logger.info("%s already exists, so no model card is written.", folder / CARD_FILE)
         return
-    is_finishing = folder.name == ".export.partial"  # run.finish() gives this folder, inside the run's folder.
-    run = Path(run_dir).expanduser() if run_dir else folder.parent if is_finishing else folder
+    run = _run_of(folder, run_dir)
     is_whole = (folder / "config.json").exists()
     kind = "model" if is_whole else "LoRA adapter" if (folder / ADAPTER_CONFIG).exists() else "ESFT adapter"
 
@@ -92,6 +91,25 @@ def write_model_card(
     (folder / CARD_FILE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
+def note_average(folder: Path, steps: list[int]) -> None:
+    """Make the card in `folder` say that the weights are a mean, whose losses no log has."""
+    row = f"| the weights are the mean of steps | {_code(', '.join(map(str, steps)))} |"
+    card = re.sub(r"(?m)^\| \w+ at step .*\n", "", read_text(folder / CARD_FILE))
+    (folder / CARD_FILE).write_text(re.sub(r"(?m)^\| the weights are from step .*", row, card), encoding="utf-8")
+
+
+def run_settings(folder: Path, run_dir: str | Path | None) -> dict[str, Any]:
+    """The run.yaml of the run whose export is `folder`, or nothing if it has none."""
+    file = _run_of(folder, run_dir) / _RUN_FILE
+    settings = read_yaml(file) if file.is_file() else None
+    return settings if isinstance(settings, dict) and isinstance(settings.get("ladle"), dict) else {}
+
+
+def _run_of(folder: Path, run_dir: str | Path | None) -> Path:
+    is_finishing = folder.name == ".export.partial"  # run.finish() gives this folder, inside the run's folder.
+    return Path(run_dir).expanduser() if run_dir else folder.parent if is_finishing else folder
+
+
 def _loading_code(kind: str, base: Pretrained) -> str:
     library, loader = _LOADING[kind]
     if base.is_multimodal:
@@ -115,9 +133,9 @@ def _metadata_of(card: Path) -> dict[str, Any]:
 
 
 def _training_facts(run_dir: Path, step: int | None) -> dict[str, Any]:
-    settings = read_yaml(run_dir / _RUN_FILE) if (run_dir / _RUN_FILE).is_file() else None
-    if not (isinstance(settings, dict) and isinstance(stamp := settings.get("ladle"), dict)):
+    if not (settings := run_settings(run_dir, run_dir)):
         return {}
+    stamp = settings["ladle"]
     step = stamp.get("exported_step") if step is None else step  # Set if the best checkpoint was not the last.
     facts = {"recipe": stamp.get("recipe"), "the weights are from step": step}
     facts |= {name: settings.get(name) for name in _SETTINGS}

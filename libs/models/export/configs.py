@@ -33,6 +33,8 @@ def edit_config(base: Pretrained, folder: Path, changes: dict[str, Any], dtype: 
                 section |= {key: name for key in _DTYPE_KEYS if key in section}
             if not config.keys() & _DTYPE_KEYS:
                 config["dtype"] = name
+        if config.get("model_type") == "gpt2" and "n_positions" in config:  # llama.cpp's converter reads only n_ctx.
+            config.setdefault("n_ctx", config["n_positions"])
         if not base.shapes:  # The model was trained from scratch, so the installed transformers may have written this.
             _add_older_keys(config)
 

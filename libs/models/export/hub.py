@@ -6,13 +6,13 @@ from pathlib import Path
 
 from libs.errors import UserError
 from libs.models.download import ADAPTER_CONFIG
-from libs.models.export.allowed import TOKENIZER_FILES, WEIGHT_FILES, ready_to_send
+from libs.models.export.allowed import MODELFILE, TOKENIZER_FILES, WEIGHT_FILES, ready_to_send
 from libs.models.pretrained import GENERATION_CONFIG, first_line
 
 logger = logging.getLogger(__name__)
 
 # An earlier upload's files of these names would be loaded in place of the new ones, or on top of them.
-_REPLACED = (*WEIGHT_FILES, *TOKENIZER_FILES, ADAPTER_CONFIG, "config.json", GENERATION_CONFIG)
+_REPLACED = (*WEIGHT_FILES, *TOKENIZER_FILES, ADAPTER_CONFIG, "config.json", GENERATION_CONFIG, MODELFILE)
 
 
 class HubRepository:

@@ -20,10 +20,11 @@ from torch import Tensor, nn
 from libs.data.files.atomic import make_folder
 from libs.errors import UserError
 from libs.models.export.base_files import copy_base_files
-from libs.models.export.card import write_model_card
+from libs.models.export.card import run_settings, write_model_card
 from libs.models.export.configs import edit_config, edit_generation_config
 from libs.models.export.keys import check_keys
 from libs.models.export.logits import Runnable, check_logits, reader_of, transformers_runnable
+from libs.models.export.modelfile import write_modelfile
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.pretrained import Pretrained
 from libs.models.probe import build_skeleton
@@ -84,6 +85,9 @@ def export_model(
             check_keys(export, base)
             if model is not None:
                 check_logits(_runnable(model, export), reference_of(export), seq_len)
+        if export.has_tokenizer:
+            variables = run_settings(target, run_dir).get("chat_template_kwargs") or {}
+            write_modelfile(export, export.tokenizer() if tokenizer is None else tokenizer, variables)
         write_model_card(target, base, run_dir, step)
 
 

@@ -81,6 +81,12 @@ def export_trained(
                     write_tokenizer(base, tokenizer, target)
                 _check_adapter(model, base, stored, target)
             write_model_card(target, base, run_dir, step)
+            if whole := [name for name in stored if ".lora_" not in name]:
+                logger.warning(
+                    "vLLM rejects this adapter, because it holds whole weights, such as %s. To serve the model there, "
+                    "write it with `ladle export --merge`.",
+                    whole[0],
+                )
             return
 
         changes: dict[str, Any] = {"vocab_size": model.config.vocab_size} if new_tokens else {}

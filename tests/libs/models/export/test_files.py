@@ -26,9 +26,10 @@ def contents(folder):
 
 
 def differing(base, export):
-    """The files, other than the weights and the card, that only one folder has or that differ between them."""
+    """The files that only one folder has or that differ between them, except those that every export writes."""
     old, new = contents(base), contents(export)
-    return {name for name in old | new if old.get(name) != new.get(name)} - {"README.md", "model.safetensors"}
+    own = {"README.md", "Modelfile", "model.safetensors"}
+    return {name for name in old | new if old.get(name) != new.get(name)} - own
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_the_files_that_define_the_model_are_copied_and_the_log_names_the_rest(b
 def test_an_export_inside_its_bases_folder_does_not_copy_itself(base):
     names = set(contents(base))
     export_model(Pretrained(base), [], base / "tuned" / "first")
-    assert set(contents(base / "tuned" / "first")) == names | {"README.md"}
+    assert set(contents(base / "tuned" / "first")) == names | {"README.md", "Modelfile"}
 
 
 @pytest.mark.parametrize("template", ["{{ messages[0].content }} é", {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}])
