@@ -1,11 +1,8 @@
-"""Write a run, a checkpoint or an adapter as a folder that transformers, peft and servers can load.
-
-A full fine-tune becomes a transformers model. A LoRA run becomes a peft adapter or, with --merge, a whole model. An
-ESFT run is always merged into its base model, because transformers cannot load an ESFT adapter.
-"""
+"""`ladle export` for everything that `ModelSource` opens, and for the mean of several checkpoints."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,14 +10,15 @@ import torch
 from libs.errors import UserError
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
-from libs.models import HubRepository, export_model
-from libs.training import ExportType, Flags, new_folder, open_checkpoint
+from libs.models import ExpertAdapter, HubRepository, export_model, note_average
+from libs.training import Average, AverageFlags, ExportType, new_folder, open_checkpoint
 from libs.training.checkpoints.checkpoint import list_checkpoints
+from libs.training.run.kind import FINETUNING_KINDS
 
 logger = logging.getLogger(__name__)
 
 
-class ExportFlags(Flags):
+class ExportFlags(AverageFlags):
     checkpoint: str
     """What to export: a run's folder, one of its checkpoints, an adapter, or a transformers model."""
     output_dir: str
@@ -43,13 +41,35 @@ def run_export(flags: ExportFlags, add_files: Callable[[ModelSource, Path], None
     # Check the repository's name and the login first, so that a mistake does not cost a long export.
     repository = HubRepository(flags.push_to_hub) if flags.push_to_hub else None
     with new_folder(flags.output_dir) as folder:
-        source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
+        average = Average.open(flags.checkpoint, *FINETUNING_KINDS) if flags.average else None
+        source = ModelSource.open(
+            average.path if average else flags.checkpoint, flags.base_model, flags.trust_remote_code
+        )
+        if average:
+            _take_average(source, average)
         _write(source, flags, folder)
+        if average:
+            note_average(folder, average.steps)
         if add_files:
             add_files(source, folder)
     logger.info("Written to %s", flags.output_dir)
     if repository:
         repository.upload(Path(flags.output_dir).expanduser())
+
+
+def _take_average(source: ModelSource, average: Average) -> None:
+    """Give `source`, which is one of the average's parts, the weights of the average."""
+    if source.experts:
+        source.experts = ExpertAdapter(average.path, average.weights(), average.run_dir, average.step)
+        return
+    if lora := source.lora:
+        if source.adapter:  # The run started from an adapter. Building keeps its frozen tensors, such as embeddings.
+            source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
+        count, average = len(average.parts), replace(average, lora_rank=lora.rank)
+        wider = replace(lora, rank=lora.rank * count, alpha=lora.alpha * (count**0.5 if lora.rslora else count))
+        source.adapter, source.lora = None, wider
+        logger.info("The exact mean of %d adapters of rank %d is an adapter of rank %d.", count, lora.rank, wider.rank)
+    source.checkpoint = average
 
 
 def _write(source: ModelSource, flags: ExportFlags, folder: Path) -> None:

@@ -4,7 +4,7 @@ from libs.models.causal_lm import CausalLM
 from libs.models.esft.adapter import AdapterOrigin, ExpertAdapter, write_adapter_weights
 from libs.models.esft.heat_map import draw_heat_map
 from libs.models.esft.selection import ExpertConfig, ExpertScores
-from libs.models.export.card import write_model_card
+from libs.models.export.card import note_average, write_model_card
 from libs.models.export.hub import HubRepository
 from libs.models.export.model import export_model, export_new_model
 from libs.models.export.trained import export_trained
@@ -30,6 +30,7 @@ __all__ = [
     "export_model",
     "export_new_model",
     "export_trained",
+    "note_average",
     "require_same_tokenizer",
     "score_experts",
     "write_adapter_weights",

@@ -1,5 +1,6 @@
 """Settings, the optimizer step, schedules, checkpoints and metrics: what every training loop would repeat."""
 
+from libs.training.checkpoints.average import Average, AverageFlags
 from libs.training.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from libs.training.checkpoints.final_model import verify_model
 from libs.training.engine import Engine, TorchEngine
@@ -24,6 +25,8 @@ from libs.training.schedule import Schedule
 from libs.training.zero.engine import ZeroEngine
 
 __all__ = [
+    "Average",
+    "AverageFlags",
     "ChatFlags",
     "ChatTrainSettings",
     "Checkpoint",

@@ -2,13 +2,14 @@
 
 import logging
 
-from libs.training import ExportType, Flags, main, new_folder, open_checkpoint_of
+from libs.models import note_average
+from libs.training import Average, AverageFlags, ExportType, main, new_folder, open_checkpoint_of
 from source import Source
 
 logger = logging.getLogger(__name__)
 
 
-class ExportFlags(Flags):
+class ExportFlags(AverageFlags):
     checkpoint: str
     """A run's folder, for its newest checkpoint, or one of its checkpoints/step-N."""
     output_dir: str
@@ -22,11 +23,13 @@ class ExportFlags(Flags):
 
 
 def export(flags: ExportFlags) -> None:
-    checkpoint = open_checkpoint_of(flags.checkpoint, "picotron")
-    source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude={"checkpoint", "output_dir"}))
+    checkpoint = (Average.open if flags.average else open_checkpoint_of)(flags.checkpoint, "picotron")
+    source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude={"checkpoint", "average", "output_dir"}))
     with new_folder(flags.output_dir) as folder:
         source.export(checkpoint.weights().items(), folder)
-    logger.info("Wrote step %d to %s", checkpoint.step, flags.output_dir)
+        if isinstance(checkpoint, Average):
+            note_average(folder, checkpoint.steps)
+    logger.info("Wrote %s to %s", "the mean" if flags.average else f"step {checkpoint.step}", flags.output_dir)
 
 
 if __name__ == "__main__":

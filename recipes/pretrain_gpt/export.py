@@ -13,9 +13,9 @@ from torch import Tensor
 
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import export_new_model
+from libs.models import export_new_model, note_average
 from libs.parallel import round_unbiased
-from libs.training import ExportType, Flags, main, new_folder
+from libs.training import Average, AverageFlags, ExportType, main, new_folder
 from model import GPTConfig
 from originals import rename
 from storage import open_model
@@ -48,7 +48,7 @@ _QWEN3_NAMES = {
 }
 
 
-class ExportFlags(Flags):
+class ExportFlags(AverageFlags):
     checkpoint: str
     """A run's folder, or one of its checkpoints/step-N."""
     output_dir: str
@@ -68,7 +68,10 @@ def export(flags: ExportFlags) -> None:
 
 
 def write(flags: ExportFlags, folder: Path) -> None:
-    stored = open_model(flags.checkpoint)
+    average = Average.open(flags.checkpoint, "gpt") if flags.average else None
+    stored = open_model(average.path if average else flags.checkpoint)
+    if average:
+        stored = replace(stored, weights={**average.weights(), **average.buffers()})
     config = stored.config
     if config.architecture not in ("gpt2", "modern"):
         raise UserError(
@@ -97,6 +100,8 @@ def write(flags: ExportFlags, folder: Path) -> None:
         run_dir=stored.folder,
         step=stored.step,
     )
+    if average:
+        note_average(folder, average.steps)
     if not tokenizer:
         logger.warning("This model has no tokenizer, so the export has none. Name one with --tokenizer.")
 

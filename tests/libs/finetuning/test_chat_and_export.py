@@ -134,8 +134,7 @@ def test_a_pretrain_gpt_run_gets_the_commands_that_work_on_it(inputs, tmp_path):
     flags += ["--sample_tokens", 0, "--train_path", inputs["data_path"].with_name("text.txt"), "--output_dir", run]
     inputs["data_path"].with_name("text.txt").write_text("the cat is going to sea. " * 40)
     run_script("recipes/pretrain_gpt/train.py", *flags).ok()
-    export, _ = ladle("export", "--checkpoint", run, "--output_dir", output).refusal().splitlines()[1:]
-    _, sample = chat(run).refusal().splitlines()[1:]
+    export, sample = chat(run).refusal().splitlines()[1:]
     for line in (export, sample):
         _, _, recipe, script, *words = shlex.split(line.partition(": ")[2].replace("NEW_FOLDER", f"'{output}'"))
         run_script(f"recipes/{recipe}/{script}.py", *words).ok()
