@@ -32,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             options["flags"] = rest
         elif rest:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        options.pop("command")(**options)
+        if (command := options.pop("command")) in (_chat, _generate, _export, _doctor, _report):
+            import libs.startup  # noqa: F401
+        command(**options)
     except BrokenPipeError:  # The output was piped into a program such as `head`, which has exited.
         os._exit(128 + signal.SIGPIPE)
     except (UserError, OSError, KeyboardInterrupt) as error:
@@ -114,7 +116,10 @@ def _run(words: list[str], nproc: int, parser: Parser) -> None:
         raise UserError(f"Name a recipe before its flags: ladle run RECIPE. There are: {', '.join(named_recipes())}.")
     recipe = find_recipe(words.pop(0))
     script = words.pop(0) if words and not words[0].startswith("-") else "train"
-    launch(recipe.script(script), words, nproc)
+    path = recipe.script(script)
+    import libs.startup  # noqa: F401
+
+    launch(path, words, nproc)
 
 
 def _generate(flags: list[str], nproc: int) -> None:
@@ -134,10 +139,10 @@ def _chat(flags: list[str]) -> None:
 
 
 def _export(flags: list[str]) -> None:
-    from libs.finetuning import ExportFlags, run_export
+    from ladle.exporting import ExportFlags, export
     from libs.training import main as run_script
 
-    run_script(run_export, ExportFlags, flags, name="ladle export")
+    run_script(export, ExportFlags, flags, name="ladle export")
 
 
 def _list() -> None:

@@ -11,7 +11,7 @@ from itertools import islice
 from tests.launch import ROOT
 
 LAYERS = {
-    **{"errors": -1, "arguments": 0, "caller": 0, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
+    **{"errors": -1, "arguments": 0, "caller": 0, "startup": 1, "kernels": 1, "data": 2, "parallel": 2, "models": 3},
     **{"generation": 4, "training": 5, "finetuning": 6, "pretraining": 6},
 }
 HEAVY = (
@@ -88,7 +88,9 @@ def test_a_recipe_uses_only_the_libraries_public_names():
         f"{file} imports {'.'.join(parts)}"
         for file in ROOT.glob("recipes/*/*.py")
         for parts in imports_of(file)
-        if parts[0] == "libs" and (len(parts) != 3 or parts[2] not in import_module(f"libs.{parts[1]}").__all__)
+        if parts[0] == "libs"
+        and parts != ["libs", "startup"]
+        and (len(parts) != 3 or parts[2] not in import_module(f"libs.{parts[1]}").__all__)
     ]
     assert private == []
 

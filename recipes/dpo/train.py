@@ -6,6 +6,7 @@ model's log-probabilities are computed once, before training, so there is never 
 
 from functools import partial
 
+import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
 from libs.data import PairBatches
 from libs.finetuning import Finetuning, plan_finetuning, with_balance_loss, with_reference

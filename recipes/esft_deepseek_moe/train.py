@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
 from libs.data import MicroBatch
 from libs.errors import UserError

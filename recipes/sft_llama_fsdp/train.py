@@ -5,6 +5,7 @@ say) share them, so those tokens are computed once, and logits are computed only
 the same as if each example were run alone.
 """
 
+import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
 from data import load_data
 from evaluate import evaluate_held_out
