@@ -1,6 +1,6 @@
-"""What a training loop reads. The batch of step k depends only on k, the seed and the data.
+"""What a training loop reads. The batch of step k depends only on k, the seed, the data and where the run began.
 
-There is no data loader with a position to save, so a run resumes from a step number alone, on any number of ranks.
+There is no data loader whose state belongs to a rank, so a run resumes on any number of ranks.
 """
 
 from collections import deque
@@ -75,13 +75,16 @@ def prefetch(batches: Batches, steps: Iterable[int], device: torch.device) -> It
             return _call_on_values(batch, "pin_memory")
 
     pending: deque[Future[Batch]] = deque()
-    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as reader:
+    reader = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
+    try:
         for step in steps:
             pending.append(reader.submit(read, step))
             if len(pending) > _STEPS_AHEAD:
                 yield pending.popleft().result().to(device)
         while pending:
             yield pending.popleft().result().to(device)
+    finally:
+        reader.shutdown(cancel_futures=True)  # If the storage is down, each of those reads would wait for it again.
 
 
 def _call_on_values(batch: Batch, method: str, *args: Any, **kwargs: Any) -> Batch:

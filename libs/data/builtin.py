@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from libs.data.order import Order
+import numpy as np
+
+from libs.data.shuffling import permute
 
 _TEXT_CHARS = 2_000_000
 _MAX_FUNCTION_CHARS = 400
@@ -41,7 +43,7 @@ def builtin_text() -> str:
         documents.append(source)
         chars += len(source)
     # Shuffled, so that the end of the text, which --val_fraction holds out, resembles the rest.
-    _, order = Order([len(documents)]).take(0, len(documents))
+    order = permute(np.arange(len(documents)), len(documents), 0, 0, 0)
     return "\n\n".join(documents[index] for index in order)
 
 
@@ -95,7 +97,7 @@ def _sources() -> Iterator[str]:
     root = Path(sysconfig.get_path("stdlib"))
     paths = [path for folder in (".", *_PACKAGES) for path in sorted((root / folder).glob("[a-z]*.py"))]
     paths = [path for path in paths if path.name != "sitecustomize.py"]  # That file differs between machines.
-    _, order = Order([len(paths)]).take(0, len(paths))
+    order = permute(np.arange(len(paths)), len(paths), 0, 0, 0)
     return (paths[index].read_text("utf-8", errors="replace") for index in order)
 
 

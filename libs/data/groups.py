@@ -21,7 +21,7 @@ from torch import Tensor
 
 from libs.data.batches import Batch, Batching, MicroBatch
 from libs.data.forest import Branch, Forest
-from libs.data.order import Order
+from libs.data.order import Order, Supply
 from libs.data.packing import pack_trie
 from libs.data.trie import SortedTrie
 from libs.errors import UserError
@@ -61,11 +61,7 @@ class GroupBatches:
 
     def __init__(self, examples: Any, batching: Batching, share_prefixes: bool = True) -> None:
         self.examples: Any = examples if hasattr(examples, "pack") else _Groups(examples, share_prefixes)
-        self.batching, sizes = batching, self.examples.sizes
-        self._order = Order(
-            sizes, examples.weights if len(sizes) > 1 else None, seed=batching.seed, shuffle=batching.shuffle
-        )
-        self._offsets = np.cumsum([0, *sizes])
+        self.batching, self.order = batching, Order(self.examples.supplies, batching)
 
     @classmethod
     def of(cls, data: Any, train: Batching, dev: Batching) -> tuple[Self, Self | None]:
@@ -82,15 +78,18 @@ class GroupBatches:
         return {name: GroupBatches(part, self.batching) for name, part in self.examples.parts().items()}
 
     def __len__(self) -> int:
-        return self._order.steps_per_epoch(self.batching.global_batch_size)
+        return self.order.steps_per_epoch
 
     def __getitem__(self, step: int) -> Batch:
         return self.examples.pack(self.indices(step), self.batching)
 
     def indices(self, step: int) -> list[int]:
         """The indices of a step's examples, on all ranks together."""
-        sources, indices = self._order.step(step, self.batching.global_batch_size)
-        return (self._offsets[sources] + indices).tolist()
+        phase = self.order.phase(step)
+        sources, indices = phase.step(step)
+        for source in np.unique(sources).tolist():
+            indices[sources == source] = phase.positions(source, indices[sources == source])
+        return (np.cumsum([0, *(source.size for source in phase.mix)])[sources] + indices).tolist()
 
 
 class _Groups:
@@ -98,7 +97,7 @@ class _Groups:
 
     def __init__(self, groups: Sequence[Group], share_prefixes: bool) -> None:
         _check(groups)
-        self._groups, self._share_prefixes, self.sizes = groups, share_prefixes, [len(groups)]
+        self._groups, self._share_prefixes = groups, share_prefixes
 
     @cached_property
     def fingerprint(self) -> str:
@@ -111,6 +110,10 @@ class _Groups:
             digest.update(repr([array.shape for array in arrays]).encode())
             digest.update(b"".join(array.astype("<i8").tobytes() for array in arrays))
         return digest.hexdigest()[:16]
+
+    @property
+    def supplies(self) -> list[Supply]:
+        return [Supply("groups", self.fingerprint, len(self._groups))]
 
     def parts(self) -> dict[str, Any]:
         return {}

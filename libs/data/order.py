@@ -1,113 +1,147 @@
-"""Which items a step reads, computed from the seed and the step alone.
+"""Which items a step reads, computed from the seed, the step, and the position at which the run began.
 
-Nothing is stored per item, so a data set of any size costs no memory. Shuffling uses a seeded permutation that can be
-evaluated at any index. Mixing by weight uses a formula for how many of the first n draws come from each source.
-Neither uses NumPy's or torch's random generator, because a new version could change its output under a resumed run.
+Mixing by weight uses a formula for how many of the first n draws come from each source.
 """
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Indices = NDArray[np.int64]
+from libs.data.batches import Batching
+from libs.data.cursors import Cursor, Pool
+from libs.data.shuffling import Indices
 
-_FEISTEL_ROUNDS = 6
-_SORTED_UP_TO = 1024
+
+class Supply(NamedTuple):
+    """One source, as the order sees it."""
+
+    name: str
+    key: str
+    """A digest of the content. It finds the source's cursor, whatever the source's path or its place in the list."""
+    size: int
+    """The tokens to predict, or the examples."""
+    weight: float | None = None
+
+
+class Position(NamedTuple):
+    """Where the data is after `step`. Checkpoints store it. Nothing in it depends on the ranks or the micro-batches."""
+
+    step: int = 0
+    draws: int = 0
+    cursors: Mapping[str, Cursor] = {}
+    short_steps: bool = False
+    """Whether each epoch of a weighted mix ends in a short step, as it does in the runs of earlier releases."""
+
+
+class Phase:
+    """The steps after `start` that read from one mix, in items of `length` positions.
+
+    Without weights, an epoch has every item once, and its last step may be short. With weights, each source gets its
+    share of the draws, evenly spread, and goes through all of its own items before it repeats one.
+    """
+
+    def __init__(self, mix: Sequence[Supply], start: Position, batching: Batching, length: int, endless: bool) -> None:
+        self.mix, self.start, self._batch_size = mix, start, batching.global_batch_size
+        keys = [source.key for source in mix]
+        self.keys = [key + "+" * keys[:index].count(key) for index, key in enumerate(keys)]  # A source may come twice.
+        sizes = {key: source.size for key, source in zip(self.keys, mix, strict=True)}
+        weights = [Fraction(str(source.weight)) for source in mix if source.weight] or [Fraction(1)]
+        groups = [{key: size} for key, size in sizes.items()] if len(weights) > 1 else [sizes]
+        seed = batching.seed if batching.shuffle else None
+        self._pools = [Pool(group, start.cursors, length, seed, stream) for stream, group in enumerate(groups)]
+        self._unread = [unread for pool in self._pools for unread in pool.unread]
+        # Each pool's share of the draws that the pools before it left.
+        self._shares = [weight / sum(weights[pool:]) for pool, weight in enumerate(weights)]
+        self._endless = endless or (len(weights) > 1 and not start.short_steps)
+        self.items = sum(pool.items for pool in self._pools)
+
+    def draws_after(self, step: int) -> int:
+        size, steps = self._batch_size, step - self.start.step
+        left = sum(pool.left for pool in self._pools)
+        if self._endless or steps * size < left:
+            return self.start.draws + steps * size
+        epochs, steps = divmod(steps - -(-left // size), -(-self.items // size))
+        return self.start.draws + left + epochs * self.items + steps * size
+
+    def step(self, step: int) -> tuple[Indices, Indices]:
+        """For each item of the step, over all ranks: its source's index in `mix`, and its start, for `positions`."""
+        first, stop = self.draws_after(step - 1), self.draws_after(step)
+        sources, starts = np.empty(stop - first, np.int64), np.empty(stop - first, np.int64)
+        left, before = np.arange(stop - first), self._counts(self.start.draws)
+        for index, (pool, share) in enumerate(zip(self._pools, self._shares, strict=True)):
+            taken = np.array(_taken(range(first, first + len(left) + 1), share))
+            here = np.diff(taken) > 0
+            within, starts[left[here]] = pool.take(taken[:-1][here] - before[index])
+            sources[left[here]] = index + within
+            left, first = left[~here], first - int(taken[0])
+        return sources, starts
+
+    def positions(self, source: int, numbers: Indices) -> Indices:
+        """The places in the source of `start + offset`. They are the same numbers, unless a branch has cut it anew."""
+        size = self.mix[source].size
+        return np.where(numbers < size, numbers, self._unread[source].positions(numbers - size))
+
+    def position(self, step: int) -> Position:
+        """The cursors of sources that this phase does not read stay as they were."""
+        draws, cursors = self.draws_after(step), dict(self.start.cursors)
+        for pool, now, before in zip(self._pools, self._counts(draws), self._counts(self.start.draws), strict=True):
+            cursors |= pool.cursors(now - before)
+        return Position(step, draws, cursors)
+
+    def _counts(self, draws: int) -> list[int]:
+        counts: list[int] = []
+        for share in self._shares:
+            counts += _taken([draws - sum(counts)], share)
+        return counts
 
 
 class Order:
-    """An endless order over the items of one or more sources, with `sizes[s]` items in source s.
-
-    An epoch is `sum(sizes)` draws. Without weights it has every item once, in a new order each time. With
-    weights, each source gets its share of the draws, evenly spread, and goes through all of its own items
-    before it repeats one.
-    """
+    """Every step's items from `mix`. With `endless`, no step is short. `anneal` is the mix of a last phase."""
 
     def __init__(
         self,
-        sizes: Sequence[int],
-        weights: Sequence[float] | None = None,
+        mix: Sequence[Supply],
+        batching: Batching,
         *,
-        seed: int = 0,
-        shuffle: bool = True,
+        length: int = 1,
+        endless: bool = False,
+        anneal: Sequence[Supply] = (),
     ) -> None:
-        if not sum(sizes) or (weights and (len(weights) != len(sizes) or not all(sizes))):
-            raise ValueError(f"Cannot draw from sources of sizes {sizes} with weights {weights}.")
-        self.sizes, self.seed, self.shuffle = [int(size) for size in sizes], seed, shuffle
-        exact = [Fraction(str(weight)) for weight in weights or ()]
-        # Each source's share of the draws that the sources before it left.
-        self._shares = [weight / sum(exact[source:]) for source, weight in enumerate(exact)]
+        self._mix, self._anneal = mix, anneal
+        self._phase = partial(Phase, batching=batching, length=length, endless=endless)
+        self._phases = [self._phase(mix, Position())]
+        self.steps_per_epoch = -(-self._phases[0].items // batching.global_batch_size)
 
-    def __len__(self) -> int:
-        return sum(self.sizes)
+    def seek(self, start: Position, anneal_after: int | None = None) -> None:
+        """Let the steps after `start` go on from its cursors, and those after `anneal_after` read the last mix."""
+        self._phases[1:] = []
+        if anneal_after is None or not self._anneal or start.step < anneal_after:
+            self._phases.append(self._phase(self._mix, start))
+        if anneal_after is not None and self._anneal:
+            start = start if start.step >= anneal_after else self.position(anneal_after)
+            self._phases.append(self._phase(self._anneal, start))
 
-    def steps_per_epoch(self, batch_size: int) -> int:
-        return -(-len(self) // batch_size)
+    def phase(self, step: int) -> Phase:
+        return next(phase for phase in reversed(self._phases) if phase.start.step < max(step, 1))
 
-    def step(self, step: int, batch_size: int) -> tuple[Indices, Indices]:
-        """The (sources, indices) of a step, counted from 1. An epoch's last step may be short."""
-        epoch, within = divmod(step - 1, self.steps_per_epoch(batch_size))
-        start = epoch * len(self) + within * batch_size
-        return self.take(start, min(start + batch_size, (epoch + 1) * len(self)))
+    def position(self, step: int) -> Position:
+        return self.phase(step).position(step)
 
-    def take(self, start: int, stop: int) -> tuple[Indices, Indices]:
-        """For each draw from `start` to before `stop`: its source, and the item's index in that source."""
-        if not self._shares:
-            items = self._visit(np.arange(start, stop), len(self), stream=0)
-            ends = np.cumsum(self.sizes)
-            sources = np.searchsorted(ends, items, side="right")
-            return sources, items - (ends - self.sizes)[sources]
-        sources, indices = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64)
-        left = np.arange(stop - start)
-        for source, share in enumerate(self._shares):
-            # Of the first n draws that get this far, this source takes round(n * share).
-            top, bottom = 2 * share.numerator, 2 * share.denominator
-            taken = np.array([(n * top + share.denominator) // bottom for n in range(start, start + len(left) + 1)])
-            here = np.diff(taken) > 0
-            sources[left[here]] = source
-            indices[left[here]] = self._visit(taken[:-1][here], self.sizes[source], stream=source)
-            left, start = left[~here], start - int(taken[0])
-        return sources, indices
-
-    def _visit(self, draws: Indices, size: int, stream: int) -> Indices:
-        epochs, items = np.divmod(draws, size)
-        if self.shuffle:
-            for epoch in np.unique(epochs):
-                items[epochs == epoch] = permute(items[epochs == epoch], size, self.seed, stream, int(epoch))
-        return items
+    def epochs(self, step: int) -> dict[str, float]:
+        """By name, how many times each source has been read after `step`. Empty if there is only one source."""
+        names = {source.name: source.key for source in (*self._mix, *self._anneal)}
+        if len(names) < 2:
+            return {}
+        phase = self.phase(step)
+        names |= {source.name: key for source, key in zip(phase.mix, phase.keys, strict=True)}
+        cursors = phase.position(step).cursors
+        return {name: cursors[key]["epochs"] if key in cursors else 0.0 for name, key in names.items()}
 
 
-def permute(indices: Indices, size: int, *key: int) -> Indices:
-    """`permutation[indices]`, for the random permutation of range(size) that `key` names."""
-    if size <= _SORTED_UP_TO:  # A Feistel network over a few bits reaches too few of the permutations.
-        return np.argsort(random_bits(np.arange(size), *key))[indices]
-    half = np.uint64(((size - 1).bit_length() + 1) // 2)
-    mask = np.uint64(2 ** int(half) - 1)
-    round_keys = random_bits(np.arange(_FEISTEL_ROUNDS), *key)
-    values = np.array(indices, np.uint64)
-    pending = np.arange(len(values))
-    # The network permutes a power of four. Going round again from a value past `size` permutes range(size).
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
-        for round_key in round_keys:
-            left, right = right, left ^ (_scramble(right + round_key) & mask)
-        values[pending] = (left << half) | right
-        pending = pending[values[pending] >= size]
-    return values.astype(np.int64)
-
-
-def random_bits(counters: Indices, *key: int) -> NDArray[np.uint64]:
-    """64 random bits for each counter, always the same for the same `key`."""
-    digest = hashlib.sha256(",".join(str(int(part)) for part in key).encode()).digest()
-    offset = np.uint64(int.from_bytes(digest[:8], "little"))
-    return _scramble(counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + offset)
-
-
-def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function (Steele, Lea and Flood, 2014)."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+def _taken(counts: Sequence[int], share: Fraction) -> list[int]:
+    """Of the first n draws that get as far as a pool, it takes round(n * share)."""
+    top, bottom = share.numerator, share.denominator
+    return [(2 * n * top + bottom) // (2 * bottom) for n in counts]

@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import PositiveInt
 from torch import nn
 
-from libs.data import Batches, Batching, TokenData, Tokenizer
+from libs.data import Batching, TokenData, Tokenizer
+from libs.data.tokens.validation import HeldOut
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training import ComputeFlags, ComputeType, held_out_batches, mean_loss, perplexity
@@ -51,7 +52,7 @@ def validation_batches(
     tokenizer: Tokenizer | None,
     vocab_size: int,
     training_data: Callable[[], TokenData],
-) -> Batches:
+) -> HeldOut:
     """--dev_path, or else the validation data of the run, cut into consecutive windows of `seq_len` tokens.
 
     `trained` are the run's stored settings, and are empty for a model that is no run's. `training_data` is called only
@@ -83,8 +84,11 @@ def validation_batches(
     return batches
 
 
-def print_loss(model: nn.Module, batches: Batches, flags: EvaluateTokensFlags, mesh: Mesh) -> None:
-    """Print the loss, the perplexity and the number of tokens as one line of JSON. Every rank must call this."""
-    loss, tokens = mean_loss(model, batches, mesh, flags.dtype_on(mesh.device))
+def print_loss(model: nn.Module, batches: HeldOut, flags: EvaluateTokensFlags, mesh: Mesh) -> None:
+    """Print the losses, the perplexity, bits per byte and tokens as one line of JSON. Every rank must call this."""
+    parts = {f"loss/{name}": part for name, part in batches.parts.items()} or {"loss": batches}
+    found = {name: mean_loss(model, part, mesh, flags.dtype_on(mesh.device)) for name, part in parts.items()}
+    terms = batches.summarise({name: loss for name, (loss, _) in found.items()})
+    loss, tokens = terms["loss"], sum(tokens for _, tokens in found.values())
     if mesh.is_main:
-        print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens}))
+        print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens} | terms))

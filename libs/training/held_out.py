@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from libs.data import Batches, Batching, TokenData
-from libs.data.tokens.batches import TokenBatches
+from libs.data import Batching, TokenData
+from libs.data.tokens.validation import HeldOut
 from libs.errors import UserError
 from libs.training.run.file import read_run_file
 
@@ -22,11 +22,11 @@ def require_training_data(run_dir: Path, fingerprint: str, flag: str) -> None:
         )
 
 
-def held_out_batches(run_dir: Path, data: TokenData, batching: Batching) -> Batches:
+def held_out_batches(run_dir: Path, data: TokenData, batching: Batching) -> HeldOut:
     """The tokens that a pretraining run held out, as batches. `data` is the run's data, loaded with its settings."""
     # Where the data is split can depend on --seq_len, so split with the run's value and cut into windows afterwards.
     train, dev = data.batches(replace(batching, seq_len=read_run_file(run_dir)[0]["seq_len"]))
     if dev is None:
         raise UserError(f"--dev_path is needed: {run_dir} held out no data.")
     require_training_data(run_dir, train.fingerprint, "--dev_path")
-    return TokenBatches(dev.streams, replace(batching, shuffle=False), eot_id=dev.eot_id)
+    return HeldOut(dev.mix, batching, dev.tokenizer, mask_documents=dev.mask_documents)

@@ -1,10 +1,15 @@
 """Upgrading what earlier releases stored. The readers apply these functions, so other code knows only today's format.
 
-Nothing on the disk is rewritten. Each function takes plain values as they were read, and returns today's form of them.
+Nothing on the disk is rewritten. Each function takes values as they were read, and returns today's form of them.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from libs.data import Batching, GroupBatches, TokenBatches, TokenData
+from libs.data.order import Position
+from libs.errors import UserError
 
 FORMER_DEFAULTS: dict[str, tuple[Any, str]] = {
     "muon_experts": (False, "optimizer"),
@@ -41,7 +46,8 @@ def settings(stored: dict[str, Any]) -> dict[str, Any]:
 
 def stamp(stored: dict[str, Any], run_settings: dict[str, Any]) -> dict[str, Any]:
     """The `ladle` section of run.yaml."""
-    return stored | {"kind": stored.get("kind") or _kind(run_settings)}
+    start = {"position": {"short_steps": True}}
+    return {"start": start} | stored | {"kind": stored.get("kind") or _kind(run_settings)}
 
 
 def manifest(stored: dict[str, Any]) -> dict[str, Any]:
@@ -52,8 +58,32 @@ def manifest(stored: dict[str, Any]) -> dict[str, Any]:
         ("validation_set", "validation_flags"), repr([flags.get("dev_path"), flags.get("eval_iters")])
     )
     unrecorded = by_flags | {"evaluations_since_best": 0, "evaluation_owed": False, "gradient": _NONZERO}
-    run_state = stamp(unrecorded | stored.get("run_state", {}), flags)
+    run_state = unrecorded | stored.get("run_state", {})
+    run_state["kind"] = run_state.get("kind") or _kind(flags)
     return {"checksums": {}} | stored | {"settings": settings(flags), "run_state": run_state}
+
+
+def earlier_batches(flags: dict[str, Any], fingerprint: str | None, now: TokenBatches | GroupBatches) -> Any:
+    """The batches of a run whose checkpoints have no cursors. Their order gives the cursors at any step.
+
+    They are `now`'s data if that has the run's `fingerprint`, or else what its `flags` name, if that is still there.
+    If neither has, the fingerprint of the result differs.
+    """
+    batching = Batching(flags["global_batch_size"], 1, flags["seq_len"], flags["seed"], flags["shuffle"])
+    batches: TokenBatches | GroupBatches
+    if isinstance(now, GroupBatches):
+        batches = GroupBatches(now.examples, batching)
+    else:
+        random_windows = flags.get("random_windows", False)
+        batches = TokenBatches(now.mix, batching, now.tokenizer, random_windows=random_windows)
+        if batches.fingerprint != fingerprint:
+            names = flags.keys() & {"dev_path", "val_fraction", "text_column", "skip_bad_records"}
+            options = {name: flags[name] for name in names} | {"vocab_size": now.mix[0].stream.vocab_size}
+            with suppress(UserError):
+                data = TokenData(flags.get("train_path"), tokenizer=now.tokenizer, **options)
+                batches = data.batches(batching, random_windows=random_windows)[0]
+    batches.order.seek(Position(short_steps=True))
+    return batches
 
 
 def file_replaced_defaults(run_stamp: dict[str, Any]) -> bool:

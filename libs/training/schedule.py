@@ -7,9 +7,9 @@ from libs.errors import UserError
 from libs.training.flags.settings import TrainSettings
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
-    """A linear rise from 0, then a constant or a decay. It holds no state, so resuming cannot shift it."""
+    """A linear rise from 0, then a constant or a decay. It depends on the step alone, so resuming cannot shift it."""
 
     kind: str
     total_steps: int
@@ -17,6 +17,8 @@ class Schedule:
     decay_steps: int = 0
     """The decay covers this many steps, at the end."""
     min_ratio: float = 0.0
+    bridge: tuple[int, int, float] = (0, 1, 0.0)
+    """From the first of these steps to the second, the gap that `continue_from` found fades to nothing."""
 
     @classmethod
     def of(cls, settings: TrainSettings, total_steps: int) -> "Schedule":
@@ -37,8 +39,26 @@ class Schedule:
         """The last step before wsd's decay: the checkpoint from which a longer run goes on at full rate."""
         return self.total_steps - self.decay_steps if self.kind == "wsd" else None
 
+    def continue_from(self, step: int, factor: float, peak_ratio: float) -> None:
+        """Start without a jump from another run, whose factor at `step` was `factor`, and join this curve later.
+
+        `peak_ratio` is that run's peak rate over this one's. A jump as far as the user has changed the peak stays.
+        """
+        own, left = self._curve(step), self.total_steps - step
+        low, high = sorted((factor, factor * peak_ratio))
+        gap = min(max(own, low), high) - own
+        if gap < 0:  # The other run had decayed further, so warm up again.
+            steps = max(1, min(max(self.warmup_steps, left // 10), left // 2))
+        else:  # This curve is still warming up, or its decay has begun already.
+            steps = 1 + (min(self.warmup_steps - step, left) if step <= self.warmup_steps else left)
+        self.bridge = step, step + steps, gap
+
     def __call__(self, step: int) -> float:
         """The factor for `step`, counted from 1."""
+        first, last, gap = self.bridge
+        return self._curve(step) + gap * max(0, last - step) / (last - first)
+
+    def _curve(self, step: int) -> float:
         done = step - 1
         if done < self.warmup_steps:
             return done / self.warmup_steps

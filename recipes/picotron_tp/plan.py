@@ -4,7 +4,6 @@ import logging
 from functools import partial
 
 from config import Settings
-from libs.data import Batches, Batching
 from libs.kernels import Kernels
 from libs.parallel import Stage, meta_parameters
 from libs.training import Run, print_plan
@@ -20,13 +19,7 @@ def dry_run(settings: Settings) -> None:
     source = Source(settings.model_copy(update={"pretrained": False}) if is_elsewhere else settings, settings.layout())
     data = source.read_data()
     logger.info("data: %s", data.summary())
-
-    def batches(batching: Batching) -> Batches:
-        steps, _ = data.batches(batching)
-        if (found := steps[1].tokens) < (tokens := batching.global_batch_size * batching.seq_len):
-            logger.warning("The data does not fill one step: it has %s tokens of %s.", f"{found:,}", f"{tokens:,}")
-        return steps
-
+    batches = partial(settings.planned_batches, data)
     print_plan(settings, whole_model(source.config), batches, stages=partial(stages, source.config))
 
 

@@ -72,7 +72,7 @@ def train(settings: Settings) -> None:
         flops = flops_per_token(source.config, settings.seq_len)
 
         # This loads the newest checkpoint or --init_from, and opens the logs.
-        run.start(engine, batches, schedule, flops_per_token=flops)
+        run.start(engine, batches, schedule, flops_per_token=flops, watch_spikes=True)
         # The loss of random weights is of use only to start a curve.
         if settings.eval_interval or settings.init_from or settings.pretrained or not run.fresh:
             run.evaluate_before_training(dev_batches)

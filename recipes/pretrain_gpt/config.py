@@ -140,6 +140,9 @@ class Settings(PretrainSettings):
             unused |= dict.fromkeys(names, "it is for --fineweb_subset")
         return unused
 
+    def window_options(self) -> dict[str, bool]:
+        return {"random_windows": self.random_windows}
+
     @property
     def text_tokenizer(self) -> str:
         """The tokenizer for text when --tokenizer is not given: GPT-2's for a GPT-2 with room for its ids, or bytes."""

@@ -40,7 +40,7 @@ class PrepareFlags(Flags):
     vocab_size: PositiveInt | None = None
     """The size of the vocabulary that --tokenizer bpe learns."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.01
-    """The fraction of the tokens, taken from the end, that goes to dev.bin. With 0, no dev.bin is written."""
+    """The fraction of each source, taken from its end, that goes to dev.bin. With 0, no dev.bin is written."""
     max_tokens: PositiveInt | None = None
     """Stop after this many tokens, counting both train.bin and dev.bin."""
     workers: PositiveInt | None = None

@@ -65,7 +65,9 @@ def train(settings: Settings) -> None:
 
         # This loads the newest checkpoint or --init_from, and opens the logs.
         flops = model.flops_per_token()
-        run.start(engine, batches, schedule, flops_per_token=flops, import_checkpoint=import_checkpoint)
+        run.start(
+            engine, batches, schedule, flops_per_token=flops, import_checkpoint=import_checkpoint, watch_spikes=True
+        )
         if settings.eval_interval or settings.init_from or not run.fresh:  # Random weights' loss only starts a curve.
             run.evaluate_before_training(dev_batches)
 
@@ -94,7 +96,7 @@ def dry_run(settings: Settings) -> None:
         require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
     sized = settings.model_copy(update={"vocab_size": data.vocab_size})
     model = GPT(settings.gpt_config(data.vocab_size), Kernels("torch"))
-    print_plan(sized, model, lambda batching: data.batches(batching, random_windows=settings.random_windows)[0])
+    print_plan(sized, model, lambda batching: settings.planned_batches(data, batching))
 
 
 def load_data(settings: Settings) -> TokenData:

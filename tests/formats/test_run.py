@@ -1,6 +1,7 @@
 """Runs as each release stored them: run.yaml, a checkpoint and the final model. Never regenerate these samples.
 
-run-v1 is from the first release. run-v2 adds checksums, in version 2 of checkpoint.json and in `finished`.
+run-v1 is from the first release. run-v2 adds checksums, in version 2 of checkpoint.json and in `finished`. run-v3 is a
+branch of a mix, with cursors in version 3 of checkpoint.json, and its starting point in run.yaml.
 """
 
 import shutil
@@ -14,6 +15,7 @@ from tests.launch import read_metrics, run_script
 
 SAMPLE = Path(__file__).parent / "run-v1"
 WITH_CHECKSUMS = Path(__file__).parent / "run-v2"
+WITH_CURSORS = Path(__file__).parent / "run-v3"
 
 
 @pytest.fixture
@@ -43,6 +45,16 @@ def test_a_version_2_checkpoint_is_verified_and_continues_to_the_same_end(tmp_pa
     assert "after step 2" in train(copy).ok().stderr
     for key in ("step", "loss", "grad_norm", "eval_loss"):
         assert read_metrics(copy / "run", key) == pytest.approx(read_metrics(WITH_CHECKSUMS / "run", key), rel=1e-5)
+
+
+@pytest.mark.parametrize("flags", [[], ["--init_from", "run/checkpoints/step-4", "--output_dir", "branch"]])
+def test_a_version_3_checkpoint_and_a_branch_from_its_cursors_come_to_the_same_end(tmp_path, flags):
+    copy = shutil.copytree(WITH_CURSORS, tmp_path / "copy")
+    (copy / "run/finished").unlink()
+    assert "after step 4" in train(copy, *flags).ok().stderr
+    for key in ("loss", "lr", "epochs/text", "eval_loss"):
+        found = read_metrics(copy / ("branch" if flags else "run"), key)[-2:]
+        assert found == pytest.approx(read_metrics(WITH_CURSORS / "run", key)[-2:], rel=1e-5)
 
 
 def test_a_version_1_run_can_be_continued_with_patience(copy):

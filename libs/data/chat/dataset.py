@@ -23,7 +23,7 @@ from libs.data.chat.tokenizing import TRAINED_BIT, Converter, RecordTokenizer
 from libs.data.files.sources import Source, parse_sources, source_names, weights_of
 from libs.data.forest import Branch
 from libs.data.groups import GroupBatches
-from libs.data.order import permute, random_bits
+from libs.data.shuffling import permute, random_bits
 from libs.errors import UserError
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class ChatData:
         self._count_overlap(records, dev_records)
 
         self.train = _weighted(self._chained(self._examples(records, train_sources)), sources)
+        self.train = replace(self.train, store_names=source_names(sources))
         self.dev = self._examples(dev_records, len(self._sources)) if len(dev_records) else None
         if self.dev and len(dev_sources) > 1:
             self.dev = replace(self.dev, names=dict(enumerate(source_names(dev_sources), train_sources)))

@@ -16,8 +16,9 @@ from libs.data.chat.conversation import Prompt
 from libs.data.chat.tokenizing import TRAINED_BIT
 from libs.data.forest import Branch, Forest
 from libs.data.groups import Group, GroupBatches, pack_groups
-from libs.data.order import permute
+from libs.data.order import Supply
 from libs.data.packing import pack
+from libs.data.shuffling import permute
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ class Examples:
     """For each record of the files, its example's index, or -1 if it was dropped. None if no record was."""
     names: Mapping[int, str] = field(default_factory=dict)
     """A name for each store's index, if the stores are also to be evaluated one by one."""
+    store_names: Sequence[str] = ()
+    """Short names of the first stores, as in the metric epochs/NAME."""
     add_values: Callable[[Group], Group] = lambda pair: pair
     """Adds values to each pair's `Group`. They appear in its micro-batch too."""
 
@@ -139,6 +142,25 @@ class Examples:
         for array in (self.records, self.starts, self.lengths):
             digest.update(array.astype("<i8").tobytes())
         return digest.hexdigest()[:16]
+
+    @cached_property
+    def supplies(self) -> list[Supply]:
+        """The sources for `Order`. Without weights, each run of examples from one store is a source."""
+        stores, supplies = self.records[self.starts[:-1], 0], []
+        cuts = np.flatnonzero(np.diff(stores)) + 1
+        # A sample that was drawn from several stores is in no order, and counts as one source.
+        cuts = np.cumsum(self.sizes)[:-1] if self.mix or (np.diff(stores) < 0).any() else cuts
+        for index, (first, stop) in enumerate(pairwise([0, *cuts.tolist(), len(self)])):
+            store, starts = int(stores[first]), self.starts[first : stop + 1]
+            digest = hashlib.sha256(repr(self.stores[store].report["digest"]).encode())
+            digest.update(
+                np.append(self.records[starts[0] : starts[-1], 1], starts - starts[0]).astype("<i8").tobytes()
+            )
+            name = self.store_names[store] if store < len(self.store_names) else f"source_{store + 1}"
+            supplies.append(
+                Supply(name, digest.hexdigest()[:16], stop - first, self.mix[index][1] if self.mix else None)
+            )
+        return supplies
 
     def parts(self) -> dict[str, "Examples"]:
         """The examples of each source that has a name."""

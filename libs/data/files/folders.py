@@ -8,9 +8,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from libs.data.files.cache import cache_dir
 from libs.data.files.opening import reading
+from libs.data.files.remote import RemoteFile, as_path
 
 # Files that download tools, editors and data set cards leave beside the data.
 _NOT_DATA = re.compile(
@@ -42,6 +44,8 @@ def list_files(path: str) -> tuple[Path, list[Path], list[Path]]:
 
     The files are in natural order, with shard_2 before shard_10.
     """
+    if isinstance(remote := as_path(path), RemoteFile):
+        return _list_remote(remote)
     if os.path.isdir(path):
         root, matches = Path(path), [path]
     else:
@@ -82,6 +86,26 @@ def without_repeats(files: Iterable[Path]) -> list[Path]:
     for file in files:
         first.setdefault(identity(file), file)
     return list(first.values())
+
+
+def _list_remote(place: RemoteFile) -> tuple[Any, list[Any], list[Any]]:
+    """`list_files` from one listing, in which the files of runs and of prepare.py are told by their names alone."""
+    fixed, *pattern = re.split(r"[*?[]", place.url, maxsplit=1)
+    root, found = RemoteFile(fixed.rpartition("/")[0]) if pattern else place, place.find()
+    marked = (re.fullmatch(r"(.*?)(/run\.yaml|(/tokenizer)?/ladle_tokenizer\.json)", file.url) for file in found)
+    skipped = tuple({f"{match[1]}/" for match in marked if match} - {f"{root}/"})
+    shards_in = functools.cache(_saved_shards)
+
+    def is_data(file: Any) -> bool:
+        *folders, name = file.url.removeprefix(f"{root}/").split("/")
+        shards = shards_in(file.parent) if file.parent / "state.json" in listed else None
+        is_metadata = _NOT_DATA.fullmatch(name) or name == "dataset_dict.json" or name not in (shards or [name])
+        is_hidden = any(folder.startswith((".", "__")) or folder == "tokenizer" for folder in folders)
+        return not (is_metadata or is_hidden or file.url.startswith(skipped))
+
+    listed = set(found)
+    files: list[Any] = list(filter(is_data, found))
+    return root, sorted(files, key=_natural_order), sorted(skipped)
 
 
 def _walk(folder: Path, skipped: list[Path], above: set[str]) -> Iterator[Path]:

@@ -1,15 +1,17 @@
-"""Opens a user's file, and says which format it has. fsspec reads the path or URL, and xopen decompresses it."""
+"""Opens a user's file, and says which format it has. It may be local or remote, and xopen decompresses it."""
 
 import codecs
 import importlib
 import io
 import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from libs.data.files.remote import RemoteFile, as_path
 from libs.errors import UserError
 
 FileForm = Literal["json", "csv", "excel", "parquet", "arrow", "text", "binary"]
@@ -48,19 +50,25 @@ def reading(path: str | Path) -> Iterator[None]:
 @contextmanager
 def open_bytes(path: str | Path) -> Iterator[io.BufferedReader]:
     """The file's bytes, decompressed. A read that fails inside the `with` block also becomes a UserError."""
-    import fsspec
     from xopen import xopen
 
-    # `fsspec.open` would take the * or the :: in a file's name for a pattern.
-    storage = fsspec.filesystem(fsspec.core.split_protocol(str(path))[0])
-    with reading(path), storage.open(str(path)) as stored:
+    with reading(path), as_path(path).open("rb") as stored:
         try:
-            with xopen(io.BufferedReader(stored), "rb", threads=0) as file:
+            with xopen(stored, "rb", threads=0) as file:
                 yield cast(io.BufferedReader, file)
         except UserError:
             raise
         except Exception as error:  # The decompressors' errors share no base class.
             raise UserError(f"{path}: is cut short or damaged ({error}). Copy it again.") from None
+
+
+def read_spans(path: Path, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    """The file's bytes from each start to its stop, as they are stored."""
+    with reading(path):
+        if isinstance(path, RemoteFile):
+            return path.read_spans(spans)
+        with open(path, "rb", buffering=0) as file:
+            return [os.pread(file.fileno(), stop - start, start) for start, stop in spans]
 
 
 def read_head(path: str | Path) -> bytes:

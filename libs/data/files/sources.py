@@ -3,6 +3,7 @@
     a.jsonl,b.jsonl      two sources
     web/:0.7,code/:0.3   a mix, with weights
     data@test            one split of a folder or a glob; data@all is every file
+    s3://bucket/web      a file, a folder or a glob in object storage
 
 Commas, colons and @ are also legal in file names. If a file with such a name exists, the name means that file.
 """
@@ -23,6 +24,7 @@ from libs.arguments import path_fault
 from libs.data.files.excel import sheet_note
 from libs.data.files.folders import identity, list_files, without_repeats
 from libs.data.files.opening import data_suffix, reading, without_compression
+from libs.data.files.remote import RemoteFile, as_path
 from libs.data.files.splits import SPLIT_OF_WORD, choose_split
 from libs.errors import UserError, printable
 
@@ -122,8 +124,14 @@ def fingerprint_files(files: Iterable[Path]) -> str:
 
 def stamp_files(files: Iterable[Path]) -> list[tuple[str, int, str]]:
     """Each file's path, modification time and fingerprint, for a cache key. Any edit to a file changes its stamp."""
-    fingerprints = [(path, fingerprint_files([path])) for path in files]
-    return [(str(path.resolve()), path.stat().st_mtime_ns, fingerprint) for path, fingerprint in fingerprints]
+
+    def stamp(path: Path) -> tuple[str, int, str]:
+        if isinstance(path, RemoteFile):
+            return path.url, 0, path.version
+        fingerprint = fingerprint_files([path])
+        return str(path.resolve()), path.stat().st_mtime_ns, fingerprint
+
+    return list(map(stamp, files))
 
 
 def _parse_list(text: str, split: str) -> list[Source]:
@@ -176,8 +184,11 @@ def _find(name: str, split: str) -> Source | None:
 
 def _search(name: str, split: str, *, exact: bool) -> Source | None:
     path = os.path.expanduser(name)
-    if os.path.isfile(path):
-        return None if exact and split != _ALL else Source(name, (Path(path),))
+    is_remote = isinstance(file := as_path(path), RemoteFile)
+    if is_remote and ("," in name or _NUMBER.fullmatch(name.rpartition(":")[2].strip())):
+        return None  # In a URL, these always separate sources and weights. A server is not asked about every reading.
+    if (not glob.has_magic(name) and file.is_file()) if is_remote else os.path.isfile(path):
+        return None if exact and split != _ALL else Source(name, (file,))
     root, found, skipped = list_files(path) if path else (Path(), [], [])
     if not found:
         return None
@@ -249,8 +260,10 @@ def _name_options(name: str) -> list[str]:
 
 def _not_found(name: str) -> UserError:
     path = os.path.expanduser(name)
-    if fault := path_fault(name, is_written=True):  # Data is not read from a URL either.
-        return UserError(f"{name}: {fault}.")
+    if isinstance(as_path(name), RemoteFile):
+        return UserError(f"{name}: no such file or folder, or it has no data files. A URL cannot hold a comma.")
+    if path_fault(name, is_written=True):
+        return UserError(f"{name}: is a URL, and data is read only from s3://, gs:// and hf://. Download it first.")
     if os.path.isdir(path):
         return UserError(f"{name}: the folder has no data files.")
     if os.path.exists(path):

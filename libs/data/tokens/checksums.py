@@ -31,7 +31,7 @@ def block_checksums(data: bytes) -> bytes:
 
 def read_chunks(path: Path, offset: int) -> Iterator[bytes]:
     """The file from `offset` on, in chunks that are whole numbers of blocks."""
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         file.seek(offset)
         while chunk := file.read(128 * BLOCK_BYTES):
             yield chunk

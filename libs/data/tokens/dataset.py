@@ -3,18 +3,23 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from libs.data.batches import Batching
+from libs.data.files.cache import cache_entry
+from libs.data.files.remote import RemoteFile, as_path, for_each
 from libs.data.files.sources import Source, log_notes, parse_sources, source_names, weights_of
-from libs.data.tokens.batches import TokenBatches
+from libs.data.files.text_files import read_json
+from libs.data.tokens.batches import Share, TokenBatches
 from libs.data.tokens.documents import BuiltinCorpus, Corpus, FileCorpus
 from libs.data.tokens.files import TokenFile, TokenStream, is_token_file
 from libs.data.tokens.overlap import cached_overlap, find_overlap
+from libs.data.tokens.saved import SAVED_FOLDER
 from libs.data.tokens.tokenizer import ByteTokenizer, Tokenizer, saved_tokenizer
+from libs.data.tokens.validation import HeldOut
 from libs.data.tokens.vocabularies import ENCODINGS, load_tokenizer, train_bpe
-from libs.data.tokens.writer import DEV_FILE, TRAIN_FILE, cached_tokens
+from libs.data.tokens.writer import DEV_FILE, SOURCES_FILE, TRAIN_FILE, cached_tokens
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -35,7 +40,8 @@ class TokenData:
     If `dev_path` is not given, the validation data is the dev.bin of a folder from prepare.py, or else the last
     `val_fraction` of each source. A script that only evaluates passes `train_path=None` and `evaluation_only=True`.
 
-    With `mask_documents`, the batches say where each document begins. See `TokenBatches`.
+    `anneal_path` is the mix for a run's last phase. It may have sources of its own, which count for nothing in the
+    validation loss. With `mask_documents`, the batches say where each document begins. See `TokenBatches`.
 
     Every rank may construct this at the same time: one of them tokenizes, and the others wait for it.
     """
@@ -45,6 +51,7 @@ class TokenData:
         train_path: Paths | None,
         dev_path: Paths | None = None,
         *,
+        anneal_path: Paths | None = None,
         tokenizer: str | Tokenizer | None = None,
         vocab_size: int | None = None,
         val_fraction: float = 0.0,
@@ -56,67 +63,77 @@ class TokenData:
         mask_documents: bool = False,
     ) -> None:
         train_sources = [] if train_path is None else parse_sources(train_path, log=False)
+        anneal_sources = [] if anneal_path is None else parse_sources(anneal_path, log=False)
         dev_sources = [] if dev_path is None else parse_sources(dev_path, split="validation", log=False)
         if weights_of(dev_sources):
             raise UserError(f"--dev_path {dev_path}: takes no weights, as evaluation reads every window once.")
+        if anneal_sources and not train_sources:
+            raise UserError("--anneal_path needs --train_path, the mix for the steps before the decay.")
+        known = {source.files for source in train_sources}
+        sources = [*train_sources, *{one.files: one for one in anneal_sources if one.files not in known}.values()]
+        names, places = source_names(sources), [source.files for source in sources]
         self._dev_names = source_names(dev_sources)  # Empty unless the user named the validation data.
         dev_sources = [_prepared(one, DEV_FILE) or _prepared(one, TRAIN_FILE) or one for one in dev_sources]
-        prepared_dev = [_prepared(source, DEV_FILE) for source in train_sources]
-        if not dev_sources and (all(prepared_dev) or not val_fraction):
-            dev_sources = [source for source in prepared_dev if source]
+        prepared_dev = {name: _prepared(source, DEV_FILE) for name, source in zip(names, sources, strict=True)}
+        own_dev: dict[str, Source] = {}
+        if not dev_sources and (all([*prepared_dev.values()][: len(train_sources)]) or not val_fraction):
+            own_dev = {name: source for name, source in prepared_dev.items() if source}
+            dev_sources = list(own_dev.values())
             if dev_sources and val_fraction:
-                logger.info("Evaluating on %s, so --val_fraction holds nothing out.", dev_sources[0].name)
-        train_sources = [_prepared(source, TRAIN_FILE) or source for source in train_sources]
-        log_notes([*train_sources, *dev_sources])
+                logger.info("Evaluating on %s, so --val_fraction holds nothing out of it.", dev_sources[0].name)
+            elif dev_sources and (lacking := [name for name in names if name not in own_dev]):
+                logger.warning("The validation loss leaves out %s. Give --val_fraction to cover it.", lacking[0])
+        sources = [_prepared(source, TRAIN_FILE) or source for source in sources]
+        log_notes([*sources, *dev_sources])
 
         def content(source: Source) -> _Content:
-            if all(map(is_token_file, source.files)):
-                return [TokenFile.open(path) for path in source.files]
+            if all(for_each(is_token_file, source.files, source.files)):
+                return for_each(TokenFile.open, source.files, source.files)
             return FileCorpus(source.name, source.files, text_column, skip_bad_records)
 
         dev = [content(source) for source in dev_sources]
-        train = [content(source) for source in train_sources] or (dev if evaluation_only else [BuiltinCorpus()])
+        train = [content(source) for source in sources] or (dev if evaluation_only else [BuiltinCorpus()])
         self.tokenizer = _choose_tokenizer(tokenizer, text_tokenizer, train, dev, vocab_size, trust_remote_code)
         self.vocab_size = _choose_vocab_size(vocab_size, self.tokenizer, train + dev)
         if mask_documents and not self.tokenizer:
             raise UserError("--mask_documents needs to know the end-of-text token. Give the token files' --tokenizer.")
-        self._eot_id = self.tokenizer.eot_id if mask_documents and self.tokenizer else None
         self._train, self._dev = list(map(self._stream, train)), list(map(self._stream, dev))
         self._is_text = [isinstance(one, Corpus) for one in train]
-        self._weights = weights_of(train_sources)
-        self._val_fraction = 0.0 if dev else val_fraction
+        self._names = names or (self._dev_names if evaluation_only else ["builtin"])
+        # Each mix is a list of places in `_names`, with their weights.
+        self._mix = list(enumerate([source.weight for source in train_sources] or [None] * len(train)))
+        self._anneal = [(places.index(source.files), source.weight) for source in anneal_sources]
+        self._own_dev = dict(zip(own_dev, self._dev, strict=False))
+        self._val_fraction, self._mask_documents = 0.0 if self._dev_names else val_fraction, mask_documents
 
     def batches(
         self, batching: Batching, *, random_windows: bool = False, same_shape: bool = False
-    ) -> tuple[TokenBatches, TokenBatches | None]:
-        """The training batches, and the validation batches if there is validation data. See `TokenBatches`.
-
-        Validation windows are consecutive and never shuffled. If `dev_path` names several sources, the validation
-        batches' `parts` has each source's own batches, under a short name.
-        """
-        train, dev = self._train, self._dev
-        if self._val_fraction:
-            splits = [self._hold_out(stream, batching.seq_len + 1) for stream in train]
-            train, dev = [head for head, _ in splits], [tail for _, tail in splits]
-        batches_of = partial(TokenBatches, same_shape=same_shape, eot_id=self._eot_id)
-        training = batches_of(train, batching, self._weights, random_windows=random_windows)
-        if not dev:
-            return training, None
-        in_order = replace(batching, shuffle=False)
-        validation = batches_of(dev, in_order)
-        if len(self._dev_names) > 1:
-            for name, stream in zip(self._dev_names, dev, strict=True):
-                validation.parts[name] = batches_of([stream], in_order)
-        return training, validation
+    ) -> tuple[TokenBatches, HeldOut | None]:
+        """The training batches, and the validation batches if there is validation data. See `TokenBatches`."""
+        train, held_out = list(self._train), dict(self._own_dev)
+        for place, name in enumerate(self._names):
+            if self._val_fraction and name not in held_out:
+                train[place], held_out[name] = self._hold_out(train[place], batching.seq_len + 1)
+        mix, anneal = ([Share(self._names[at], train[at], w) for at, w in each] for each in (self._mix, self._anneal))
+        weights = {name: weight or len(stream) for name, stream, weight in mix}
+        dev = [Share(name, held_out[name], weights.get(name, 0)) for name in self._names if name in held_out]
+        if self._dev_names or not any(share.weight for share in dev):
+            named = dict(zip(self._dev_names, self._dev, strict=False)) or held_out
+            dev = [Share(name, stream, 1 if len(named) == 1 else None) for name, stream in named.items()]
+        dev = [part for share in dev for part in _parts(share, batching.seq_len, is_alone=len(dev) == 1)]
+        options: dict[str, Any] = {"same_shape": same_shape, "mask_documents": self._mask_documents}
+        training = TokenBatches(mix, batching, self.tokenizer, anneal=anneal, random_windows=random_windows, **options)
+        return training, HeldOut(dev, batching, self.tokenizer, **options) if dev else None
 
     def summary(self) -> str:
         """One line about the data, for the log. It also logs a warning if validation documents are trained on."""
         if self._dev_names:
             self._report_overlap()
         parts = [f"{len(stream):,} tokens in {stream.name}" for stream in self._train]
-        if self._weights:
-            shares = [weight / sum(self._weights) for weight in self._weights]
-            parts = [f"{part} ({share:.1%} of the mix)" for part, share in zip(parts, shares, strict=True)]
+        for mix, what in ((self._mix, "mix"), (self._anneal, "anneal")):
+            for place, weight in mix:
+                share = f"{weight / sum(each or 0 for _, each in mix):.1%} of" if weight else "in"
+                parts[place] += f" ({share} the {what})" if weight or self._anneal else ""
         if self._dev:
             parts.append(f"{sum(map(len, self._dev)):,} to evaluate on")
         elif self._val_fraction:
@@ -170,10 +187,26 @@ class TokenData:
 
 def _prepared(source: Source, name: str) -> Source | None:
     """The file `name` (train.bin or dev.bin) as a source, if `source` is a folder in which prepare.py wrote it."""
-    path = Path(source.name).expanduser() / name
-    if path.is_file() and "source" in TokenFile.open(path).header:
+    path = as_path(source.name) / name
+    if source.files != (path.parent,) and path.is_file() and "source" in TokenFile.open(path).header:
         return replace(source, name=str(path), files=(path,), notes=())
     return None
+
+
+def _parts(share: Share, seq_len: int, is_alone: bool) -> list[Share]:
+    """A dev.bin that prepare.py made from several sources, as one share for each. Any other data stays whole."""
+    rest, file = share.stream, share.stream.files[0]
+    if file.header.get("sources", 1) == 1 or len(rest) != file.tokens:
+        return [share]
+    parts = []
+    for name, tokens in read_json(file.path.with_name(SOURCES_FILE)).items():
+        part, rest = rest.split(tokens)
+        if tokens <= seq_len:
+            logger.warning("The validation loss leaves out %s: %s has less than one window of it.", name, file.path)
+            continue
+        weight = share.weight and share.weight * tokens / file.tokens
+        parts.append(Share(name if is_alone else f"{share.name}_{name}", part, weight))
+    return parts or [share]
 
 
 def _written_by_ladle(contents: list[_Content]) -> list[TokenFile]:
@@ -223,7 +256,16 @@ def _choose_tokenizer(
 
 
 def _tokenizer_of(file: TokenFile, trust_remote_code: bool) -> Tokenizer | None:
-    saved = saved_tokenizer(file.path.parent, trust_remote_code)
+    folder = file.path.parent
+    if isinstance(folder, RemoteFile):  # Tokenizers load from a local folder.
+        remote = (folder / SAVED_FOLDER).find()
+
+        def copy(target: Path) -> None:
+            for each in remote:
+                (target / each.name).write_bytes(each.read_bytes())
+
+        folder = cache_entry("tokenizers", [(each.url, each.version) for each in remote], copy)
+    saved = saved_tokenizer(folder, trust_remote_code)
     if saved and saved.signature == file.header["tokenizer_signature"]:
         return saved
     if file.header["tokenizer"] in ("bytes", *ENCODINGS):

@@ -1,14 +1,13 @@
-"""Reads token files through a memory map: Ladle's own format, headerless uint16, llm.c's shards and .npy.
+"""Reads token files: Ladle's own format, headerless uint16, llm.c's shards and .npy.
 
-A file is mapped for one batch and then unmapped. With a long-lived map, every page that had been read would count as
-this process's memory, which on a large file grows until a job scheduler kills the job.
+Only the bytes of each batch are read. With a long-lived memory map, every page that had been read would count as this
+process's memory, which on a large file grows until a job scheduler kills the job.
 """
 
 import copy
 import hashlib
 import json
-import mmap
-import os
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,13 +15,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from libs.data.files.cache import cache_dir
-from libs.data.files.opening import FORM_OF_SUFFIX, file_form, read_head, reading
+from libs.data.files.opening import FORM_OF_SUFFIX, file_form, read_head, read_spans, reading
+from libs.data.files.remote import for_each
 from libs.data.tokens.checksums import BLOCK_BYTES, DIGEST_CHARS, block_checksums, digest_of, read_chunks, table_path
 from libs.errors import UserError, check_format_version, printable
 
@@ -39,7 +40,7 @@ _SAMPLES, _SAMPLE_TOKENS = 256, 4096
 
 def is_token_file(path: Path) -> bool:
     """Whether the file holds token ids. Its header decides, then its suffix, and then whether its content is binary."""
-    with reading(path), open(path, "rb") as file:
+    with reading(path), path.open("rb") as file:
         start = file.read(16)
     suffix = path.suffix.lower()
     if start.startswith((_MAGIC, _NPY_MAGIC, *_LLMC)) or suffix in (".bin", ".npy"):
@@ -81,9 +82,9 @@ class TokenFile:
     @classmethod
     def open(cls, path: Path) -> "TokenFile":
         try:
-            with reading(path), open(path, "rb") as stream:
-                size = os.fstat(stream.fileno()).st_size
-                file = cls._describe(path, stream.read(HEADER_BYTES), size)
+            with reading(path), path.open("rb") as stream:
+                size = path.stat().st_size
+                file = cls._describe(path, stream, size)
         except (ValueError, KeyError, TypeError, SyntaxError) as error:
             raise UserError(f"{path}: its header is damaged ({printable(str(error))}). {_remedy(path)}") from None
         if file.size != size:
@@ -97,7 +98,8 @@ class TokenFile:
         return file
 
     @classmethod
-    def _describe(cls, path: Path, head: bytes, size: int) -> "TokenFile":
+    def _describe(cls, path: Path, stream: IO[bytes], size: int) -> "TokenFile":
+        head = stream.read(HEADER_BYTES)
         if head.startswith(_MAGIC):
             header = json.loads(head[len(_MAGIC) :])
             check_format_version(header["version"], FORMAT_VERSION, path)
@@ -110,10 +112,14 @@ class TokenFile:
         if head.startswith(b'{"version": ', len(_MAGIC)):  # Or the header would be read as headerless ids.
             raise ValueError(f"it does not start with {_MAGIC.decode()}")
         if head.startswith(_NPY_MAGIC):
-            array = np.load(path, mmap_mode="r", allow_pickle=False)
-            if array.dtype.kind not in "iu" or not array.flags.c_contiguous:
-                raise UserError(f"{path}: holds {array.dtype}, and token ids must be integers in row order.")
-            return cls(path, array.dtype, array.offset, array.size)
+            stream.seek(0)
+            is_first_version = npy.read_magic(stream) == (1, 0)
+            shape, by_column, kind = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(
+                stream
+            )
+            if kind.kind not in "iu" or (by_column and len(shape) > 1):
+                raise UserError(f"{path}: holds {kind}, and token ids must be integers in row order.")
+            return cls(path, kind, stream.tell(), math.prod(shape))
         if head[:4] in _LLMC:
             known, dtype = _LLMC[head[:4]]
             version, tokens = np.frombuffer(head, "<u4", count=3)[1:].tolist()
@@ -143,15 +149,21 @@ class TokenFile:
             raise UserError(f"{self.path}: is damaged: its ids do not match their checksum. {_remedy(self.path)}")
 
     @cached_property
+    def _table(self) -> Path:
+        return table_path(self.path)
+
+    @cached_property
     def has_block_checksums(self) -> bool:
         """Whether the table of block checksums is there, and belongs to this file rather than to an earlier one."""
-        with suppress(OSError, KeyError), open(table_path(self.path), "rb") as table:
-            return table.read(DIGEST_CHARS) == self.header["checksum"].encode()
+        with suppress(OSError, KeyError):
+            checksum = self.header["checksum"].encode()
+            with self._table.open("rb") as table:
+                return table.read(DIGEST_CHARS) == checksum
         return False
 
     def verify_block_checksums(self) -> None:
         """Raises a UserError if the table of block checksums is itself damaged."""
-        table = table_path(self.path)
+        table = self._table
         if self.has_block_checksums and digest_of(read_chunks(table, DIGEST_CHARS)) != self.header["checksum"]:
             raise UserError(
                 f"{table}: is damaged. Copy it again, or delete it to read "
@@ -160,16 +172,21 @@ class TokenFile:
 
     def read(self, spans: Sequence[tuple[int, int]], vocab_size: int | None = None) -> list[NDArray[np.int64]]:
         """The ids in each (start, stop) span. Damaged blocks and ids that are not below `vocab_size` are refused."""
-        with reading(self.path), open(self.path, "rb") as file:
-            if os.fstat(file.fileno()).st_size != self.size:
+        with reading(self.path):
+            if self.path.stat().st_size != self.size:
                 raise UserError(f"{self.path}: changed while it was being read. Put the file back as it was.")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-                mapping.madvise(mmap.MADV_RANDOM)  # Otherwise the disk reads far ahead for each window.
-                tokens = np.frombuffer(mapping, self.dtype, self.tokens, self.offset)
-                parts = [tokens[start:stop].astype(np.int64) for start, stop in spans]
-                del tokens  # A map cannot close while an array points into it.
-                if self.has_block_checksums:
-                    self._check_blocks(mapping, spans)
+        width = self.dtype.itemsize
+        unit = BLOCK_BYTES // width if self.has_block_checksums else 1
+        whole = [(start - start % unit, stop + -stop % unit) for start, stop in spans]
+        blocks = read_spans(
+            self.path, [(self.offset + start * width, self.offset + stop * width) for start, stop in whole]
+        )
+        if self.has_block_checksums:
+            self._check_blocks(blocks, whole, unit)
+        parts = [
+            np.frombuffer(data, self.dtype)[start % unit :][: stop - start].astype(np.int64)
+            for data, (start, stop) in zip(blocks, spans, strict=True)
+        ]
         for (start, _), ids in zip(spans, parts, strict=True):
             # Viewed as unsigned, a negative id is too large as well.
             if vocab_size is not None and (wrong := ids.view(np.uint64) >= vocab_size).any():
@@ -180,19 +197,17 @@ class TokenFile:
                 )
         return parts
 
-    def _check_blocks(self, mapping: mmap.mmap, spans: Sequence[tuple[int, int]]) -> None:
-        block_tokens = BLOCK_BYTES // self.dtype.itemsize
-        with open(table_path(self.path), "rb", buffering=0) as table:
-            for start, stop in spans:
-                first, end = start // block_tokens, -(-min(stop, self.tokens) // block_tokens)
-                data = mapping[self.offset + first * BLOCK_BYTES : self.offset + end * BLOCK_BYTES]
-                table.seek(DIGEST_CHARS + 4 * first)
-                if block_checksums(data) != table.read(4 * (end - first)):
-                    self.verify_block_checksums()
-                    raise UserError(
-                        f"{self.path}: is damaged: the ids between tokens {first * block_tokens:,} and "
-                        f"{min(end * block_tokens, self.tokens):,} do not match their checksum. {_remedy(self.path)}"
-                    )
+    def _check_blocks(self, blocks: list[bytes], spans: list[tuple[int, int]], block_tokens: int) -> None:
+        entries = [
+            (DIGEST_CHARS + 4 * start // block_tokens, DIGEST_CHARS + 4 * stop // block_tokens) for start, stop in spans
+        ]
+        for data, expected, (start, stop) in zip(blocks, read_spans(self._table, entries), spans, strict=True):
+            if block_checksums(data) != expected:
+                self.verify_block_checksums()
+                raise UserError(
+                    f"{self.path}: is damaged: the ids between tokens {start:,} and {min(stop, self.tokens):,} do "
+                    f"not match their checksum. {_remedy(self.path)}"
+                )
 
     def sample(self, count: int, vocab_size: int | None) -> NDArray[np.int64]:
         """The ids of `count` spans, spread evenly from the first token to the last. A small file is read whole."""
@@ -224,11 +239,13 @@ class TokenStream:
         if sum(file.size for file in files) <= _VERIFIED_AT_START_BYTES:
             for file in files:
                 file.verify()
+        paths, count = [file.path for file in files], max(_SAMPLES // len(files), 4)
         digest = hashlib.sha256()
-        for file in files:
+        for file, ids in zip(files, for_each(lambda file: file.sample(count, vocab_size), files, paths), strict=True):
             digest.update(f"{file.tokens} {file.header.get('digest')}".encode())
-            digest.update(file.sample(max(_SAMPLES // len(files), 4), vocab_size).astype("<i8").tobytes())
-        self._digest = digest.hexdigest()[:16]
+            digest.update(ids.astype("<i8").tobytes())
+        self.digest = digest.hexdigest()[:16]
+        """Of all the files, also in a part of the stream."""
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -236,7 +253,7 @@ class TokenStream:
     @property
     def fingerprint(self) -> str:
         """Depends on the tokens alone, so moving or renaming the files does not change it."""
-        return f"{self._digest}:{self.start}:{self.stop}"
+        return f"{self.digest}:{self.start}:{self.stop}"
 
     def split(self, at: int) -> tuple["TokenStream", "TokenStream"]:
         """The first `at` tokens, and the rest."""
@@ -244,28 +261,33 @@ class TokenStream:
         head.stop = tail.start = self.start + at
         return head, tail
 
-    def read(self, starts: Sequence[int], length: int) -> NDArray[np.int64]:
-        """The windows that begin at `starts`, as ids of shape [len(starts), length]."""
-        spans, places = defaultdict(list), defaultdict(list)
-        for row, start in enumerate(starts):
+    def read(self, starts: Sequence[int], lengths: Sequence[int]) -> list[NDArray[np.int64]]:
+        """The ids of the windows that begin at `starts`."""
+        windows, spans, places = (
+            [np.empty(length, np.int64) for length in lengths],
+            defaultdict(list),
+            defaultdict(list),
+        )
+        for window, start in zip(windows, starts, strict=True):
             done = 0
-            while done < length:
+            while done < len(window):
                 position = self.start + start + done
                 shard = int(np.searchsorted(self._ends, position, side="right"))
                 left = int(self._ends[shard]) - position
-                first, count = self.files[shard].tokens - left, min(left, length - done)
+                first, count = self.files[shard].tokens - left, min(left, len(window) - done)
                 spans[shard].append((first, first + count))
-                places[shard].append((row, slice(done, done + count)))
+                places[shard].append(window[done : done + count])
                 done += count
-        windows = np.empty((len(starts), length), np.int64)
-        for shard in spans:
-            parts = self.files[shard].read(spans[shard], self.vocab_size)
-            for place, ids in zip(places[shard], parts, strict=True):
-                windows[place] = ids
+
+        def fill(shard: int) -> None:
+            for place, ids in zip(places[shard], self.files[shard].read(spans[shard], self.vocab_size), strict=True):
+                place[:] = ids
+
+        for_each(fill, list(spans), [self.files[0].path])
         return windows
 
 
 def _remedy(path: Path) -> str:
-    if path.is_relative_to(cache_dir() / "tokens"):
+    if Path(path).is_relative_to(cache_dir() / "tokens"):
         return f"It is in the cache: delete the folder {path.parent}, and it will be made again."
     return "Copy or prepare it again."

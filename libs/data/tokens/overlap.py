@@ -52,7 +52,7 @@ def _document_digests(stream: TokenStream, eot_id: int) -> Iterator[bytes]:
     """A digest of each document that is not empty. A document may span any number of chunks."""
     digest, is_empty = hashlib.sha256(), True
     for start in range(0, len(stream), _CHUNK_TOKENS):
-        ids = stream.read([start], min(_CHUNK_TOKENS, len(stream) - start))[0].astype(np.uint32)
+        ids = stream.read([start], [min(_CHUNK_TOKENS, len(stream) - start)])[0].astype(np.uint32)
         begin = 0
         for end in np.flatnonzero(ids == eot_id).tolist():
             if end > begin or not is_empty:

@@ -1,6 +1,5 @@
 """How far the writing of a token file has got, so that an interrupted preparation can continue."""
 
-import itertools
 import json
 import logging
 import shutil
@@ -41,6 +40,8 @@ class Progress:
                     int(saved["pieces"]),
                     saved["position"],
                 )
+        self.documents = [0] * len(corpora)
+        """How many documents of each corpus `pieces` has passed."""
         if self.tokens:
             logger.info("Continuing an interrupted preparation, after %s tokens.", f"{self.tokens:,}")
         else:
@@ -51,10 +52,12 @@ class Progress:
         """The text that is left. Files are read again up to that point, but the Hub's finished shards are not."""
         if self._hub and self._position:
             self._hub.start = self._position
-        every_piece = (piece for corpus in self._corpora for piece in corpus.pieces())
-        for piece in itertools.islice(every_piece, 0 if self._position else self._pieces, None):
-            self._pieces += 1
-            yield piece
+        every_piece = ((index, piece) for index, corpus in enumerate(self._corpora) for piece in corpus.pieces())
+        for count, (index, piece) in enumerate(every_piece, self._pieces if self._position else 0):
+            self.documents[index] += piece.ends_document
+            if count == self._pieces:
+                self._pieces += 1
+                yield piece
 
     def bookmark(self) -> dict[str, Any]:
         """The place after the piece that was read last, which must end a document."""

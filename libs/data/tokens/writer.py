@@ -1,6 +1,7 @@
 """Tokenizes text into token files, on all cores and with memory that does not grow with the text."""
 
 import hashlib
+import json
 import logging
 import os
 import shutil
@@ -8,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 
 from libs.data.files.atomic import publish
 from libs.data.files.cache import cache_entry, locked
+from libs.data.files.sources import Source, source_names
 from libs.data.files.workers import chunked, map_in_order
 from libs.data.tokens.checksums import DIGEST_CHARS, digest_of_json, read_chunks, table_path, write_table
 from libs.data.tokens.documents import PIECE_CHARS, Corpus, Piece
@@ -27,6 +30,8 @@ from libs.errors import UserError
 logger = logging.getLogger(__name__)
 
 TRAIN_FILE, DEV_FILE = "train.bin", "dev.bin"
+SOURCES_FILE = "dev_sources.json"
+"""If dev.bin is from several sources: each one's name and its number of tokens there, in order."""
 
 _PROGRESS_SECONDS = 5
 
@@ -55,7 +60,7 @@ def prepare_folder(
     max_tokens: int | None = None,
     workers: int | None = None,
 ) -> tuple[TokenFile, TokenFile | None]:
-    """Writes train.bin, the last `val_fraction` of the tokens as dev.bin, and the tokenizer into `folder`.
+    """Writes train.bin, the last `val_fraction` of each corpus as dev.bin, and the tokenizer into `folder`.
 
     Nothing is ever overwritten. If the files are already there from the same data and settings, this does nothing, and
     otherwise it raises a UserError. train.bin is moved into place last, so its presence means that the folder is whole.
@@ -80,14 +85,18 @@ def prepare_folder(
             digest = write_tokens(staging / TRAIN_FILE, blocks, tokenizer, kept=progress.tokens)
             _require_tokens(staging / TRAIN_FILE, corpora[0].name)
             if val_fraction:
-                dev_digest = _move_tail(staging / TRAIN_FILE, staging / DEV_FILE, val_fraction, tokenizer)
-                finish_header(staging / DEV_FILE, tokenizer, digest=dev_digest, source=source)
+                dev_digest, held = _move_tails(staging, progress.documents, val_fraction, tokenizer)
+                several = {"sources": len(corpora)} if len(corpora) > 1 else {}
+                finish_header(staging / DEV_FILE, tokenizer, digest=dev_digest, source=source, **several)
+                if several:
+                    names = source_names([Source(corpus.name, (Path(corpus.name),)) for corpus in corpora])
+                    (staging / SOURCES_FILE).write_text(json.dumps(dict(zip(names, held, strict=True))))
             skipped = sum(corpus.bad.count for corpus in corpora)
             finish_header(staging / TRAIN_FILE, tokenizer, digest=digest, source=source, skipped_records=skipped)
             for corpus in corpora:
                 corpus.bad.log()
             tokenizer.save(folder)
-            publish_tokens(staging, [DEV_FILE, TRAIN_FILE] if val_fraction else [TRAIN_FILE])
+            publish_tokens(staging, [SOURCES_FILE, DEV_FILE, TRAIN_FILE] if val_fraction else [TRAIN_FILE])
     return TokenFile.open(train), TokenFile.open(dev) if val_fraction else None
 
 
@@ -224,14 +233,33 @@ def _require_tokens(path: Path, name: str) -> None:
         raise UserError(f"{name}: has no text to train on.")
 
 
-def _move_tail(source: Path, target: Path, fraction: float, tokenizer: Tokenizer) -> str:
-    """Moves the last `fraction` of the ids to `target`, and returns their digest. Only now is their number known."""
-    dtype = _dtype(tokenizer)
+def _move_tails(staging: Path, documents: list[int], fraction: float, tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """Moves the last `fraction` of each corpus from train.bin to dev.bin. Only now are their lengths known.
+
+    `documents` has each corpus's number of documents. Returns dev.bin's digest, and each corpus's tokens in it.
+    """
+    source, dtype = staging / TRAIN_FILE, _dtype(tokenizer)
     tokens = (source.stat().st_size - HEADER_BYTES) // dtype.itemsize
-    kept = int(tokens * (1 - fraction))
-    if not 0 < kept < tokens:
+
+    def ids(start: int, stop: int) -> Iterator[NDArray[np.integer]]:
+        for at in range(start, stop, 2**20):
+            yield np.fromfile(source, dtype, min(2**20, stop - at), offset=HEADER_BYTES + at * dtype.itemsize)
+
+    ahead = np.cumsum(documents[:-1], dtype=np.int64)  # The documents from here to the end of each corpus but the last.
+    ends, at = np.where(ahead > 0, tokens, 0), 0
+    for chunk in ids(0, tokens if len(ahead) else 0):
+        marks = np.flatnonzero(chunk == tokenizer.eot_id)
+        here = (ahead > 0) & (ahead <= len(marks))
+        ends[here] = at + marks[ahead[here] - 1] + 1
+        ahead, at = ahead - len(marks), at + len(chunk)
+    spans = [(a, a + int((b - a) * (1 - fraction)), b) for a, b in pairwise([0, *ends.tolist(), tokens])]
+    if not 0 < sum(stop - cut for _, cut, stop in spans) < tokens:
         raise UserError(f"--val_fraction {fraction} of {tokens:,} tokens leaves one of the splits empty.")
-    end = HEADER_BYTES + kept * dtype.itemsize
-    digest = write_tokens(target, (np.frombuffer(chunk, dtype) for chunk in read_chunks(source, end)), tokenizer)
-    os.truncate(source, end)
-    return digest
+    digest = write_tokens(staging / DEV_FILE, (part for _, cut, stop in spans for part in ids(cut, stop)), tokenizer)
+    if len(spans) > 1:  # Ids are about to move, so an interrupted preparation could not continue from this file.
+        (staging / PROGRESS_FILE).unlink(missing_ok=True)
+    with open(source, "r+b") as file:
+        file.seek(HEADER_BYTES + spans[0][1] * dtype.itemsize)
+        file.writelines(part.tobytes() for start, cut, _ in spans[1:] for part in ids(start, cut))
+        file.truncate()
+    return digest, [stop - cut for _, cut, stop in spans]

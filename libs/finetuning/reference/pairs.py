@@ -40,6 +40,7 @@ def with_reference(
     if settings.dry_run:
         return train, dev
     run.origin.require_same_data(train.fingerprint)
+    run.origin.place(train)
     wanted = [(train, index) for index in train.used(settings.total_steps(train))]
     for each in [] if dev is None else dev.parts.values() or [dev]:
         part = PairBatches(each.examples, each.batching)

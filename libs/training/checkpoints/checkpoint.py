@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
 FROM_16_BITS = "from_16_bits"
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 
 # File times advance in ticks of some milliseconds, so a file this new could be changed without its time changing.
 _TOO_NEW_NANOSECONDS = 50_000_000
@@ -71,7 +71,7 @@ class Checkpoint:
     checksums: dict[str, str]
     """The checksum of each file."""
     run_state: dict[str, Any]
-    """What `Run` needs in order to continue, such as the count for `--patience`."""
+    """What `Run` needs in order to continue, such as the position in the data and the count for `--patience`."""
 
     @property
     def kind(self) -> str | None:
@@ -295,10 +295,10 @@ def files_in(folder: Path) -> list[str]:
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()]
 
 
-def set_aside(path: Path) -> None:
-    """Rename a damaged checkpoint to `step-N.damaged`. It is not deleted, since the user may want to inspect it."""
-    names = (path.with_name(f"{path.name}.damaged{count or ''}") for count in itertools.count())
-    path.rename(next(name for name in names if not name.exists()))
+def set_aside(path: Path, why: str = "damaged") -> Path:
+    """Rename a checkpoint to `step-N.damaged`, say. It is not deleted, since the user may want to inspect it."""
+    names = (path.with_name(f"{path.name}.{why}{count or ''}") for count in itertools.count())
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def remove_leftovers(run_dir: Path) -> None:

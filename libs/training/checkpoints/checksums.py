@@ -60,11 +60,11 @@ def read_checked_json(file: Path, version: int, unchecked_versions: tuple[int, .
     if not isinstance(fields, dict) or not isinstance(found := fields.get("format_version"), int):
         raise ValueError("it has no format version")
     checksum = fields.pop("checksum", None)
-    expected = checked_json(fields | {"format_version": version})
-    # If the checksum fits once our own version is put back, then it is the version's digit that was damaged.
-    if found > version and checksum != json.loads(expected)["checksum"]:
+    as_known = (json.loads(checked_json(fields | {"format_version": known})) for known in range(1, version + 1))
+    # If the checksum fits once a known version is put back, then it is the version's digit that was damaged.
+    if found > version and all(checksum != each["checksum"] for each in as_known):
         check_format_version(found, version, file)
-    if text != expected and not (found in unchecked_versions and checksum is None):
+    if text != checked_json(fields) and not (found in unchecked_versions and checksum is None):
         raise ValueError("it does not match its checksum")
     del fields["format_version"]
     return fields

@@ -26,7 +26,7 @@ _WRITER = re.compile(r"(?:^__|pp_rank_)(\d+)_")
 class Saver:
     """Saves one checkpoint at a time. Old checkpoints are deleted only after the new one is safely on the disk.
 
-    Every rank must build it. The checkpoint of `pinned_step` is never deleted.
+    Every rank must build it. The checkpoint of `pinned_step` is never deleted, nor is one whose state says "keep".
     """
 
     def __init__(self, engine: Engine, run_dir: Path, pinned_step: int | None) -> None:
@@ -96,10 +96,13 @@ class Saver:
         return {name: checksum for part in parts for name, checksum in part.items()}
 
     def _prune(self, newest_step: int) -> None:
-        """Delete all but the newest `--keep_checkpoints`, the best checkpoint and the pinned one."""
+        """Delete all but the newest `--keep_checkpoints`, the best, the pinned, and the last before each spike."""
         found = [one for one in checkpoint.list_checkpoints(self._run_dir, warn=False) if one.step <= newest_step]
         wanted = [*found[-self._engine.settings.keep_checkpoints :], checkpoint.best_checkpoint(found)]
-        surplus = [one for one in found if one not in wanted and one.step != self._pinned_step]
+        spikes = found[-1].run_state.get("spikes", ()) if found else ()
+        pinned = {self._pinned_step, *(max((one.step for one in found if one.step < at), default=0) for at in spikes)}
+        pinned |= {one.step for one in found if one.run_state.get("keep")}
+        surplus = [one for one in found if one not in wanted and one.step not in pinned]
         if surplus and not all(self._is_undamaged(one) for one in wanted if one):
             return self._prune(newest_step)  # A damaged checkpoint was set aside, so an older one takes its place.
         for old in surplus:

@@ -1,6 +1,7 @@
 """The flags that every `train.py` takes. They mean the same in every recipe."""
 
 import os
+import re
 from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import fields
@@ -140,6 +141,11 @@ class TrainSettings(Flags):
     """Save a checkpoint every this many steps, and after the last step. 0 saves only after the last step."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints to keep. The checkpoint with the lowest validation loss is kept as well."""
+    keep_every: PositiveInt | None = None
+    """Also save a checkpoint every this many steps, and never delete those."""
+    skip_steps: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
+    """Steps whose data is left out, such as 310-312,480. They make no update. If the run in --output_dir has trained on
+    one of them, it goes back to its last checkpoint before that step. The run remembers them."""
     log_interval: PositiveInt | None = None
     """When the output is not a terminal, print a progress line every this many steps. By default, every ten seconds."""
     tensorboard: bool = False
@@ -188,7 +194,15 @@ class TrainSettings(Flags):
         *("output_dir", "dev_path", "device", "kernels", "compile", "activation_checkpointing", "export_dtype"),
         *("micro_batch_size", "adafactor_low_memory", "eval_interval", "eval_iters", "save_interval"),
         *("keep_checkpoints", "log_interval", "tensorboard", "tensorboard_dir", "wandb_project", "wandb_run_name"),
-        *("wandb_watch", "wandb_log_model", "wandb_log_samples", "patience", "timeout_minutes"),
+        *(
+            "wandb_watch",
+            "wandb_log_model",
+            "wandb_log_samples",
+            "patience",
+            "timeout_minutes",
+            "keep_every",
+            "skip_steps",
+        ),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
     run_kind: ClassVar[str | None] = None
@@ -262,6 +276,16 @@ class TrainSettings(Flags):
         return self
 
     @model_validator(mode="after")
+    def _check_skipped_steps(self) -> Self:
+        if self.stop_after_steps in self.skipped_steps:
+            raise ValueError(f"--stop_after_steps {self.stop_after_steps} is one of --skip_steps. Stop after another")
+        return self
+
+    @property
+    def skipped_steps(self) -> frozenset[int]:
+        return parse_steps(self.skip_steps)
+
+    @model_validator(mode="after")
     def _refuse_conflict(self) -> Self:
         if conflict := self.conflict():
             raise ValueError(conflict)
@@ -329,6 +353,20 @@ class TrainSettings(Flags):
 
     def total_steps(self, batches: Sized) -> int:
         return self.train_steps or max(1, round((self.num_epochs or 1) * len(batches)))
+
+
+def parse_steps(text: str | None) -> frozenset[int]:
+    """The steps in a value of --skip_steps."""
+    steps: set[int] = set()
+    for part in text.split(",") if text else ():
+        match = re.fullmatch(r"\s*([0-9]{1,12})(?:-([0-9]{1,12}))?\s*", part)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not 0 < first <= last < first + 10**6 - len(steps):
+            raise ValueError(
+                f"--skip_steps {text}: write steps or ranges, such as 310-312,480, of up to a million steps"
+            )
+        steps.update(range(first, last + 1))
+    return frozenset(steps)
 
 
 def choose_dtype(name: ComputeType, device: torch.device) -> torch.dtype:

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 def print_plan(
     settings: TrainSettings,
     model: torch.nn.Module,
-    batches: Callable[[Batching], Batches] | None = None,
+    batches: Callable[[Batching], Batches | None] | None = None,
     *,
     stages: Stages | None = None,
 ) -> None:
@@ -56,7 +56,9 @@ def print_plan(
             print(describe_plan(planner, settings, data))
 
 
-def _if_present(batches: Callable[[Batching], Batches], batching: Batching, settings: TrainSettings) -> Batches | None:
+def _if_present(
+    batches: Callable[[Batching], Batches | None], batching: Batching, settings: TrainSettings
+) -> Batches | None:
     """A job for another machine may name data that is only there. For this machine, a missing file is an error."""
     try:
         return batches(batching)

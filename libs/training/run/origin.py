@@ -1,20 +1,33 @@
 """What a run starts from: its own newest checkpoint, another run's (`--init_from`), or nothing."""
 
 import logging
+import shutil
 import sys
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from libs.data import Batches, GroupBatches, TokenBatches
+from libs.data.order import Order, Position
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training import migrate
-from libs.training.checkpoints.checkpoint import Checkpoint, checkpoint_folders, open_checkpoint
+from libs.training.checkpoints.checkpoint import (
+    Checkpoint,
+    checkpoint_folders,
+    list_checkpoints,
+    newest_undamaged,
+    open_checkpoint,
+    set_aside,
+)
 from libs.training.checkpoints.checksums import file_checksums
 from libs.training.engine import Engine, Gradient
-from libs.training.flags.settings import TrainSettings, choose_dtype
-from libs.training.run.folder import RunFolder, refuse_changed_maths
+from libs.training.flags.settings import TrainSettings, choose_dtype, parse_steps
+from libs.training.run.file import read_run_file
+from libs.training.run.folder import METRICS_FILE, RunFolder, refuse_changed_maths
+from libs.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +55,43 @@ def resolve_settings(settings: TrainSettings, folder: RunFolder, mesh: Mesh) -> 
     if stored:
         kept = migrate.FORMER_DEFAULTS.keys() & stored.keys() - settings.model_fields_set
         resolved |= {name: stored[name] for name in kept}
+        # Skipped steps add up, so that a command without them, as when Slurm requeues the job, does not undo them.
+        skipped = resolved["skip_steps"] = stored.get("skip_steps")
+        if settings.skipped_steps - parse_steps(skipped):
+            if folder.finished:
+                raise UserError(
+                    f"{folder.path} is finished, so --skip_steps cannot take it back. Give one of its earlier "
+                    "checkpoints as --init_from, with another --output_dir."
+                )
+            resolved["skip_steps"] = ",".join(filter(None, (skipped, settings.skip_steps)))
         refuse_changed_maths(settings.model_copy(update=resolved), stored, folder.path)
     new_stamp = {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": mesh.dp.size}
     return resolved, stamp or new_stamp | {"kind": settings.run_kind, "recipe_defaults": True}
+
+
+def branch_point(source: Checkpoint, settings: TrainSettings, batches: Batches) -> dict[str, Any]:
+    """What a run with `settings` and `batches` takes over from `source`: the `position`, and the learning rate."""
+    before, state = source.settings, source.run_state
+    point = {"position": state.get("position"), "lr_factor": state.get("lr_factor"), "peak": before["learning_rate"]}
+    has_cursors = isinstance(batches, TokenBatches | GroupBatches)
+    for name in ("global_batch_size", "seq_len"):
+        if before[name] != getattr(settings, name) and not (has_cursors and settings.train_steps):
+            raise UserError(
+                f"--init_from {settings.init_from} has --{name} {before[name]}, not {getattr(settings, name)}, so its "
+                f"steps are of another size. Give {'--train_steps' if has_cursors else 'the same value'}, or add "
+                "--init_mode weights."
+            )
+    if not point["position"] and isinstance(batches, TokenBatches | GroupBatches):
+        fingerprint = None
+        with suppress(UserError):
+            fingerprint = read_run_file(source.run_dir)[1]["data_fingerprint"]
+        earlier = migrate.earlier_batches(before, fingerprint, batches)
+        if earlier.fingerprint != fingerprint:
+            logger.warning("The data that %s was trained on was not found, so some of it may be repeated.", source.path)
+        flags = TrainSettings.model_construct(**before)
+        point["position"] = earlier.order.position(source.step)._asdict()
+        point["lr_factor"] = Schedule.of(flags, max(source.step, flags.total_steps(earlier)))(source.step)
+    return {name: value for name, value in point.items() if value is not None} | {"step": source.step}
 
 
 class Origin:
@@ -61,6 +108,9 @@ class Origin:
         self.resumed = open_checkpoint(folder.path, mesh) if has_checkpoints else None
         """The run's own checkpoint to continue from, if it has one."""
         self._source: Checkpoint | None = None
+        self._rolls_back = bool(self.resumed and self._unwanted_step(self.resumed))
+        if self.resumed and self._rolls_back:
+            self.resumed = self._before_skipped_steps(self.resumed)
         if self.resumed:
             self._warn_of_changed_code(self.resumed)
         elif settings.init_from and not Path(settings.init_from).is_file():
@@ -100,7 +150,7 @@ class Origin:
         else:
             # If --init_from names a run that is still training, it may have deleted that checkpoint by now.
             if source is None or (source is self._source and not self._mesh.broadcast(source.path.exists())):
-                source = self._open_source()
+                source = self._source = self._open_source()
             path, step = source.path, source.step
             if not weights_only and source.engine != engine.checkpoint_format:
                 raise UserError(
@@ -120,19 +170,65 @@ class Origin:
                 f"--init_from {path} is at step {step}, and this run ends at step {total_steps}. Steps are counted "
                 "from the start of the earlier run. Make this run longer, or add --init_mode weights to count from 1."
             )
+        if self._rolls_back and self._mesh.is_main:
+            later = [one for one in checkpoint_folders(self._folder.path) if int(one.name.partition("-")[2]) > step]
+            newest = [set_aside(one, "rolled_back") for one in later][-1]
+            shutil.copy(self._folder.path / METRICS_FILE, newest)
+            logger.warning("Rolling back. Later checkpoints are renamed, and the metrics so far are in %s.", newest)
         logger.info("Continuing after step %d, from %s", step, path)
         return step
+
+    def place(self, batches: Batches, schedule: Schedule | None = None) -> Order | None:
+        """Make `batches` and `schedule` go on from where a branch began. Returns the order, if the batches have one.
+
+        run.yaml keeps that point, so a run that continues computes the same steps as one that was never stopped.
+        """
+        settings = self._settings
+        if not self.resumed:
+            source = self._source if settings.init_mode == "full" else None
+            self._folder.record(start=branch_point(source, settings, batches) if source else {})
+        start = self._folder.stamp["start"]
+        if schedule and "lr_factor" in start:
+            schedule.continue_from(start["step"], start["lr_factor"], start["peak"] / settings.learning_rate)
+            if not self.resumed and start["peak"] != settings.learning_rate:
+                logger.warning("--learning_rate was %g, and is %g from here on.", start["peak"], settings.learning_rate)
+        if not isinstance(batches, TokenBatches | GroupBatches):
+            return None
+        position = Position(**start.get("position", {}))
+        batches.order.seek(position, schedule.last_stable_step if schedule else None)
+        if schedule and position.step and not self.resumed:
+            phase = batches.order.phase(position.step + 1)
+            read = [position.cursors.get(key, {}).get("epochs", 0) for key in phase.keys]
+            shown = (f"{source.name} {epochs:.3f}" for source, epochs in zip(phase.mix, read, strict=True))
+            logger.info("Epochs that the earlier run has read: %s", ", ".join(shown))
+        return batches.order
+
+    def _unwanted_step(self, checkpoint: Checkpoint) -> int | None:
+        """The first of --skip_steps that `checkpoint` was trained on."""
+        added = self._settings.skipped_steps - parse_steps(checkpoint.settings.get("skip_steps"))
+        return min((step for step in added if step <= checkpoint.step), default=None)
+
+    def _before_skipped_steps(self, newest: Checkpoint) -> Checkpoint:
+        found = self._mesh.broadcast(list_checkpoints(self._folder.path) if self._mesh.is_main else [])
+        if usable := newest_undamaged([one for one in found if not self._unwanted_step(one)], self._mesh):
+            return usable
+        raise UserError(
+            f"--skip_steps: {self._folder.path} has no checkpoint from before step {self._unwanted_step(newest)}; its "
+            f"oldest is of step {found[0].step}. Nothing was changed. Start again in another --output_dir."
+        )
 
     def _open_source(self) -> Checkpoint:
         settings = self._settings
         source = open_checkpoint(str(settings.init_from), self._mesh)
-        for name in ("global_batch_size", "seq_len", "optimizer"):
-            if settings.init_mode == "full" and source.settings[name] != getattr(settings, name):
-                raise UserError(
-                    f"--init_from {settings.init_from} has --{name} {source.settings[name]}, not "
-                    f"{getattr(settings, name)}, so its optimizer state and its position in the data cannot be used. "
-                    "Give the same value, or add --init_mode weights."
-                )
+        if settings.init_mode == "full" and source.settings["optimizer"] != settings.optimizer:
+            raise UserError(
+                f"--init_from {settings.init_from} has --optimizer {source.settings['optimizer']}, not "
+                f"{settings.optimizer}, so its state cannot be used. Give the same value, or add --init_mode weights."
+            )
+        if settings.init_mode == "full" and (step := self._unwanted_step(source)):
+            raise UserError(
+                f"--skip_steps: {source.path} was trained on step {step}. Start from an earlier checkpoint."
+            )
         return source
 
     def _warn_of_changed_code(self, resumed: Checkpoint) -> None:

@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -19,6 +20,8 @@ import torch
 from libs.caller import tell_caller
 from libs.data import Batch, Batches, Batching
 from libs.data.batches import prefetch
+from libs.data.order import Order
+from libs.data.tokens.validation import HeldOut
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.parallel.model import LossFunction
@@ -36,6 +39,7 @@ from libs.training.run.folder import SAMPLE_FILE, RunFolder, stored_form
 from libs.training.run.logs.samples import COMPLETIONS_FILE
 from libs.training.run.logs.writer import Logs, log_folders
 from libs.training.run.origin import Origin, resolve_settings
+from libs.training.run.spikes import Spikes
 from libs.training.run.stopping import StopRequests, all_failed_after, describe_error
 from libs.training.run.summary import announce_plan, choose_micro_batch, explain_running_out, require_packages
 from libs.training.run.validation import NEEDS_VALIDATION, Validation
@@ -84,6 +88,8 @@ class Run(Generic[S]):
         """None until the run has started."""
         self._measures: list[Callable[[int], dict[str, float]]] = []
         self._planner: Planner | None = None
+        self._order: Order | None = None
+        self._spikes: Spikes | None = None
 
     def __enter__(self) -> Self:
         settings, mesh, disk = self.settings, self.mesh, self._disk
@@ -93,6 +99,7 @@ class Run(Generic[S]):
             disk.open(settings, log_folders(settings))
             resolved, disk.stamp = mesh.broadcast(resolve_settings(settings, disk, mesh) if mesh.is_main else ({}, {}))
             self.settings, self.folder = settings.model_copy(update=resolved), disk.path
+            self._skipped = self.settings.skipped_steps
             tell_caller(folder=str(self.folder))
             if disk.finished:
                 logger.info("%s is finished, so there is nothing to do. To train further, use --init_from.", disk.path)
@@ -133,7 +140,7 @@ class Run(Generic[S]):
             raise UserError(
                 f"Stopped at step {self._step}: {error}. That step changed neither the weights nor any checkpoint. Try "
                 "a lower --learning_rate or --dtype float32, in a new --output_dir. With --init_from, the new run can "
-                "start from a checkpoint of this one."
+                f"start from a checkpoint of this one. Or leave that step's data out, with --skip_steps {self._step}."
             ) from None
 
     @property
@@ -189,6 +196,7 @@ class Run(Generic[S]):
         *,
         flops_per_token: float | None = None,
         import_checkpoint: Callable[[Path], int] | None = None,
+        watch_spikes: bool = False,
     ) -> int:
         """Get ready to train, and return the number of steps that are already done.
 
@@ -197,7 +205,8 @@ class Run(Generic[S]):
         call the model has its initial weights, even in a run that continues; after it, the weights to train on from.
 
         `import_checkpoint` handles an `--init_from` that is a file in some other format: it loads the file into
-        the model and the optimizer, and returns how many steps the file has been trained for.
+        the model and the optimizer, and returns how many steps the file has been trained for. With
+        `watch_spikes`, the log points out a spike in the loss, and the last checkpoint before it is kept.
         """
         settings, mesh = self.settings, self.mesh
         if self._saver is not None:
@@ -206,12 +215,18 @@ class Run(Generic[S]):
             raise RuntimeError("Build the engine with run.settings, which has the run's dtype and global batch size.")
         self._engine, self._batches, self._schedule = engine, batches, schedule
         self.origin.require_same_data(batches.fingerprint)
+        if max(self._skipped, default=0) >= schedule.total_steps:
+            raise UserError(f"--skip_steps must end before the run's last step, which is {schedule.total_steps}.")
         self._planner = self._planner or Planner(engine.module, real_device(mesh.device))
         announce_plan(engine, batches, schedule, settings, self._given)
         if settings.dry_run:
             raise SystemExit(0)
 
         self._step = self._saved_step = self.origin.load(engine, schedule.total_steps, import_checkpoint)
+        self._order = self.origin.place(batches, schedule)
+        if watch_spikes:
+            self._spikes = Spikes(self.origin.resumed.run_state if self.origin.resumed else {})
+        self._stable_step = schedule.last_stable_step and self._trained_before(schedule.last_stable_step + 1)
         self._validation.start(self._step, self.origin.resumed)
         if not self.origin.resumed:
             engine.dither_weights()
@@ -220,7 +235,7 @@ class Run(Generic[S]):
         self._remaining = range(self._step + 1, schedule.total_steps + 1)
         self._logs.open(settings, engine, self._disk.stamp["id"], self._remaining, not self.fresh, flops_per_token)
         mesh.barrier()
-        self._saver = self._cleanup.enter_context(Saver(engine, self.folder, schedule.last_stable_step))
+        self._saver = self._cleanup.enter_context(Saver(engine, self.folder, self._stable_step))
         self._stop_requests.catch_all()
         self._seed_generators()
         return self._step
@@ -236,8 +251,10 @@ class Run(Generic[S]):
         if self._saver is None:
             raise RuntimeError("Call run.start(engine, batches, schedule) before run.steps().")
         device, remaining = self.mesh.device, range(self._step + 1, self._remaining.stop)
-        ahead = prefetch(self._batches, remaining, device) if read_ahead else None
-        for step in remaining:
+        ahead = (
+            prefetch(self._batches, filterfalse(self._skipped.__contains__, remaining), device) if read_ahead else None
+        )
+        for step in filterfalse(self._skipped.__contains__, remaining):
             if self._validation.out_of_patience:
                 logger.info("Stopping early: the last %d evaluation(s) did not improve.", self.settings.patience)
                 break
@@ -261,6 +278,10 @@ class Run(Generic[S]):
         row = {"step": step} | {name: float(value) for name, value in metrics.items()}
         if self._batch is None or "loss" not in row:
             return self._logs.write(row)
+        if self._order:
+            row |= {f"epochs/{name}": epochs for name, epochs in self._order.epochs(step).items()}
+        if self._spikes:
+            self._spikes.add(step, row["loss"])
         self._logs.end_step(row, self._batch)
         self._batch = None
         if not self._engine.has_buffers:  # Otherwise the loop may yet update them, as part of this step.
@@ -282,7 +303,12 @@ class Run(Generic[S]):
 
     def evaluate(self, step: int, batches: Batches, loss_fn: LossFunction = model_loss) -> dict[str, float]:
         """Evaluate the started run's model on `batches`. Logs and returns every term, with `eval_` before its name."""
-        results = [self._engine.evaluate_terms(batches, loss_fn), *(measure(step) for measure in self._measures)]
+        own = self._engine.evaluate_terms(batches, loss_fn)
+        if isinstance(batches, HeldOut):
+            own = batches.summarise(own, self.settings.eval_iters)
+            if loss_fn is not model_loss:  # Only a cross-entropy is a number of bits.
+                own.pop("bpb", None)
+        results = [own, *(measure(step) for measure in self._measures)]
         terms = {f"eval_{name}": value for result in results for name, value in result.items()}
         self._log_evaluation(step, terms, batches, show_perplexity=loss_fn is model_loss)
         return terms
@@ -326,8 +352,8 @@ class Run(Generic[S]):
         validation.end_step(step, total)
         self._mark_whole()
         reason = None if step >= total or validation.out_of_patience else self._stop_requests.reason(step)
-        scheduled = self._falls_on(step, self.settings.save_interval) or step == self._schedule.last_stable_step
-        if reason or scheduled or validation.needs_checkpoint(step):
+        scheduled = self._falls_on(step, self.settings.save_interval) or step == self._stable_step
+        if reason or scheduled or self._is_kept(step) or validation.needs_checkpoint(step):
             self._save(self._saver, step)
         if reason:
             self._saver.wait()
@@ -391,7 +417,15 @@ class Run(Generic[S]):
 
     def _falls_on(self, step: int, interval: int) -> bool:
         is_last = self._saver is not None and step == self._schedule.total_steps
-        return is_last or (interval > 0 and step % interval == 0)
+        return is_last or (interval > 0 and step // interval > self._trained_before(step) // interval)
+
+    def _trained_before(self, step: int) -> int:
+        """The last step before `step` that is not skipped. What was due in between is done after `step`."""
+        return next(earlier for earlier in range(step - 1, -2, -1) if earlier not in self._skipped)
+
+    def _is_kept(self, step: int) -> bool:
+        every = self.settings.keep_every
+        return every is not None and step // every > self._trained_before(step) // every
 
     def _seed_generators(self) -> None:
         """Seeding from the step means that no generator's state is saved, and that evaluation cannot disturb it."""
@@ -432,7 +466,10 @@ class Run(Generic[S]):
             logger.warning("No evaluated step has a usable checkpoint, so the last step's weights are used.")
 
     def _run_state(self, step: int) -> dict[str, Any]:
-        own = {"kind": self.settings.run_kind, "gradient": self._engine.gradient}
+        own: dict[str, Any] = {"kind": self.settings.run_kind, "gradient": self._engine.gradient}
+        own |= {"lr_factor": self._schedule(step), "keep": self._is_kept(step)}
+        own |= {"position": self._order.position(step)._asdict()} if self._order else {}
+        own |= self._spikes.state() if self._spikes else {}
         return own | self._validation.state(step, self._falls_on(step, self.settings.eval_interval)) | self.origin.code
 
     def _save(self, saver: Saver, step: int) -> None:

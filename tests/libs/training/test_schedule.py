@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 import torch
 from transformers import get_scheduler
@@ -34,3 +36,28 @@ def test_each_schedule_is_transformers_own(flags, name, options):
 def test_a_decay_longer_than_the_run_is_refused():
     with pytest.raises(UserError, match="at most 8"):
         Schedule.of(TrainSettings(lr_scheduler="wsd", decay_steps=9, warmup_steps=2), 10)
+
+
+@pytest.mark.parametrize(
+    ("flags", "step", "longer"),
+    [
+        ({"lr_scheduler": "wsd", "warmup_ratio": 0.1}, 80, 2000),  # It would be warming up again.
+        ({"lr_scheduler": "wsd", "decay_ratio": 0.5}, 50, 70),  # It would be halfway through its decay.
+        ({"lr_scheduler": "cosine", "warmup_steps": 20}, 100, 400),  # It would go from 0 to near the peak.
+        ({"lr_scheduler": "linear", "warmup_steps": 20}, 10, 400),
+    ],
+)
+def test_a_branch_has_no_jump_in_its_rate_and_ends_on_its_own_curve(flags, step, longer):
+    settings = TrainSettings(**flags)
+    first, branch, plain = (Schedule.of(settings, steps) for steps in (100, longer, longer))
+    branch.continue_from(step, first(step), 1.0)
+    rates = [first(step), *map(branch, range(step + 1, longer + 1))]
+    assert max(abs(after - before) for before, after in pairwise(rates)) <= 0.0501
+    assert 0 <= min(rates) <= max(rates) <= 1 + 1e-9 and rates[-1] == pytest.approx(plain(longer), abs=0.03)
+
+
+@pytest.mark.parametrize(("factor", "peak_ratio"), [(1.0, 3.0), (1.0, 0.5), (0.5, 2.0)])
+def test_a_branch_keeps_the_change_of_rate_that_was_asked_for(factor, peak_ratio):
+    branch = Schedule.of(TrainSettings(lr_scheduler="constant"), 100)
+    branch.continue_from(50, factor, peak_ratio)
+    assert branch(51) == 1

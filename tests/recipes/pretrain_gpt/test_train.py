@@ -174,7 +174,7 @@ def test_init_from_extends_a_wsd_run_as_if_it_had_been_that_long(train, tmp_path
     train(tmp_path / "long", *wsd, "--train_steps", 12).ok()
     assert read_metrics(tmp_path / "extended") == read_metrics(tmp_path / "long")[5:]
 
-    assert "--init_mode weights" in train(tmp_path / "wider", *source, "--global_batch_size", 4).refusal()
+    assert "--init_mode weights" in train(tmp_path / "wider", *source, "--optimizer", "adamw").refusal()
     train(tmp_path / "wider", *source, "--global_batch_size", 4, "--init_mode", "weights").ok()
     assert read_metrics(tmp_path / "wider", "step")[:2] == [0, 1]
     assert read_metrics(tmp_path / "wider")[0] < read_metrics(tmp_path / "short")[0] - 0.2

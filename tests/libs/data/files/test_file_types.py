@@ -8,7 +8,6 @@ import pickle
 import random
 import tarfile
 
-import fsspec
 import numpy as np
 import pytest
 from xopen import zstd
@@ -161,9 +160,3 @@ def test_a_changed_byte_in_a_compressed_file_is_refused_or_changes_no_record(tmp
         )
         with contextlib.suppress(UserError):
             assert records(tmp_path / f"a.jsonl.{suffix}") == ROWS or suffix == "zst"  # Its checksum is optional.
-
-
-def test_a_file_is_read_from_any_storage_that_fsspec_knows():
-    with fsspec.open("memory://bucket/a.jsonl.gz", "wb") as file:
-        file.write(gzip.compress(LINES))
-    assert [record.data for record in read_records(["memory://bucket/a.jsonl.gz"])] == ROWS

@@ -53,7 +53,7 @@ def test_any_names_survive_a_weighted_list(tmp_path_factory, stems):
         ("empty", "no data files"),
         ("", "is empty"),
         ("a.bin,", "has an empty entry"),
-        ("s3://bucket/a.bin:2", "a.bin: is a URL"),
+        ("ftp://bucket/a.bin:2", "a.bin: is a URL"),
     ],
 )
 def test_a_source_that_means_nothing_is_refused_by_name(text, cause):

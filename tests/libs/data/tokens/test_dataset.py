@@ -91,7 +91,7 @@ def test_ids_over_65535_round_trip(tmp_path):
         (lambda path: IDS.astype("<u4").tofile(path), "wider ids"),
         (lambda path: np.save(path, IDS * 1.0), "float64"),
         (lambda path: np.save(path, -IDS), "has id -1000"),
-        (lambda path: np.save(path, np.array([print]), allow_pickle=True), "header is damaged"),
+        (lambda path: np.save(path, np.array([print]), allow_pickle=True), "holds object"),
         (lambda path: path.write_bytes(b'LADLETOK{"version": 2}'), "format version 2"),
         (lambda path: path.write_bytes(b'LADLETOK{"version": 1}'), "did not finish"),
     ],

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from libs.data import Batching, TokenData, corpora_of, load_tokenizer, prepare_folder
+from libs.data import Batching, TokenData, corpora_of, load_tokenizer, prepare_folder, train_bpe
 from libs.data.tokens import dataset, overlap
 from tests.launch import ROOT
 
@@ -23,11 +23,11 @@ def rows(batches):
 def test_each_dev_source_is_a_part_under_its_own_name(tmp_path, caplog):
     train, math = write(tmp_path / "train.jsonl", "some words"), write(tmp_path / "math.jsonl", "12345678")
     prepare_folder(corpora_of(write(tmp_path / "b.jsonl", "abcd")), load_tokenizer("bytes"), tmp_path / "letters")
-    training, dev = TokenData(train, f"{math},{tmp_path}/letters").batches(Batching(2, 1, 4))
+    _, dev = TokenData(train, f"{math},{tmp_path}/letters").batches(Batching(2, 1, 4))
     expected = {"math": [[*b"1234"], [*b"5678"]], "letters": [[*b"abcd"]]}
     assert {name: rows(part) for name, part in dev.parts.items()} == expected
     assert rows(dev) == expected["math"] + expected["letters"]
-    assert training.parts == TokenData(train, math).batches(Batching(2, 1, 4))[1].parts == {}
+    assert TokenData(train, math).batches(Batching(2, 1, 4))[1].parts == {}
     assert not caplog.text  # A prepared folder's tokenizer and dev.bin are used, so they are not "left out".
 
 
@@ -82,3 +82,35 @@ def test_the_text_tokenizer_serves_text_in_a_padded_vocabulary_and_is_not_loaded
     assert (data.tokenizer.name, data.vocab_size) == ("bpe", 512)
     np.save(tmp_path / "a.npy", np.arange(400))
     assert TokenData(tmp_path / "a.npy", vocab_size=512, text_tokenizer="./absent").tokenizer is None
+
+
+def test_prepare_holds_out_the_end_of_every_source_and_each_is_a_part(tmp_path):
+    texts = {"web": ["a" * 29, "b" * 9], "math": ["1" * 59, "2" * 19], "code": ["{" * 29, "}" * 9]}
+    paths = [str(write(tmp_path / f"{name}.jsonl", *documents)) for name, documents in texts.items()]
+    prepare_folder(corpora_of(paths), load_tokenizer("bytes"), tmp_path / "tokens", val_fraction=0.25)
+    training, dev = TokenData(tmp_path / "tokens").batches(Batching(2, 1, 1, shuffle=False))
+    assert [row[0] for row in rows(training)] == [*b"a" * 29, 256, *b"1" * 59, 256, *b"{" * 29]
+    found = {name: bytes(row[0] for row in rows(part)) for name, part in dev.parts.items()}
+    assert found == {"web": b"b" * 9, "math": b"2" * 19, "code": b"}" * 9}
+    losses = {"loss/web": 1.0, "loss/math": 2.0, "loss/code": 7.0}
+    assert dev.summarise(losses, most_steps=1)["loss"] == pytest.approx(3.0)
+
+
+def test_bits_per_byte_divide_the_nats_by_the_bytes_of_the_targets(tmp_path):
+    text = write(tmp_path / "a.jsonl", "é" * 40, "é" * 24)
+    tokenizer = train_bpe(corpora_of(text), 259)
+    assert len(tokenizer.encode("é" * 40)) == 20
+    dev = TokenData(text, text, tokenizer=tokenizer).batches(Batching(1, 1, 11))[1]
+    assert dev.summarise({"loss": 2.0})["bpb"] == pytest.approx(2 * 33 / (31 * 4) / np.log(2))
+    assert dev.summarise({"loss": 2.0}, most_steps=1)["bpb"] == pytest.approx(2 / 4 / np.log(2))
+
+
+def test_a_row_that_leaves_out_what_was_read_has_true_targets_and_begins_a_document_there(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(201))
+    data = TokenData(tmp_path / "a.npy", tokenizer="bytes", mask_documents=True)
+    short, long = (data.batches(Batching(5, 5, length))[0] for length in (4, 16))
+    long.order.seek(short.order.position(4))
+    (micro,) = long[5].micro_batches
+    gaps = micro["input_ids"].diff() != 1
+    assert (micro["targets"] == micro["input_ids"] + 1).all() and gaps.any()
+    assert ((micro["position_ids"][:, 1:] == 0) == gaps).all()

@@ -114,6 +114,6 @@ def test_another_models_checkpoint_and_a_newer_format_are_refused_by_name(tmp_pa
     with pytest.raises(UserError, match=r"weight has shape \[2, 3\] there, and has shape \[2, 4\] here"):
         make_engine(width=4).load(open_checkpoint(tmp_path))
     manifest = tmp_path / "checkpoints/step-1/checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3, "checksum": "other"}))
-    with pytest.raises(UserError, match="format version 3"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 7, "checksum": "other"}))
+    with pytest.raises(UserError, match="format version 7"):
         open_checkpoint(tmp_path)

@@ -1,0 +1,135 @@
+output_dir: run
+init_from: first
+init_mode: full
+dev_path: null
+seq_len: 6
+seed: 0
+shuffle: true
+device: cpu
+dtype: float32
+export_dtype: null
+kernels: auto
+compile: false
+activation_checkpointing: false
+train_steps: 6
+num_epochs: null
+timeout_minutes: 30.0
+global_batch_size: 2
+micro_batch_size: 16
+gradient_accumulation_steps: null
+optimizer: muon
+learning_rate: 0.01
+lr_scheduler: linear
+warmup_ratio: 0.02
+warmup_steps: null
+decay_steps: null
+decay_ratio: null
+min_lr_ratio: 0.0
+weight_decay: 0.0
+grad_clip: 1.0
+adam_beta1: 0.9
+adam_beta2: 0.95
+adam_eps: 1.0e-08
+muon_momentum: 0.95
+muon_experts: true
+adafactor_beta2_decay: -0.8
+adafactor_low_memory: false
+eval_interval: 1
+eval_iters: null
+patience: null
+save_interval: 2
+keep_checkpoints: 2
+keep_every: null
+skip_steps: null
+log_interval: null
+tensorboard: false
+tensorboard_dir: null
+wandb_project: null
+wandb_run_name: null
+wandb_watch: 'false'
+wandb_log_model: false
+wandb_log_samples: false
+train_path: text.txt:2,more.txt:1
+anneal_path: null
+text_column: text
+skip_bad_records: false
+val_fraction: 0.2
+mask_documents: false
+trust_remote_code: false
+fp8: false
+random_windows: false
+tokenizer: null
+vocab_size: 257
+fineweb_subset: null
+fineweb_dir: ./datasets
+fineweb_test_documents: 8192
+fineweb_workers: 8
+architecture: modern
+depth: null
+num_layers: 1
+d_model: 4
+num_heads: 1
+num_kv_heads: 1
+d_ff: 12
+d_ff_ratio: null
+tie_embeddings: true
+rope_theta: 10000.0
+dropout: 0.0
+attention_dropout: null
+embedding_lr_ratio: 1.0
+head_lr_ratio: 1.0
+ddp_sharding_level: 0
+lightgpt_epoch_steps: null
+sample_tokens: 0
+ladle:
+  format_version: 1
+  recipe: pretrain_gpt
+  id: 0137219cb9df
+  data_parallel_ranks: 1
+  kind: gpt
+  recipe_defaults: true
+  init_step: 2
+  start:
+    position:
+      step: 2
+      draws: 6
+      cursors:
+        4922c2070310fa07:
+          epochs: 0.18181818181818188
+          finished: 0
+          stretches:
+          - length: 4
+            first: 0
+            items: 17
+            pool: 33
+            seed: 0
+            stream: 0
+            epoch: 0
+            draws: 6
+        a3e8aef9ef4984e9:
+          epochs: 0.18181818181818188
+          finished: 0
+          stretches:
+          - length: 4
+            first: 17
+            items: 16
+            pool: 33
+            seed: 0
+            stream: 0
+            epoch: 0
+            draws: 6
+      short_steps: false
+    lr_factor: 0.8333333333333334
+    peak: 0.01
+    step: 2
+  data_fingerprint: d2c6319a0a8eb72b
+  device: cpu
+  status: finished
+  versions:
+    python: 3.11.7
+    ladle: 0.3.0
+    torch: 2.13.0+cpu
+    triton: 3.7.1
+    transformers: 5.27.1
+    peft: 0.22.0
+    deepspeed: 0.20.3
