@@ -119,11 +119,11 @@ def _weight(name: str, shape: torch.Size, device: torch.device) -> Tensor:
 
 def _varlen_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **row: Any) -> tuple[Tensor, None]:
     """The kernel that Ladle uses, so that TRL needs no flash-attn package. Inputs: [1, heads, tokens, d]."""
-    from libs.kernels.attention.forest import _varlen_attention
+    from libs.kernels.attention.varlen import varlen_attention
 
     q, k, v = (x.squeeze(0).transpose(0, 1).to(v.dtype) for x in (q, k, v))
     bounds = (row[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
-    return _varlen_attention()(q, k, v, *bounds, scale=row["scaling"], window_size=(-1, 0)).unsqueeze(0), None
+    return varlen_attention(q, k, v, *bounds, scale=row["scaling"], window=None).unsqueeze(0), None
 
 
 def compare(lora: Lora | None, length: int, shared: int, target: str, bench: Bench) -> None:

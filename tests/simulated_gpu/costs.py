@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tests.simulated_gpu.trace import Launch
@@ -19,7 +20,7 @@ _GATHER = {"embedding", "index", "index_select", "gather"}
 _SCATTER = {"index_put_", "index_copy_", "index_add_", "scatter_", "scatter_add_"}
 _MATMULS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1}
 # Flash attention's backward has a kernel before and after its main one, and two that sum over grouped heads.
-_SEVERAL = {"_varlen_attn": 2, "_varlen_attn_backward": 5, "_scaled_dot_product_flash_attention_backward": 5}
+_SEVERAL = {"_scaled_dot_product_flash_attention_backward": 5}
 _SEVERAL |= {"_scaled_dot_product_efficient_attention_backward": 3, "_flash_attention_backward": 5}
 _SEVERAL |= {"embedding_dense_backward": 2}
 # One launch of a foreach operator takes 320 blocks of 65,536 elements, and this many tensors from each of its lists.
@@ -64,11 +65,14 @@ def _flops(name: str, args: Sequence[Any]) -> float:
         a, b = args[_MATMULS[name] :][:2]
         return 2 * a.numel() * b.shape[-1]
     backward = name.endswith("backward")
-    if name.startswith(("_varlen_attn", "_flash_attention")):
+    if name.startswith("_flash_attention"):
         from tests.simulated_gpu.tensors import values
 
-        lengths = values(next(x for x in args if not x.is_floating_point())).diff().double()
-        return attention_flops(float(lengths.square().sum()) / 2, math.prod(args[0].shape[1:]), backward)
+        queries, keys = [values(x).diff().double() for x in args if isinstance(x, Tensor) and x.dtype == torch.int32][
+            :2
+        ]
+        pairs = float((queries * (keys - queries / 2)).sum())
+        return attention_flops(pairs, math.prod(args[0].shape[1:]), backward)
     if name.startswith("_scaled_dot_product"):  # Only a causal call goes to flash attention.
         (batch, heads, queries, width), keys = args[0].shape, args[1 + backward].shape[2]
         return attention_flops(batch * queries * keys / (2 if "flash" in name else 1), heads * width, backward)

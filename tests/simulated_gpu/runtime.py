@@ -189,5 +189,6 @@ class _Flex(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> Any:
         q, k, v, out = ctx.saved_tensors
         name, flops = "flex_attention_backward", costs.attention_flops(*ctx.work, True)
-        tensors.launch(Launch(name, costs.size([out, dout])), Launch(name, costs.size([q, k, v] * 2 + [dout]), flops))
+        tensors.launch(Launch(name, costs.size([out, dout])))
+        tensors.launch(Launch(name, costs.size([q, k, v] * 2 + [dout]), flops))
         return *map(torch.empty_like, (q, k, v)), None, None, *ctx.rest

@@ -42,8 +42,8 @@ def simulating() -> Iterator[None]:
 
 def launch(*launches: Launch) -> None:
     here = place()
-    for each in launches:
-        _enqueue(partial(_note, each._replace(place=here)))
+    for index, each in enumerate(launches):
+        _enqueue(partial(_note, each._replace(place=here, follows=index > 0)))
 
 
 def wait() -> None:

@@ -21,6 +21,8 @@ class Launch(NamedTuple):
     flops: float = 0
     """Only those of matmuls and attention."""
     place: str = ""
+    follows: bool = False
+    """Whether the same call to an operator launched the kernel before it. The host then has next to nothing to do."""
 
 
 @dataclass
@@ -32,6 +34,11 @@ class Trace:
     launches_before_waits: list[int] = field(default_factory=list)
     captures: int = 0
     replays: int = 0
+
+    @property
+    def calls(self) -> int:
+        """The calls to operators that launch anything. Flash attention's backward is one call and five launches."""
+        return sum(not launch.follows for launch in self.launches)
 
     @property
     def gigabytes(self) -> float:

@@ -20,6 +20,9 @@ from libs.kernels.attention.visibility import Visibility, send
 _BLOCK = 128
 # Each combination of heads, options, gradient mode and frozen projections compiles once. torch's limit is 8.
 _RECOMPILE_LIMIT = 64
+# torch's tiles keep up to this many rows of a head in shared memory, of which an RTX 4090 has 99 KiB.
+_ROWS_OF_OWN_TILES = 390
+_TILE_BYTES = 2**14
 
 
 class FlexPlan:
@@ -53,7 +56,7 @@ class FlexPlan:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         # torch would make every number that changes between calls dynamic. Only the row's length should be.
         with torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT, automatic_dynamic_shapes=False):
-            return _compiled()(*tensors, self.lists, self.limited, scale, softcap, sinks)
+            return _compiled()(*tensors, self.lists, self.limited, scale, softcap, sinks, _tiles(q, v))
 
 
 def attend(
@@ -68,6 +71,7 @@ def attend(
     scale: float,
     softcap: float | None,
     sinks: Tensor | None,
+    tiles: Any,
 ) -> Tensor:
     """The function that is compiled. It builds the BlockMask itself, so that the mask's lengths are dynamic too."""
 
@@ -92,13 +96,27 @@ def attend(
         mask_mod=visible,
     )
     q, k, v = q[None].transpose(1, 2), k[None].transpose(1, 2), v[None].transpose(1, 2)
+    aux = None if sinks is None else AuxRequest(lse=True)
     output: Any = flex_attention(
-        q, k, v, capped, block_mask, scale, enable_gqa=True, return_aux=None if sinks is None else AuxRequest(lse=True)
+        q, k, v, capped, block_mask, scale, enable_gqa=True, kernel_options=tiles, return_aux=aux
     )
     if sinks is not None:  # The keys keep their share of a softmax that also has the sink in it.
-        output, aux = output
-        output = (output * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
+        output, sums = output
+        output = (output * torch.sigmoid(sums.lse - sinks[:, None])[..., None]).to(q.dtype)
     return output.transpose(1, 2).squeeze(0)
+
+
+def _tiles(q: Tensor, v: Tensor) -> dict[str, int] | None:
+    """Smaller tiles than torch's own, where those would not fit in the card's shared memory."""
+    if not q.is_cuda:
+        return None
+    head_bytes = q.itemsize << (max(q.shape[-1], v.shape[-1]) - 1).bit_length()
+    shared = getattr(torch.cuda.get_device_properties(q.device), "shared_memory_per_block_optin", 2**16)  # Not on ROCm.
+    if head_bytes * _ROWS_OF_OWN_TILES <= shared:
+        return None
+    rows = max(16, min(64, _TILE_BYTES // head_bytes))
+    blocks = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
+    return dict.fromkeys(blocks, rows) | {"fwd_num_stages": 2, "bwd_num_stages": 1, "num_warps": 4}
 
 
 @cache

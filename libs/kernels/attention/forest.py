@@ -14,7 +14,7 @@ There are five implementations, called paths. None of them builds the mask of a 
 
 | row | path |
 |---|---|
-| on CUDA in 16 bits, with no shared tokens, cap or sinks | variable-length flash attention |
+| on CUDA in 16 bits, with no cap or sinks, and unless most tokens are shared | flash attention (varlen.py) |
 | other rows on CUDA | FlexAttention, with a block mask computed on the CPU (flex.py) |
 | on a CPU, with short examples | matmuls, one block of queries at a time (blocks.py) |
 | other rows on a CPU; MPS; short rows; dropout | scaled_dot_product_attention (SDPA), in tiles (tiles.py) |
@@ -23,9 +23,8 @@ There are five implementations, called paths. None of them builds the mask of a 
 Each path plans its work from the segments, which are a NumPy array, so no layer has to wait for the GPU.
 """
 
-import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -37,7 +36,8 @@ from libs.kernels.attention.blocks import Blocks
 from libs.kernels.attention.sdpa import flash_takes
 from libs.kernels.attention.streamed import Streamed
 from libs.kernels.attention.tiles import Tiles, stored_pairs
-from libs.kernels.attention.visibility import Visibility, positions_of, send
+from libs.kernels.attention.varlen import VarlenPlan, copied_keys
+from libs.kernels.attention.visibility import Visibility, positions_of
 from libs.kernels.op import Op, Random
 from libs.kernels.selection import Kernels
 
@@ -75,7 +75,7 @@ class ForestAttention:
         positions = positions_of(segments)
         self._depth = int(positions.max()) + 1
         self._shallow = self._depth <= 4 * _SHALLOW_ROW and positions.mean() <= _SHALLOW_ROW
-        self._has_branches = bool((segments[:, 1] != segments[:, 2]).any())
+        self._copied_keys: dict[_Reach, int] = {}
         self._plans: dict[tuple[_Path, _Reach], Callable[..., Tensor]] = {}
         self._stored_pairs: dict[tuple[_Reach, bool], int] = {}
 
@@ -145,19 +145,20 @@ class ForestAttention:
         return "tiles" if self._stored_pairs[key] <= _MOST_STORED_PAIRS else "streamed"
 
     def _choose_fused(self, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, options: dict[str, Any]) -> _Path | None:
-        path: _Path
-        if not self._has_branches and not options and flash_takes(q, v):
-            path = "varlen"
-        elif len(q) > _SHORT_ROW and min(q.shape[-1], v.shape[-1]) >= 16:
-            path = "flex"
-        else:
-            return None
-        if self._kernels is None:
-            return path
+        if reach not in self._copied_keys:
+            self._copied_keys[reach] = copied_keys(Visibility.of(self._segments, *reach))
         sizes = q.shape[1], k.shape[1], q.shape[2], v.shape[2]
         switches = *(limit is not None for limit in reach), "softcap" in options, "sinks" in options
-        op = _CHECKS[path]
-        return path if self._kernels.pick(op, q.dtype, *sizes, *switches) is op.triton else None
+
+        def passes(check: str) -> bool:
+            op = _CHECKS[check]
+            return self._kernels is None or self._kernels.pick(op, q.dtype, *sizes, *switches) is op.triton
+
+        # Flash attention needs no compiling. It is used unless its copies would more than double the keys' memory.
+        copies = self._copied_keys[reach]
+        if copies <= len(q) and not options and flash_takes(q, v) and passes("forked" if copies else "varlen"):
+            return "varlen"
+        return "flex" if len(q) > _SHORT_ROW and min(sizes[2:]) >= 16 and passes("flex") else None
 
     def _run(self, path: _Path, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, **options: Any) -> Tensor:
         if (path, reach) not in self._plans:
@@ -172,33 +173,10 @@ class ForestAttention:
 
             return FlexPlan(visibility, self._device)
         if path == "varlen":
-            return _varlen_plan(visibility, reach[0], self._device)
+            return VarlenPlan(visibility, reach[0], self._device)
         if path == "blocks":
             return Blocks(visibility)
         return Tiles(visibility, self._device) if path == "tiles" else Streamed(visibility, self._device)
-
-
-def _varlen_plan(visibility: Visibility, window: int | None, device: torch.device) -> Callable[..., Tensor]:
-    # Each chunk of an example counts as a sequence of its own.
-    bounds = np.flatnonzero(np.append(visibility.earliest == visibility.positions, True)).astype(np.int32)
-    longest, on_device = int(np.diff(bounds).max()), send(bounds, device)
-    return partial(
-        _varlen_attention(),
-        cu_seq_q=on_device,
-        cu_seq_k=on_device,
-        max_q=longest,
-        max_k=longest,
-        window_size=(-1 if window is None else window - 1, 0),
-    )
-
-
-@cache
-def _varlen_attention() -> Callable[..., Any]:
-    from torch.nn.attention.varlen import varlen_attn
-
-    # torch 2.11 has no enable_gqa argument, and always accepts grouped heads.
-    asks = "enable_gqa" in inspect.signature(varlen_attn).parameters
-    return partial(varlen_attn, enable_gqa=True) if asks else varlen_attn
 
 
 def _with_equal_heads(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Tensor:
@@ -211,12 +189,12 @@ def _with_equal_heads(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Te
     return attend(q, k, v, **kwargs)
 
 
-def _check(path: _Path, segments: list[tuple[int, int, int]]) -> Op:
+def _check(name: str, path: _Path, segments: list[tuple[int, int, int]]) -> Op:
     """An `Op` whose self-check compares `path` with plain PyTorch, on a row with empty, partial and full blocks."""
     row = np.array(segments)
 
     def run(path: _Path, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, softcap: Any, sinks: Any) -> Tensor:
-        options = {name: x for name, x in (("softcap", softcap), ("sinks", sinks)) if x is not None}
+        options = {key: x for key, x in (("softcap", softcap), ("sinks", sinks)) if x is not None}
         return ForestAttention.on(q.device, row)._run(path, q, k, v, reach, scale=q.shape[-1] ** -0.5, **options)
 
     def example(
@@ -231,10 +209,12 @@ def _check(path: _Path, segments: list[tuple[int, int, int]]) -> Op:
             random(heads, dtype=dtype) if has_sinks else None,
         )
 
-    return Op(f"{path}_attention", partial(run, "streamed"), partial(run, "streamed"), partial(run, path), example)
+    return Op(name, partial(run, "streamed"), partial(run, "streamed"), partial(run, path), example)
 
 
+_FORKED = [(0, 150, 540), (150, 410, 410), (410, 540, 540), (540, 601, 601)]
 _CHECKS = {
-    "varlen": _check("varlen", [(0, 410, 410), (410, 601, 601)]),
-    "flex": _check("flex", [(0, 150, 540), (150, 410, 410), (410, 540, 540), (540, 601, 601)]),
+    "varlen": _check("varlen_attention", "varlen", [(0, 410, 410), (410, 601, 601)]),
+    "forked": _check("forked_varlen_attention", "varlen", _FORKED),
+    "flex": _check("flex_attention", "flex", _FORKED),
 }

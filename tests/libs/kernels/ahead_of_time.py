@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, "gfx942": 64 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, "gfx942": 64 * 1024}
 
 
 @dataclass
@@ -60,14 +60,17 @@ def build(capability, function, *args):
             assert compiled.metadata.num_warps * target.warp_size <= 1024, compiled.name
             assert compiled.metadata.shared <= SHARED_MEMORY[capability], compiled.name
 
-    with (
-        mock.patch("libs.kernels.launch._interpret", compile_instead),
-        mock.patch("torch.version.hip", "7.0" if rocm else None),
-    ):
+    with mock.patch("torch.version.hip", "7.0" if rocm else None):
+        intercept(compile_instead, function, *args)
+    return list(builds.values())
+
+
+def intercept(on_launch, function, *args):
+    """Runs function(*args) and its backward, with `on_launch(kernel, grid, args, options)` in place of each launch."""
+    with mock.patch("libs.kernels.launch._interpret", on_launch):
         outputs = function(*args)
         outputs = [out for out in ([outputs] if torch.is_tensor(outputs) else outputs) if out.requires_grad]
         torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
-    return list(builds.values())
 
 
 def _inspect(compiled):

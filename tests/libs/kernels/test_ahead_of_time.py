@@ -1,15 +1,20 @@
+from importlib import import_module
 from itertools import product
 
 import pytest
 import torch
+from triton.runtime.jit import JITFunction
 
+from libs.kernels.attention.copies import Copies
 from libs.kernels.cross_entropy import op as cross_entropy
 from libs.kernels.decode_attention import op as decode_attention
+from libs.kernels.expert_mlp import launch as expert_launch
 from libs.kernels.expert_mlp import op as expert_mlp
 from libs.kernels.rms_norm import op as rms_norm
 from libs.kernels.rope import op as rope
 from libs.kernels.swiglu import op as swiglu
-from tests.libs.kernels.ahead_of_time import SHARED_MEMORY, build, meta
+from tests.launch import ROOT
+from tests.libs.kernels.ahead_of_time import SHARED_MEMORY, build, intercept, meta
 
 TOKENS = 16384
 
@@ -27,6 +32,16 @@ def norm(width, residual):
 def rotation(heads, kv_heads, head_dim, interleaved):
     angles = meta(TOKENS, dtype=torch.long), meta(head_dim // 2, dtype=torch.float32)
     return rope.triton, meta(TOKENS, heads, head_dim), meta(TOKENS, kv_heads, head_dim), *angles, 1.0, interleaved
+
+
+def joined_rotation(heads, kv_heads, head_dim):
+    q, k, v = meta(TOKENS, heads + 2 * kv_heads, head_dim).split([heads, kv_heads, kv_heads], 1)
+    return rope.triton, q, k, *rotation(heads, kv_heads, head_dim, False)[3:], v
+
+
+def copies(kv_heads, head_dim):
+    indices = (meta(size, dtype=torch.int32) for size in (TOKENS + 450, TOKENS + 450, TOKENS + 1))
+    return Copies.apply, meta(TOKENS, kv_heads, head_dim), meta(TOKENS, kv_heads, head_dim), *indices
 
 
 def loss(width, vocab_size, cap=None):
@@ -47,6 +62,8 @@ CALLS = {
     "rms_norm of Llama 70B": norm(8192, True),
     "rope of Llama 8B": rotation(32, 8, 128, False),
     "rope of DeepSeek": rotation(16, 1, 64, True),
+    "rope of one projection": joined_rotation(32, 8, 64),
+    "copied keys of Llama 1B": copies(8, 64),
     "swiglu of two projections": (swiglu.triton, meta(TOKENS, 14336), meta(TOKENS, 14336)),
     "swiglu of one": (swiglu.triton, *meta(TOKENS, 2 * 1536).chunk(2, -1)),
     "loss of GPT-2": loss(768, 50257),
@@ -61,8 +78,8 @@ CALLS = {
 
 
 # A build takes about a second, so `make test` runs only these.
-QUICK = [("loss of Llama 3", "gfx942"), ("decoding of gpt-oss", 80)]
-QUICK += [(call, sm) for call in CALLS for sm in (80, 90) if not call.startswith(("decoding", "loss of Gemma"))]
+QUICK = [("loss of Llama 3", "gfx942"), ("decoding of gpt-oss", 86)]
+QUICK += [(call, sm) for call in CALLS for sm in (86, 90) if not call.startswith(("decoding", "loss of Gemma"))]
 
 
 @pytest.mark.parametrize(
@@ -81,10 +98,38 @@ def test_kernels_build_with_wide_loads_and_no_spills(call, capability):
             assert kernel.uses_tensor_cores and not kernel.has_2_byte_accesses, kernel.name
 
 
-@pytest.mark.slow
-def test_the_expert_mlp_builds_for_rocm():
+def experts(dtype=torch.bfloat16):
     routing = meta(4096, 6, dtype=torch.int64), meta(4096, 6, dtype=torch.float32)
-    frozen = meta(59, 2816, 2048).detach(), meta(59, 2048, 1408).detach()
+    frozen = meta(59, 2816, 2048, dtype=dtype).detach(), meta(59, 2048, 1408, dtype=dtype).detach()
     trained = [meta(*shape, dtype=torch.float32) for shape in [(1408, 2048), (1408, 2048), (2048, 1408)]]
-    builds = build("gfx942", expert_mlp.OP.triton, meta(4096, 2048), *routing, *frozen, *trained)
+    return expert_mlp.OP.triton, meta(4096, 2048, dtype=dtype), *routing, *frozen, *trained
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_the_expert_mlp_builds_with_tensor_cores_and_no_spills(capability, monkeypatch):
+    if capability == 90:
+        monkeypatch.setattr(expert_launch, "tiles_for", lambda hidden: expert_launch.HOPPER_TILES)
+    builds = build(capability, *experts())
     assert builds and all(kernel.uses_tensor_cores and kernel.stack_bytes == 0 for kernel in builds)
+
+
+@pytest.mark.slow
+def test_in_float32_the_largest_tiles_fit_the_smallest_shared_memory():
+    def widened(function, *args):
+        is_half = [torch.is_tensor(x) and x.dtype == torch.bfloat16 for x in args]
+        return function, *(x.float() if half else x for x, half in zip(args, is_half, strict=True))
+
+    calls = [widened(*CALLS[name]) for name in ("rms_norm of Llama 70B", "decoding of Gemma 2")]
+    for call in (*calls, experts(torch.float32)):
+        assert max(kernel.shared_bytes for kernel in build(86, *call)) <= SHARED_MEMORY[86]
+
+
+def test_these_calls_launch_every_kernel():
+    launched = set()
+    for call in (*CALLS.values(), experts()):
+        intercept(lambda kernel, *_: launched.add(kernel.fn), *call)
+    files = (file for file in (ROOT / "libs").rglob("*.py") if "\n@triton.jit" in file.read_text())
+    modules = [import_module(".".join(file.relative_to(ROOT).with_suffix("").parts)) for file in files]
+    functions = (each.fn for module in modules for each in vars(module).values() if isinstance(each, JITFunction))
+    assert launched == {each for each in functions if each.__name__.endswith("kernel")}

@@ -7,6 +7,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
 from libs.kernels.attention.tiles import Tiles
+from libs.kernels.attention.varlen import copied_keys
 from libs.kernels.attention.visibility import Visibility, positions_of
 
 # heads, key-value heads, query and key size, value size, window
@@ -182,16 +183,23 @@ def test_backward_can_run_twice(cpu_path):
 
 
 @pytest.mark.parametrize(("window", "chunk"), [(None, None), (9, None), (None, 23), (9, 23)])
-def test_varlen_gets_each_chunk_as_a_sequence(window, chunk, monkeypatch):
-    def plain_varlen(q, k, v, *, cu_seq_q, cu_seq_k, max_q, max_k, window_size, scale):
-        lengths = cu_seq_q.diff().tolist()
-        assert torch.equal(cu_seq_q, cu_seq_k) and max_q == max_k == max(lengths) and window_size[1] == 0
-        sequences = forest_of([[0] * length for length in lengths], share=False)
-        return each_branch_alone(sequences, q, k, v, scale, window_size[0] + 1)
-
-    monkeypatch.setattr("libs.kernels.attention.forest._varlen_attention", lambda: plain_varlen)
+@pytest.mark.parametrize("share", [True, False])
+def test_flash_attention_gets_the_keys_that_each_query_sees(window, chunk, share, monkeypatch):
+    monkeypatch.setattr("libs.kernels.attention.varlen.varlen_attention", plain_varlen)
     monkeypatch.setattr(ForestAttention, "_choose", lambda *_: "varlen")
-    check(random_forest(0, share=False), (4, 2, 24, 16, window), chunk=chunk)
+    forest = random_forest(0, count=5, longest=20, share=share)
+    assert (copied_keys(Visibility.of(forest.segments, window, chunk)) > 0) == share
+    check(forest, (4, 2, 24, 16, window), torch.float32, 1e-5, chunk=chunk)
+
+
+def plain_varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window, scale):
+    """Flash attention's rule: a sequence's queries are its last tokens."""
+    queries, keys = cu_seq_q.diff(), cu_seq_k.diff()
+    assert (max_q, max_k) == (queries.max(), keys.max())
+    is_query = torch.cat([torch.arange(all_) >= all_ - own for own, all_ in zip(queries, keys, strict=True)])
+    padded = q.new_zeros(len(k), *q.shape[1:]).index_put((is_query,), q)
+    sequences = forest_of([[0] * length for length in keys.tolist()], share=False)
+    return each_branch_alone(sequences, padded, k, v, scale, window)[is_query].to(q.dtype)
 
 
 def test_positions_follow_from_the_segments():
@@ -331,16 +339,26 @@ def test_compiled_block_does_not_recompile_for_each_row():
     assert counts[-1] == counts[0]
 
 
-GPU_HEADS = [(8, 2, 64, 64, None), (8, 2, 128, 128, 200), (4, 4, 192, 128, None)]
+GPU_HEADS = [(8, 2, 64, 64, None), (8, 2, 128, 128, 200), (4, 4, 192, 128, None), (8, 4, 256, 256, None)]
 BF16_ERROR = 1e-2  # bf16 keeps 8 bits, so rounding the inputs of the second matmul alone gives about 3e-3.
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", GPU_HEADS)
-@pytest.mark.parametrize("share", [True, False], ids=["flex", "varlen"])
+@pytest.mark.parametrize("share", [True, False])
 def test_gpu_output_and_gradients_are_those_of_each_branch_alone(heads, share):
     for seed, longest in enumerate([600, 300, 12]):
         check(random_forest(seed, longest=longest, share=share).to("cuda"), heads, torch.bfloat16, BF16_ERROR)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", GPU_HEADS)
+@pytest.mark.parametrize(("prefix", "path"), [(30, "varlen"), (900, "flex")])
+def test_gpu_paths_for_shared_prefixes_pass_their_self_checks(heads, prefix, path):
+    forest = fan(prefix, 12, 150).to("cuda")
+    attend = attention_of(forest, kernels=Kernels("triton", "cuda"))
+    check(forest, heads, torch.bfloat16, BF16_ERROR, attend=attend)
+    assert heads[-1] or [chosen for chosen, _ in attend._plans] == [path]
 
 
 @pytest.mark.gpu
@@ -359,10 +377,10 @@ def test_gpu_is_exact_in_fp32(choice):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("share", [True, False], ids=["flex", "varlen"])
-def test_gpu_neither_recompiles_nor_waits_for_new_row_lengths(share):
+@pytest.mark.parametrize(("prefix", "share"), [(5000, True), (20, True), (20, False)], ids=["flex", "forked", "varlen"])
+def test_gpu_neither_recompiles_nor_waits_for_new_row_lengths(prefix, share):
     def prepare(length):
-        forest = forest_of([[0] * 200 + [index] * length for index in (1, 2, 3)], share).to("cuda")
+        forest = forest_of([[0] * prefix + [index] * length for index in (1, 2, 3)], share).to("cuda")
         return forest, *inputs(forest, 8, 2, 64, 64, torch.bfloat16)
 
     def run(forest, q, k, v, gradient):

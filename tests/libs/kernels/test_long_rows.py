@@ -8,6 +8,7 @@ import torch
 
 from libs.kernels.attention import forest as forest_attention
 from libs.kernels.attention.forest import ForestAttention
+from libs.kernels.attention.varlen import copied_keys
 from libs.kernels.attention.visibility import Visibility
 from tests.libs.kernels.test_attention import attention_of, fan, inputs
 
@@ -33,10 +34,11 @@ ROWS = {
 def test_plans_take_a_few_hundred_bytes_for_each_token(name, reach):
     attention = ForestAttention(ROWS[name], *Visibility.of(ROWS[name]).to(torch.device("cpu"))[:2])
     q = torch.empty(TOKENS, 1, 16, dtype=torch.bfloat16)
-    attention._plan("varlen", reach), attention._plan("flex", reach)  # Their imports are not part of a plan.
+    fused = ["flex", *["varlen"] * (copied_keys(Visibility.of(ROWS[name], *reach)) <= TOKENS)]
+    attention._plan("flex", reach)  # Its imports are not part of a plan.
     tracemalloc.start()
     try:
-        for path in {attention._choose(q, q, q, reach, {}), "streamed", "varlen", "flex"}:
+        for path in {attention._choose(q, q, q, reach, {}), "streamed", *fused}:
             tracemalloc.reset_peak()
             attention._plan(path, reach)
             assert tracemalloc.get_traced_memory()[1] < 500 * TOKENS, path
