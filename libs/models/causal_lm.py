@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels, training_flops
-from libs.models.layers import Attention, Block, Head, KeyValueCache, RMSNorm, Row, SwiGLU, run_body
+from libs.models.layers import Attention, Block, Head, KeyValueCache, RMSNorm, Row, SwiGLU, no_angles, run_body
 from libs.models.moe.mixture import Mixture, Route
 from libs.models.nf4.layers import unquantized
 from libs.models.paths.stock import run_each_alone
@@ -77,6 +77,8 @@ class CausalLM(nn.Module):
         self._drops_unkept = isinstance(last, Block) and isinstance(last.mlp, SwiGLU)
         if isinstance(last, Block):
             last.drops_unkept = self._drops_unkept
+        if self.blocks and all(isinstance(b, Block) and isinstance(b.self_attn, Attention) for b in self.blocks):
+            self.body.get_submodule("rotary_emb").forward = no_angles  # type: ignore[method-assign]
 
     @property
     def body(self) -> nn.Module:

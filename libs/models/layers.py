@@ -250,6 +250,11 @@ class Attention(nn.Module):
         join_frozen(self.q_proj, self.k_proj, self.v_proj)
 
 
+def no_angles(x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    """Replaces the forward of the model's table of cosines and sines, which `Attention` does not read."""
+    return x[..., :0], x[..., :0]
+
+
 class InterleavedAttention(Attention):
     interleaved = True
 
