@@ -74,15 +74,33 @@ class _Linear(torch.autograd.Function):
 
 
 class NF4Experts(NF4Module, Experts):
-    """All of a layer's experts are dequantized together, and freed when the layer is done."""
+    """A layer's experts are dequantized together, and freed when the layer is done."""
 
     @torch._disable_dynamo
     def forward(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor, factors: Factors = NO_FACTORS) -> Tensor:
+        if expert_ids.numel() < self.count and not torch.is_grad_enabled():
+            return self._with_routed_only(hidden, expert_ids, routing, factors)
         stacks = {name: self.dequantized(name) for name in self.plain_shapes}
         projections = projections_of((self._parameters | stacks).__getitem__, self.layout, factors)  # type: ignore[arg-type]
         with self._saving_packed(stacks) if torch.is_grad_enabled() else nullcontext():
             out = run_experts(self.kernels, self.layout, hidden.to(self.dtype), expert_ids, routing, projections)
         return out.to(hidden.dtype)
+
+    def _with_routed_only(self, hidden: Tensor, expert_ids: Tensor, routing: Tensor, factors: Factors) -> Tensor:
+        """For a few rows. Each choice gets a copy of its expert, because to find the distinct ones would wait."""
+        chosen = expert_ids.flatten()
+
+        def routed(name: str) -> Tensor:
+            if name not in self.plain_shapes:
+                return getattr(self, name)[chosen]
+            packed = getattr(self, self.packed_name(name))[chosen]
+            return dequantize(packed, (len(chosen), *self.plain_shapes[name][1:]), self.dtype)
+
+        projections = projections_of(routed, self.layout, {n: (a[chosen], b[chosen]) for n, (a, b) in factors.items()})
+        copies = torch.arange(len(chosen), device=chosen.device).view_as(expert_ids)
+        return run_experts(self.kernels, self.layout, hidden.to(self.dtype), copies, routing, projections).to(
+            hidden.dtype
+        )
 
     def _saving_packed(self, stacks: dict[str, Tensor]) -> AbstractContextManager[None]:
         """Where autograd would save one of `stacks` for backward, it saves how to dequantize that stack again."""

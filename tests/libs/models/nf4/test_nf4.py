@@ -161,6 +161,20 @@ def test_generation_is_the_same_whether_or_not_there_is_room_to_dequantize(tmp_p
         assert list(generate(model, IDS[0].tolist(), Mesh.from_env("cpu"), max_new_tokens=6)) == expected
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+def test_decoding_a_token_dequantizes_only_its_experts(tmp_path, monkeypatch, family):
+    model, _ = load(MODELS[family](tmp_path), lora_targets=["all-linear", "experts"])
+    token, stacks = Forest.of([BRANCHES[0]._replace(ids=[5], trained=[False])]), []
+    expected = model(token, "all_logits")
+    dequantize = layers.dequantize
+    monkeypatch.setattr(
+        layers, "dequantize", lambda x, shape, dtype: stacks.append(shape) or dequantize(x, shape, dtype)
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(model(token, "all_logits"), expected)
+    assert {shape[0] for shape in stacks if len(shape) == 3} == {model.config.num_experts_per_tok}
+
+
 def test_experts_that_run_in_tiles_generate_what_they_do_without(tmp_path):
     model, _ = load(MODELS["deepseek_v3"](tmp_path / "base"))
     expected = list(generate(model, IDS[0].tolist(), Mesh.from_env("cpu"), max_new_tokens=4))
