@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from libs.parallel import Mesh, local, whole
 from libs.parallel.shards import is_dtensor, local_slices
+from libs.training.adafactor import Adafactor
 from libs.training.adamw_8bit import AdamW8bit
 from libs.training.flags.settings import TrainSettings
 from libs.training.muon import Muon
@@ -52,7 +53,7 @@ def build_optimizer(
         return AdamW8bit(groups(trained.values()), rate, betas, settings.adam_eps, compile=settings.compile)
     if settings.optimizer == "adafactor":
         options = {"beta2_decay": settings.adafactor_beta2_decay, "foreach": not settings.adafactor_low_memory}
-        return WholeMatrices(torch.optim.Adafactor(groups(trained.values()), rate, **options))  # type: ignore[arg-type]
+        return WholeMatrices(Adafactor(groups(trained.values()), rate, **options))  # type: ignore[arg-type]
 
     # Muon is for matrices that map hidden states to hidden states. Embeddings and the head are left to AdamW.
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
