@@ -26,26 +26,31 @@ class InitialWeights:
         if not isinstance(engine, TorchEngine):
             raise UserError("The reference model's weights cannot be swapped in under DeepSpeed. Use --fsdp instead.")
         self._parameters = [parameter for parameter in engine.module.parameters() if parameter.requires_grad]
-        self._saved, self._device = [], engine.mesh.device
+        self._saved, self._engine = list[torch.Tensor](), engine
         if engine.settings.dry_run:
             return
         if checkpoint := starting_checkpoint(engine.settings):
             engine.load(checkpoint, weights_only=True)
-        self._saved = [local(parameter).to("cpu", copy=True) for parameter in self._parameters]
+        # Pinned memory goes to a GPU at the link's full rate, and the host does not wait for it.
+        for weight in map(local, self._parameters):
+            self._saved.append(torch.empty(weight.shape, dtype=weight.dtype, pin_memory=weight.is_cuda).copy_(weight))
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Inside this block the model has its initial weights. Afterwards it has exactly the trained ones again."""
-        self._swap()
+        if not self._engine.mid_update:  # The trained weights wait in the memory of the last step's gradients.
+            for parameter in self._parameters:
+                parameter.grad = None
+        trained = [local(parameter).clone() for parameter in self._parameters]
+        self._load(self._saved)
         try:
             yield
         finally:
-            self._swap()
+            self._load(trained)
 
-    def _swap(self) -> None:
-        if self._device.type == "cuda":  # With offloading, FSDP2 may still be copying from the shards in host memory.
-            torch.cuda.synchronize(self._device)
-        for index, parameter in enumerate(self._parameters):
-            current = local(parameter).to("cpu", copy=True)
-            local(parameter).copy_(self._saved[index])
-            self._saved[index] = current
+    def _load(self, values: list[torch.Tensor]) -> None:
+        weights, device = list(map(local, self._parameters)), self._engine.mesh.device
+        if device.type == "cuda" and weights[0].is_cpu:  # FSDP2 may still be copying from its offloaded shards.
+            torch.cuda.synchronize(device)
+        for weight, value in zip(weights, values, strict=True):
+            weight.copy_(value, non_blocking=weight.is_cuda)
