@@ -61,7 +61,7 @@ class FinetuneSettings(ChatTrainSettings):
     fsdp: str | None = "full_shard"
     """How FSDP2 shards the model over the ranks: full_shard, shard_grad_op, hybrid_shard or no_shard. With none, DDP
     is used instead. Add the word offload ("full_shard offload") to keep the weights and the optimizer state in CPU
-    memory."""
+    memory. With LoRA on GPUs that can each hold the frozen weights, the default is none."""
     fsdp_wrap: list[str] | None = None
     """The names of the module classes that FSDP2 gathers one at a time. The default is the model's transformer
     block."""

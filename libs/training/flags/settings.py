@@ -86,7 +86,8 @@ class TrainSettings(Flags):
     result. The micro-batch size and the number of GPUs change only speed and memory."""
     micro_batch_size: PositiveInt = 1
     """The number of rows of --seq_len tokens in one forward pass on one rank. Lower it to save memory. For a given
-    --global_batch_size, it does not affect the result. auto takes the largest that is estimated to fit the device."""
+    --global_batch_size, it does not affect the result. auto takes the largest that is estimated to fit the device.
+    On a GPU the default is auto, with memory to spare."""
     gradient_accumulation_steps: PositiveInt | None = None
     """An alternative to --global_batch_size, which is then this number × --micro_batch_size × the number of
     data-parallel ranks."""

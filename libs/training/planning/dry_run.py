@@ -11,7 +11,7 @@ from libs.data import Batches, Batching
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training.flags.settings import TrainSettings
-from libs.training.planning.advice import largest_micro_batch
+from libs.training.planning.choices import fit_to_device
 from libs.training.planning.job import Planner, Stages, planned_device
 from libs.training.planning.report import describe_plan
 from libs.training.run.file import RUN_FILE
@@ -42,12 +42,11 @@ def print_plan(
         given = settings.model_copy(update={"dtype": job.dtype, "global_batch_size": job.batch_size})
 
     with Run(given, mesh) as run:  # This refuses settings that the run in --output_dir could not continue with.
-        resolved = run.settings
-        if settings.wants_auto_micro_batch:
-            settings = settings.with_micro_batch(largest_micro_batch(planner, resolved))
-            resolved = resolved.with_micro_batch(settings.micro_batch_size)
+        resolved = fit_to_device(planner, run.settings, mesh)
         if not run.fresh:
             settings = resolved
+        elif resolved is not run.settings:  # The type stays as it was given, because the planned GPU decides it.
+            settings = resolved.model_copy(update={"dtype": settings.dtype})
         data = _if_present(batches, resolved.batching(mesh), settings) if batches else None
         if data is not None:
             run.origin.require_same_data(data.fingerprint)

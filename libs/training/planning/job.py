@@ -1,8 +1,9 @@
 """A job as the planner sees it: a model's shapes, a device, and the layout of a `Workload`."""
 
+import copy
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -66,6 +67,12 @@ class Planner:
         self.model, self.device, self._stages = model, device, stages
         self._shapes: dict[tuple[torch.dtype, int, bool], Shapes] = {}
 
+    def with_memory(self, share: float) -> "Planner":
+        """A planner for the same model, on a device with only `share` of this one's memory."""
+        other, gib = copy.copy(self), self.device.memory_gib
+        other.device = replace(self.device, memory_gib=gib and gib * share)
+        return other
+
     @cached_property
     def _has_adapters(self) -> bool:
         return any("lora_" in name for name, _ in self.model.named_parameters())
@@ -124,7 +131,7 @@ class Job:
     @property
     def fuses_adapters(self) -> bool:
         """See libs/models/projections.py."""
-        return not (self.work.lora_dropout or self.work.compile or self.sharding == "zero3")
+        return not (self.work.compile or self.sharding == "zero3")
 
     @property
     def autocasts(self) -> bool:

@@ -116,6 +116,8 @@ def _kept(job: Job, block: Block) -> float:
     per_token = block.kept / job.tp + block.kept_inputs
     if job.tile < job.tokens:
         per_token -= block.kept_in_tiles * (1 - job.tile / job.tokens)
+    elif job.work.lora_dropout:
+        per_token += block.kept_adapter_inputs + block.adapter_masks
     else:
         per_token += -block.recomputed if job.fuses_adapters else block.kept_adapter_inputs * job.autocasts
     if job.ep > 1:  # The rows that arrive for this rank's experts, and those that come back.
@@ -165,6 +167,8 @@ def _largest_temporary(job: Job, share: Share) -> float:
             logits = 3 * FP32 * job.tokens * columns
         # Autocast holds its copies of the weights until the forward pass ends, even those of recomputed blocks.
         cast = share.held if recomputed else shapes.head * (1 / job.tp)
+        if job.device.is_gpu and job.micro_batches > 1:  # The engine then keeps them through backward too.
+            sizes = [size + _casts(job, cast) for size in sizes]
         sizes.append(logits + job.hidden_bytes + _casts(job, cast))
     return max(sizes, default=0)
 

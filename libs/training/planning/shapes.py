@@ -68,6 +68,8 @@ class Block:
     """The sublayers' inputs, which every tensor-parallel rank keeps whole."""
     kept_adapter_inputs: float = 0
     """Under autocast, each of peft's fp32 adapters keeps a 16-bit copy of its input."""
+    adapter_masks: float = 0
+    """With --lora_dropout, each adapter also keeps a byte for each of its inputs."""
     recomputed: float = 0
     """The inputs that Ladle's fused adapters compute again, and so do not keep."""
     kept_in_tiles: float = 0
@@ -220,6 +222,7 @@ class _Reader:
         if adapters:
             shared = item * (inputs + last_inputs * (not is_attention))
             block.kept_adapter_inputs += item * sum(shape[-1] for shape in adapters) - shared
+            block.adapter_masks += sum(shape[-1] for shape in adapters)
             block.recomputed += shared * (not is_stock)
 
         kept_bytes, working = float(item * kept), 2.0 * item * max(inner, default=width)

@@ -32,6 +32,7 @@ from libs.training.engine import Engine, Gradient, NotFiniteError
 from libs.training.flags.script import claim_first_error, is_out_of_memory
 from libs.training.flags.settings import TrainSettings
 from libs.training.loss import model_loss
+from libs.training.planning.choices import fit_to_device
 from libs.training.planning.job import Planner, Stages
 from libs.training.planning.machines import real_device
 from libs.training.run.file import RUNNING
@@ -41,7 +42,7 @@ from libs.training.run.logs.writer import Logs, log_folders
 from libs.training.run.origin import Origin, resolve_settings
 from libs.training.run.spikes import Spikes
 from libs.training.run.stopping import StopRequests, all_failed_after, describe_error
-from libs.training.run.summary import announce_plan, choose_micro_batch, explain_running_out, require_packages
+from libs.training.run.summary import announce_plan, explain_running_out, require_packages
 from libs.training.run.validation import NEEDS_VALIDATION, Validation
 from libs.training.run.watchdog import Watchdog, side_store
 from libs.training.schedule import Schedule
@@ -164,7 +165,7 @@ class Run(Generic[S]):
         return self.settings
 
     def plan(self, model: torch.nn.Module, *, stages: Stages | None = None) -> S:
-        """Before making the batches: put a number in place of `--micro_batch_size auto`.
+        """Before making the batches: choose `--micro_batch_size` and `--fsdp`, if they are left to the device.
 
         The arguments are those of `print_plan`. If memory runs out later, the message suggests flags for this model.
         """
@@ -172,8 +173,7 @@ class Run(Generic[S]):
             # Such a model computes each sequence whole, so a row that shares prefixes would need more memory.
             self.resolve(share_prefixes=False)
         self._planner = Planner(model, real_device(self.mesh.device), stages)
-        if self.settings.wants_auto_micro_batch:
-            self.settings = choose_micro_batch(self._planner, self.settings, self.mesh)
+        self.settings = fit_to_device(self._planner, self.settings, self.mesh)
         return self.settings
 
     def write_files(self, write: Callable[[Path], object]) -> None:

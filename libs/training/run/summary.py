@@ -3,28 +3,21 @@
 import importlib.util
 import logging
 from contextlib import suppress
-from typing import TypeVar
 
 import torch
 
 from libs.data import Batches
 from libs.errors import UserError
 from libs.models.nf4.layers import unquantized
-from libs.parallel import Mesh
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
 from libs.training.fp8 import require_fp8
-from libs.training.planning import memory
-from libs.training.planning.advice import largest_micro_batch
 from libs.training.planning.job import Planner, planned_device
-from libs.training.planning.machines import GIB
-from libs.training.planning.report import advice_after_running_out, describe_plan, size
+from libs.training.planning.report import advice_after_running_out, describe_plan
 from libs.training.planning.shapes import whole_size
 from libs.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
-
-S = TypeVar("S", bound=TrainSettings)
 
 
 def require_packages(settings: TrainSettings, device: torch.device) -> None:
@@ -84,17 +77,6 @@ def count_parameters(engine: Engine) -> tuple[int, int]:
         mine = {name: (whole_size(p), p.requires_grad) for name, p in engine.module.named_parameters()}
     every = {name: entry for part in engine.mesh.gather(mine) for name, entry in part.items()}.values()
     return sum(count for count, _ in every), sum(count for count, trains in every if trains)
-
-
-def choose_micro_batch(planner: Planner, settings: S, mesh: Mesh) -> S:
-    """Resolve `--micro_batch_size auto` for the rank with the least memory. Every rank must call this."""
-    settings = settings.with_micro_batch(min(mesh.gather(largest_micro_batch(planner, settings))))
-    job, available = planner.job(settings), (planner.device.memory_gib or 0) * GIB
-    needs = f"needs about {size(memory.needed(job))} of {size(available)}"
-    logger.info("--micro_batch_size auto chose %d, which %s.", settings.micro_batch_size, needs)
-    if not memory.fits(job):
-        logger.warning("Even --micro_batch_size 1 may not fit. Add --dry_run to see which flags would make it fit.")
-    return settings
 
 
 def explain_running_out(error: BaseException, planner: Planner, settings: TrainSettings) -> None:

@@ -11,9 +11,11 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import CausalLM
 from libs.models.lora import Lora, add_lora
+from libs.parallel import Mesh
 from libs.training import TrainSettings, read_run_file
 from libs.training.flags.parsing import parse_flags
 from libs.training.planning import memory, speed
+from libs.training.planning.choices import fit_to_device
 from libs.training.planning.job import Planner
 from libs.training.planning.machines import Device, find_gpu
 from libs.training.planning.shapes import Shapes
@@ -22,6 +24,7 @@ from tests.tiny_families import FAMILIES, family_config, family_model
 from tests.tiny_models import save_tiny_model, tiny_config
 
 SFT, ESFT, GPT = "sft_llama_fsdp", "esft_deepseek_moe", "pretrain_gpt"
+H100 = find_gpu("H100")
 _8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 _8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 _8B_PARAMETERS = 8_030_261_248
@@ -174,6 +177,22 @@ def test_auto_takes_the_largest_micro_batch_that_fits(plan):
     flags = "--depth 12 --seq_len 1024 --global_batch_size 512 --plan_gpu 24GB --micro_batch_size"
     rows = plan(GPT, f"{flags} auto")["micro_batch_size"]
     assert [plan(GPT, f"{flags} {count}")["fits"] for count in (rows, rows + 1)] == [True, False]
+
+
+def test_by_default_a_gpu_takes_a_micro_batch_that_leaves_room_and_a_cpu_takes_1(llama_8b):
+    def rows(flags, device=H100):
+        settings = settings_of(SFT, f"--lora_rank 16 --seq_len 512 --global_batch_size 512 {flags}")
+        return fit_to_device(Planner(llama_8b, device), settings, Mesh(torch.device("cpu"))).micro_batch_size
+
+    assert 0.7 * rows("--micro_batch_size auto") < rows("") < rows("--micro_batch_size auto")
+    assert rows("--micro_batch_size 1") == rows("", Device("CPU", 512, is_gpu=False)) == 1
+
+
+def test_lora_on_several_gpus_sends_only_its_adapters_if_the_frozen_weights_fit(plan, tmp_path):
+    AutoConfig.for_model("llama", **_8B).save_pretrained(tmp_path)
+    flags = f"--base_model {tmp_path} --lora_rank 16 --plan_ranks 8 --plan_gpu"
+    sent = [plan(SFT, f"{flags} {more}")["bytes_sent"]["dp"] for more in ("H100", "16GB", "H100 --fsdp full_shard")]
+    assert sent[0] < 2**29 and min(sent[1:]) > 2**34
 
 
 def test_auto_needs_a_batch_size_that_does_not_depend_on_it():
