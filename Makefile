@@ -6,6 +6,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The gpu extra has kernels that only a GPU can run.
+GPU_EXTRA = $(shell (nvidia-smi -L || test -e /dev/kfd) >/dev/null 2>&1 && echo ,gpu)
 # A machine with no network cannot make an environment, so gpu-check takes the Python that is there.
 OFFLINE_PYTHON := $(if $(wildcard $(VENV)/.dev),$(BIN)/python,$(PYTHON))
 
@@ -45,7 +47,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	@echo "Installing into $(VENV). The first time takes a few minutes."
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch
-	$(PIP) --editable ".[tracking]"
+	$(PIP) --editable ".[tracking$(GPU_EXTRA)]"
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.base
