@@ -13,12 +13,13 @@ from benchmarks.runner import ROOT, main
 
 # Time on a GPU may run out, so these parts run first, in this order. Any other part in a GPU_PARTS table follows them.
 _FIRST = (
-    "tests",
+    *("tests", "kernel_tests", "grpo_memory"),
+    *("sft", "lora", "sft_shared_prefix"),
     *("nccl", "nccl_4", "nccl_rest"),
-    *("sft", "sft_shared_prefix"),
+    *("generate", "dpo", "grpo"),
+    "simulated_counts",
     *("esft", "expert_mlp", "expert_training", "esft_whole"),
     *("gpt2_profile", "gpt2"),
-    *("generate", "dpo", "grpo"),
     *("qlora_8b", "fp8"),
 )
 _LIMIT_S = 470

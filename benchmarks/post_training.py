@@ -10,6 +10,7 @@ The CPU parts read preference/dpo_en_demo.json and gsm8k/train.jsonl from the fo
 import json
 import math
 import string
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -18,13 +19,14 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 
 from benchmarks.harness import Bench, Report
 from benchmarks.inputs import data_file
-from benchmarks.recipes import run_recipe
+from benchmarks.recipes import report_each_loss, run_recipe
 from benchmarks.sft import _LLAMA_3_2_1B, _SMOLLM2, _TOY_SIZES, gsm8k_file
 from libs.data import ChatData, ChatOptions, load_tokenizer
 from libs.data.chat.template import read_template
@@ -158,6 +160,34 @@ def grpo_llama(bench: Bench) -> None:
     records = [{"prompt": [{"role": "user", "content": examples + text(32, 96)}]} for _ in range(4 * _PROMPTS)]
     with tempfile.TemporaryDirectory() as folder:
         _compare_grpo(bench, "Llama-3.2-1B's shape", _save_random_llama(bench, folder), records)
+
+
+def grpo_memory(bench: Bench) -> None:
+    """A long run with LoRA and activation checkpointing. Its memory must be flat, and every step must replay graphs."""
+    text, steps, on_gpu = _RandomText(bench), 4 if bench.toy else 200, bench.device.type == "cuda"
+    records = [{"prompt": [{"role": "user", "content": text(64, 384)}]} for _ in range(steps * _PROMPTS)]
+    reserved, replays = list[float](), [0]
+
+    def after_step(_: float) -> None:
+        reserved.append(torch.cuda.memory_reserved() / 2**30 if on_gpu else 0)
+        replays.append(0)
+
+    def counted(graph: Any, replay: Any = torch.cuda.CUDAGraph.replay) -> None:
+        replays[-1] += 1
+        replay(graph)
+
+    report_each_loss(after_step)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(torch.cuda.CUDAGraph, "replay", counted):
+        model = _save_random_llama(bench, f"{folder}/model")
+        work = Work(model, _write(folder, records), bench.device, steps, 1024, 8, 32, 4 if bench.toy else _NEW_TOKENS)
+        flags: dict[str, Any] = {"reward": f"{__name__}:varied", "num_generations": _SAMPLES, "train_steps": steps}
+        flags |= {"max_new_tokens": work.new_tokens, "lora_rank": 16, "activation_checkpointing": True}
+        _run_recipe("grpo", work, global_batch_size=_PROMPTS, **flags)
+    early, late, without = max(reserved[: steps // 2]), max(reserved), replays[:steps].count(0)
+    result = {"gib_in_first_half": early, "gib_at_most": late, "steps_without_graphs": without}
+    name = f"{steps} steps of GRPO with LoRA at Llama-3.2-1B's shape"
+    bench.save({"name": name, **result, "target": "within 5%; none", "details": reserved})
+    sys.exit(on_gpu and (late > 1.05 * early or without > 0))
 
 
 def ladle_dpo(work: Work, report: Report) -> None:
@@ -342,4 +372,4 @@ def _write(folder: str, records: list[Any]) -> Path:
 
 
 CPU_PARTS = {"dpo": dpo_demo, "dpo_long_prompt": dpo_long_prompt, "grpo": grpo_gsm8k, "grpo_learning": grpo_learning}
-GPU_PARTS = {"dpo": dpo_llama, "grpo": grpo_llama}
+GPU_PARTS = {"dpo": dpo_llama, "grpo": grpo_llama, "grpo_memory": grpo_memory}

@@ -1,7 +1,8 @@
 """Counts a GPU's work without a GPU, and estimates its time. The last line is JSON.
 
 Everything is at Llama-3.2-1B's shape, in bf16. The counts come from running the real code on tests/simulated_gpu.
-The times are estimates from those counts, and nothing here is a measurement.
+The times are estimates from those counts, and nothing here is a measurement. A *launch* is one call from the host that
+starts work on the GPU. A few start several *kernels*, as flash attention's backward does.
 """
 
 import argparse
@@ -28,7 +29,7 @@ from libs.models.lora import Lora
 from tests.simulated_gpu import Trace, Unavailable, on_simulated_gpu, recording
 
 _MEASURED = Path(__file__).parent / "results" / "gpu-check-nvidia-h200.json"
-_ADAPTERS = {"sft": None, "lora": LORA, "lora_dropout": replace(LORA, dropout=0.05)}
+ADAPTERS = {"sft": None, "lora": LORA, "lora_dropout": replace(LORA, dropout=0.05)}
 _OF_BANDWIDTH, _GAP_S, _HOST_S, _TRITON_HOST_S = 0.88, 2e-6, 15e-6, 40e-6
 
 
@@ -47,7 +48,7 @@ class Card:
         host = gpu = 0.0
         waits = set(trace.launches_before_waits)
         for index, launch in enumerate(trace.launches):
-            if with_host:
+            if with_host and not launch.follows:
                 host = max(host, gpu) if index in waits else host
                 host += _TRITON_HOST_S if launch.name.startswith(("triton", "flex")) else _HOST_S
             rate = self.flops * (self.matmul_share if "mm" in launch.name else self.attention_share)
@@ -82,10 +83,10 @@ def decode_step(lora: Lora | None) -> Trace:
     """What the CUDA graph holds when a model in training draws 8 samples each for 8 prompts of 100 tokens."""
     run, traces = Graphs.run, []
 
-    def recorded(*args: Any) -> None:
+    def recorded(*args: Any) -> Any:
         with recording() as trace:
-            run(*args)
-        traces.append(trace)
+            traces.append(trace)
+            return run(*args)
 
     model, prompts = engine_for(Job.of(lora, steps=1)).module, np.arange(800).reshape(8, 100).tolist()
     with mock.patch.object(Graphs, "run", recorded):
@@ -133,22 +134,23 @@ def gpt2_step() -> Trace:
 
 def show(name: str, trace: Trace, with_host: bool = True, details: bool = False) -> dict[str, Any]:
     times = {card.name: round(1e3 * card.estimate(trace, with_host), 2) for card in CARDS}
-    counts = f"{len(trace.launches):9,}{len(trace.waits):7}{trace.gigabytes:9.1f}{trace.teraflops:8.2f}"
+    counts = f"{trace.calls:9,}{len(trace.launches):9,}{len(trace.waits):7}{trace.gigabytes:9.1f}{trace.teraflops:8.2f}"
     print(f"{name:48}{counts}", *(f"{ms:13.1f}" for ms in times.values()), flush=True)
     if details:
         print(trace.describe())
-    totals = {"launches": len(trace.launches), "syncs": len(trace.waits), "gigabytes": round(trace.gigabytes, 2)}
+    totals: dict[str, Any] = {"launches": trace.calls, "kernels": len(trace.launches), "syncs": len(trace.waits)}
+    totals["gigabytes"] = round(trace.gigabytes, 2)
     return totals | {"teraflops": round(trace.teraflops, 3), "estimated_ms": times}
 
 
 def heading(title: str) -> None:
-    print(f"\n{title:48} launches  waits       GB  TFLOPs", *(f"{card.name + ', ms':>13}" for card in CARDS))
+    print(f"\n{title:48} launches  kernels  waits       GB  TFLOPs", *(f"{card.name + ', ms':>13}" for card in CARDS))
 
 
 def budgets(details: bool) -> dict[str, Any]:
     results = {}
     heading("Counted, with estimated times")
-    for name, lora in _ADAPTERS.items():
+    for name, lora in ADAPTERS.items():
         first, later = on_simulated_gpu(training_passes, lora)
         results[name] = show(f"{name}: a step's first pass, on 4 × 512", first, details=details)
         results[name]["later_pass"] = show(f"{name}: each later pass", later)
@@ -187,12 +189,14 @@ def against_measurements() -> None:
     for key in (key for key in estimates if key in measured):
         ours, theirs = 1e3 * estimates[key], 1e3 * measured[key]
         print(f"{': '.join(key):60}{ours:10.3f}{theirs:10.3f}{ours / theirs - 1:+8.0%}")
+    print("The H200's rates were taken from Ladle's kernels, so their errors are small by construction.")
+    print("Liger's kernels are estimated faster than they ran, which favours TRL in the ratios below.")
     print("GPT-2 was measured with torch.compile, and is simulated without it.")
 
 
 def assumptions() -> None:
     print("\nThe times are estimates. They assume that:")
-    print("- an operator is one launch, and moves each of its tensors once (but see tests/simulated_gpu/costs.py)")
+    print("- an operator is one kernel, and moves each of its tensors once (but see tests/simulated_gpu/costs.py)")
     print(f"- a kernel takes {1e6 * _GAP_S:g} µs plus the longer of the time for its FLOPs and the time for its bytes")
     for card in (*CARDS, H200):
         shares = f"{card.matmul_share:.0%} in matmuls and {card.attention_share:.0%} in attention"
@@ -206,14 +210,14 @@ def assumptions() -> None:
 
 
 def against_profiler(bench: Bench) -> None:
-    """On a real GPU: the launches that the profiler sees in a step, and the step's time, beside the simulated ones."""
+    """On a real GPU: the kernels that the profiler sees in a step, and the step's time, beside the simulated ones."""
     errors = []
-    for name, lora in _ADAPTERS.items():
+    for name, lora in ADAPTERS.items():
         job = Job.of(lora, steps=3, toy=bench.toy)
         seen = bench.profile(f"A step of {name}", partial(ladle, job))
         trace = on_simulated_gpu(second_step, partial(ladle, replace(job, device=torch.device("cuda"))))
         errors.append(len(trace.launches) / seen["launches"] - 1)
-        counts = {"simulated_launches": len(trace.launches), "error": errors[-1], "target": "within 10%"}
+        counts = {"simulated_kernels": len(trace.launches), "error": errors[-1], "target": "within 10%"}
         times = {card.name: round(1e3 * card.estimate(trace), 1) for card in (*CARDS, H200)}
         bench.save({"name": f"The same step of {name}, simulated", **counts, "estimated_ms": times})
     sys.exit(max(map(abs, errors)) > 0.1 and not bench.toy)  # At toy size, the profiler sees a CPU's operators.

@@ -6,17 +6,19 @@ from unittest import mock
 import pytest
 import torch
 
-from libs.data import Batch, Forest
+from benchmarks.simulated_gpu import ADAPTERS, H200, training_passes
+from libs.data import Batch, Branch, Forest
 from libs.finetuning import FinetuneSettings, build_engine
 from libs.generation import Sampling, complete
 from libs.kernels import Kernels
+from libs.kernels.attention.forest import ForestAttention
 from libs.models import CausalLM
 from libs.parallel import Mesh
 from libs.training import Run
 from tests.recipes.dpo.cases import pairs
 from tests.recipes.grpo.cases import prompts
 from tests.recipes.sft_llama_fsdp.cases import call, conversations, write_records
-from tests.simulated_gpu import on_simulated_gpu, recording
+from tests.simulated_gpu import Launch, Trace, on_simulated_gpu, recording
 from tests.tiny_families import FAMILIES, family_config
 from tests.tiny_models import random_branches, save_tiny_model, tiny_config
 from tests.tiny_moe import save_tiny_moe
@@ -95,7 +97,7 @@ def inputs(tmp_path_factory):
 
 PLANNED = {
     "picotron_tp": {"Balance.after_step"},  # It reads the experts' loads, for the log.
-    "grpo": {"Forest.to", "InitialWeights._swap"},  # Prompts go to the GPU, and the reference's weights come and go.
+    "grpo": {"Forest.to"},  # Prompts go to the GPU.
 }
 
 
@@ -104,6 +106,7 @@ PLANNED = {
     [
         ("pretrain_gpt", {}),
         ("pretrain_gpt", {"optimizer": "muon", "mask_documents": True}),
+        ("pretrain_gpt", {"optimizer": "adafactor"}),
         ("picotron_tp", {}),
         ("picotron_tp", {"config": "moe"}),
         ("esft_deepseek_moe", {}),
@@ -124,6 +127,28 @@ def test_a_step_of_each_recipe_waits_only_to_read_its_totals(inputs, tmp_path, r
     assert functions(waits)["Totals.take"] == 1
     assert functions(waits).keys() - PLANNED.get(recipe, set()) == {"Totals.take"}
     assert bool(trace.replays) == (recipe == "grpo")
+
+
+def test_a_gpu_takes_a_small_step_in_one_pass_unless_told_otherwise(inputs, tmp_path):
+    def passes(name, **flags):
+        flags |= {"device": "cuda", "global_batch_size": 16, "train_steps": 3, "output_dir": tmp_path / name}
+        trace = on_simulated_gpu(second_step, "sft_llama_fsdp", inputs["sft_llama_fsdp"] | flags)
+        return sum(each.name == "embedding" for each in trace.launches)
+
+    assert passes("default") == 1 < passes("given", micro_batch_size=1)
+
+
+@pytest.mark.parametrize("head_dim", [64, 256])
+@pytest.mark.parametrize(("shared", "expected"), [(0, "flash"), (1, "flash"), (100, "flash"), (450, "flex")])
+def test_attention_is_flash_attention_unless_most_tokens_are_shared(head_dim, shared, expected):
+    def attend():
+        forest = Forest.of([Branch([0] * shared + [n] * (512 - shared), [True] * 512) for n in range(1, 9)]).to("cuda")
+        x = torch.empty(len(forest), 4, head_dim, dtype=torch.bfloat16, device="cuda")
+        with recording() as trace:
+            ForestAttention(forest.segments, forest.position_ids, forest.subtree_end)(x, x, x)
+        return trace
+
+    assert any(expected in each.name for each in on_simulated_gpu(attend).launches)
 
 
 def train_and_generate(config):
@@ -160,3 +185,28 @@ def test_the_stock_path_waits_only_to_take_the_row_apart():
     config = tiny_config("bloom", num_hidden_layers=1)
     path, training, _ = on_simulated_gpu(train_and_generate, config)
     assert path == "stock" and functions(training.waits).keys() == {"run_each_alone", "tokens_of_branch"}
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_only_a_steps_first_pass_casts_weights_and_no_pass_copies_gradients(name):
+    first, later = on_simulated_gpu(training_passes, ADAPTERS[name], num_hidden_layers=2)
+    casts = [[each for each in trace.launches if each.place.endswith("joined.py:cast")] for trace in (first, later)]
+    assert casts[0] and not casts[1]
+    # Autograd adds the gradients of the five norms and the embedding. The matmuls add their own.
+    assert sum(each.name == "add_" for each in later.launches) == (6 if name == "sft" else 0)
+    assert not [each for each in later.launches if each.name in ("cat", "clone") and each.bytes > 2**20]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "budget"), [("sft", 600), ("lora", 1000), ("lora_dropout", 1150)])
+def test_a_pass_at_the_shape_of_llama_1b_keeps_to_its_launches(name, budget):
+    assert on_simulated_gpu(training_passes, ADAPTERS[name])[0].calls <= budget
+
+
+def test_an_estimate_overlaps_the_host_with_the_gpu_until_the_host_waits():
+    long, short = Launch("mm", 0, H200.flops * H200.matmul_share), Launch("add", 0)  # One second, and next to none.
+    launches, host = [long, *[short] * 10_000], H200.estimate(Trace([short] * 10_000))
+    gpu = H200.estimate(Trace(launches), with_host=False)
+    assert 1 < gpu < 1 + host / 2
+    assert H200.estimate(Trace(launches)) == pytest.approx(gpu, abs=1e-3)
+    assert H200.estimate(Trace(launches, launches_before_waits=[1])) == pytest.approx(1 + host, abs=1e-3)
