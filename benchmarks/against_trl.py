@@ -81,7 +81,7 @@ def trl(job: Job, report: Report, checkpointing: bool) -> None:
     on_gpu = job.device.type == "cuda"
     AttentionInterface.register("varlen", _varlen_attention)
     with job.device:  # Frozen weights are in the compute type, as Ladle's are. TRL's default would be fp32.
-        options = {
+        options: dict[str, Any] = {
             "dtype": job.dtype if job.lora else torch.float32,
             "attn_implementation": "varlen" if on_gpu else None,
         }
@@ -131,7 +131,7 @@ def compare(lora: Lora | None, length: int, shared: int, target: str, bench: Ben
     name = f"{'LoRA' if lora else 'Whole'} at Llama-3.2-1B's shape, on examples of {length} tokens that share {shared}"
     # One peer at a time, because three models that train whole do not fit in 80 GB.
     for peer, side in peers(job).items():
-        sides = {"ladle": partial(ladle, job), peer: side}
+        sides: dict[str, Side] = {"ladle": partial(ladle, job), peer: side}
         options: Any = {"warmup": 2, "tolerance": 1e-3 if bench.toy else 1e-2, "dtype": job.dtype, "target": target}
         bench.compare(name, sides, steps=len(job.steps) - 2, tokens=job.row_tokens, **options)
 

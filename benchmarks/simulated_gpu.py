@@ -65,7 +65,7 @@ def training_passes(lora: Lora | None, **sizes: int) -> tuple[Trace, Trace]:
     job = Job.of(lora, steps=1)
     job.config.update(sizes)
     engine, batch = engine_for(job), job.batch(job.steps[0][:4])
-    [forest], traces = batch.micro_batches[0].values(), []
+    [forest], traces = batch.micro_batches[0].values(), list[Trace]()
 
     def loss_fn(model: Any, _: Any) -> Any:
         stack.close()

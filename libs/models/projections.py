@@ -103,9 +103,10 @@ def _empty_outputs(x: Tensor, *groups: list[int]) -> tuple[list[Tensor], list[Te
     return list(map(_rows, buffers)), outputs
 
 
-def _without_autocast(backward: Callable[..., Any]) -> Callable[..., Any]:
+def _without_autocast(backward: Callable[..., Any]) -> Any:
     """backward() may be called inside an autocast block that forward was not in."""
 
+    @once_differentiable
     def run(ctx: Any, *douts: Tensor) -> Any:
         with torch.autocast(douts[0].device.type, enabled=False):
             return backward(ctx, *douts)
@@ -155,7 +156,6 @@ class _Trained(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     @_without_autocast
     def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), dout = ctx.saved_tensors, _join(list(map(_rows, douts)))
@@ -276,7 +276,6 @@ class _Adapted(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     @_without_autocast
     def backward(ctx: Any, *douts: Tensor) -> tuple[Tensor | None, ...]:
         (rank, scale, dropout), recompute, factors, all_a, all_b, matrices = ctx.plan

@@ -55,7 +55,7 @@ def launches(name: str, args: Sequence[Any], kwargs: Any, inputs: list[Tensor], 
     return [Launch(name, moved, _flops(name, args)), *[Launch(name, 0)] * (_SEVERAL.get(name, 1) - 1)]
 
 
-def attention_flops(pairs: float, width: int, backward: bool) -> float:
+def attention_flops(pairs: float, width: int, *, backward: bool) -> float:
     """For this many visible pairs of a query and a key. Forward has two matmuls, and backward five."""
     return 2 * pairs * width * (5 if backward else 2)
 
@@ -72,8 +72,8 @@ def _flops(name: str, args: Sequence[Any]) -> float:
             :2
         ]
         pairs = float((queries * (keys - queries / 2)).sum())
-        return attention_flops(pairs, math.prod(args[0].shape[1:]), backward)
+        return attention_flops(pairs, math.prod(args[0].shape[1:]), backward=backward)
     if name.startswith("_scaled_dot_product"):  # Only a causal call goes to flash attention.
         (batch, heads, queries, width), keys = args[0].shape, args[1 + backward].shape[2]
-        return attention_flops(batch * queries * keys / (2 if "flash" in name else 1), heads * width, backward)
+        return attention_flops(batch * queries * keys / (2 if "flash" in name else 1), heads * width, backward=backward)
     return 0

@@ -182,13 +182,15 @@ class _Flex(torch.autograd.Function):
         ctx.save_for_backward(q, k, v, out)
         ctx.work = int((tensors.values(subtree_end) - torch.arange(len(q))).sum()), q.shape[1] * q.shape[2]
         ctx.rest = [torch.empty_like(x) if isinstance(x, Tensor) and x.requires_grad else None for x in rest]
-        tensors.launch(Launch("flex_attention", costs.size([q, k, v, out]), costs.attention_flops(*ctx.work, False)))
+        tensors.launch(
+            Launch("flex_attention", costs.size([q, k, v, out]), costs.attention_flops(*ctx.work, backward=False))
+        )
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
         q, k, v, out = ctx.saved_tensors
-        name, flops = "flex_attention_backward", costs.attention_flops(*ctx.work, True)
+        name, flops = "flex_attention_backward", costs.attention_flops(*ctx.work, backward=True)
         tensors.launch(Launch(name, costs.size([out, dout])))
         tensors.launch(Launch(name, costs.size([q, k, v] * 2 + [dout]), flops))
         return *map(torch.empty_like, (q, k, v)), None, None, *ctx.rest
