@@ -211,10 +211,12 @@ def decode_attention(bench: Bench, rows: int, shared: int, own: int, heads: int,
     owned = [_random(bench, rows, kv_heads, own, head_dim) for _ in "kv"]
     prefix = [_random(bench, kv_heads, shared, head_dim) for _ in "kv"]
     k, v = (torch.cat([a.expand(rows, -1, -1, -1), b], 2) for a, b in zip(prefix, owned, strict=True))
+    cache = [torch.cat([a, b.transpose(0, 1).flatten(1, 2)], 1) for a, b in zip(prefix, owned, strict=True)]
     sequences, positions = torch.arange(rows, device=device), torch.arange(shared, device=device)
-    lengths, first = torch.full_like(sequences, own), torch.zeros_like(positions)
-    layout = decoding.Layout(shared + lengths - 1, lengths, sequences, first, first + rows, positions)
-    args: Any = q, *owned, *prefix, layout, head_dim**-0.5, None, None, None, None
+    lengths, slots = torch.full_like(sequences, own), shared + torch.arange(rows * own, device=device).view(rows, own)
+    listed = torch.stack([positions, positions, 0 * positions, 0 * positions + rows])
+    layout = decoding.Layout(shared + lengths - 1, slots[:, -1].clone(), sequences, lengths, slots, listed, q.is_cuda)
+    args: Any = q, k[:, :, -1], v[:, :, -1], *cache, layout, head_dim**-0.5, None, None, None, None
     ladle = _kernels(bench).pick(decoding.OP, q.dtype, heads, kv_heads, head_dim, head_dim, *[False] * 4)
     sides: dict[str, Function] = {"ladle": lambda: ladle(*args), "SDPA": lambda: grouped_sdpa(q[:, :, None], k, v)}
     if device.type == "cuda":

@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from libs.arguments import path_fault
 from libs.data import RecordError
 from libs.errors import UserError
 from libs.finetuning import ModelSource
-from libs.generation import Sampling, answer_prompts
+from libs.generation import Generator, Sampling, answer_prompts
 from libs.models import CausalLM
 from libs.parallel import Mesh, choose_device
 from libs.training import ComputeFlags
@@ -44,8 +45,13 @@ class Model:
         choice = Sampling(
             max_new_tokens, stop_ids=self._source.stop_token_ids, vocab_size=len(self.tokenizer), **sampling
         )
-        answers = answer_prompts(self.module, self.tokenizer, list(map(self._encode, prompts)), self._mesh, choice)
+        answers = answer_prompts(self._generator, self.tokenizer, list(map(self._encode, prompts)), self._mesh, choice)
         return [answer.text for (answer,) in answers]
+
+    @cached_property
+    def _generator(self) -> Generator:
+        """It stays open, so a later call computes only the tokens that are new."""
+        return Generator(self.module)
 
     def _encode(self, prompt: str | Messages) -> list[int]:
         if isinstance(prompt, str) and self.plain_text:

@@ -28,8 +28,8 @@ from libs.finetuning.answering.tools import (
 )
 from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
-from libs.generation import Completion
-from libs.generation.decoding import stream
+from libs.generation import Generator, Request
+from libs.generation.decoding import answer_ids
 from libs.generation.messages import parse_answer
 from libs.generation.runner import max_positions
 from libs.parallel import Mesh
@@ -65,6 +65,7 @@ def run_chat(flags: TalkFlags) -> None:
     model = source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device))
     sampling = sampling_for(source, template, **flags.model_dump(include={"max_new_tokens", "temperature", "top_p"}))
     positions, seeds = max_positions(model), torch.Generator().manual_seed(flags.seed)
+    generator = Generator(model, mesh)  # It stays open, so each turn computes only its own tokens.
 
     def answer(messages: list[Message]) -> Message:
         if is_huge(chars := count_chars(messages), token_limit(positions or 1)):  # Tokenizing it would take gigabytes.
@@ -79,7 +80,8 @@ def run_chat(flags: TalkFlags) -> None:
                 "shorter messages, or enter an empty line sooner to start a new conversation."
             )
         seed = int(torch.randint(2**62, (), generator=seeds))
-        done = _print_as_it_comes(stream(model, prompt, mesh, replace(sampling, seed=seed)), tokenizer)
+        done = Request(prompt, replace(sampling, seed=seed))
+        _print_as_it_comes(answer_ids(generator, done), tokenizer)
         if not done.stopped and len(done.ids) < flags.max_new_tokens:
             logger.warning("The model has %d positions, so this answer got %d tokens.", positions, len(done.ids))
         return for_history(parse_answer(tokenizer, prompt, done.ids, done.stopped, tools), messages)
@@ -103,8 +105,8 @@ def run_chat(flags: TalkFlags) -> None:
                 messages.append(answer(messages))
 
 
-def _print_as_it_comes(growing: Iterable[Completion], tokenizer: Any) -> Completion:
-    """Print each word as soon as it is complete, and return the whole completion."""
+def _print_as_it_comes(ids: Iterable[int], tokenizer: Any) -> None:
+    """Print each word as soon as it is complete."""
     from transformers import TextStreamer
 
     class Streamer(TextStreamer):
@@ -112,11 +114,9 @@ def _print_as_it_comes(growing: Iterable[Completion], tokenizer: Any) -> Complet
             super().on_finalized_text(printable(text), stream_end)
 
     streamer = Streamer(tokenizer, skip_special_tokens=True)
-    for so_far in growing:
-        if not so_far.stopped:
-            streamer.put(torch.tensor(so_far.ids[-1:]))
+    for token in ids:
+        streamer.put(torch.tensor([token]))
     streamer.end()
-    return so_far
 
 
 def _read_line(label: str = "") -> str:

@@ -1,8 +1,20 @@
-"""Generating text: many prompts at once on a cache that stores shared prefixes once, or one prompt token by token."""
+"""Generating text: a `Generator` that stays open, and functions that use one for a single call."""
 
 from libs.generation.answers import Answer, answer_prompts
 from libs.generation.decoding import complete, generate
+from libs.generation.generator import Generator
 from libs.generation.rewards.scoring import Rewards
-from libs.generation.sampling import Completion, Sampling
+from libs.generation.sampling import Completion, Request, Sampling, Token
 
-__all__ = ["Answer", "Completion", "Rewards", "Sampling", "answer_prompts", "complete", "generate"]
+__all__ = [
+    "Answer",
+    "Completion",
+    "Generator",
+    "Request",
+    "Rewards",
+    "Sampling",
+    "Token",
+    "answer_prompts",
+    "complete",
+    "generate",
+]

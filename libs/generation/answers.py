@@ -45,7 +45,7 @@ def answer_prompts(
 ) -> list[list[Answer]]:
     """`num_samples` answers to each prompt. All ranks must pass the same prompts, and all get every answer.
 
-    `tools` has each prompt's tool definitions, which are needed to parse calls.
+    `model` may be an open `Generator`. `tools` has each prompt's tool definitions, which are needed to parse calls.
     """
     mine, found = range(mesh.rank, len(prompts), mesh.world_size), {}
     own = [prompts[index] for index in mine]

@@ -1,23 +1,24 @@
-"""The generator's entry points: `complete` for many prompts, and `generate` and `stream` for one, token by token."""
+"""Generating in one call: `complete` for many prompts, and `generate` for one, token by token."""
 
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from libs.errors import UserError
-from libs.generation.batch import Batch
-from libs.generation.prompts import Prompts
-from libs.generation.runner import Runner, max_positions
-from libs.generation.sampling import Completion, Sampling
-from libs.generation.single import one_at_a_time, with_plain_cache, with_transformers_cache
-from libs.generation.snapshot import is_sharded, spare_bytes, weight_bytes
+from libs.generation.generator import Generator, check_request, too_large_to_gather
+from libs.generation.runner import max_positions
+from libs.generation.sampling import Completion, Request, Sampling
+from libs.generation.single import Single
+from libs.generation.snapshot import is_sharded
 from libs.parallel import Mesh
 
 
 def complete(
-    model: nn.Module,
+    model: nn.Module | Generator,
     prompts: Sequence[Sequence[int]],
     mesh: Mesh | None,
     sampling: Sampling,
@@ -34,25 +35,25 @@ def complete(
     A sample depends only on `sampling.seed`, its number, and its prompt's entry in `prompt_indices`, which are 0, 1,
     2, ... by default. So when ranks divide a list of prompts, give each prompt its index in the whole list.
 
-    `cache_bytes` limits the memory of the keys, values and recurrent states. The default is half of the GPU's free
-    memory, or 2 GiB on a CPU. Sequences that do not fit wait for others to finish.
+    Given a model, this opens a `Generator` with `cache_bytes` for the one call. Give an open one to keep its cache.
     """
     if num_samples < 1:
         raise UserError(f"num_samples is {num_samples}, and must be at least 1.")
     indices = range(len(prompts)) if prompt_indices is None else prompt_indices
     if len(indices) != len(prompts):
         raise UserError(f"There are {len(prompts)} prompts and {len(indices)} prompt_indices. Give one for each.")
-    queue = _queue(model, prompts, indices, num_samples, sampling, mesh)
-    if _too_large_to_gather(model, mesh):
-        raise UserError(
-            f"Generating gathers the whole model on every rank, and its {weight_bytes(model) / 2**30:.1f} GiB do not "
-            "fit beside the training state. Shard the training over more GPUs, or generate after the run."
-        )
-    return _run(Runner(model), queue, sampling, cache_bytes)
+    places = {
+        Request(ids, sampling, index, sample): place
+        for place, (ids, index) in enumerate(zip(prompts, indices, strict=True))
+        for sample in range(num_samples)
+    }
+    _check_together(list(places)[::num_samples], model, mesh)
+    opened = model if isinstance(model, Generator) else Generator(model, mesh, cache_bytes)
+    return (_completion(request, places[request]) for request in opened.run(places))
 
 
 def generate(
-    model: nn.Module,
+    model: nn.Module | Generator,
     prompt_ids: Sequence[int],
     mesh: Mesh,
     *,
@@ -72,56 +73,47 @@ def generate(
     if max_new_tokens < 1:
         return
     seed = int(torch.randint(2**62, (), generator=generator)) if temperature else 0
-    sampling = Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop_ids, vocab_size)
-    yield from (so_far.ids[-1] for so_far in stream(model, prompt_ids, mesh, sampling) if not so_far.stopped)
-
-
-def stream(model: nn.Module, prompt_ids: Sequence[int], mesh: Mesh, sampling: Sampling) -> Iterator[Completion]:
-    """Yield one prompt's completion so far, after each token. Every rank must iterate to the end, and gets rank 0's."""
-    queue = _queue(model, [prompt_ids], [0], 1, sampling, mesh)
-    if _too_large_to_gather(model, mesh):
-        growing = one_at_a_time(model, with_plain_cache, queue, sampling, stream=True, together=mesh)
+    request = Request(prompt_ids, Sampling(max_new_tokens, temperature, top_k, top_p, seed, stop_ids, vocab_size))
+    _check_together([request], model, mesh)
+    if not isinstance(model, Generator) and too_large_to_gather(model, mesh):
+        ids = _while_sharded(model, request, mesh)
     else:
-        if not mesh.is_main:
-            queue.sorted.clear()
-        growing = _run(Runner(model), queue, sampling, stream=True)
-    yield from growing if mesh.world_size == 1 else mesh.broadcast(list(growing))
+        opened = model if isinstance(model, Generator) else Generator(model, mesh)
+        ids = answer_ids(opened, request if mesh.is_main else None)
+    yield from ids if mesh.world_size == 1 else mesh.broadcast(list(ids))
 
 
-def _queue(
-    model: Any,
-    prompts: Sequence[Sequence[int]],
-    indices: Sequence[int],
-    num_samples: int,
-    sampling: Sampling,
-    mesh: Mesh | None,
-) -> Prompts:
-    """Ranks that are about to gather weights together also refuse a bad prompt together, so that none waits."""
-    refusal = None
+def answer_ids(generator: Generator, request: Request | None) -> Iterator[int]:
+    """Yield the answer's ids as they come, without the stop token. A rank with no request serves its experts."""
+    sent = 0
+    for so_far in generator.run([request] if request else [], every_token=True):
+        new = so_far.tokens[sent : len(so_far.tokens) - so_far.stopped]
+        sent += len(new)
+        yield from (token.id for token in new)
+
+
+def _while_sharded(model: Any, request: Request, mesh: Mesh) -> Iterator[int]:
+    request.prompt, request.left = np.asarray(request.prompt), request.sampling.max_new_tokens
+    if positions := max_positions(model):
+        request.left = min(request.left, positions + 1 - len(request.prompt))
+    single = Single(model, deque([request]), together=mesh)
+    while single.step() and not request.stopped:
+        yield request.tokens[-1].id
+
+
+def _completion(request: Request, place: int) -> Completion:
+    log_prob = sum(token.log_prob for token in request.tokens) if request.sampling.temperature else 0.0
+    return Completion(place, request.sample, request.ids, request.stopped, log_prob)
+
+
+def _check_together(requests: list[Request], model: Any, mesh: Mesh | None) -> None:
+    """Ranks that gather weights together also refuse a bad prompt together, so that none waits."""
+    model, refusal = model.model if isinstance(model, Generator) else model, None
     try:
-        queue = Prompts(prompts, indices, num_samples, sampling, max_positions(model), model.config.vocab_size)
+        for request in requests:
+            check_request(request, model)
     except UserError as error:
         refusal = str(error)
     for message in mesh.gather(refusal) if mesh and is_sharded(model) else [refusal]:
         if message:
             raise UserError(message)
-    return queue
-
-
-def _too_large_to_gather(model: Any, mesh: Mesh | None) -> bool:
-    if mesh is None or not is_sharded(model):
-        return False
-    return any(mesh.gather(weight_bytes(model) > 0.8 * spare_bytes(model.kernels.device)))
-
-
-def _run(
-    runner: Runner, prompts: Prompts, sampling: Sampling, cache_bytes: int | None = None, stream: bool = False
-) -> Iterator[Completion]:
-    model = runner.model
-    if getattr(model, "path", None) == "stock":
-        yield from one_at_a_time(model, with_transformers_cache, prompts, sampling, stream)
-    elif not all(mixer.continues for mixer in getattr(model, "mixers", ())):  # It keeps no state that can be stored.
-        yield from one_at_a_time(model, with_plain_cache, prompts, sampling, stream)
-    elif prompts.sorted:
-        yield from Batch(runner, prompts, sampling, cache_bytes).run(stream)
-    runner.finish()

@@ -2,21 +2,20 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from libs.data.forest import Forest
-from libs.generation.cache import Cache, Entry, Pass, Prefill
-from libs.generation.layers import pack_for_cpu
-from libs.generation.prompts import Prompt
+from libs.generation.batching.cache import Pass
+from libs.generation.graphs import Graphs
+from libs.generation.layers import fuse
 from libs.generation.snapshot import snapshot, spare_bytes
-from libs.kernels.matmul import fastest_matmuls
 from libs.models.causal_lm import CausalLM
+from libs.parallel import local
 from libs.parallel.mesh import Axis
 
 
@@ -26,16 +25,23 @@ class Runner:
     def __init__(self, model: nn.Module) -> None:
         self.model = snapshot(model)
         self.device: torch.device = self.model.kernels.device
+        self.positions = max_positions(model)
         modules = weakref.WeakSet(self.model.modules())
-        pack_for_cpu(self.model, spare_bytes(self.device))
+        fuse(self.model, spare_bytes(self.device))
         modules.update(self.model.modules())
         weakref.finalize(self, _take_apart, modules)
         self.static = self.device.type != "cpu"
         """Whether a decode step must keep its shapes and never wait for the host. A CPU is faster without that."""
+        self.is_dense = not (isinstance(model, CausalLM) and model.mixture.layers)
         # Experts that are spread over ranks stay there, so those ranks must run the same number of passes.
         axes = (axis for module in self.model.modules() if isinstance(axis := getattr(module, "axis", None), Axis))
         self._partners = next((axis for axis in axes if axis.size > 1), None)
         self.captures = self.device.type == "cuda" and self._partners is None
+        self.graphs = Graphs(self.captures)
+        self._tensors = _tensors_of(self.model) if self.captures else []
+        borrowed = {local(x).untyped_storage() for x in _tensors_of(model)} if self.captures else ()
+        self.copies = {x for x in self._tensors if x.untyped_storage() not in borrowed}
+        """With CUDA graphs, the tensors whose memory is not the model's."""
         self._forest = Forest.padding()
         if _rescales_rope(self.model):
             # No sequence gets long enough for that, and transformers' check of the length would wait for the GPU.
@@ -43,40 +49,39 @@ class Runner:
                 if isinstance(getattr(module, "rope_type", None), str):
                     module.rope_type = "default"
 
-    def logits(self, row: Pass) -> Tensor:
-        """[targets, vocabulary] in fp32."""
-        self._anyone_works(True)
-        # oneDNN's cost for each call would slow down a decode step's attention, which makes thousands of small ones.
-        with fastest_matmuls(self.device) if isinstance(row, Prefill) else nullcontext():
-            return self._forward(row)
+    @torch.no_grad()
+    def take_weights(self, new: "Runner") -> bool:
+        """Copy a later snapshot of the same model into this one, so that its graphs stay valid, if that can be done."""
+        if [(x.shape, x.dtype) for x in self._tensors] != [(x.shape, x.dtype) for x in new._tensors]:
+            return False
+        pairs = zip(self._tensors, new._tensors, strict=True)
+        changed = [(ours, theirs) for ours, theirs in pairs if ours.untyped_storage() is not theirs.untyped_storage()]
+        if not self.copies.issuperset(ours for ours, _ in changed):
+            return False
+        for ours, theirs in changed:
+            ours.copy_(theirs)
+        return True
 
-    def one_token(self) -> Cache:
-        """The cache that a single token leaves, which shows what each token and each sequence will need."""
-        with computing(self.model):
-            self.logits(self._dummy(cache := Cache(1, 1, 0)))
-        return cache
+    def logits(self, row: Pass, announced: bool = False) -> Tensor:
+        """[targets, vocabulary] in fp32. `announced` is for a pass that follows `anyone_works`."""
+        if not announced:
+            self.anyone_works(True)
+        if not isinstance(self.model, CausalLM):
+            return self.model.next_logits(row).float()
+        forest = replace(self._forest, input_ids=row.input_ids, target_positions=row.targets)  # type: ignore[arg-type]
+        return self.model(forest, "all_logits" if row.targets is None else "logits", row=row)
 
-    def finish(self) -> None:
-        """Keep serving this rank's experts until the other ranks have finished too."""
-        with computing(self.model):
-            while self._anyone_works(False):
-                self._forward(self._dummy(Cache(1, 1, 0)))
-
-    def _anyone_works(self, working: bool) -> bool:
+    def anyone_works(self, working: bool) -> bool:
         if self._partners is None:
             return working
         return bool(self._partners.sum(torch.tensor([int(working)], device=self.device)))
 
-    def _dummy(self, cache: Cache) -> Prefill:
-        nothing = np.zeros(0, np.int64)
-        prompt = Prompt(np.zeros(1, np.int64), place=0, number=0, seeds=[], limit=1, blocks=nothing)
-        return Prefill(self.model, cache, [Entry(prompt, range(1), nothing, 0)])
 
-    def _forward(self, row: Pass) -> Tensor:
-        if not isinstance(self.model, CausalLM):
-            return self.model.next_logits(row).float()
-        forest = replace(self._forest, input_ids=row.input_ids, target_positions=row.target_positions)
-        return self.model(forest, "logits", row=row)
+def _tensors_of(model: nn.Module) -> list[Tensor]:
+    values = (
+        x for each in model.modules() for held in (vars(each), each._parameters, each._buffers) for x in held.values()
+    )
+    return [x for x in values if isinstance(x, Tensor)]
 
 
 def _take_apart(modules: Iterable[nn.Module]) -> None:

@@ -1,8 +1,8 @@
 """Generating one sequence at a time, for the models that cannot run in a batch on the shared cache."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from itertools import product
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from libs.data.forest import Branch, Forest
-from libs.generation.prompts import Prompts
 from libs.generation.runner import computing
-from libs.generation.sampling import Completion, Sampler, Sampling
+from libs.generation.sampling import Request, Sampler, choose, scored, tokens_of
 from libs.models.layers import KeyValueCache
 from libs.parallel import Mesh
 
@@ -23,30 +22,40 @@ Continuation = Callable[[list[int]], Tensor]
 """Takes a sequence, which is one token longer in each call, and returns the next logits: [1, vocabulary]."""
 
 
-def one_at_a_time(
-    model: Any,
-    start: Callable[[Any], Continuation],
-    prompts: Prompts,
-    sampling: Sampling,
-    stream: bool,
-    together: Mesh | None = None,
-) -> Iterator[Completion]:
-    """The same as `Batch.run`. The ranks of `together` run the same prompts, and all continue with rank 0's token."""
-    device = model.kernels.device
-    sampler = Sampler(sampling, device, static=False)
-    for prompt, sample in product(prompts.sorted, range(prompts.num_samples)):
-        ids: list[int] = []
-        next_logits, log_prob, ended = start(model), 0.0, False
-        while not ended:
-            with computing(model, inference=together is None):
-                seed, count = torch.tensor([[prompt.seeds[sample]], [len(ids)]], device=device)
-                token, token_log_prob = sampler(next_logits(prompt.ids.tolist() + ids).float(), seed, count)
-            ids = [*ids, together.broadcast(int(token)) if together else int(token)]
-            log_prob += 0.0 if token_log_prob is None else float(token_log_prob)
-            stopped = ids[-1] in sampling.stop_ids
-            ended = stopped or len(ids) == prompt.limit
-            if stream or ended:
-                yield Completion(prompt.place, sample, ids, stopped, log_prob)
+class Single:
+    """Has the methods of `Batch`. The ranks of `together` run the same prompts, and all take rank 0's token."""
+
+    def __init__(self, model: Any, waiting: deque[Request], together: Mesh | None = None) -> None:
+        self._model, self._waiting, self._together = model, waiting, together
+        self._start = with_transformers_cache if model.path == "stock" and not together else with_plain_cache
+        self.running: list[tuple[Request, Continuation]] = []
+        self.capacity, self.prefilled = 2**20, 0
+
+    def clear(self) -> None:
+        self._waiting.extendleft(request for request, _ in self.running)
+        self.running = []
+
+    def step(self) -> list[Request]:
+        if not self.running and self._waiting:
+            self.running = [(self._waiting.popleft(), self._start(self._model))]
+            self.prefilled += len(self.running[0][0].prompt)
+        advanced = [self._advance(*each) for each in self.running if not each[0].done]
+        self.running = [each for each in self.running if not each[0].done]
+        return advanced
+
+    def finish(self) -> None:
+        pass
+
+    def _advance(self, request: Request, next_logits: Continuation) -> Request:
+        ids, kernels = request.prompt.tolist() + request.ids, self._model.kernels
+        with computing(self._model, inference=self._together is None):
+            for end in range(1, len(ids)) if request.echo and not request.tokens else ():
+                request.prompt_tokens += scored(next_logits(ids[:end]).float(), [ids[end]], request.top)
+            logits = next_logits(ids).float()
+            sampler = Sampler([(request, len(request.tokens))], logits.shape[1], kernels.device)
+            [[token]] = tokens_of([choose(kernels, logits, *sampler.noise(1), *sampler.settings)])
+        request.add(self._together.broadcast(token) if self._together else token)
+        return request
 
 
 def with_transformers_cache(model: Any) -> Continuation:

@@ -102,24 +102,29 @@ class _Copier:
         return copy
 
     def _linear(self, module: Any) -> nn.Module | None:
-        """A plain linear layer, or one with a LoRA adapter, as a single matmul in the compute type."""
-        base = module.base_layer if self._merges and hasattr(module, "lora_A") else module
+        """A plain linear layer, or one with a LoRA adapter, in the compute type."""
+        base = module.base_layer if hasattr(module, "lora_A") else module
         if isinstance(base, NF4Linear) and self._dequantizes:
             weight = dequantize(self._gather(base.packed), base.shape, self._dtype)
         elif _is_plain_linear(base):
             parameter = base._parameters["weight"]
-            tied = base is module and id(parameter) in self._copies
-            weight = self._copies[id(parameter)] if tied else self._gather(parameter, cast=base is module)
+            as_it_is = base is module or not self._merges
+            tied = as_it_is and id(parameter) in self._copies
+            weight = self._copies[id(parameter)] if tied else self._gather(parameter, cast=as_it_is)
             weight = weight if isinstance(base, nn.Linear) else weight.T
         else:
             return None
-        if base is not module:
-            for name in () if module.disable_adapters else module.active_adapters:
-                a, b = (self._gather(x[name]._parameters["weight"]).float() for x in (module.lora_A, module.lora_B))
+        factors: list[Tensor] = []
+        if base is not module and not module.disable_adapters:
+            (name,) = module.active_adapters
+            a, b = (self._gather(x[name]._parameters["weight"]).float() for x in (module.lora_A, module.lora_B))
+            if self._merges:
                 weight = torch.addmm(weight.float(), b, a, alpha=module.scaling[name])
-            weight = round_unbiased(f"{self._names[module]}.weight", weight, self._dtype)
+                weight = round_unbiased(f"{self._names[module]}.weight", weight, self._dtype)
+            else:
+                factors = [(a * module.scaling[name]).to(self._dtype), b.to(self._dtype)]
         bias = base._parameters.get("bias")
-        return Linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True))
+        return Linear(weight.to(self._dtype), None if bias is None else self._gather(bias, cast=True), *factors)
 
     def _gather(self, parameter: Any, cast: bool = False) -> Tensor:
         dtype = self._dtype if cast and parameter.is_floating_point() else parameter.dtype

@@ -85,10 +85,7 @@ def adapted_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     else:
         change, embed_scale = layer._embedding_forward(x, "default"), layer._get_embed_scale()
         change = change if embed_scale is None else change * embed_scale.to(change.dtype)
-    base, change = layer.base_layer, change * layer.scaling["default"]
-    if hasattr(base, "forward_plus"):  # A generator's layer.
-        return base.forward_plus(x, change)
-    return add_unbiased(base(x, *args, **kwargs), change)
+    return add_unbiased(layer.base_layer(x, *args, **kwargs), change * layer.scaling["default"])
 
 
 def _empty_outputs(x: Tensor, *groups: list[int]) -> tuple[list[Tensor], list[Tensor]]:

@@ -15,8 +15,7 @@ import numpy as np
 
 from config import Settings
 from libs.data import Batch, Branch, Group, Prompt, pack_groups
-from libs.generation import Answer, Sampling, answer_prompts
-from libs.models import CausalLM
+from libs.generation import Answer, Generator, Sampling, answer_prompts
 from libs.parallel import Mesh
 
 logger = logging.getLogger(__name__)
@@ -25,11 +24,11 @@ _WATCHED_STEPS = 5
 
 
 def sample(
-    model: CausalLM, tokenizer: Any, prompts: Sequence[Prompt], mesh: Mesh, sampling: Sampling, count: int
+    generator: Generator, tokenizer: Any, prompts: Sequence[Prompt], mesh: Mesh, sampling: Sampling, count: int
 ) -> list[list[Answer]]:
-    """`count` answers to each prompt, from the model as it is now. Every rank calls this, and gets all of them."""
+    """`count` answers to each prompt. Every rank calls this, and gets all of them."""
     ids, tools = [prompt.ids for prompt in prompts], [prompt.tools for prompt in prompts]
-    return answer_prompts(model, tokenizer, ids, mesh, sampling, count, tools)
+    return answer_prompts(generator, tokenizer, ids, mesh, sampling, count, tools)
 
 
 def training_batch(

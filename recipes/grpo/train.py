@@ -20,7 +20,7 @@ from libs.finetuning import (
     sampling_for,
     with_balance_loss,
 )
-from libs.generation import Rewards
+from libs.generation import Generator, Rewards
 from libs.parallel import Mesh, derive_seed
 from libs.training import Run, Schedule, main
 from losses import advantages_of, policy_loss, token_log_probs
@@ -56,10 +56,11 @@ def train(settings: Settings) -> None:
         greedy = sampling_for(source, data, settings.max_new_tokens)
         drawing = replace(greedy, temperature=settings.temperature, top_p=settings.top_p)
         score = partial(rewards.score, mesh=mesh, total_steps=schedule.total_steps)
-        monitor = Monitor(settings)
+        generator, monitor = Generator(model, mesh), Monitor(settings)
 
         def evaluate(step: int) -> None:
-            answers = sample(model, tokenizer, dev_prompts, mesh, greedy, 1)
+            with generator.loaded():
+                answers = sample(generator, tokenizer, dev_prompts, mesh, greedy, 1)
             metrics = score(dev_prompts, answers, step=step).metrics
             run.log_evaluation(step, batches=None, **{f"eval_{name}": value for name, value in metrics.items()})
 
@@ -70,7 +71,8 @@ def train(settings: Settings) -> None:
             # Sample. The draws depend only on the seed and the step, so a run that continues repeats them.
             prompts, started = [train_prompts[index] for index in order.indices(step)], time.perf_counter()
             sampling = replace(drawing, seed=derive_seed(settings.seed, step))
-            answers = sample(model, tokenizer, prompts, mesh, sampling, settings.num_generations)
+            with generator.loaded():  # It takes the weights as they are now.
+                answers = sample(generator, tokenizer, prompts, mesh, sampling, settings.num_generations)
             generate_s = time.perf_counter() - started
 
             # Score, and compare each answer with the others to the same prompt.

@@ -18,9 +18,8 @@ from libs.finetuning.answering.flags import GenerateFlags
 from libs.finetuning.answering.records import Skipped
 from libs.finetuning.rewarding import completion_rows
 from libs.finetuning.source import ModelSource
-from libs.generation import Answer, Rewards, Sampling, complete
+from libs.generation import Answer, Generator, Rewards, Sampling, complete
 from libs.generation.answers import answer_of
-from libs.models import CausalLM
 from libs.parallel import Mesh
 from libs.training.run.metrics import Row
 
@@ -56,8 +55,8 @@ class Respondent:
             size = min(size, -(-len(wanted) // mesh.world_size))
         batches = [wanted[start : start + size] for start in range(0, len(wanted), size)]
         batches = [batch for batch in batches if batch[-1] >= done]
-        model = (
-            self.source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device))
+        generator = (
+            Generator(self.source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device)))
             if len(batches) > mesh.rank
             else None
         )
@@ -67,9 +66,9 @@ class Respondent:
             for first in range(0, len(batches), mesh.world_size):
                 together = batches[first : first + mesh.world_size]
                 mine: tuple[dict[int, Row], float] = {}, 0.0
-                if model is not None and mesh.rank < len(together):
+                if generator is not None and mesh.rank < len(together):
                     share = sum(map(len, together)) / len(together[mesh.rank])  # The other ranks keep pace.
-                    mine = self._answer(model, together[mesh.rank], flags, rewards, partial(advance, share))
+                    mine = self._answer(generator, together[mesh.rank], flags, rewards, partial(advance, share))
                 results = mesh.gather(mine)
                 found = {index: row for rows, _ in results for index, row in rows.items()}
                 self.new_tokens += sum(sum(row["new_tokens"]) for row in found.values())
@@ -77,18 +76,24 @@ class Respondent:
                 yield [found.get(index) or self._skipped(index) for index in range(done, together[-1][-1] + 1)]
                 done = together[-1][-1] + 1
         yield [self._skipped(index) for index in range(done, len(self.prompts))]
-        del model
+        del generator
         gc.collect()
         torch.cuda.empty_cache()
 
     def _answer(
-        self, model: CausalLM, batch: list[int], flags: GenerateFlags, rewards: Rewards, advance: Callable[[], None]
+        self,
+        generator: Generator,
+        batch: list[int],
+        flags: GenerateFlags,
+        rewards: Rewards,
+        advance: Callable[[], None],
     ) -> tuple[dict[int, Row], float]:
         """The rows of the records in `batch`, and the seconds that generating took."""
         prompts = [prompt for index in batch if isinstance(prompt := self.prompts[index], Prompt)]
         ids, samples, started = [prompt.ids for prompt in prompts], flags.num_samples, time.perf_counter()
         found: dict[tuple[int, int], Answer] = {}
-        for each in complete(model, ids, None, self.sampling, num_samples=samples, prompt_indices=batch):
+        generator.clear()  # What an earlier batch left would change the rounding too.
+        for each in complete(generator, ids, None, self.sampling, num_samples=samples, prompt_indices=batch):
             prompt = prompts[each.prompt]
             found[each.prompt, each.sample] = answer_of(each, self.source.tokenizer, prompt.ids, prompt.tools)
             advance()

@@ -1,1 +1,1 @@
-"""Attention for one new token of each sequence, over a cache in which shared prefixes are stored once."""
+"""Attention for new tokens, over a cache in which shared prefixes are stored once."""

@@ -1,169 +1,139 @@
-"""Attention for one new token of each sequence, over a cache that stores shared prefixes once. It has no backward.
+"""Attention for new tokens, over a cache that stores shared prefixes once. It has no backward.
 
-A *row* is one sequence that is being generated. Its keys and values are in two places:
+The cache is one pool, [kv_heads, slots, d], and a token may lie in any slot. A *row* is one new token. The operation
+stores each row's key and value, and then lets the row attend to two kinds of tokens:
 
-    shared   [kv_heads, shared tokens, d]       tokens that several sequences start with, in any order
-    own      [rows, kv_heads, capacity, d]      the rest of the row's prompt, and what it has generated
+    shared   one list for all rows. Many rows see each of these tokens, so they are read once, in a matmul
+    own      a list for each row
 
-All the rows that see a shared key attend to it in one matmul. Each part gives an output and the log-sum-exp of its
-scores, and the parts are merged exactly from those, as in ring attention.
+In a decode step, the shared tokens are the prefixes that sequences have in common. In a prefill, all tokens are shared.
 """
 
+import warnings
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from libs.kernels.op import Op, Random, accumulation_dtype
 
-# Added to the score of a hidden key. It is finite, so a row that sees nothing in one part gives that part no weight.
-_HIDDEN = -1e30
-# On a CPU, one more level takes about as long as this many (row, key) pairs.
-_CALL_COST = 4000
-# And one more band of rows takes about as long as reading this many own tokens.
-_BAND_COST = 200
+# A prefill's rows are taken this many at a time, each tile with only the keys that it sees.
+_CPU_TILE, _GPU_TILE = 64, 256
 
 
-class _Level(NamedTuple):
-    """Sets of shared tokens that no row sees two of, padded to one size, so that a batched matmul serves them all."""
+class _Tile(NamedTuple):
+    rows: slice
+    shared: Tensor | slice
+    """The slots of the shared tokens that these rows see."""
+    bias: Tensor
+    """[rows, shared + own tokens] 0 where the row sees the token, and otherwise -inf."""
 
-    rows: Tensor
-    """[sets, rows] The rows that see each set."""
-    keys: Tensor
-    """[sets, tokens] Padded with -1."""
+
+class _Sparse(NamedTuple):
+    """The pairs of a query head and an own token that it sees."""
+
+    pattern: Tensor
+    """[kv_heads * rows * group, kv_heads * slots], in CSR."""
+    columns: Tensor
+    starts: Tensor
     places: Tensor
-    """[rows] Where each row is in `rows.flatten()`. -1 for a row that sees none of the sets."""
+    """Where each pair is among all the scores."""
 
 
 @dataclass
 class Layout:
-    """Which keys each row sees in one step. Every layer uses the same one. The tensors are int64 and contiguous.
+    """Which keys each row sees in one pass. Every layer uses the same one. The tensors are int64 and contiguous.
 
-    Sequences are numbered so that those which share a token have consecutive numbers. A row sees the shared token t
-    if `first[t] <= sequences[row] < stop[t]`, and its own first `lengths[row]` tokens.
+    Sequences are numbered so that those which share a token have consecutive numbers. A row sees a shared token if
+    `first <= sequences[row] < stop` and the token is not after it. Either every row is the last of its own tokens,
+    or no row has any.
     """
 
     positions: Tensor
     """[rows] The position of the new token in its sequence."""
-    lengths: Tensor
-    """[rows] The number of own tokens. The last of them is the new token, so this is at least 1."""
+    slots: Tensor
+    """[rows] Where its key and value go."""
     sequences: Tensor
     """[rows]"""
-    first: Tensor
-    """[shared tokens]"""
-    stop: Tensor
-    """[shared tokens] 0 for a place that holds no token."""
-    shared_positions: Tensor
-    """[shared tokens]"""
+    lengths: Tensor
+    """[rows] The number of own tokens."""
+    own: Tensor
+    """[rows, width] Their slots, in order."""
+    shared: Tensor
+    """[4, tokens] Each shared token's slot, position, first and stop. Padding is all zeros."""
     static: bool = True
     """If true, nothing reads a tensor's values on the host and no shape depends on them, as a CUDA graph needs."""
     _plans: dict[tuple[Any, ...], Any] = field(default_factory=dict)
 
-    def own_visible(self, capacity: int, window: int | None, chunk: int | None) -> Tensor:
-        """[rows, capacity]"""
-        back = self.lengths[:, None] - 1 - torch.arange(capacity, device=self.lengths.device)
-        return (back >= 0) & _in_reach(self.positions[:, None], back, window, chunk)
+    def own_visible(self, window: int | None, chunk: int | None) -> Tensor:
+        """[rows, width]"""
+        back = self.lengths[:, None] - 1 - torch.arange(self.own.shape[1], device=self.own.device)
+        return _in_reach(self.positions[:, None], back, window, chunk)
 
-    def shared_visible(self, window: int | None, chunk: int | None) -> Tensor:
-        """[rows, shared tokens]"""
-        sequences, positions = self.sequences[:, None], self.positions[:, None]
-        below = (self.first <= sequences) & (sequences < self.stop)
-        return below & _in_reach(positions, positions - self.shared_positions, window, chunk)
+    def shared_visible(self, rows: slice, shared: Tensor, window: int | None, chunk: int | None) -> Tensor:
+        """[rows, tokens], for some columns of `self.shared`."""
+        sequences, positions = self.sequences[rows, None], self.positions[rows, None]
+        below = (shared[2] <= sequences) & (sequences < shared[3])
+        return below & _in_reach(positions, positions - shared[1], window, chunk)
 
-    @cached_property
-    def levels(self) -> list[_Level]:
-        """The shared tokens, grouped by the rows that see them. This reads the tensors on the host."""
-        first, stop, sequences = (x.numpy(force=True) for x in (self.first, self.stop, self.sequences))
-        ranges = first << 32 | stop
-        sets = [
-            (
-                np.flatnonzero((each >> 32 <= sequences) & (sequences < each & 0xFFFFFFFF)),
-                np.flatnonzero(ranges == each),
-            )
-            for each in np.unique(ranges)
-        ]
-        levels: list[tuple[list[Any], set[int]]] = []
-        for rows, keys in sorted((x for x in sets if len(x[0])), key=lambda x: -_pairs([x])):
-            for members, taken in levels:
-                added = _pairs([*members, (rows, keys)]) - _pairs(members)
-                if taken.isdisjoint(rows) and added <= len(rows) * len(keys) + _CALL_COST:
-                    break
-            else:
-                levels.append((members := [], taken := set()))
-            members.append((rows, keys))
-            taken.update(rows)
-        return [self._level(members) for members, _ in levels]
+    def tiles(self, window: int | None, chunk: int | None) -> list[_Tile]:
+        if (window, chunk) not in self._plans:
+            size = len(self.own) if self.own.shape[1] else _CPU_TILE if self.own.is_cpu else _GPU_TILE
+            starts = range(0, len(self.own), size)
+            self._plans[window, chunk] = [self._tile(slice(at, at + size), window, chunk) for at in starts]
+        return self._plans[window, chunk]
 
-    def _level(self, sets: list[tuple[np.ndarray, np.ndarray]]) -> _Level:
-        rows, keys = (
-            pad_sequence([torch.from_numpy(x) for x in arrays], True, -1).to(self.stop.device)
-            for arrays in zip(*sets, strict=True)
-        )
-        places = rows.new_full((len(self.sequences) + 1,), -1)  # The padding lands in the last one.
-        places[rows.flatten()] = torch.arange(rows.numel(), device=rows.device)
-        return _Level(rows.clamp(min=0), keys, places[:-1])
+    def _tile(self, rows: slice, window: int | None, chunk: int | None) -> _Tile:
+        shared, sequences = self.shared, self.sequences[rows]
+        if not self.static and len(sequences) < len(self.sequences):
+            below = (shared[2] <= sequences.max()) & (sequences.min() < shared[3])
+            shared = shared[:, below & (shared[1] <= self.positions[rows].max())]
+        visible = self.shared_visible(rows, shared, window, chunk)
+        slots: Any = shared[0]
+        if not self.static:
+            slots, visible = slots[seen := visible.any(0)], visible[:, seen]
+            if len(slots) and (slots.diff() == 1).all():  # They need no copy.
+                slots = slice(int(slots[0]), int(slots[-1]) + 1)
+        if self.own.shape[1]:
+            visible = torch.cat([visible, self.own_visible(window, chunk)], 1)
+        return _Tile(rows, slots, torch.where(visible, 0.0, -torch.inf))
 
-    def plan(self, capacity: int, group: int, window: int | None, chunk: int | None) -> tuple[Any, ...]:
-        """For each band of rows, its own tokens and their scores' bias. And what `pytorch` needs of each level."""
-        if (key := (capacity, group, window, chunk)) in self._plans:
-            return self._plans[key]
-
-        def bias(visible: Tensor) -> Tensor | None:
-            return None if not self.static and visible.all() else torch.where(visible, 0.0, _HIDDEN)
-
-        own = self.own_visible(capacity, window, chunk)[:, None, None]
-        bands: list[tuple[Any, ...]] = [((slice(None),), bias(own))] if self.static else []
-        for band, length in () if self.static else _bands(self.lengths.tolist()):
-            bands.append(((band, slice(None), slice(length)), bias(own[band, ..., :length])))
-        parts: list[tuple[Any, ...]] = []
-        if len(self.stop):
-            visible = self.shared_visible(window, chunk)
-            if self.static:
-                parts.append(
-                    (None, None, None, None, bias(visible[:, None].expand(-1, group, -1).flatten(0, 1)[None, None]))
-                )
-            for rows, keys, places in () if self.static else self.levels:
-                seen = visible[rows[:, :, None], keys[:, None]] & (keys[:, None] >= 0)
-                absent = bias(places[:, None] >= 0)
-                seen = seen.repeat_interleave(group, 1)[None]
-                parts.append((rows, keys.clamp(min=0).flatten(), places.clamp(min=0), absent, bias(seen)))
-        self._plans[key] = bands, parts
+    def sparse(self, window: int | None, chunk: int | None, scores: Tensor, before: int, slots: int) -> _Sparse:
+        """For `scores`: [kv_heads, rows, group, keys], in which `before` keys precede the own ones."""
+        if (key := (window, chunk, scores.shape)) not in self._plans:
+            (kv_heads, rows, group, keys), own = scores.shape, self.own.numpy()
+            row, repeat, column = np.nonzero(self.own_visible(window, chunk)[:, None].expand(-1, group, -1).numpy())
+            query, heads = row * group + repeat, np.arange(kv_heads)[:, None]
+            columns = torch.from_numpy(heads * slots + own[row, column]).flatten()
+            places = torch.from_numpy(heads * (rows * group * keys) + (query * keys + before + column)).flatten()
+            starts = torch.from_numpy(np.append(0, np.tile(np.bincount(query), kv_heads).cumsum()))
+            values, size = scores.new_zeros(len(columns)), (len(starts) - 1, kv_heads * slots)
+            with warnings.catch_warnings(action="ignore"):  # torch calls CSR a beta.
+                pattern = torch.sparse_csr_tensor(starts, columns, values, size, check_invariants=False)
+            self._plans[key] = _Sparse(pattern, columns, starts[:-1], places)
         return self._plans[key]
 
 
-def _bands(lengths: list[int]) -> list[tuple[slice, int]]:
-    """Stretches of rows, and the own tokens that each reads. If the longest rows come first, little is padding."""
-    # A CPU is fastest on whole vectors of 16 scores.
-    longest = -(-np.maximum.accumulate(lengths[::-1])[::-1] // 16) * 16
-    starts = [0]
-    for row, length in enumerate(longest):
-        if (longest[starts[-1]] - length) * (len(lengths) - row) >= _BAND_COST:
-            starts.append(row)
-    return [(slice(start, stop), int(longest[start])) for start, stop in pairwise([*starts, len(lengths)])]
-
-
-def _pairs(sets: list[tuple[np.ndarray, np.ndarray]]) -> int:
-    """The (row, key) pairs that a level of these sets computes, padding included."""
-    return len(sets) * max(len(rows) for rows, _ in sets) * max(len(keys) for _, keys in sets)
-
-
-def _in_reach(positions: Tensor, back: Tensor, window: int | None, chunk: int | None) -> Tensor | bool:
+def _in_reach(positions: Tensor, back: Tensor, window: int | None, chunk: int | None) -> Tensor:
     """Whether a query at `positions` may see a key that lies `back` positions before it."""
-    near = True if window is None else back < window
+    near = back >= 0 if window is None else (back >= 0) & (back < window)
     return near if chunk is None else (back <= positions % chunk) & near
+
+
+def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, layout: Layout) -> None:
+    keys.index_copy_(1, layout.slots, k.transpose(0, 1))
+    values.index_copy_(1, layout.slots, v.transpose(0, 1))
 
 
 def reference(
     q: Tensor,
-    own_k: Tensor,
-    own_v: Tensor,
-    shared_k: Tensor,
-    shared_v: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
     layout: Layout,
     scale: float,
     window: int | None,
@@ -171,31 +141,28 @@ def reference(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """q: [rows, heads, d] -> [rows, heads, d_v]. The values may have another size than the keys.
+    """q: [rows, heads, d]; k, v: [rows, kv_heads, d] -> [rows, heads, d_v]. `keys` and `values` are the cache.
 
     A row sees the last `window` positions, and only those in its own block of `chunk` positions. Scores become
     `softcap * tanh(score / softcap)`. `sinks`: [heads] is one more score in each softmax, with a value of zero.
     """
-    k, v = (
-        torch.cat([shared.expand(len(q), -1, -1, -1), own], 2).repeat_interleave(q.shape[1] // own.shape[1], 1)
-        for shared, own in ((shared_k, own_k), (shared_v, own_v))
-    )
-    scores = torch.einsum("rhd,rhkd->rhk", q, k) * scale
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    visible = torch.cat([layout.shared_visible(window, chunk), layout.own_visible(own_k.shape[2], window, chunk)], 1)
-    scores = scores.masked_fill(~visible[:, None], -torch.inf)
+    store(k, v, keys, values, layout)
+    slots = torch.cat([layout.shared[0].expand(len(q), -1), layout.own], 1)
+    k, v = (x[:, slots].repeat_interleave(q.shape[1] // len(x), 0) for x in (keys, values))
+    scores = _capped(torch.einsum("rhd,hrkd->rhk", q, k) * scale, softcap)
+    visible = layout.shared_visible(slice(None), layout.shared, window, chunk), layout.own_visible(window, chunk)
+    scores = scores.masked_fill(~torch.cat(visible, 1)[:, None], -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(scores.dtype)[:, None].expand(len(q), -1, 1)], 2)
-    return torch.einsum("rhk,rhkd->rhd", scores.softmax(2)[..., : k.shape[2]], v)
+    return torch.einsum("rhk,hrkd->rhd", scores.softmax(2)[..., : k.shape[2]], v)
 
 
 def pytorch(
     q: Tensor,
-    own_k: Tensor,
-    own_v: Tensor,
-    shared_k: Tensor,
-    shared_v: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
     layout: Layout,
     scale: float,
     window: int | None,
@@ -203,53 +170,76 @@ def pytorch(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    # The query heads that share a key head become the rows of one matmul.
-    kv_heads, group = own_k.shape[1], q.shape[1] // own_k.shape[1]
-    q = q.unflatten(1, (kv_heads, group))
-    bands, parts = layout.plan(own_k.shape[2], group, window, chunk)
-    results = [_attend(q[own[0]], own_k[own], own_v[own], bias, scale, softcap) for own, bias in bands]
-    out, lse = results[0] if len(results) == 1 else (torch.cat(each) for each in zip(*results, strict=True))
-    if not parts and sinks is None:
-        return out.flatten(1, 2)
-
-    out, lse, q = out.to(lse.dtype).transpose(0, 1), lse.transpose(0, 1), q.transpose(0, 1)  # [kv_heads, rows, ...]
-    for rows, keys, places, absent, bias in parts:
-        inputs = [q, shared_k, shared_v]
-        if rows is not None:
-            inputs = [x.index_select(1, index) for x, index in zip(inputs, (rows.flatten(), keys, keys), strict=True)]
-        sets = 1 if rows is None else len(rows)
-        queries, k, v = (x.reshape(kv_heads, sets, -1, x.shape[-1]) for x in inputs)
-        part, part_lse = _attend(queries, k, v, bias, scale, softcap)
-        part, part_lse = part.reshape(kv_heads, -1, group, v.shape[3]), part_lse.reshape(kv_heads, -1, group)
-        if places is not None:
-            part, part_lse = part.index_select(1, places), part_lse.index_select(1, places)
-        part_lse = part_lse if absent is None else part_lse + absent
-        out = out.lerp(part.to(lse.dtype), torch.sigmoid(part_lse - lse)[..., None])
-        lse = torch.logaddexp(lse, part_lse)
-    if sinks is not None:
-        out = out * torch.sigmoid(lse - sinks.view(kv_heads, 1, group))[..., None]
-    return out.transpose(0, 1).flatten(1, 2).to(q.dtype)
+    """On a CPU this is fastest in fp32, where sparse operations read the own tokens from their slots with no copy."""
+    store(k, v, keys, values, layout)
+    plain = q.is_cpu and softcap is None and sinks is None and q.shape[2] == v.shape[2] and not layout.own.shape[1]
+    outputs = []
+    for rows, slots, bias in layout.tiles(window, chunk):
+        k, v = (x[:, slots] if isinstance(slots, slice) else x.index_select(1, slots) for x in (keys, values))
+        if plain:
+            flash = torch._scaled_dot_product_flash_attention_for_cpu
+            out = flash(q[None, rows].transpose(1, 2), k[None], v[None], attn_mask=bias, scale=scale)[0]
+            outputs.append(out[0].transpose(0, 1))
+        else:
+            with torch.autocast(q.device.type, enabled=False):  # In 16 bits, a large score would lose its fraction.
+                outputs.append(_attend(q[rows], k, v, keys, values, layout, bias, scale, window, chunk, softcap, sinks))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """q: [a, b, queries, d]; k, v: [a, b, keys, d] -> the output, and the scores' log-sum-exp: [a, b, queries]"""
-    if q.is_cpu and softcap is None and q.shape[3] == v.shape[3]:
-        return torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
-    wide = accumulation_dtype(q.dtype)
-    with torch.autocast(q.device.type, enabled=False):  # In 16 bits, a large score would lose its fraction.
-        scores = (q.to(wide) * scale) @ k.to(wide).mT
-    if softcap is not None:
-        scores = softcap * torch.tanh(scores / softcap)
-    if bias is not None:
-        scores = scores + bias
-    return scores.softmax(3).to(v.dtype) @ v, scores.logsumexp(3)
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layout: Layout,
+    bias: Tensor,
+    scale: float,
+    window: int | None,
+    chunk: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """One softmax over the shared tokens `k` and `v`, the own tokens and the sinks."""
+    (kv_heads, count, size), wide, stop = k.shape, accumulation_dtype(q.dtype), bias.shape[1]
+    # The query heads that share a key head become the rows of one matmul: [kv_heads, rows, group, d].
+    q = (q.to(wide) * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous()
+    scores = q.new_empty(*q.shape[:3], stop + (sinks is not None))
+    scores[..., :stop] = bias[:, None]
+    if sinks is not None:
+        scores[..., stop] = sinks.view(kv_heads, 1, -1)
+    if count:
+        scores.flatten(1, 2)[..., :count].add_(_capped(torch.bmm(q.flatten(1, 2), k.to(wide).mT), softcap))
+    sparse = None
+    if count < stop and q.is_cpu and keys.dtype == wide and not layout.static:
+        sparse = layout.sparse(window, chunk, scores, count, keys.shape[1])
+        own = torch.sparse.sampled_addmm(sparse.pattern, q.view(-1, size), keys.view(-1, size).T, beta=0).values()
+        scores.view(-1).scatter_(0, sparse.places, _capped(own, softcap))
+    elif count < stop:
+        slots = layout.own * (bias[:, count:] == 0)  # A slot that has not been written may hold NaN. Slot 0 does not.
+        scores[..., count:stop].add_(_capped(q @ keys[:, slots].to(wide).mT, softcap))
+
+    weights = scores.softmax(3).to(v.dtype)
+    out = torch.bmm(weights.flatten(1, 2)[..., :count], v).unflatten(1, q.shape[1:3])
+    if sparse is not None:
+        weights, table = weights.view(-1).index_select(0, sparse.places), values.flatten(0, 1)
+        out += F.embedding_bag(sparse.columns, table, sparse.starts, mode="sum", per_sample_weights=weights).view_as(
+            out
+        )
+    elif count < stop:
+        out += weights[..., count:stop] @ values[:, slots]
+    return out.transpose(0, 1).flatten(1, 2)
+
+
+def _capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else softcap * torch.tanh(scores / softcap)
 
 
 def triton(*args: Any) -> Tensor:
     from libs.kernels.decode_attention.kernel import decode_attention
 
+    if not args[5].own.shape[1]:  # The kernel's first launch would read new tokens while it stores them.
+        store(*args[1:6])
     return decode_attention(*args)
 
 
@@ -267,20 +257,21 @@ def example(
 ) -> tuple[Any, ...]:
     """Five rows. Sequences 0 to 5 share 80 tokens, 1 and 2 share 48 more, and sequence 7 shares nothing."""
     q = random(5, heads, size, dtype=dtype)
-    own = [random(5, kv_heads, 90, width, dtype=dtype) for width in (size, value_size)]
-    shared = [random(kv_heads, 144, width, dtype=dtype) for width in (size, value_size)]
-    lengths, counts = np.array([1, 90, 17, 70, 33]), [48, 16, 80]
+    new = [random(5, kv_heads, width, dtype=dtype) for width in (size, value_size)]
+    cache = [random(kv_heads, 608, width, dtype=dtype) for width in (size, value_size)]
+    slots, lengths, counts = np.random.default_rng(0).permutation(607) + 1, np.array([1, 90, 17, 70, 33]), [48, 16, 80]
+    own, positions = slots[:450].reshape(5, 90), np.concatenate([np.arange(80, 128), np.zeros(16, int), np.arange(80)])
     arrays = (
         lengths - 1 + np.array([128, 80, 0, 128, 80]),
-        lengths,
+        own[np.arange(5), lengths - 1],
         np.array([2, 0, 7, 1, 5]),
-        np.repeat([1, 0, 0], counts),
-        np.repeat([3, 0, 6], counts),
-        np.concatenate([np.arange(80, 128), np.zeros(16, np.int64), np.arange(80)]),
+        lengths,
+        own,
+        np.stack([slots[450:594], positions, np.repeat([1, 0, 0], counts), np.repeat([3, 0, 6], counts)]),
     )
-    layout = Layout(*(torch.from_numpy(array).to(q.device) for array in arrays))  # type: ignore[arg-type]
+    layout = Layout(*(torch.from_numpy(array).to(q.device) for array in arrays), static=not q.is_cpu)  # type: ignore[arg-type, misc]
     options = 60 if windowed else None, 100 if chunked else None, 2.0 if capped else None
-    return q, *own, *shared, layout, size**-0.5, *options, random(heads, dtype=dtype) if has_sinks else None
+    return q, *new, *cache, layout, size**-0.5, *options, random(heads, dtype=dtype) if has_sinks else None
 
 
 OP = Op("decode_attention", reference, pytorch, triton, example, has_backward=False)

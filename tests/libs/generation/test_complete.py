@@ -6,7 +6,8 @@ import torch
 
 from libs.data import Branch, Forest
 from libs.errors import UserError
-from libs.generation import Sampling, batch, cache, complete, generate, snapshot
+from libs.generation import Generator, Sampling, complete, generate, runner, snapshot
+from libs.generation.layers import Linear
 from libs.models.lora import Lora
 from tests.generating import branching_prompts, completed, greedy
 from tests.tiny_models import load_patched, load_reference, random_branches, save_tiny_model
@@ -22,26 +23,15 @@ def model(llama):
     return load_patched(llama)
 
 
-@pytest.fixture
-def caches(monkeypatch):
-    made = []
-    monkeypatch.setattr(batch, "Cache", lambda *sizes: made.append(cache.Cache(*sizes)) or made[-1])
-    return made
-
-
-def bytes_of(made):
-    return sum(buffer.nbytes for layer in made._layers.values() for buffer in layer)
-
-
-def test_greedy_tokens_are_transformers_in_any_batch_and_any_budget(llama, model, mesh, caches):
+def test_greedy_tokens_are_transformers_in_any_batch_and_any_budget(llama, model, mesh):
     reference = load_reference(llama)
     expected = [greedy(reference, prompt, 12, STOPS) for prompt in PROMPTS]
     assert len({len(ids) for ids in expected}) > 3, "sequences must end at different times"
     sampling = Sampling(12, stop_ids=STOPS)
-    for tokens in (96, 150, 220, 10_000):
-        assert completed(model, PROMPTS, mesh, sampling, cache_bytes=tokens * TOKEN_BYTES) == expected
-        assert bytes_of(caches[-1]) <= tokens * TOKEN_BYTES
-    assert caches[0].rows == 1 < caches[2].rows < caches[3].rows == len(PROMPTS)
+    for tokens in (76, 96, 150, 220, 10_000):
+        generator = Generator(model, mesh, tokens * TOKEN_BYTES)
+        assert completed(generator, PROMPTS, mesh, sampling) == expected
+        assert sum(x.nbytes for layer in generator._engine.cache.layers for x in layer) <= tokens * TOKEN_BYTES
     assert completed(model, PROMPTS[2:5], mesh, sampling, num_samples=2)[::2] == expected[2:5]
     for done in complete(model, PROMPTS, mesh, sampling):
         assert done.stopped == (done.ids[-1] in STOPS) and done.log_prob == 0
@@ -57,13 +47,8 @@ def test_a_sample_depends_only_on_the_seed_and_its_indices(model, mesh):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_log_prob_is_transformers_for_any_tree_of_prompts_while_sequences_come_and_go(
-    llama, model, mesh, monkeypatch, seed
-):
-    monkeypatch.setattr(batch, "_CPU_ROWS", (64, 9, 5)[seed % 3])
-    if seed >= 3:  # Sort the rows in every step, and attend to each length apart.
-        monkeypatch.setattr(batch, "_WORTH_SORTING", 0)
-        monkeypatch.setattr("libs.kernels.decode_attention.op._BAND_COST", 1)
+def test_log_prob_is_transformers_for_any_tree_of_prompts_while_sequences_come_and_go(llama, model, mesh, limit, seed):
+    limit(rows=(64, 9, 5)[seed % 3], prefill_tokens=1024 if seed < 3 else 13)
     reference, prompts = load_reference(llama), [b.ids.tolist() for b in random_branches(seed, count=8, length=50)]
     sampling = Sampling(8, 0.8, top_k=200, stop_ids=range(0, 400, 5))
     for done in complete(model, prompts, mesh, sampling, num_samples=1 + seed % 2 * 3):
@@ -72,13 +57,13 @@ def test_log_prob_is_transformers_for_any_tree_of_prompts_while_sequences_come_a
         assert done.log_prob == pytest.approx(expected.item(), abs=1e-3)
 
 
-def test_a_shared_prefix_is_computed_once_and_stored_once_for_a_long_queue(model, mesh, caches, monkeypatch):
-    computed = []
-    monkeypatch.setattr(batch, "Prefill", lambda *args: computed.append(cache.Prefill(*args)) or computed[-1])
-    prompts = [[*range(10, 170), index, index] for index in range(20)]
-    completed(model, prompts, mesh, Sampling(2), num_samples=2, cache_bytes=(160 + 4 * 16) * TOKEN_BYTES)
-    assert (caches[0].blocks, caches[0].rows) == (10, 4)
-    assert sum(len(prefill.input_ids) for prefill in computed) == 160 + 20 * 2
+def test_a_shared_prefix_is_computed_once_and_stored_once_for_a_long_queue(model, mesh):
+    prompts, generator = (
+        [[*range(10, 170), index, index] for index in range(20)],
+        Generator(model, None, 230 * TOKEN_BYTES),
+    )
+    completed(generator, prompts, mesh, Sampling(2), num_samples=2)
+    assert generator.prefilled_tokens == 160 + 20 * (1 + 2)  # Each sample runs its prompt's last token.
 
 
 def test_generating_changes_no_weight_mode_or_random_state(llama, mesh):
@@ -109,20 +94,25 @@ def test_lora_is_merged_from_the_current_weights_if_a_copy_fits(tmp_path, mesh, 
         logits = model(Forest.of([Branch(ids, np.arange(len(ids)) >= len(PROMPTS[0]))]), "logits")
         assert logits.argmax(1).tolist() == answers[-1]
     assert answers[0] != answers[1]
-    assert any(hasattr(module, "lora_A") for module in snapshot.snapshot(model).blocks[0].modules()) == (not spare)
+    assert has_adapters(snapshot.snapshot(model).blocks[0]) == (not spare)
+
+
+def has_adapters(copied):
+    return any(isinstance(module, Linear) and module.a is not None for module in copied.modules())
 
 
 def test_in_16_bits_an_adapter_that_is_being_trained_is_not_rounded_into_its_base(tmp_path):
     model = load_patched(save_tiny_model(tmp_path), Lora(4, 8), dtype=torch.bfloat16)
     for training in (True, False):
         copied = snapshot.snapshot(model.train(training))
-        assert any(hasattr(module, "lora_A") for module in copied.modules()) == training
+        assert has_adapters(copied) == training
 
 
-def test_generate_yields_each_token_before_it_computes_the_next(model, mesh, monkeypatch):
+def test_generate_yields_each_token_before_it_computes_the_next(model, mesh, monkeypatch, limit):
     steps = []
-    monkeypatch.setattr(batch, "Decode", lambda *args: steps.append(0) or cache.Decode(*args))
-    assert [len(steps) for _ in generate(model, PROMPTS[0], mesh, max_new_tokens=4)] == [0, 1, 2, 3]
+    limit(rows_with_drafts=1)
+    monkeypatch.setattr(runner.Graphs, "run", lambda _, step, *inputs: steps.append(0) or step(*inputs))
+    assert [len(steps) for _ in generate(model, PROMPTS[0], mesh, max_new_tokens=4)] == [1, 2, 3, 4]
 
 
 def test_a_model_with_learned_positions_stops_at_its_last_one(tmp_path, mesh):

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from libs.generation import Sampling, batch, graphs
+from libs.generation import Generator, Sampling, graphs, runner
+from libs.generation.batching import batch
 from libs.models.lora import Lora
 from tests.generating import branching_prompts, completed, greedy
 from tests.tiny_families import load_family, save_family
@@ -21,8 +22,8 @@ def replays(monkeypatch):
 
 @pytest.mark.parametrize("kernels", ["triton", "torch"])
 @pytest.mark.parametrize("family", ["gemma2", "gemma4", "phi3", "qwen3_5", "lfm2"])
-def test_graphs_give_transformers_tokens(tmp_path, monkeypatch, replays, family, kernels):
-    monkeypatch.setattr(batch, "_GPU_ROWS", 4)
+def test_graphs_give_transformers_tokens(tmp_path, limit, replays, family, kernels):
+    limit(rows=4)
     folder = save_family(tmp_path, family, text_only=True)
     model, reference = load_patched(folder, device="cuda", kernels=kernels, seq_len=64), load_family(folder)
     expected = [greedy(reference, prompt, 12, STOPS) for prompt in PROMPTS]
@@ -41,13 +42,24 @@ def test_in_bf16_with_lora_graphs_give_the_tokens_of_ordinary_calls(llama, monke
     model = load_patched(llama, Lora(4, 8), "cuda", "auto", dtype=torch.bfloat16)
     captured = completed(model, PROMPTS, None, Sampling(20, 1.0), num_samples=2)
     assert replays
-    monkeypatch.setattr(batch, "Graphs", lambda enabled: graphs.Graphs(False))
+    monkeypatch.setattr(runner, "Graphs", lambda enabled: graphs.Graphs(False))
     assert completed(model, PROMPTS, None, Sampling(20, 1.0), num_samples=2) == captured
 
 
+def test_graphs_follow_weights_that_are_loaded_in_place(llama):
+    model, sampling = load_patched(llama, Lora(4, 8), "cuda", "auto", dtype=torch.bfloat16), Sampling(20, 1.0)
+    generator = Generator(model)
+    before, graphs_before = completed(generator, PROMPTS, None, sampling), generator._runner.graphs
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        parameter.data.normal_(0, 0.3)
+    generator.load()
+    assert before != completed(generator, PROMPTS, None, sampling) == completed(model, PROMPTS, None, sampling)
+    assert generator._runner.graphs is graphs_before
+
+
 def test_a_step_that_waits_for_the_host_runs_without_a_graph(llama, monkeypatch, replays):
-    step = batch.Batch.step
-    monkeypatch.setattr(batch.Batch, "step", lambda self, rows: (self._state.sum().item(), step(self, rows)))
+    step = batch.Batch._step
+    monkeypatch.setattr(batch.Batch, "_step", lambda self, ids, *rest: step(self, ids + 0 * ids.sum().item(), *rest))
     model, expected = load_patched(llama, device="cuda"), greedy(load_reference(llama), PROMPTS[0], 12)
     assert completed(model, PROMPTS[:1], None, Sampling(12)) == [expected]
     assert not replays

@@ -56,7 +56,7 @@ def check_refusals(model, mesh):
     with pytest.raises(UserError, match="at least one token"):
         complete(model, [[1] * mesh.rank], mesh, SAMPLING)
     expected = list(generate(model, PROMPTS[0], mesh, max_new_tokens=3))
-    with patch("libs.generation.decoding.spare_bytes", lambda device: mesh.rank * 2**40):
+    with patch("libs.generation.generator.spare_bytes", lambda device: mesh.rank * 2**40):
         with pytest.raises(UserError, match="gathers the whole model"):
             complete(model, PROMPTS, mesh, SAMPLING)
         assert list(generate(model, PROMPTS[0], mesh, max_new_tokens=3)) == expected

@@ -10,6 +10,7 @@ from libs.kernels.cross_entropy import op as cross_entropy
 from libs.kernels.decode_attention import op as decode_attention
 from libs.kernels.expert_mlp import launch as expert_launch
 from libs.kernels.expert_mlp import op as expert_mlp
+from libs.kernels.likeliest import op as likeliest
 from libs.kernels.rms_norm import op as rms_norm
 from libs.kernels.rope import op as rope
 from libs.kernels.swiglu import op as swiglu
@@ -50,13 +51,21 @@ def loss(width, vocab_size, cap=None):
 
 
 def decoding(heads, kv_heads, size, value_size, window=None, chunk=None, softcap=None, sinks=None):
-    own = meta(64, kv_heads, 1024, size), meta(64, kv_heads, 1024, value_size)
-    shared = meta(kv_heads, 4096, size), meta(kv_heads, 4096, value_size)
-    layout = decode_attention.Layout(*(meta(count, dtype=torch.long) for count in [64] * 3 + [4096] * 3))
-    return decode_attention.triton, meta(64, heads, size), *own, *shared, layout, 0.1, window, chunk, softcap, sinks
+    new = meta(64, kv_heads, size), meta(64, kv_heads, value_size)
+    cache = meta(kv_heads, 4096, size), meta(kv_heads, 4096, value_size)
+    layout = decode_attention.Layout(
+        *(meta(*shape, dtype=torch.long) for shape in [(64,)] * 4 + [(64, 256), (4, 1024)])
+    )
+    return decode_attention.triton, meta(64, heads, size), *new, *cache, layout, 0.1, window, chunk, softcap, sinks
 
 
 CALLS = {
+    "top-k and top-p": (
+        likeliest.triton,
+        meta(64, 128256, dtype=torch.float32),
+        meta(64, dtype=torch.long),
+        meta(64, dtype=torch.float32),
+    ),
     "rms_norm of GPT-2": norm(768, False),
     "rms_norm of Llama 8B": norm(4096, True),
     "rms_norm of Llama 70B": norm(8192, True),

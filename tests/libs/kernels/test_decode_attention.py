@@ -14,17 +14,14 @@ from tests.libs.kernels.cases import TOLERANCE, error, every_dtype, padded_rows,
 @pytest.mark.parametrize("features", [(), (0,), (1,), (2,), (3,), (0, 1, 2, 3)])
 def test_the_merged_parts_equal_one_softmax_over_all_keys(static, value_size, features):
     args = step("cpu", torch.float32, 6, 2, 16, value_size, features)
-    layout = args[5]
-    layout.static = static
-    layout.first[48:64], layout.stop[48:64] = 5, 6  # Another set beside the 48 tokens, with fewer rows and tokens.
-    assert [len(level.rows) for level in layout.levels] == [1, 2]
-    assert_right(op.pytorch(*args), args)
+    args[3:5], args[5].static = (x.contiguous() for x in args[3:5]), static
+    assert_right(op.pytorch, args)
 
 
 def test_the_pytorch_path_does_not_round_large_scores_to_16_bits():
     args = step("cpu", torch.bfloat16)
     args[0][..., 0] = args[1][..., 0] = args[3][..., 0] = 40  # This adds 1600 to every score.
-    assert_right(op.pytorch(*args), args)
+    assert_right(op.pytorch, args)
 
 
 every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -41,17 +38,19 @@ def step(device, dtype, heads=4, kv_heads=2, size=24, value_size=16, features=()
     return list(op.example(random, dtype, heads, kv_heads, size, value_size, *(n in features for n in range(4))))
 
 
-def assert_right(result, args):
-    exact = [arg.double() if torch.is_tensor(arg) else arg for arg in args]
+def assert_right(function, args):
+    exact = [arg.double().nan_to_num() if torch.is_tensor(arg) else arg for arg in args]
+    result = function(*args)
     assert result.dtype == args[0].dtype
     assert error(result, op.reference(*exact)) <= TOLERANCE[result.dtype]
+    assert all(torch.equal(args[cache].double().nan_to_num(), exact[cache]) for cache in (3, 4))
 
 
 @every_device
 @pytest.mark.parametrize("features", [(), (0,), (1,), (2, 3)], ids=["plain", "window", "chunk", "cap and sinks"])
 def test_the_kernel_equals_one_softmax_over_all_keys(device, features):
     args = step(device, torch.float32, features=features)
-    assert_right(op.triton(*args), args)
+    assert_right(op.triton, args)
 
 
 @every_device
@@ -60,16 +59,30 @@ def test_the_kernel_is_right_with_many_parts_and_several_tiles_of_queries(device
     monkeypatch.setattr("libs.kernels.decode_attention.kernel._PROGRAMS_PER_MULTIPROCESSOR", 8)
     monkeypatch.setattr("libs.kernels.decode_attention.kernel._TILE_BYTES", 0)
     args = step(device, dtype, 5, 1, 8, 40, features=(0, 1, 2, 3))
-    assert_right(op.triton(*args), args)
+    assert_right(op.triton, args)
 
 
 @every_device
 def test_the_kernel_is_right_with_no_shared_tokens_and_huge_scores(device):
     args = step(device, torch.float32, 1, 1, features=(3,))
-    layout, args[6] = args[5], 10.0
-    none = {name: getattr(layout, name)[:0] for name in ("first", "stop", "shared_positions")}
-    args[3:6] = args[3][:, :0], args[4][:, :0], dataclasses.replace(layout, **none)
-    assert_right(op.triton(*args), args)
+    args[5].shared, args[6] = args[5].shared[:, :0], 10.0
+    assert_right(op.triton, args)
+
+
+@every_device
+@pytest.mark.parametrize("path", ["pytorch", "triton"])
+@pytest.mark.parametrize("features", [(), (0, 3)], ids=["plain", "window and sinks"])
+def test_in_a_prefill_new_tokens_see_each_other_and_no_slot_that_is_not_yet_written(
+    device, path, features, monkeypatch
+):
+    monkeypatch.setattr(op, "_CPU_TILE", 2)
+    args, numbers = step(device, torch.float32, value_size=24, features=features), torch.arange(1100, device=device)
+    # Sequence 1 has 100 tokens, of which 94 are cached and 5 are new. Before them in the list are 1,000 of sequence 0.
+    mine = numbers // 1000
+    shared = torch.stack([(numbers - 999).clamp(min=0), numbers % 1000, mine, mine + 1])
+    args[5] = op.Layout(numbers[94:99], numbers[95:100], mine[-5:], mine[:5], numbers.new_zeros(5, 0), shared, False)
+    args[3][:, 95:] = args[4][:, 95:] = torch.nan
+    assert_right(getattr(op, path), args)
 
 
 def test_the_self_check_compares_outputs_only_and_still_finds_a_fault():
@@ -84,11 +97,10 @@ def test_the_self_check_compares_outputs_only_and_still_finds_a_fault():
 @pytest.mark.parametrize("sizes", [(32, 8, 128, 128), (64, 8, 64, 64), (8, 4, 256, 256), (16, 16, 192, 128)])
 def test_a_cuda_graph_of_the_kernel_follows_the_layout(sizes):
     args, graph = step("cuda", torch.bfloat16, *sizes, features=(0, 1, 2, 3)), torch.cuda.CUDAGraph()
-    assert_right(op.triton(*args), args)  # This compiles it.
+    assert_right(op.triton, args)  # This compiles it.
     with torch.cuda.graph(graph):
         result = op.triton(*args)
     layout = args[5]
-    for tensor in layout.positions, layout.lengths, layout.sequences:
-        tensor.copy_(tensor.roll(1))
-    graph.replay()
-    assert_right(result, args)
+    for tensor in layout.positions, layout.slots, layout.sequences, layout.lengths, layout.own:
+        tensor.copy_(tensor.roll(1, 0))
+    assert_right(lambda *_: graph.replay() or result, args)

@@ -71,11 +71,13 @@ def layer_and_input(case):
     if case == "zero3":
         layer.lora_A["default"].weight.ds_id = 0
     if case.startswith("sampling"):
-        layer.base_layer = Linear(layer.base_layer.weight, None)
+        a, b = (factor["default"].weight for factor in (layer.lora_A, layer.lora_B))
+        plain = Linear(layer.base_layer.weight, None, a.detach(), b.detach())
+        layer.forward = plain.forward
     if case.endswith("packed"):
         if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
             pytest.skip("This CPU cannot pack bf16 weights.")
-        layer.base_layer = _PackedLinear(layer.base_layer)
+        layer.forward = _PackedLinear(plain).forward
     if case == "compiled":
         layer.compile(backend="aot_eager", fullgraph=True)
     return layer, (x,)

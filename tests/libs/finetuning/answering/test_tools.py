@@ -8,7 +8,7 @@ import pytest
 from libs.errors import UserError
 from libs.finetuning import TalkFlags, run_chat, talk
 from libs.finetuning.answering.tools import read_tools
-from libs.generation import Completion
+from libs.generation import Token
 from tests.launch import ROOT
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -22,14 +22,15 @@ def test_calls_and_typed_results_are_rendered_as_the_template_renders_them(input
     written = "\n".join(f"<tool_call>{json.dumps(call, separators=(',', ':'))}</tool_call>" for call in calls)
     answers, prompts, shown = iter([f"One moment.\n{written}", "It is 3."]), [], []
 
-    def stream(model, prompt, mesh, sampling):
-        prompts.append(tokenizer.decode(prompt))
+    def answer_ids(generator, request):
+        prompts.append(tokenizer.decode(request.prompt))
         ids = tokenizer.encode(next(answers) + "<|im_end|>", add_special_tokens=False)
-        yield from (Completion(0, 0, ids[: at + 1], at + 1 == len(ids), 0.0) for at in range(len(ids)))
+        request.tokens, request.stopped = [Token(each, 0.0, []) for each in ids], True
+        yield from ids[:-1]
         shown.append(capsys.readouterr().out)
 
     (tmp_path / "tools.json").write_text(json.dumps([TOOL]))
-    monkeypatch.setattr(talk, "stream", stream)
+    monkeypatch.setattr(talk, "answer_ids", answer_ids)
     monkeypatch.setattr("sys.stdin", io.StringIO('Add.\n{"sum": 1}\ntwo\n'))
     flags = {"checkpoint": str(inputs["base_model"]), "tools": str(tmp_path / "tools.json")}
     with pytest.raises(UserError, match="such as chatml"):

@@ -1,0 +1,1 @@
+"""Generating many sequences together, on a cache that is a prefix tree."""

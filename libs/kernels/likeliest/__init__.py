@@ -1,0 +1,1 @@
+"""Keeping the most likely tokens, for top-k and top-p sampling."""
