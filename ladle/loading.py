@@ -1,15 +1,12 @@
 """`ladle.load`: a model in this process, to generate with."""
 
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from ladle.child import run_child
-from ladle.recipes import RECIPES
+from ladle.exporting import PRETRAINING, opened
 from libs.arguments import path_fault
 from libs.data import RecordError
 from libs.errors import UserError
@@ -19,11 +16,8 @@ from libs.models import CausalLM
 from libs.parallel import Mesh, choose_device
 from libs.training import ComputeFlags
 from libs.training.flags.parsing import parse_flags
-from libs.training.run.kind import OtherRecipeError
 
 Messages = Sequence[dict[str, Any]]
-
-_PRETRAINING = {"gpt": "pretrain_gpt", "picotron": "picotron_tp"}
 
 
 @dataclass(frozen=True)
@@ -81,19 +75,7 @@ def load(
     if fault := path_fault(path := os.fspath(path), is_written=False):
         raise UserError(f"The model's path {fault}.")
     device = choose_device(flags.device)
-    with tempfile.TemporaryDirectory(prefix="ladle-") as scratch:
-        try:
-            source = ModelSource.open(path, base_model and os.fspath(base_model), trust_remote_code)
-            is_plain = source.kind in _PRETRAINING or source.run_settings.get("plain_text", False)
-        except OtherRecipeError as other:  # Only the recipe's own model.py can build it, so the recipe exports it.
-            if other.kind not in _PRETRAINING:
-                raise
-            words = [
-                f"--checkpoint={path}",
-                f"--output_dir={scratch}/model",
-                f"--trust_remote_code={trust_remote_code}",
-            ]
-            run_child([str(RECIPES / _PRETRAINING[other.kind]), "export", *words], Path(scratch))
-            source, is_plain = ModelSource.open(f"{scratch}/model", None, trust_remote_code), True
+    with opened(path, base_model and os.fspath(base_model), trust_remote_code) as source:
+        is_plain = source.kind in PRETRAINING or source.run_settings.get("plain_text", False)
         module = source.load(flags.kernels_on(device), flags.dtype_on(device))
         return Model(module, source.tokenizer, is_plain if plain_text is None else plain_text, source, Mesh(device))

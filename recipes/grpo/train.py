@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
 from libs.finetuning import (
     Finetuning,
