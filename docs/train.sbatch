@@ -1,5 +1,5 @@
 #!/bin/bash
-# Trains any recipe on Slurm, through preemptions and time limits, until the run is finished:
+# Trains any recipe on Slurm, through preemptions, time limits and stalls, until the run is finished:
 #
 #   sbatch --nodes 4 docs/train.sbatch recipes/picotron_tp/train.py runs/llama --config llama3_8b --train_path ...
 #
@@ -28,6 +28,9 @@ export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 ended_by_slurm=false
 trap 'ended_by_slurm=true' TERM
 
+recorded() { stat -c %y "$run/run.yaml" 2>/dev/null; }
+before=$(recorded)
+
 # Start one task per GPU, without torchrun, which would kill the ranks 30 seconds into a save.
 srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     bash -c 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID exec "$@"' rank \
@@ -35,7 +38,16 @@ srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
 status=$?
 
 # Ranks that were asked to stop save and exit with 0, so requeue the job. An error is not retried: it would recur.
-if [ $status -eq 0 ] && [ ! -e "$run/finished" ] && ! $ended_by_slurm; then
+again=$((status == 0))
+
+# After a stall the ranks exit with 124, but srun may report a rank that it killed instead. So ask run.yaml too.
+if [ $status -eq 124 ] || { [ "$(recorded)" != "$before" ] && grep -q "^  status: .\?timed out" "$run/run.yaml"; }; then
+    newest=$(ls -v "$run/checkpoints" 2>/dev/null | grep -x 'step-[0-9]*' | tail -n 1)
+    stall="job $SLURM_JOB_ID stalled after ${newest:-its start}"
+    echo "$stall" | tee -a "$run/stalls.txt" >&2
+    again=$(($(grep -cxF "$stall" "$run/stalls.txt") < 3))  # The third time from one checkpoint, it is not bad luck.
+fi
+if [ $again -eq 1 ] && [ ! -e "$run/finished" ] && ! $ended_by_slurm; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $status

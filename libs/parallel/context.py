@@ -25,6 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from libs.kernels import DocumentMask
+from libs.parallel.expert import AllToAll
 from libs.parallel.mesh import Axis
 
 aten = torch.ops.aten
@@ -58,7 +59,7 @@ class RingAttention(nn.Module):
     def __init__(self, cp: Axis) -> None:
         super().__init__()
         assert cp.group is not None, "A ring needs at least two ranks."
-        self.group_name = cp.group.group_name
+        self.cp, self.group_name = cp, cp.group.group_name
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: DocumentMask | None = None) -> Tensor:
         """q and the result: [rows, heads, positions, head_dim]. k and v may have fewer heads."""
@@ -67,6 +68,29 @@ class RingAttention(nn.Module):
             q, k, v = (F.pad(x, (0, padding)) for x in (q, k, v))
         starts = None if documents is None else documents.starts
         return _ring_attention(q, k, v, starts, head_dim**-0.5, self.group_name)[0][..., :head_dim]
+
+    def by_heads(self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """Any other attention, such as one with a sliding window. q and the result: [rows, positions, heads, head_dim]
+
+        The ranks trade their positions of all heads for all positions of some heads, call `attend` on those whole
+        sequences, and trade back (Jacobs et al., 2023, arXiv 2309.14509).
+        """
+        size, (_, length, heads, _) = self.cp.size, q.shape
+        if k.shape[2] % size:  # Every rank needs equally many heads, so fill up with zeros.
+            k, v = (x.repeat_interleave(heads // x.shape[2], dim=2) for x in (k, v))
+            q, k, v = (F.pad(x, (0, 0, 0, -heads % size)) for x in (q, k, v))
+        if "sinks" in options:
+            options["sinks"] = F.pad(options["sinks"], (0, q.shape[2] - heads)).chunk(size)[self.cp.rank]
+        positions = torch.arange(size * length, device=q.device)
+        held = torch.cat([_zigzag(positions, rank, size) for rank in range(size)])
+
+        def trade(x: Tensor, split: int, join: int) -> Tensor:
+            parts = torch.stack(x.chunk(size, split))
+            arrived = AllToAll.apply(parts.flatten(1), [1] * size, [1] * size, self.cp.group)
+            return torch.cat(arrived.view_as(parts).unbind(), join)
+
+        attended = attend(*(trade(x, 2, 1)[:, held.argsort()] for x in (q, k, v)), **options)
+        return trade(attended[:, held], 1, 2)[:, :, :heads]
 
 
 def _visible(rank: int, source: int, length: int) -> tuple[slice, slice, bool]:

@@ -156,7 +156,9 @@ class _Sharded(ParallelModel):
             "offload_policy": CPUOffloadPolicy(pin_memory=mesh.device.type == "cuda") if offload else OffloadPolicy(),
         }
         if mesh.tp.size > 1:
-            options["shard_placement_fn"] = partial(_placement_beside_tp, tp=mesh.tp.size, ranks=mesh.dp_cp.size)
+            options["shard_placement_fn"] = partial(
+                _placement_beside_tp, tp=mesh.tp.size, ranks=options["mesh"].size(-1)
+            )
         for unit in experts:
             own: dict[str, Any] = options | {"mesh": mesh.expert_device_mesh("ep_replicas")}
             own["shard_placement_fn"] = partial(_even_placement, mesh)

@@ -86,17 +86,17 @@ def run_on_owners(
 
     # Indexing a row top_k times would need atomic adds in backward, which are not deterministic. This does not.
     rows = hidden.repeat_interleave(top_k, dim=0).index_select(0, order)
-    rows = _AllToAll.apply(rows, sent, received, axis.group)
+    rows = AllToAll.apply(rows, sent, received, axis.group)
     local_ids = torch.arange(len(arriving), device=ids.device) % per_rank
     rows = experts(rows, local_ids.repeat_interleave(arriving, output_size=sum(received)))
     if trains and torch.is_grad_enabled() and not rows.requires_grad:
         rows.requires_grad_()  # Nothing on this rank needs it, but other ranks wait for this backward all-to-all.
-    rows = _AllToAll.apply(rows, received, sent, axis.group)
+    rows = AllToAll.apply(rows, received, sent, axis.group)
     rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, -1)
     return (rows * routing.to(rows.dtype)[:, :, None]).sum(1, dtype=rows.dtype)
 
 
-class _AllToAll(torch.autograd.Function):
+class AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
         ctx.way_back = received, sent, group
@@ -106,4 +106,4 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(grad, *ctx.way_back), None, None, None
+        return AllToAll.apply(grad, *ctx.way_back), None, None, None

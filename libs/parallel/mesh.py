@@ -55,9 +55,14 @@ class Axis:
 
 
 class Mesh:
-    """This process's device and its place in the grid. Every rank must build it, with the same sizes."""
+    """This process's device and its place in the grid. Every rank must build it, with the same sizes.
 
-    def __init__(self, device: torch.device, *, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1) -> None:
+    With `fsdp`, FSDP2 shards over that many neighbours among the dp × cp ranks, and replicates over the rest.
+    """
+
+    def __init__(
+        self, device: torch.device, *, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1, fsdp: int | None = None
+    ) -> None:
         self.device = device
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
@@ -76,7 +81,7 @@ class Mesh:
 
         grid = torch.arange(self.world_size).view(dp, pp, cp, tp)
         by_stage = grid.transpose(0, 1).reshape(pp, dp * cp, tp)
-        self._by_stage = by_stage
+        self._by_stage, self._fsdp = by_stage, fsdp if fsdp != dp * cp else None
         # A stage's experts are held whole by every rank that has the same place in its ep group.
         self._by_expert = grid.view(dp // ep, ep, pp, cp, tp).permute(2, 0, 3, 4, 1).reshape(pp, -1, ep)
         self._groups: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup] = {}
@@ -90,7 +95,9 @@ class Mesh:
         """All ranks, over gloo: for agreeing on things without waiting for a GPU."""
 
     @classmethod
-    def from_env(cls, device: str = "auto", *, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1) -> "Mesh":
+    def from_env(
+        cls, device: str = "auto", *, tp: int = 1, pp: int = 1, cp: int = 1, ep: int = 1, fsdp: int | None = None
+    ) -> "Mesh":
         """Connect to the other ranks that torchrun started, over NCCL on GPUs and over gloo on CPUs."""
         chosen = choose_device(device)
         if launched_world_size() > 1 and not dist.is_initialized():
@@ -101,7 +108,7 @@ class Mesh:
             # NCCL alone: every group inherits this choice, and with gloo each would open a socket to all its ranks.
             backend = "nccl" if chosen.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-        return cls(chosen, tp=tp, pp=pp, cp=cp, ep=ep)
+        return cls(chosen, tp=tp, pp=pp, cp=cp, ep=ep, fsdp=fsdp)
 
     @property
     def is_main(self) -> bool:
@@ -109,7 +116,8 @@ class Mesh:
 
     def device_mesh(self, *names: str) -> DeviceMesh:
         """The grid as DTensor and FSDP2 take it. `names` are some of "pp", "dp_cp", "tp", in that order."""
-        return self._root[names]
+        parts = {"dp_cp": ("replicate", "shard")} if self._fsdp else {}
+        return self._root[tuple(part for name in names for part in parts.get(name, (name,)))]
 
     def expert_device_mesh(self, *names: str) -> DeviceMesh:
         """The same ranks, as experts are spread over them. `names` are some of "pp", "ep_replicas", "ep"."""
@@ -157,6 +165,9 @@ class Mesh:
     @cached_property
     def _root(self) -> DeviceMesh:
         self._require_group()
+        if self._fsdp:
+            grid = self._by_stage.unflatten(1, (-1, self._fsdp))
+            return DeviceMesh(self.device.type, grid, mesh_dim_names=("pp", "replicate", "shard", "tp"))
         return DeviceMesh(self.device.type, self._by_stage, mesh_dim_names=("pp", "dp_cp", "tp"))
 
     @cached_property

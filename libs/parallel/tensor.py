@@ -55,10 +55,10 @@ class _SplitLinear(nn.Module):
     bias: Any
 
     def forward(self, hidden: Tensor) -> Tensor:
-        bias = None if self.bias is None else self._ours(self.bias)
-        return self.linear_function(hidden, self._ours(self.weight), bias)
+        bias = None if self.bias is None else self.local_part(self.bias)
+        return self.linear_function(hidden, self.local_part(self.weight), bias)
 
-    def _ours(self, parameter: Any) -> Tensor:
+    def local_part(self, parameter: Any) -> Tensor:
         return parameter.to_local()
 
 
@@ -106,7 +106,7 @@ class _ReplicatedHeads(_SplitLinear):
         queries = range(first, first + per_rank, math.gcd(per_rank, per_kv_head))
         self.starts = [query // per_kv_head * self.head_dim for query in queries]
 
-    def _ours(self, parameter: Any) -> Tensor:
+    def local_part(self, parameter: Any) -> Tensor:
         whole = parameter.to_local()
         return torch.cat([whole[start : start + self.head_dim] for start in self.starts])
 

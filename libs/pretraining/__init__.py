@@ -1,7 +1,25 @@
-"""What the pretraining recipes share: the flags of their data, and the evaluation of a stored model."""
+"""What the pretraining recipes share: the flags of their data, attention, and evaluating and sampling a model."""
 
-from libs.pretraining.evaluation import EvaluateTokensFlags, print_loss, validation_batches
+from libs.pretraining.attention import Attend, for_export
+from libs.pretraining.choices import Choices
+from libs.pretraining.evaluation import EvaluateTokensFlags, evaluate_exported, evaluate_model
 from libs.pretraining.inspection import show_step
+from libs.pretraining.sampling import SampleFlags, print_sample, sample_text
 from libs.pretraining.settings import PretrainSettings
+from libs.pretraining.stored import is_exported, require_own_model
 
-__all__ = ["EvaluateTokensFlags", "PretrainSettings", "print_loss", "show_step", "validation_batches"]
+__all__ = [
+    "Attend",
+    "Choices",
+    "EvaluateTokensFlags",
+    "PretrainSettings",
+    "SampleFlags",
+    "evaluate_exported",
+    "evaluate_model",
+    "for_export",
+    "is_exported",
+    "print_sample",
+    "require_own_model",
+    "sample_text",
+    "show_step",
+]

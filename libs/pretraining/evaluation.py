@@ -3,16 +3,23 @@
 import json
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from libs.data import Batching, TokenData, Tokenizer
+from libs.data import Batching, TokenData, Tokenizer, TransformersTokenizer, load_tokenizer
 from libs.data.tokens.validation import HeldOut
 from libs.errors import UserError
+from libs.kernels import Kernels
+from libs.kernels.matmul import fastest_matmuls
+from libs.models import Pretrained
 from libs.parallel import Mesh
+from libs.pretraining.choices import Choices
+from libs.pretraining.stored import Exported
 from libs.training import ComputeFlags, ComputeType, held_out_batches, mean_loss, perplexity
 
 logger = logging.getLogger(__name__)
@@ -22,11 +29,15 @@ _TOKENS_PER_PASS = 4096
 
 class EvaluateTokensFlags(ComputeFlags):
     checkpoint: str
-    """A run's folder, or one of its checkpoints/step-N."""
+    """A run's folder, one of its checkpoints/step-N, or the folder of an exported or any other transformers model."""
     dev_path: str | None = None
     """The data: token files, text, or records such as JSON Lines. The default is the run's validation data."""
+    choice_path: str | None = None
+    """Multiple-choice files (a,b) in the layout of HellaSwag, ARC or MMLU, for accuracy/NAME and accuracy_norm/NAME.
+    The loss is then computed only if --dev_path is given too."""
     seq_len: PositiveInt | None = None
-    """The number of tokens in a window. The default is the length that the model was trained on."""
+    """The number of tokens in a window. The default is the length that the model was trained on. For an exported
+    model, it is the number of positions in its config, up to 4,096."""
     micro_batch_size: PositiveInt | None = None
     """The number of windows in one forward pass. The default makes about 4,096 tokens."""
     text_column: str | None = None
@@ -39,7 +50,51 @@ class EvaluateTokensFlags(ComputeFlags):
 
     def unused(self) -> dict[str, str]:
         names = () if self.dev_path else ("tokenizer", "text_column", "skip_bad_records")
-        return dict.fromkeys(names, "without --dev_path, the run's data is read as it was in training")
+        unused = dict.fromkeys(names, "without --dev_path, the run's data is read as it was in training")
+        if self.choice_path and not self.dev_path:
+            unused = dict.fromkeys(("text_column", "skip_bad_records", "micro_batch_size"), "it is for --dev_path")
+        return unused
+
+
+def evaluate_model(
+    flags: EvaluateTokensFlags,
+    mesh: Mesh,
+    build: Callable[[Kernels, torch.dtype], nn.Module],
+    run_dir: Path | None,
+    trained: dict[str, Any],
+    **data: Any,
+) -> None:
+    """Print the scores that `flags` ask for. `build` makes the model. The rest are for `validation_batches`."""
+    choices, dtype, scores = Choices(flags.choice_path), flags.dtype_on(mesh.device), {}
+    if choices.files:
+        choices.prepare(data["tokenizer"], data["seq_len"], mesh)
+    has_loss = flags.dev_path or not choices.files
+    batches = validation_batches(flags, mesh, run_dir, trained, **data) if has_loss else None
+    model = build(flags.kernels_on(mesh.device), dtype).eval()
+    if choices.files:
+        autocast = torch.autocast(mesh.device.type, dtype, enabled=dtype != torch.float32)
+        with torch.no_grad(), autocast, fastest_matmuls(mesh.device):
+            scores = choices.score(lambda batch, f: [f(model, micro) for micro in batch.to(mesh.device).micro_batches])
+    if batches is not None:
+        print_loss(model, batches, flags, mesh, scores)
+    elif mesh.is_main:
+        print(json.dumps(scores))
+
+
+def evaluate_exported(flags: EvaluateTokensFlags, mesh: Mesh, tokenizer_name: str | None = None) -> None:
+    """`evaluate_model` for a transformers folder."""
+    base = Pretrained(flags.checkpoint, flags.trust_remote_code)
+    positions = getattr(base.config, "max_position_embeddings", None) or _TOKENS_PER_PASS
+    seq_len = flags.seq_len or min(positions, _TOKENS_PER_PASS)
+    if seq_len > positions and not getattr(base.config, "rope_parameters", None):
+        raise UserError(f"--seq_len {seq_len} is more than the {positions} positions that this model has.")
+    logger.info("%s: a transformers model, evaluated with --seq_len %d", flags.checkpoint, seq_len)
+    tokenizer = load_tokenizer(tokenizer_name, trust_remote_code=flags.trust_remote_code) if tokenizer_name else None
+    tokenizer = tokenizer or (TransformersTokenizer(base.tokenizer(), base.name) if base.has_tokenizer else None)
+    if tokenizer and tokenizer_name and tokenizer.vocab_size > base.config.vocab_size:
+        raise UserError(f"{tokenizer.name} has more ids than the model's {base.config.vocab_size}.")
+    data = {"seq_len": seq_len, "tokenizer": tokenizer, "vocab_size": base.config.vocab_size, "training_data": None}
+    evaluate_model(flags, mesh, partial(Exported, base, seq_len=seq_len), None, {}, **data)
 
 
 def validation_batches(
@@ -84,11 +139,13 @@ def validation_batches(
     return batches
 
 
-def print_loss(model: nn.Module, batches: HeldOut, flags: EvaluateTokensFlags, mesh: Mesh) -> None:
+def print_loss(
+    model: nn.Module, batches: HeldOut, flags: EvaluateTokensFlags, mesh: Mesh, scores: dict[str, float]
+) -> None:
     """Print the losses, the perplexity, bits per byte and tokens as one line of JSON. Every rank must call this."""
     parts = {f"loss/{name}": part for name, part in batches.parts.items()} or {"loss": batches}
     found = {name: mean_loss(model, part, mesh, flags.dtype_on(mesh.device)) for name, part in parts.items()}
     terms = batches.summarise({name: loss for name, (loss, _) in found.items()})
     loss, tokens = terms["loss"], sum(tokens for _, tokens in found.values())
     if mesh.is_main:
-        print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens} | terms))
+        print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens} | terms | scores))

@@ -1,12 +1,14 @@
 """The flags that every pretraining recipe has. The recipe adds those of its model and its tokenizer."""
 
 import logging
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from libs.data import Batching, TokenBatches, TokenData
-from libs.training import TrainSettings
+from libs.data import Batching, TokenBatches, TokenData, Tokenizer
+from libs.models import require_same_tokenizer
+from libs.training import TrainSettings, open_checkpoint_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,9 @@ class PretrainSettings(TrainSettings):
     """Skip and count the records that have no text. Without this flag, such a record is an error."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The fraction of each data source, taken from its end, to hold out for validation when there is no --dev_path."""
+    choice_path: str | None = None
+    """Multiple-choice files (a,b) in the layout of HellaSwag, ARC or MMLU. Each evaluation logs each file's scores, as
+    eval_accuracy/NAME and eval_accuracy_norm/NAME."""
     mask_documents: bool = False
     """Let each token attend only to its own document. Without this flag, it also sees earlier documents in its row."""
     trust_remote_code: bool = False
@@ -32,11 +37,17 @@ class PretrainSettings(TrainSettings):
     """Multiply in 8-bit floating point in the blocks' linear layers, with torchao. Use it with --compile, on an H100,
     an RTX 4090 or later. The head and any experts keep --dtype."""
 
-    free_on_resume = TrainSettings.free_on_resume | {"train_path", "anneal_path", "trust_remote_code"}
+    free_on_resume = TrainSettings.free_on_resume | {"train_path", "anneal_path", "choice_path", "trust_remote_code"}
 
     def unused(self) -> dict[str, str]:
         unused = super().unused() | ({"val_fraction": "--dev_path is the validation data"} if self.dev_path else {})
         return unused if self.lr_scheduler == "wsd" else unused | {"anneal_path": "it is for --lr_scheduler wsd"}
+
+    def require_same_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Refuse an --init_from run that was trained with another tokenizer. A single file does not include its own."""
+        if self.init_from and not Path(self.init_from).is_file():
+            earlier = open_checkpoint_of(self.init_from, str(self.run_kind))
+            require_same_tokenizer(earlier.run_dir, tokenizer, self.trust_remote_code)
 
     def token_data(self, **options: Any) -> TokenData:
         """The data that these flags name. `options` are further arguments of `TokenData`, or replace a flag's value."""

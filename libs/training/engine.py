@@ -29,6 +29,7 @@ from libs.training.checkpoints.checkpoint import FROM_16_BITS, Checkpoint
 from libs.training.checkpoints.sharded_state import load_state, save_state
 from libs.training.flags.settings import TrainSettings
 from libs.training.loss import Unit, model_loss, terms_of
+from libs.training.norms import Norms
 from libs.training.optimizers import share_work
 from libs.training.totals import Totals
 from libs.training.unused import UnusedParameters
@@ -136,14 +137,14 @@ class Engine(ABC):
     def predict(self, batch: Batch, function: Callable[[Any, MicroBatch], T]) -> list[T]:
         """What `function(model, micro_batch)` returns for each of this rank's micro-batches.
 
-        It runs in the compute type, with dropout off and without gradients.
+        It runs in the compute type, with dropout off and without gradients. In a pipeline, only the ranks of the last
+        stage call `function`, and the others get an empty list.
         """
-        if self.mesh.pp.size > 1:
-            raise NotImplementedError("predict() does not run on a pipeline. Use evaluate_terms().")
         results: list[T] = []
 
-        def keep(result: Any) -> Any:
+        def keep(result: Any) -> Tensor:
             results.append(result)
+            return torch.zeros((), device=self.mesh.device)  # A pipeline's last stage must return a loss.
 
         with self._without_training():
             self._forward_only(batch.to(self.mesh.device), self._in_compute_type(function), keep)
@@ -276,15 +277,27 @@ class Engine(ABC):
         means = {name: total / self.mesh.tp.size for (kind, name), total in totals.items() if kind != "engine"}
         if not means.get("loss"):  # The whole objective is in the penalties, so a loss of 0 would mislead.
             means["loss"] = sum((means[name] for kind, name in totals if kind == "minimised"), 0.0)
-        return {"loss": means["loss"]} | means, {name: totals["engine", name] for name in own}
+        return {"loss": means["loss"]} | means, {name: x for (kind, name), x in totals.items() if kind == "engine"}
 
 
 class TorchEngine(Engine):
-    """The engine for every layout in `libs.parallel`, and any torch optimizer."""
+    """The engine for every layout in `libs.parallel`, and any torch optimizer.
+
+    With `layer_norms`, `update` also returns each layer's `grad_norm/LAYER` and `weight_norm/LAYER`. The gradients are
+    those before clipping, and the weights those before the update.
+    """
 
     checkpoint_format = "torch"
 
-    def __init__(self, parallel: ParallelModel, optimizer: Optimizer, settings: TrainSettings, mesh: Mesh) -> None:
+    def __init__(
+        self,
+        parallel: ParallelModel,
+        optimizer: Optimizer,
+        settings: TrainSettings,
+        mesh: Mesh,
+        *,
+        layer_norms: bool = False,
+    ) -> None:
         super().__init__(parallel.module, settings, mesh)
         self.parallel, self.optimizer = parallel, optimizer
         self._trained = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
@@ -295,7 +308,8 @@ class TorchEngine(Engine):
             )
         share_work(optimizer, self._trained, mesh)
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
-        self._copies = {name: parallel.copies(name, parameter) for name, parameter in self._trained.items()}
+        copies = {name: parallel.copies(name, parameter) for name, parameter in self._trained.items()}
+        self._norms, self._layer_norms = Norms(copies, mesh.device), layer_norms
         self._unused = UnusedParameters(parallel, self._trained, mesh)
         self._accumulating = False
         """Whether the gradients are waiting for `update`. After it they stay, for histograms, until the next step."""
@@ -323,12 +337,17 @@ class TorchEngine(Engine):
     def _update(self, lr_factor: float) -> dict[str, float]:
         self._accumulating = False
         gradients = {name: local(p.grad) for name, p in self._trained.items() if p.grad is not None}
-        any_unused = self._unused.any_here()
-        means, totals = self._read_step(squared_norm=self._squared_norm(gradients), any_unused=any_unused)
+        any_unused, squares, layers = self._unused.any_here(), self._norms.squares(gradients), {}
+        if self._layer_norms:
+            weights = self._norms.squares({name: local(p.detach()) for name, p in self._trained.items()})
+            layers = self._norms.by_layer("grad_norm", squares) | self._norms.by_layer("weight_norm", weights)
+        means, totals = self._read_step(squared_norm=squares.sum(), any_unused=any_unused, **layers)
         norm = math.sqrt(totals["squared_norm"]) / self._loss_scale
         metrics = {"loss": means["loss"], "lr": self._peak_rates[0] * lr_factor, "grad_norm": norm} | means
         if self._scales_loss:
             metrics["loss_scale"] = self._loss_scale
+        for kind, scale in ("grad_norm/", self._loss_scale), ("weight_norm/", 1):
+            metrics |= {name: math.sqrt(total) / scale for name, total in totals.items() if name.startswith(kind)}
 
         if not (math.isfinite(norm) and math.isfinite(means["loss"])):
             if self._loss_scale <= 1:
@@ -379,25 +398,10 @@ class TorchEngine(Engine):
     def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Objective) -> None:
         self.parallel.forward_only(batch.micro_batches, loss_fn, objective)
 
-    def _squared_norm(self, gradients: dict[str, Tensor]) -> Tensor:
-        """This rank's share of the squared norm: an element that n ranks hold counts 1/n on each."""
-        total = torch.zeros((), device=self.mesh.device)
-        for copies in sorted(set(self._copies.values())):
-            if held := [gradient for name, gradient in gradients.items() if self._copies[name] == copies]:
-                total += torch.stack(_norms(held)).square().sum().to(total.device) / copies
-        return total
-
 
 def evaluated_parts(batches: Batches) -> Mapping[str, Batches]:
     """Validation data by file, or with only one file, under an empty name."""
     return getattr(batches, "parts", None) or {"": batches}
-
-
-def _norms(tensors: list[Tensor]) -> list[Tensor]:
-    if tensors[0].device.type != "cpu":
-        return list(torch._foreach_norm(tensors))
-    # A CPU adds a tensor's squares one after another, which loses digits over millions. So add each row first.
-    return [t.norm(dim=-1).norm() if t.numel() > 2**16 else t.norm() for t in tensors]
 
 
 def _sum_dtype(device: torch.device) -> torch.dtype:

@@ -46,7 +46,7 @@ def use_fp8(blocks: Iterable[nn.Module], device: torch.device) -> None:
             if not (isinstance(module, nn.Linear) or hasattr(module, "linear_function")):
                 continue
             layer: Any = module
-            shape = list((module.weight if isinstance(module, nn.Linear) else layer._ours(layer.weight)).shape)
+            shape = list((module.weight if isinstance(module, nn.Linear) else layer.local_part(layer.weight)).shape)
             if any(size % _ALIGNMENT for size in shape):
                 raise UserError(
                     f"--fp8 needs each side of a matrix to be a multiple of {_ALIGNMENT}, and this rank's part of "

@@ -13,6 +13,7 @@ from libs.errors import UserError
 
 FORMER_DEFAULTS: dict[str, tuple[Any, str]] = {
     "muon_experts": (False, "optimizer"),
+    "scale_learning_rate": (False, "lightgpt_epoch_steps"),
     "data_version": (1, "val_set_size"),
     "reader_version": (1, "val_set_size"),
 }
@@ -22,6 +23,11 @@ another with --init_from, keeps the earlier run's value of these flags."""
 
 NOT_PASSED_ON = {"reader_version"}
 """Those of them whose old behaviour was wrong, so that --init_from does not pass them on to a new run."""
+
+RELEASED_MODELS = {
+    *("685de2adacedf5e277e3d2c50b61dcae", "e0b95d845313231f1034de0ea587bf7f", "f98335540d2b4c485ac62391842eaa2d"),
+}
+"""The checksums of the pretraining recipes' model.py and experts.py in earlier releases. Today's compute the same."""
 
 UNCHECKED_MANIFESTS = (1,)
 """The versions of checkpoint.json that have no checksums."""

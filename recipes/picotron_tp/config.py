@@ -3,6 +3,7 @@
 Shared flags, such as --seq_len and --train_path, are inherited from `PretrainSettings`.
 """
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -77,6 +78,9 @@ class Settings(PretrainSettings):
     number of those ranks and the number of experts."""
     fsdp: bool = False
     """Shard the weights, gradients and optimizer state over the data- and context-parallel ranks, with FSDP2."""
+    fsdp_size: Annotated[int, Field(ge=2)] | None = None
+    """Hybrid sharding: with --fsdp, shard over only this many neighbouring ranks, such as one machine's, and keep a
+    copy in each such group. It must divide --dp_size × --cp_size. It does not apply to the experts of --ep_size."""
     pp_engine: PipelineEngine = "1f1b"
     """The pipeline schedule. afab runs all forward passes and then all backward passes, and needs the most memory. 1f1b
     alternates them. interleaved gives each rank several stages: it idles least and communicates most. With --pp_size 1,
@@ -94,13 +98,13 @@ class Settings(PretrainSettings):
     largest = PretrainSettings.largest | {
         **{"num_hidden_layers": 2**12, "hidden_size": 2**17, "intermediate_size": 2**20, "vocab_size": 2**24},
         **{"num_attention_heads": 2**13, "num_key_value_heads": 2**13, "cpu_threads": 2**12},
-        **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "pp_chunks"), 2**20),
+        **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "fsdp_size", "pp_chunks"), 2**20),
         **{"num_experts": 2**16, "num_experts_per_tok": 2**16, "moe_intermediate_size": 2**20},
     }
     run_kind = "picotron"
     free_on_resume = PretrainSettings.free_on_resume | {
         *("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),
-        *("tokenizer", "text_column", "skip_bad_records"),
+        *("fsdp_size", "tokenizer", "text_column", "skip_bad_records"),
     }
 
     @model_validator(mode="before")
@@ -123,6 +127,7 @@ class Settings(PretrainSettings):
 
     def unused(self) -> dict[str, str]:
         rules = [
+            (not self.fsdp, "fsdp_size", "add --fsdp"),
             (self.pp_engine != "interleaved", "pp_chunks", "it is for --pp_engine interleaved"),
             (self.pp_size == 1, "pp_chunks", "it is for --pp_engine interleaved, with a --pp_size over 1"),
         ]
@@ -132,7 +137,7 @@ class Settings(PretrainSettings):
         """The parallel sizes, including dp. A dry run on one process plans for as many ranks as they need."""
         pp, cp, tp = self.pp_size, self.cp_size, self.tp_size
         if self.dry_run and not self.plan_ranks and launched_world_size() == 1:
-            dp = self.dp_size or self.ep_size
+            dp = self.dp_size or math.lcm(self.ep_size, math.lcm(self.fsdp_size or 1, cp) // cp)
         else:
             dp = data_parallel_size(self.plan_ranks or launched_world_size(), self.dp_size, pp, cp, tp)
-        return Layout(dp, pp, cp, tp, self.fsdp, self.pp_engine, self.pp_chunks, self.ep_size)
+        return Layout(dp, pp, cp, tp, self.fsdp, self.pp_engine, self.pp_chunks, self.ep_size, self.fsdp_size)

@@ -3,7 +3,7 @@
 import logging
 
 from libs.models import note_average
-from libs.training import Average, AverageFlags, ExportType, main, new_folder, open_checkpoint_of
+from libs.training import Average, AverageFlags, ExportType, main, new_folder
 from source import Source
 
 logger = logging.getLogger(__name__)
@@ -23,10 +23,10 @@ class ExportFlags(AverageFlags):
 
 
 def export(flags: ExportFlags) -> None:
-    checkpoint = (Average.open if flags.average else open_checkpoint_of)(flags.checkpoint, "picotron")
-    source = Source.of_checkpoint(checkpoint, **flags.model_dump(exclude={"checkpoint", "average", "output_dir"}))
+    source = Source.open(flags.checkpoint, **flags.model_dump(exclude={"checkpoint", "output_dir"}))
+    checkpoint = source.checkpoint
     with new_folder(flags.output_dir) as folder:
-        source.export(checkpoint.weights().items(), folder)
+        source.export(checkpoint.weights().items(), folder, run_dir=checkpoint.run_dir, step=checkpoint.step)
         if isinstance(checkpoint, Average):
             note_average(folder, checkpoint.steps)
     logger.info("Wrote %s to %s", "the mean" if flags.average else f"step {checkpoint.step}", flags.output_dir)

@@ -24,9 +24,11 @@ class Layout:
     pp_engine: PipelineEngine = "1f1b"
     pp_chunks: int = 2
     ep: int = 1
+    fsdp_size: int | None = None
 
     def __str__(self) -> str:
-        dp = f"dp {self.dp}{' (FSDP2)' * (self.fsdp and self.dp * self.cp > 1)}{f' (ep {self.ep})' * (self.ep > 1)}"
+        fsdp = f" (FSDP2 in groups of {self.fsdp_size})" if self.fsdp_size else " (FSDP2)"
+        dp = f"dp {self.dp}{fsdp * (self.fsdp and self.dp * self.cp > 1)}{f' (ep {self.ep})' * (self.ep > 1)}"
         pp = f"pp {self.pp}{f' ({self.pp_engine})' * (self.pp > 1)}"
         return f"{dp} × {pp} × cp {self.cp} × tp {self.tp} = {self.world_size} rank(s)"
 
@@ -67,6 +69,11 @@ class Layout:
             raise UserError(
                 f"--ep_size {self.ep} must divide both the {config.num_experts} experts and the {self.dp} "
                 f"data-parallel rank(s). Use one of {fitting}, or start more processes."
+            )
+        if (replicas := self.dp * self.cp) % (self.fsdp_size or 1):
+            raise UserError(
+                f"--fsdp_size {self.fsdp_size} does not divide the {replicas} data- and context-parallel rank(s). "
+                f"Use one of {_sizes(replicas, lambda size: replicas % size == 0)}."
             )
         if self.pp * self.stages_per_rank > layers:
             chunks = f" × --pp_chunks {self.pp_chunks}" if self.stages_per_rank > 1 else ""

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from balance import Balance
 from experts import Mixture, has_experts, local_weight
-from libs.kernels import DocumentMask, Kernels, grouped_sdpa
+from libs.kernels import DocumentMask, Kernels
+from libs.pretraining import Attend
 from libs.training import Loss
 
 Config = Any  # transformers' LlamaConfig, Qwen3Config or Qwen3MoeConfig.
@@ -57,18 +58,6 @@ class Rotary(nn.Module):
         return self.kernels.rope(q, k, position_ids, self.inv_freq, scale=self.scale)
 
 
-class CausalAttention(nn.Module):
-    def __init__(self, kernels: Kernels) -> None:
-        super().__init__()
-        self.kernels = kernels
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, documents: DocumentMask | None) -> Tensor:
-        """q and the result: [rows, heads, seq, head_dim]. k and v may have fewer heads."""
-        if documents is None:
-            return grouped_sdpa(q, k, v, is_causal=True)
-        return documents.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), self.kernels).transpose(1, 2)
-
-
 class Attention(nn.Module):
     def __init__(self, config: Config, kernels: Kernels) -> None:
         super().__init__()
@@ -83,15 +72,14 @@ class Attention(nn.Module):
         self.q_norm = RMSNorm(config, kernels, config.head_dim) if has_norms else nn.Identity()
         self.k_norm = RMSNorm(config, kernels, config.head_dim) if has_norms else nn.Identity()
         self.rotary = Rotary(config, kernels)
-        self.attend: nn.Module = CausalAttention(kernels)
 
-    def forward(self, hidden: Tensor, position_ids: Tensor, documents: DocumentMask | None) -> Tensor:
+    def forward(self, hidden: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
         q = self.q_proj(hidden).unflatten(-1, (-1, self.head_dim))  # [rows, seq, heads, head_dim]
         k = self.k_proj(hidden).unflatten(-1, (-1, self.head_dim))
         v = self.v_proj(hidden).unflatten(-1, (-1, self.head_dim))
         q, k = self.rotary(self.q_norm(q), self.k_norm(k), position_ids)
-        attended = self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), documents)
-        return self.o_proj(attended.transpose(1, 2).flatten(2))
+        # To change attention, change this call: add window=256, for example. It serves every layout, and sampling.
+        return self.o_proj(attend(self, q, k, v).flatten(2))
 
 
 class MLP(nn.Module):
@@ -114,11 +102,9 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config, kernels)
         self.mlp = Mixture(config, kernels) if has_experts(config, layer) else MLP(config, kernels)
 
-    def forward(
-        self, hidden: Tensor, position_ids: Tensor, documents: DocumentMask | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, hidden: Tensor, position_ids: Tensor, attend: Attend) -> tuple[Tensor, Tensor | None]:
         """Returns the new `hidden` and, if the block has experts, the sums of its routing."""
-        attended = self.self_attn(self.input_layernorm(hidden), position_ids, documents)
+        attended = self.self_attn(self.input_layernorm(hidden), position_ids, attend)
         normed, hidden = self.post_attention_layernorm.of_sum(attended, hidden)
         update, sums = self.mlp(normed) if isinstance(self.mlp, Mixture) else (self.mlp(normed), None)
         return hidden + update, sums
@@ -144,15 +130,16 @@ class Llama(nn.Module):
         self,
         config: Config,
         kernels: Kernels,
-        compute_dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype = torch.float32,
         layers: range | None = None,
         first: bool = True,
         last: bool = True,
     ) -> None:
         super().__init__()
-        self.compute_dtype, self.first, self.last = compute_dtype, first, last
+        self.kernels, self.dtype, self.first, self.last = kernels, dtype, first, last
         self.config, self.tied = config, last and config.tie_word_embeddings
         self.balance: Balance | None = None
+        self.ring: Any = None  # Context parallelism sets this.
         self.model: Any = nn.Module()
         # With tied embeddings, the last stage needs its own copy of the embedding. It gets the same name as the first
         # stage's, so that initialising, loading and saving treat the two copies as one weight.
@@ -189,15 +176,28 @@ class Llama(nn.Module):
         """
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-        if self.first:
-            hidden = self.model.embed_tokens(input_ids).to(self.compute_dtype)
-        assert hidden is not None
-        routing: dict[int, Tensor] = {}
-        for layer, block in self.model.layers.items():
-            hidden, sums = block(hidden, position_ids, documents)
-            routing |= {} if sums is None else {int(layer): sums}
+        hidden, routing = self._layers(input_ids, hidden, position_ids, documents)
         output = self.lm_head(self.model.norm(hidden), None if logits else targets, log_probs) if self.last else hidden
         if not (routing and self.balance and self.training):
             return output
         assert targets is not None, "Balancing needs the targets, to tell padding from text. Pass logits=True too."
         return self.balance.add_to(output, routing, is_real=(targets != -100).any(1))
+
+    def next_logits(self, row: Any) -> Tensor:
+        """What `libs.generation` calls. `row` has the new tokens of all its sequences, and their attention's cache."""
+        hidden, _ = self._layers(row.input_ids[None], None, row.position_ids, row)
+        return self.lm_head(self.model.norm(hidden[0, row.target_positions]))
+
+    def _layers(
+        self, input_ids: Tensor, hidden: Tensor | None, position_ids: Tensor, row: Any
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        if self.first:
+            hidden = self.model.embed_tokens(input_ids).to(self.dtype)
+        assert hidden is not None
+        attend = Attend(self.kernels, row, self.ring)
+        routing: dict[int, Tensor] = {}
+        for layer, block in self.model.layers.items():
+            hidden, sums = block(hidden, position_ids, attend)
+            attend.check()
+            routing |= {} if sums is None else {int(layer): sums}
+        return hidden, routing

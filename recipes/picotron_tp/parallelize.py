@@ -52,8 +52,7 @@ def parallelize(
         if mesh.tp.size > 1:
             split_tensors(model, config, mesh.device_mesh("tp"), kernels)
         if mesh.cp.size > 1:
-            for block in model.blocks():
-                block.self_attn.attend = RingAttention(mesh.cp)
+            model.ring = RingAttention(mesh.cp)
         if fp8:
             use_fp8(model.blocks(), mesh.device)
         optimize_blocks(model.blocks(), activation_checkpointing=activation_checkpointing, compile=compile)

@@ -15,9 +15,10 @@ from layout import Layout, expert_layers
 from libs.data import TokenData, Tokenizer, TransformersTokenizer, saved_tokenizer
 from libs.errors import UserError
 from libs.kernels import Kernels
-from libs.models import Pretrained, export_model, export_new_model, require_same_tokenizer
-from libs.parallel import Mesh, fill, initialize, meta_parameters
-from libs.training import Checkpoint, open_checkpoint
+from libs.models import Pretrained, export_model, export_new_model
+from libs.parallel import Mesh, allocate, fill, initialize, meta_parameters
+from libs.pretraining import for_export, require_own_model
+from libs.training import Average, Checkpoint, open_checkpoint_of
 from model import Config, Llama
 
 logger = logging.getLogger(__name__)
@@ -29,10 +30,11 @@ CANNOT_EXPORT = (
 
 
 class Source:
-    """The model's config, checked against the layout. Its vocabulary size is set by `read_data` or `of_checkpoint`."""
+    """The model's config, checked against the layout. Its vocabulary size is set by `read_data` or `open`."""
 
     tokenizer: Tokenizer | None
-    checkpoint: Checkpoint | None = None
+    checkpoint: Checkpoint
+    """Only after `open`."""
 
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self.settings, self.layout, name = settings, layout, settings.model_name
@@ -47,8 +49,11 @@ class Source:
             _check_weights(self.base, self.config)
 
     @classmethod
-    def of_checkpoint(cls, checkpoint: Checkpoint, **changes: Any) -> "Source":
+    def open(cls, path: str, average: bool = False, **changes: Any) -> "Source":
         """The model that a run was training, without its data. `changes` replace the run's settings, unless None."""
+        checkpoint = Average.open(path, "picotron") if average else open_checkpoint_of(path, "picotron")
+        for part in checkpoint.parts if isinstance(checkpoint, Average) else [checkpoint]:
+            require_own_model(Settings.folder, part.run_dir, part)
         if changes.get("model_name") and not checkpoint.settings["model_name"]:
             raise UserError(f"--model_name would have no effect: {checkpoint.run_dir} was not given one.")
         settings = Settings(**checkpoint.settings | {key: value for key, value in changes.items() if value is not None})
@@ -74,10 +79,17 @@ class Source:
             )
         return data
 
-    def require_same_tokenizer(self) -> None:
-        """After `read_data`: refuse an --init_from run that was trained with another tokenizer."""
-        earlier = open_checkpoint(str(self.settings.init_from))
-        require_same_tokenizer(earlier.run_dir, self.tokenizer, self.settings.trust_remote_code)
+    def build(self, kernels: Kernels, dtype: torch.dtype) -> Llama:
+        """After `open`: the whole model with the checkpoint's weights, in evaluation mode."""
+        weights = self.checkpoint.weights(dtype)
+        with meta_parameters():
+            model = Llama(self.config, kernels, dtype)
+        allocate(model, kernels.device)
+        fill(model, lambda name, slices: weights[name])
+        for name, values in self.checkpoint.buffers().items():  # Such as the routers' biases.
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, values.to(kernels.device))
+        return model.eval()
 
     def balance(self, mesh: Mesh) -> Balance | None:
         """None for a model without experts."""
@@ -93,26 +105,29 @@ class Source:
         else:
             initialize(model, self.settings.seed, lambda name: self.config.initializer_range)
 
-    def export(self, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh | None = None) -> None:
-        """Write a transformers folder, and check that it gives model.py's logits. Every rank must call this."""
+    def export(
+        self, weights: Iterable[tuple[str, Tensor]], folder: Path, mesh: Mesh | None = None, **origin: Any
+    ) -> None:
+        """Write a transformers folder, and check that it gives model.py's logits. Every rank must call this.
+
+        `origin` is a checkpoint's `run_dir` and `step`, for the model card.
+        """
         if self.settings.balance_bias_rate:
             raise UserError(CANNOT_EXPORT)
         tokenizer, dtype = self.tokenizer, self.settings.export_dtype or (None if self.base else "float32")
         with meta_parameters():  # The check reads the weights from the export, one block at a time.
             model = Llama(self.config, Kernels("torch"))
-        options: dict[str, Any] = {
+        options: dict[str, Any] = origin | {
             "tokenizer": tokenizer.to_transformers() if tokenizer else None,
             "dtype": getattr(torch, dtype) if dtype else None,
             "stop_token_id": tokenizer.eot_id if tokenizer else None,
             "config_changes": self._changes,
-            "model": model,
+            "model": for_export(model),
             "seq_len": self.settings.seq_len,
         }
         if tokenizer and not self.settings.pretrained:  # Sampling must never choose an id that stands for no text.
             meaningless = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, self.config.vocab_size)]
             options["generation_changes"] = {"suppress_tokens": meaningless or None}
-        if self.checkpoint:
-            options |= {"run_dir": self.checkpoint.run_dir, "step": self.checkpoint.step}
         if self.base:
             export_model(self.base, weights, folder, mesh, **options)
         else:

@@ -11,12 +11,16 @@ ranks. A layout is one choice of --tp_size, --pp_size, --cp_size, --dp_size and 
 
 import logging
 
+import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
+
+# isort: split
 import torch
 
 from config import Settings
 from layout import flops_per_token
 from libs.kernels import Kernels
 from libs.parallel import Mesh
+from libs.pretraining import Choices
 from libs.training import Run, Schedule, TorchEngine, build_optimizer, main
 from parallelize import parallelize
 from plan import dry_run, fit
@@ -26,20 +30,21 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    choices = Choices(settings.choice_path)
     if settings.dry_run:  # No ranks have been joined yet, so one process can plan for a cluster of any size.
         return dry_run(settings)
     layout = settings.layout()
     if settings.cpu_threads:
         torch.set_num_threads(settings.cpu_threads)
-    mesh = Mesh.from_env(settings.device, tp=layout.tp, pp=layout.pp, cp=layout.cp, ep=layout.ep)
+    mesh = Mesh.from_env(settings.device, tp=layout.tp, pp=layout.pp, cp=layout.cp, ep=layout.ep, fsdp=layout.fsdp_size)
 
     with Run(settings, mesh) as run:
         kernels = Kernels(settings.kernels, mesh.device)
         with mesh.main_first():  # Rank 0 downloads and tokenizes first, and the other ranks use its cache.
             source = Source(run.settings, layout)
             data = source.read_data()
-        if run.fresh and settings.init_from:
-            source.require_same_tokenizer()
+        if run.fresh:
+            settings.require_same_tokenizer(data.tokenizer)
         fit(run, source.config)  # This chooses --micro_batch_size auto.
         # Only data-parallel ranks read different rows. A pipeline sends activations through buffers of a fixed
         # shape, so its micro-batches are padded to the same size.
@@ -67,7 +72,8 @@ def train(settings: Settings) -> None:
             data.tokenizer.save(run.folder)  # Saved now, so that any checkpoint can be exported without the data.
         if run.fresh and not settings.init_from:
             source.load_weights(model.module)
-        engine = TorchEngine(model, build_optimizer(model.module, run.settings), run.settings, mesh)
+        engine = TorchEngine(model, build_optimizer(model.module, run.settings), run.settings, mesh, layer_norms=True)
+        choices.add_to(run, engine, data.tokenizer, dev_batches)
         schedule = Schedule.of(settings, settings.total_steps(batches))
         flops = flops_per_token(source.config, settings.seq_len)
 

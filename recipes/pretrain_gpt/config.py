@@ -65,6 +65,9 @@ class Settings(PretrainSettings):
     attention_dropout: Probability | None = None
     """The dropout probability on the attention weights. The default is --dropout."""
 
+    scale_learning_rate: bool = False
+    """Read --learning_rate as the rate for --depth 12 and 262,144 tokens a step, and scale it to this model and batch,
+    so that a rate tuned on a small model suits a large one. The speedrun preset does this."""
     embedding_lr_ratio: PositiveFloat = 1.0
     """The token embedding's learning rate, as a multiple of --learning_rate."""
     head_lr_ratio: PositiveFloat = 1.0
@@ -162,6 +165,18 @@ class Settings(PretrainSettings):
     def lr_ratios(self) -> dict[str, float]:
         ratios = {"embedding.weight": self.embedding_lr_ratio, "lm_head.weight": self.head_lr_ratio}
         return {name: ratio for name, ratio in ratios.items() if ratio != 1}
+
+    def with_scaled_rate(self) -> Self:
+        """The settings for the optimizer. Call this on `run.settings`, which has the global batch size."""
+        if not self.scale_learning_rate:
+            return self
+        assert self.d_model and self.num_layers and self.global_batch_size
+        # Muon's update has a spectral norm of rate × √width, and the layers' updates add up as √layers. So a step
+        # changes the output equally at any size if the rate falls with both. The best rate grows as √batch on a fixed
+        # number of tokens, and hardly at all over a fixed number of steps. The fourth root lies between the two.
+        size = (self.d_model / 768) * (self.num_layers / 12)
+        batch = self.global_batch_size * self.seq_len / 2**18
+        return self.model_copy(update={"learning_rate": self.learning_rate * batch**0.25 / size**0.5})
 
     def gpt_config(self, vocab_size: int) -> GPTConfig:
         return GPTConfig.of(self.model_dump(), vocab_size)

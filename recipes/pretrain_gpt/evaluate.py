@@ -1,12 +1,13 @@
 """Print a model's loss, perplexity and token count as one line of JSON: on a file, or on the data its run held out.
 
-The tokens are cut into consecutive windows of --seq_len, and every window is scored once.
+The tokens are cut into consecutive windows of --seq_len, and every window is scored once. With --choice_path, the
+line has the accuracy on multiple-choice files.
 """
 
 from config import Settings
 from libs.errors import UserError
 from libs.parallel import Mesh
-from libs.pretraining import EvaluateTokensFlags, print_loss, validation_batches
+from libs.pretraining import EvaluateTokensFlags, evaluate_exported, evaluate_model, is_exported
 from libs.training import main, read_run_file
 from storage import open_model
 from train import load_data
@@ -14,7 +15,7 @@ from train import load_data
 
 class EvaluateFlags(EvaluateTokensFlags):
     checkpoint: str
-    """A run's folder, one of its checkpoints/step-N, or a CS336 or LightGPT checkpoint."""
+    """A run's folder, one of its checkpoints/step-N, a transformers folder, or a CS336 or LightGPT checkpoint."""
     tokenizer: str | None = None
     """The tokenizer for text data. The default is the one that the model was trained with."""
     text_column: str | None = "text"
@@ -22,7 +23,10 @@ class EvaluateFlags(EvaluateTokensFlags):
 
 
 def evaluate(flags: EvaluateFlags) -> None:
-    mesh, stored = Mesh.from_env(flags.device), open_model(flags.checkpoint)
+    mesh = Mesh.from_env(flags.device)
+    if is_exported(flags.checkpoint):
+        return evaluate_exported(flags, mesh, flags.tokenizer)
+    stored = open_model(flags.checkpoint)
     config, folder = stored.config, stored.folder
     seq_len = flags.seq_len or config.seq_len
     if config.variant.positions == "learned" and seq_len > config.seq_len:
@@ -31,9 +35,10 @@ def evaluate(flags: EvaluateFlags) -> None:
     trained = read_run_file(folder)[0] if folder and (folder / "run.yaml").is_file() else {}
     # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
     as_trained = Settings.model_construct(**trained).model_copy(update={"trust_remote_code": flags.trust_remote_code})
-    batches = validation_batches(
+    evaluate_model(
         flags,
         mesh,
+        stored.build,
         folder,
         trained,
         seq_len=seq_len,
@@ -41,7 +46,6 @@ def evaluate(flags: EvaluateFlags) -> None:
         vocab_size=config.vocab_size,
         training_data=lambda: load_data(as_trained),
     )
-    print_loss(stored.build(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device)), batches, flags, mesh)
 
 
 if __name__ == "__main__":

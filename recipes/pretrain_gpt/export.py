@@ -15,6 +15,7 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import export_new_model, note_average
 from libs.parallel import round_unbiased
+from libs.pretraining import for_export, require_own_model
 from libs.training import Average, AverageFlags, ExportType, main, new_folder
 from model import GPTConfig
 from originals import rename
@@ -71,6 +72,8 @@ def write(flags: ExportFlags, folder: Path) -> None:
     average = Average.open(flags.checkpoint, "gpt") if flags.average else None
     stored = open_model(average.path if average else flags.checkpoint)
     if average:
+        for part in average.parts:
+            require_own_model(flags.folder, part.run_dir, part)
         stored = replace(stored, weights={**average.weights(), **average.buffers()})
     config = stored.config
     if config.architecture not in ("gpt2", "modern"):
@@ -95,7 +98,7 @@ def write(flags: ExportFlags, folder: Path) -> None:
         tokenizer=tokenizer.to_transformers() if tokenizer else None,
         dtype=dtype,
         generation_changes={"pad_token_id": end, "suppress_tokens": meaningless or None},
-        model=replace(stored, weights=weights).build(Kernels("torch"), torch.float32),
+        model=for_export(replace(stored, weights=weights).build(Kernels("torch"), torch.float32)),
         seq_len=config.seq_len,
         run_dir=stored.folder,
         step=stored.step,

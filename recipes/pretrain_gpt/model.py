@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from libs.kernels import DocumentMask, Kernels, grouped_sdpa, training_flops
+from libs.kernels import DocumentMask, Kernels, training_flops
 from libs.parallel import meta_parameters
+from libs.pretraining import Attend
 
 
 class Variant(NamedTuple):
@@ -93,8 +94,8 @@ class Attention(nn.Module):
             self.q_norm = nn.Parameter(torch.ones(config.head_dim))
             self.k_norm = nn.Parameter(torch.ones(config.head_dim))
 
-    def forward(self, x: Tensor, position_ids: Tensor, inv_freq: Tensor, row: Any) -> Tensor:
-        """x: [batch, tokens, d_model]. `row` is None, a `DocumentMask`, or when sampling what `next_logits` gets."""
+    def forward(self, x: Tensor, position_ids: Tensor, inv_freq: Tensor, attend: Attend) -> Tensor:
+        """x: [batch, tokens, d_model]"""
         config, variant = self.config, self.config.variant
         q, k, v = self.qkv(x).unflatten(-1, (-1, config.head_dim)).split(self.heads, dim=2)
         if variant.qk_norm:
@@ -103,13 +104,8 @@ class Attention(nn.Module):
         if variant.positions == "rope":
             q, k = self.kernels.rope(q, k, position_ids, inv_freq)
         dropout = config.attention_dropout if self.training else 0.0
-        if isinstance(row, DocumentMask):
-            return self.out(row.attend(q, k, v, self.kernels, dropout).flatten(2))
-        if row is not None:
-            return self.out(row.attend(self, q[0], k[0], v[0]).flatten(1)[None])
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [batch, heads, tokens, head_dim]
-        y = grouped_sdpa(q, k, v, dropout_p=dropout, is_causal=True)
-        return self.out(y.transpose(1, 2).flatten(2))
+        # To change attention, change this call: add window=256, for example. It serves training and sampling alike.
+        return self.out(attend(self, q, k, v, dropout=dropout).flatten(2))
 
 
 class FeedForward(nn.Module):
@@ -139,11 +135,11 @@ class Block(nn.Module):
         self.ffn_norm, self.ffn = Norm(config, kernels), FeedForward(config, kernels)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None, position_ids: Tensor, inv_freq: Tensor, row: Any
+        self, x: Tensor, residual: Tensor | None, position_ids: Tensor, inv_freq: Tensor, attend: Attend
     ) -> tuple[Tensor, Tensor]:
         drops_tokens, dropout = self.config.variant.drops_tokens, self.config.dropout if self.training else 0.0
         x, residual = self.attention_norm(x, residual)
-        x = self.attention(x, position_ids, inv_freq, row)
+        x = self.attention(x, position_ids, inv_freq, attend)
         if dropout and not drops_tokens:
             x = F.dropout(x, dropout)
         x, residual = self.ffn_norm(x, residual)
@@ -205,8 +201,10 @@ class GPT(nn.Module):
         x, residual = x.to(self.dtype), None
         if self.config.dropout and not self.config.variant.drops_tokens:
             x = F.dropout(x, self.config.dropout, self.training)
+        attend = Attend(self.kernels, row)
         for block in self.blocks:
-            x, residual = block(x, residual, position_ids, self.inv_freq, row)
+            x, residual = block(x, residual, position_ids, self.inv_freq, attend)
+            attend.check()
         return self.norm(x, residual)[0]
 
     def init_std(self, name: str) -> float:

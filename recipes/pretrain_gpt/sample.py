@@ -1,102 +1,23 @@
 """Continue a prompt with a trained model: a run's folder, one of its checkpoints, or a CS336 or LightGPT file."""
 
-import sys
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
-
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
-
-from libs.data import Tokenizer
-from libs.errors import UserError, printable
-from libs.generation import Sampling, complete
 from libs.parallel import choose_device
-from libs.training import ComputeFlags, main
-from model import GPT
+from libs.pretraining import SampleFlags, print_sample
+from libs.training import main
 from storage import open_model
 
-_LONGEST_PROMPT = 2**20
 
-
-class SampleFlags(ComputeFlags):
+class Flags(SampleFlags):
     checkpoint: str
     """A run's folder, one of its checkpoints/step-N, or a CS336 or LightGPT checkpoint."""
-    prompt: str | None = None
-    """The text to continue. The default is a single newline."""
-    prompt_ids: list[NonNegativeInt] | None = None
-    """The prompt as token ids, such as 1,2,3, for a model that has no tokenizer. The output is then token ids too."""
     tokenizer: str | None = None
     """The tokenizer to use. The default is the one that the model was trained with."""
-    max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
-    """The most tokens to generate. Generation also stops at the end-of-text token."""
-    temperature: NonNegativeFloat = 0.8
-    """The sampling temperature. With 0, the most likely token is always chosen."""
-    top_k: NonNegativeInt = 0
-    """Sample only from this many of the most likely tokens. 0 means no limit."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only from the most likely tokens whose probabilities add up to this value."""
-    seed: NonNegativeInt = 0
-    """The random seed. The same seed gives the same sample."""
-    trust_remote_code: bool = False
-    """Allow a transformers tokenizer to run the Python code that comes with it."""
-
-    alternatives = ((("prompt",), ("prompt_ids",)),)
 
 
-def sample(flags: SampleFlags) -> None:
-    if len(flags.prompt or "") > _LONGEST_PROMPT:
-        raise UserError(f"--prompt has over {_LONGEST_PROMPT:,} characters. The model only reads its end: give that.")
-    device = choose_device(flags.device)
-    stored = open_model(flags.checkpoint)
+def sample(flags: Flags) -> None:
+    device, stored = choose_device(flags.device), open_model(flags.checkpoint)
     model = stored.build(flags.kernels_on(device), flags.dtype_on(device))
-    tokenizer = stored.tokenizer(flags.tokenizer, flags.trust_remote_code)
-    options = flags.model_dump(include={"max_new_tokens", "temperature", "top_k", "top_p", "seed"})
-    if flags.prompt_ids:
-        if max(flags.prompt_ids) >= model.config.vocab_size:
-            raise UserError(
-                f"--prompt_ids has {max(flags.prompt_ids)}, and the vocabulary {model.config.vocab_size} ids."
-            )
-        print(*flags.prompt_ids, *generate(model, flags.prompt_ids, tokenizer, **options))
-    elif tokenizer:
-        text = sample_text(model, tokenizer, "\n" if flags.prompt is None else flags.prompt, **options)
-        print(printable(text) if sys.stdout.isatty() else text)  # A file gets exactly what the model wrote.
-    else:
-        raise UserError(f"{flags.checkpoint} has no tokenizer. Give --tokenizer, or the prompt as --prompt_ids 1,2,3.")
-
-
-def sample_text(model: GPT, tokenizer: Tokenizer, prompt: str, **options: Any) -> str:
-    """The prompt followed by the model's continuation. An empty prompt starts a new document."""
-    prompt_ids = tokenizer.encode(prompt)
-    return tokenizer.decode([*prompt_ids, *generate(model, prompt_ids or [tokenizer.eot_id], tokenizer, **options)])
-
-
-def generate(
-    model: GPT,
-    prompt_ids: Sequence[int],
-    tokenizer: Tokenizer | None = None,
-    *,
-    max_new_tokens: int,
-    temperature: float = 0.8,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    seed: int = 0,
-) -> Iterator[int]:
-    """Yield new token ids until the end-of-text token, which is not yielded."""
-    options: dict[str, Any] = {}
-    if tokenizer:  # A padded vocabulary, and some encodings, have ids that belong to no token.
-        options = {"vocab_size": tokenizer.vocab_size, "banned_ids": tokenizer.unassigned_ids}
-        options["stop_ids"] = [tokenizer.eot_id]
-    ids, end = list(prompt_ids), len(prompt_ids) + max_new_tokens
-    # A completion ends when the context is full. The window then slides, which changes every key and value. So each
-    # later token is a completion of its own, with random numbers of its own.
-    while len(ids) < end:
-        sampling = Sampling(end - len(ids), temperature, top_k, top_p, seed, **options)
-        (done,) = complete(model, [ids[-model.config.seq_len :]], None, sampling, prompt_indices=[len(ids)])
-        if done.stopped:
-            yield from done.ids[:-1]
-            return
-        yield from done.ids
-        ids += done.ids
+    print_sample(model, stored.tokenizer(flags.tokenizer, flags.trust_remote_code), flags)
 
 
 if __name__ == "__main__":
-    main(sample, SampleFlags)
+    main(sample, Flags)

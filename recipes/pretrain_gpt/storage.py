@@ -14,8 +14,8 @@ from torch import Tensor
 from libs.data import Tokenizer, load_tokenizer, read_json, saved_tokenizer
 from libs.errors import UserError, check_format_version
 from libs.kernels import Kernels
-from libs.models import require_same_tokenizer as require_runs_tokenizer
 from libs.parallel import Mesh, allocate, round_unbiased
+from libs.pretraining import require_own_model
 from libs.training import open_checkpoint_of, verify_model
 from model import GPT, GPTConfig
 from originals import CS336_CONFIG, CS336_WEIGHTS, load_weights, read_cs336, read_lightgpt, write_cs336
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _WEIGHTS, _CONFIG = "model.safetensors", "gpt.json"
 _FORMAT_VERSION = 1
+_RECIPE = Path(__file__).resolve().parent
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,10 @@ def open_model(location: str | Path) -> StoredModel:
     folder = path.parent if path.is_file() else path
     verify_model(folder)
     if (folder / _CONFIG).exists() and (path.is_dir() or path.name in (_WEIGHTS, _CONFIG)):
+        require_own_model(_RECIPE, folder)
         return _open_own(folder)
     if (folder / CS336_CONFIG).exists():
+        require_own_model(_RECIPE, folder)
         file = path if path.is_file() and path.name != CS336_CONFIG else folder / CS336_WEIGHTS
         return StoredModel(file, *read_cs336(file), folder)
     if path.is_file() or (path / "checkpoint.pt").is_file():
@@ -92,15 +95,10 @@ def open_model(location: str | Path) -> StoredModel:
         return StoredModel(path, saved.config, saved.weights, encoding=saved.usable_encoding)
 
     checkpoint = open_checkpoint_of(path, "gpt")
+    require_own_model(_RECIPE, checkpoint.run_dir, checkpoint)
     weights = {**checkpoint.weights(), **checkpoint.buffers()}
     config = GPTConfig.of(checkpoint.settings, vocab_size=len(weights["embedding.weight"]))
     return StoredModel(checkpoint.path, config, weights, checkpoint.run_dir, step=checkpoint.step)
-
-
-def require_same_tokenizer(init_from: str, tokenizer: Tokenizer | None, trust_remote_code: bool) -> None:
-    """Refuse an --init_from run that used another tokenizer. CS336's and LightGPT's files do not include theirs."""
-    if not Path(init_from).expanduser().is_file():
-        require_runs_tokenizer(open_checkpoint_of(init_from, "gpt").run_dir, tokenizer, trust_remote_code)
 
 
 def _open_own(folder: Path) -> StoredModel:

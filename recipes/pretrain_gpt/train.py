@@ -7,21 +7,23 @@ import logging
 from itertools import chain
 from pathlib import Path
 
+import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
 from libs.data import TokenData, prepare_lightgpt
-from libs.errors import printable
+from libs.errors import UserError, printable
 from libs.kernels import Kernels
 from libs.parallel import Mesh, data_parallel, initialize, optimize_blocks
+from libs.pretraining import Choices, sample_text
 from libs.training import Run, Schedule, TorchEngine, build_optimizer, main, print_plan, use_fp8
 from model import GPT
 from originals import import_original
-from sample import sample_text
-from storage import open_model, require_same_tokenizer, save_model
+from storage import open_model, save_model
 
 logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    choices = Choices(settings.choice_path)
     if settings.dry_run:
         return dry_run(settings)
     mesh = Mesh.from_env(settings.device)
@@ -32,8 +34,8 @@ def train(settings: Settings) -> None:
 
         with mesh.main_first():  # Rank 0 tokenizes first, and the other ranks then find the result in the cache.
             data = load_data(run.settings)
-        if run.fresh and settings.init_from:
-            require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
+        if run.fresh:
+            settings.require_same_tokenizer(data.tokenizer)
         logger.info("data: %s", data.summary())
         run.resolve(vocab_size=data.vocab_size)
 
@@ -54,8 +56,9 @@ def train(settings: Settings) -> None:
             if data.tokenizer and mesh.is_main:
                 data.tokenizer.save(run.folder)  # Saved now, so that sample.py works on any checkpoint.
 
-        optimizer = build_optimizer(model, run.settings, settings.lr_ratios)
-        engine = TorchEngine(parallel, optimizer, run.settings, mesh)
+        optimizer = build_optimizer(model, run.settings.with_scaled_rate(), settings.lr_ratios)
+        engine = TorchEngine(parallel, optimizer, run.settings, mesh, layer_norms=True)
+        choices.add_to(run, engine, data.tokenizer, dev_batches)
         schedule = Schedule.of(settings, settings.total_steps(batches))
 
         def import_checkpoint(file: Path) -> int:
@@ -83,8 +86,11 @@ def train(settings: Settings) -> None:
             sample = None
             if mesh.is_main and data.tokenizer and (length := settings.sample_tokens):
                 trained = open_model(folder).build(kernels, run.dtype)
-                sample = sample_text(trained, data.tokenizer, "\n", max_new_tokens=length, seed=settings.seed)
-                run.save_sample(sample)
+                try:
+                    sample = sample_text(trained, data.tokenizer, "\n", max_new_tokens=length, seed=settings.seed)
+                    run.save_sample(sample)
+                except UserError as error:  # A changed model that cannot be sampled is still worth keeping.
+                    logger.warning("There is no sample. %s", error)
     if sample:
         print(printable(sample))
 
@@ -92,8 +98,7 @@ def train(settings: Settings) -> None:
 def dry_run(settings: Settings) -> None:
     data = load_data(settings)
     logger.info("data: %s", data.summary())
-    if settings.init_from:
-        require_same_tokenizer(settings.init_from, data.tokenizer, settings.trust_remote_code)
+    settings.require_same_tokenizer(data.tokenizer)
     sized = settings.model_copy(update={"vocab_size": data.vocab_size})
     model = GPT(settings.gpt_config(data.vocab_size), Kernels("torch"))
     print_plan(sized, model, lambda batching: settings.planned_batches(data, batching))

@@ -67,3 +67,38 @@ def test_a_gpt_with_a_buffer_is_evaluated_with_the_buffers_trained_value_and_is_
     for stored in (run, run / "checkpoints" / "step-2"):
         assert script("evaluate", "--checkpoint", stored, *dev, "--dtype", "float32").json()["loss"] == expected
     assert "no place for passes" in script("export", "--checkpoint", run, "--output_dir", tmp_path / "out").refusal()
+
+
+ATTEND = {
+    "pretrain_gpt": ("attend(self, q, k, v, dropout=dropout)", GPT),
+    "picotron_tp": ("attend(self, q, k, v)", LLAMA),
+}
+
+
+@pytest.mark.parametrize("recipe", ["pretrain_gpt", pytest.param("picotron_tp", marks=pytest.mark.slow)])
+def test_a_sliding_window_holds_in_training_and_sampling_and_no_recipe_exports_it(tmp_path, recipe):
+    call, flags = ATTEND[recipe]
+    script, run = changed_copy(recipe, tmp_path, (call, f"{call[:-1]}, window=1)")), tmp_path / "run"
+    # A token then sees only itself. In this text, "b" and "d" follow "a" equally often, which costs log(2) / 2.
+    (tmp_path / "text.txt").write_text("abad" * 500)
+    flags += ("--train_steps", 60, "--learning_rate", 0.01, "--mask_documents", "--eval_interval", 0)
+    if recipe == "picotron_tp":
+        assert "limits how far back" in script("train", *flags, "--cp_size", 2, nproc=2).refusal()
+    else:
+        script("train", *flags).ok()
+    assert 0.33 < read_metrics(run)[-1] < 0.6
+    greedy = "--checkpoint", run, "--temperature", 0, "--max_new_tokens", 6, "--dtype", "float32"
+    first, second = (script("sample", *greedy, "--prompt", text).ok().stdout[4:] for text in ("daba", "bada"))
+    assert first == second and len(first) == 7
+
+    export = "--checkpoint", run, "--output_dir", tmp_path / "out"
+    assert "limits how far back" in script("export", *export).refusal()
+    assert "was trained with another model.py" in run_script(f"recipes/{recipe}/export.py", *export).refusal()
+
+
+def test_attention_code_of_ones_own_trains_on_plain_rows_and_is_refused_elsewhere(tmp_path):
+    own = "F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True).transpose(1, 2)"
+    script = changed_copy("pretrain_gpt", tmp_path, (ATTEND["pretrain_gpt"][0], own))
+    assert "does not call attend" in script("train", *GPT, "--mask_documents", "--output_dir", tmp_path / "m").refusal()
+    assert "There is no sample" in script("train", *GPT).ok().stderr
+    assert "does not call attend" in script("sample", "--checkpoint", tmp_path / "run").refusal()

@@ -22,7 +22,7 @@ from tests.simulated_gpu import costs, shapes
 from tests.simulated_gpu.trace import Launch, open_traces, place
 
 _INDICES = (torch.int64, torch.int32, torch.bool)
-_BYTES_OF_TOTALS = 32
+_BYTES_OF_TOTALS = 128
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

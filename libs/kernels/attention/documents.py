@@ -1,5 +1,8 @@
 """Causal attention on rows that hold several documents, where a token sees only its own document."""
 
+from functools import cached_property
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,13 +27,20 @@ class DocumentMask:
         columns = torch.arange(self.starts.shape[1])
         return columns - (columns * self.starts).cummax(1).values
 
+    @cached_property
+    def segments(self) -> np.ndarray:
+        """The rows, end to end, as a forest in which no tokens are shared."""
+        bounds = np.flatnonzero(np.append(self.starts.numpy(), True))
+        return np.stack([bounds[:-1], bounds[1:], bounds[1:]], axis=1)
+
     # Each micro-batch has another plan, so a compiled block that traced this would compile again for each.
     @torch._disable_dynamo
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, kernels: Kernels, dropout: float = 0.0) -> Tensor:
-        """q and the result: [rows, seq, heads, head_dim]. k and v may have fewer heads."""
-        if self._attention is None:  # The rows, end to end, are a forest in which no tokens are shared.
-            bounds = np.flatnonzero(np.append(self.starts.numpy(), True))
-            segments = np.stack([bounds[:-1], bounds[1:], bounds[1:]], axis=1)
-            self._attention = ForestAttention.on(q.device, segments, kernels)
-        attended = self._attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), dropout=dropout)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, kernels: Kernels, dropout: float = 0.0, **options: Any) -> Tensor:
+        """q and the result: [rows, seq, heads, head_dim]. k and v may have fewer heads.
+
+        `options` are those of `ForestAttention`, such as `window`.
+        """
+        if self._attention is None:
+            self._attention = ForestAttention.on(q.device, self.segments, kernels)
+        attended = self._attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), dropout=dropout, **options)
         return attended.unflatten(0, q.shape[:2])

@@ -129,6 +129,11 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
     for layer in layers if config.original else [typed]:
         _refuse_both_ways(cls, layer)
     values = _merge(cls, layers)
+    # A preset's values are defaults, so a run that began before its preset had a flag goes on without that flag.
+    newer = migrate.FORMER_DEFAULTS.keys() & values.keys() - typed.keys()
+    if newer := newer if config.file in cls.presets().values() else set():
+        earlier = _validate(cls, {k: v for k, v in values.items() if k not in newer})
+        values |= earlier.model_dump(include=newer & earlier.model_fields_set)
     settings = _validate(cls, values)
 
     unused = {name: why for name, why in settings.unused().items() if values.get(name) is not None}
@@ -138,7 +143,9 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
         changed = name in config.named and getattr(settings, name) != cls.model_fields[name].get_default()
         if changed and config.file not in cls.presets().values():
             logger.warning("%s: %s has no effect: %s.", config.file, name, why)
-    return _validate(cls, {k: v for k, v in values.items() if k not in unused}) if unused else settings
+    settings = _validate(cls, {k: v for k, v in values.items() if k not in unused}) if unused else settings
+    settings.model_fields_set.difference_update(newer)  # Under Slurm, the run's folder is found only later.
+    return settings
 
 
 def read_config(cls: type[Flags], name: str | None, output_dir: str | None = None) -> Config:

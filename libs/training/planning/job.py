@@ -171,7 +171,7 @@ class Job:
         elif self.replicas == 1 and not self.offloads_weights:
             self.sharding = "replicate"
         sizes = {"replicate": 1, "no_shard": 1, "hybrid_shard": self.ranks_per_node}
-        self.shards = sizes.get(self.sharding, self.replicas)
+        self.shards = sizes.get(self.sharding, self.work.fsdp_size or self.replicas)
 
     def _share(self, stages: list[Stage]) -> Share:
         shapes, first, last = self.shapes, stages[0].first, stages[-1].last

@@ -39,6 +39,7 @@ class Workload:
     """None for a recipe that has no expert parallelism."""
     pp_engine: Any = "1f1b"
     fsdp: bool | str | None = None
+    fsdp_size: int | None = None
     sharding: str | None = None
     """One of `libs.parallel.Sharding`. By default it is full_shard if `fsdp` is on."""
     offload: bool = False

@@ -22,7 +22,7 @@ class OtherRecipeError(UserError):
             f"{path} is a run of another recipe, {recipe}, and this script cannot build its model.\n"
             f"To write it as a transformers model: {export} {flag} --output_dir NEW_FOLDER"
             + f"\nTo generate text with it: {script} sample {flag} --prompt TEXT"
-            * (kind == "gpt")
+            * (kind in ("gpt", "picotron"))
         )
 
 

@@ -66,6 +66,8 @@ def resolve_settings(settings: TrainSettings, folder: RunFolder, mesh: Mesh) -> 
             resolved["skip_steps"] = ",".join(filter(None, (skipped, settings.skip_steps)))
         refuse_changed_maths(settings.model_copy(update=resolved), stored, folder.path)
     new_stamp = {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": mesh.dp.size}
+    if model_code := _code_checksums(settings, ())["code"].get("model.py"):
+        new_stamp |= {"recipe_folder": str(settings.folder), "model_code": model_code}
     return resolved, stamp or new_stamp | {"kind": settings.run_kind, "recipe_defaults": True}
 
 

@@ -13,6 +13,7 @@ micro_batch_size: 16  # Add --compile on a GPU.
 num_epochs: 1
 optimizer: muon
 learning_rate: 2.0e-3
+scale_learning_rate: true  # The rate above is for this depth and batch, and is scaled to any other.
 embedding_lr_ratio: 5
 head_lr_ratio: 0.3
 lr_scheduler: wsd

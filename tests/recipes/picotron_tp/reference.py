@@ -47,6 +47,8 @@ class Trained:
     model: torch.nn.Module
     others: dict
     """The other metrics of each step, by name."""
+    layer_norms: dict
+    """Of the first step."""
 
 
 class Bench:
@@ -89,7 +91,7 @@ class Bench:
             for decay in (0.1, 0.0)
         ]
         optimizer, losses, norms = torch.optim.AdamW(groups, RATE, betas=(0.9, 0.95)), [], []
-        routing, others = Routing(model), defaultdict(list)
+        routing, others, layer_norms = Routing(model), defaultdict(list), None
         for rows in (self.rows("train").split(BATCH) * 2)[:STEPS]:
             optimizer.zero_grad()
             routing.clear()
@@ -99,11 +101,13 @@ class Bench:
                 total = loss + penalty
             total.backward()
             losses.append(loss.item())
+            layer_norms = layer_norms or norms_by_layer(model)
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
             optimizer.step()
             for name, value in routing.after_step(bias_rate).items():
                 others[name].append(value)
-        return Trained(losses, norms, mean_loss(model, self.rows("dev"), masks_documents).item(), model, others)
+        eval_loss = mean_loss(model, self.rows("dev"), masks_documents).item()
+        return Trained(losses, norms, eval_loss, model, others, layer_norms)
 
     def check(self, name, run, more=""):
         """The run's ten losses and norms, its evaluation and its export are the reference's."""
@@ -112,6 +116,8 @@ class Bench:
         for key, values in (metrics | expected.others).items():
             found = read_metrics(run, key)[-len(values) :]
             np.testing.assert_allclose(found, values, rtol=1e-5, err_msg=f"{key} of {name} {more}")
+        for key, value in expected.layer_norms.items():
+            np.testing.assert_allclose(read_metrics(run, key)[0], value, rtol=1e-5, err_msg=f"{key} of {name} {more}")
         if "--balance_bias_rate" not in more:
             inputs = self.rows("dev")
             assert_near(load_reference(run)(inputs).logits, expected.model(inputs).logits, 1e-4, f"{name} {more}")
@@ -154,6 +160,17 @@ class Routing:
             self.biases[router] += bias_rate * (load.mean() - load).sign()
         ends = {"expert_load_max": max, "expert_load_min": min} if loads else {}
         return {name: np.mean([end(load) / load.mean() for load in loads]) for name, end in ends.items()}
+
+
+def norms_by_layer(model):
+    layers = {f"model.layers.{index}": layer for index, layer in enumerate(model.model.layers)}
+    layers |= {"model.embed_tokens": model.model.embed_tokens, "model.norm": model.model.norm}
+    layers |= {} if model.config.tie_word_embeddings else {"lm_head": model.lm_head}
+    return {
+        f"{kind}/{name}": torch.cat([part(p).flatten() for p in layer.parameters()]).norm().item()
+        for name, layer in layers.items()
+        for kind, part in (("grad_norm", lambda p: p.grad), ("weight_norm", lambda p: p))
+    }
 
 
 def mean_loss(model, rows, masks_documents=False):

@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 from libs.data import builtin_text
 from libs.errors import UserError
 from libs.training.flags.parsing import parse_flags
+from libs.training.run.file import write_run_file
 from tests.launch import ROOT, free_port, load_recipe, read_metrics, run_script, start_script
 from tests.recipes.picotron_tp.reference import SCRIPT, mean_loss, train_each
 from tests.tiny_models import load_reference, save_tiny_model, tiny_config
@@ -258,6 +259,30 @@ def test_the_slurm_script_saves_when_preempted_requeues_and_finishes(bench, tmp_
     subprocess.run(command, env=env, check=True, timeout=300)
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
     bench.check("tied", run)
+
+
+def test_the_slurm_script_requeues_after_a_stall_but_not_for_ever_and_not_after_an_error(tmp_path):
+    run = tmp_path / "run"
+    (run / "checkpoints").mkdir(parents=True)
+    slurm = {"JOB_ID": "7", "JOB_NODELIST": "n", "NTASKS": "2", "NTASKS_PER_NODE": "2", "CPUS_PER_TASK": "1"}
+    env = {f"SLURM_{key}": value for key, value in slurm.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    write_run_file(
+        tmp_path, {}, {"status": "timed out in step 3 after --timeout_minutes 30: rank 1 stopped responding"}
+    )
+
+    def is_requeued(srun):
+        for name, text in ("srun", f"#!/bin/bash\n{srun}\n"), ("scontrol", _SCONTROL):
+            (tmp_path / name).write_text(text)
+            (tmp_path / name).chmod(0o755)
+        (tmp_path / "asked").write_text("")
+        subprocess.run(["bash", ROOT / "docs/train.sbatch", "train.py", run], env=env, check=False)
+        return (tmp_path / "asked").read_text() == "requeue 7\n"
+
+    assert is_requeued(f"cp {tmp_path / 'run.yaml'} {run}; exit 137")  # srun reports the frozen rank that it killed.
+    assert not is_requeued("exit 2")  # run.yaml still tells of the earlier stall.
+    assert [is_requeued("exit 124") for _ in range(2)] == [True, False]
+    (run / "checkpoints" / "step-9").mkdir()
+    assert is_requeued("exit 124")
 
 
 @pytest.mark.gpu

@@ -8,11 +8,12 @@ import torch
 from libs.errors import UserError
 from libs.kernels import DocumentMask, Kernels
 from libs.parallel import allocate, initialize
+from libs.pretraining import sampling as sample
 from libs.training.flags.parsing import parse_flags
 from tests.launch import load_recipe, read_metrics, run_script
 from tests.tiny_models import assert_near
 
-gpt, sample, config, storage = (load_recipe("pretrain_gpt", name) for name in ("model", "sample", "config", "storage"))
+gpt, config, storage = (load_recipe("pretrain_gpt", name) for name in ("model", "config", "storage"))
 
 
 def build(architecture, **changes):
@@ -86,7 +87,7 @@ def test_a_run_with_masked_documents_is_evaluated_with_the_mask(train, tmp_path)
 
 def test_lightgpt_drops_whole_tokens_after_the_feed_forward():
     block = build("lightgpt", dropout=0.5).train().blocks[0]
-    dropped = block(torch.randn(4, 8, 16), None, None, None, None)[0] == 0
+    dropped = block(torch.randn(4, 8, 16), None, None, None, gpt.Attend(Kernels("torch")))[0] == 0
     assert torch.equal(dropped.any(-1), dropped.all(-1)) and 0 < dropped.float().mean() < 1
 
 

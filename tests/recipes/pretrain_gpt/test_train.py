@@ -35,7 +35,19 @@ def test_the_run_folder_holds_what_is_promised(baseline):
     assert {"run.yaml", "metrics.jsonl", "checkpoints", "model.safetensors", "finished"} <= set(os.listdir(baseline))
     rows = [json.loads(line) for line in (baseline / "metrics.jsonl").read_text().splitlines()]
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4, 4, 5, 6, 7, 8, 8]
-    assert set(rows[1]) == {"step", "loss", "lr", "grad_norm", "tokens", "step_s", "tokens_per_s", "peak_memory_gib"}
+    layers = ("embedding", "blocks.0", "blocks.1", "norm")
+    norms = {f"{kind}/{layer}" for kind in ("grad_norm", "weight_norm") for layer in layers}
+    assert sum(rows[1][f"grad_norm/{layer}"] ** 2 for layer in layers) == pytest.approx(rows[1]["grad_norm"] ** 2)
+    assert set(rows[1]) ^ norms == {
+        "step",
+        "loss",
+        "lr",
+        "grad_norm",
+        "tokens",
+        "step_s",
+        "tokens_per_s",
+        "peak_memory_gib",
+    }
     assert set(rows[0]) == set(rows[5]) == {"step", "eval_loss"}
     assert rows[1]["tokens"] == 6 * 16 > min(read_metrics(baseline, "tokens"))
     assert rows[-2]["loss"] < rows[1]["loss"]
