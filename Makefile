@@ -51,7 +51,7 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(PIP) --editable ".[data,deepspeed,math,quantize,remote,serve,tracking,dev]"
+	$(PIP) --editable ".[data,deepspeed,images,math,quantize,remote,serve,tracking,dev]"
 	@touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
