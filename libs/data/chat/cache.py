@@ -59,7 +59,7 @@ class TokenizedChats:
         task = _BUILTIN_TASKS[tokenizer.options.kind]
         builtin = [] if files else [Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(task(), 1)]
         key = [[item.record.data for item in builtin], stamp_files(files), _key(tokenizer)]
-        items = builtin or read_items(files, tokenizer.columns.values())
+        items = builtin or read_items(files, tokenizer.columns.values(), tokenizer.options.reader_version == 1)
         folder = cache_entry("chats", key, lambda draft: _write(draft, tokenizer, items))
 
         self.report = read_json(folder / "report.json")

@@ -39,7 +39,7 @@ class Skipped(NamedTuple):
     cause: str
 
 
-def read_items(files: Sequence[Path], columns: Collection[str]) -> Iterator[Item | Skipped]:
+def read_items(files: Sequence[Path], columns: Collection[str], as_released: bool = False) -> Iterator[Item | Skipped]:
     """The records of `files`, in order. `columns` are the keys that the user has named."""
     for index, path in enumerate(files):
         form = file_form(path)
@@ -48,7 +48,7 @@ def read_items(files: Sequence[Path], columns: Collection[str]) -> Iterator[Item
                 yield Skipped(f"{path}:{line}", data.rstrip("."))
                 continue
             if form in ("parquet", "arrow"):  # They give each object the keys of all the others, as nulls.
-                data = without_arrow_nulls(data)
+                data = without_arrow_nulls(data, as_released)
             yield Item.of(Record(data, str(path), line), index, from_table=form in ("csv", "excel"))
 
 

@@ -49,7 +49,7 @@ def parse_conversation(
 
     given_tools = account.take(fields, "", "tools", "functions")
     from_arrow = shows_arrow_nulls(opening if isinstance(opening, list) else [], given_tools)
-    if from_arrow and (cleaned := without_arrow_nulls(given_tools)) != given_tools:
+    if from_arrow and (cleaned := without_arrow_nulls(given_tools, account.as_released)) != given_tools:
         given_tools = cleaned
         account.notes.append(ARROW_NULLS)
     tools = parse_tools(given_tools, flat_parameters=schema == XLAM)

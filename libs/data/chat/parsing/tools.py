@@ -9,7 +9,8 @@ from libs.data.chat.parsing.values import brief, decoded
 
 Tool = dict[str, Any]
 
-CALL_KEYS = ("type", "id", "function", "name", "arguments", "parameters", "args", "input")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+CALL_KEYS = ("type", "id", "function", "name", *_ARGUMENTS)
 """The keys that make up a call. `--ignore_keys input` is about a record's "input", and must not empty its calls."""
 ARROW_NULLS = "had nulls that Arrow adds to tool definitions and arguments, which were removed"
 
@@ -71,7 +72,7 @@ class CallParser:
         name = function.pop("name", None)
         if not (name and isinstance(name, str)):
             raise RecordError(f'a tool call has no "name": {brief(raw)}')
-        given = account.take(function, "arguments", "arguments", "parameters", "args", "input")
+        given = account.take(function, "arguments", *_ARGUMENTS)
         arguments = decoded(given, f"the arguments of {name}")
         if arguments is not None and not isinstance(arguments, dict):
             raise RecordError(f"the arguments of {name} must be a JSON object, not {brief(arguments)}")
@@ -103,17 +104,18 @@ def shows_arrow_nulls(messages: Sequence[Any], tools: Any) -> bool:
     return any(message.get("role") == "user" and message.get("tool_calls", ()) is None for message in messages)
 
 
-def without_arrow_nulls(value: Any) -> Any:
+def without_arrow_nulls(value: Any, as_released: bool = False) -> Any:
     """`value` without any key that is null, at any depth. A message's null "content" stays."""
-    if isinstance(value, dict):
-        return {
-            key: without_arrow_nulls(item) for key, item in value.items() if item is not None or _is_content(key, value)
-        }
-    return [without_arrow_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _is_content(key: str, parent: dict[str, Any]) -> bool:
-    return key == "content" and ("role" in parent or "from" in parent)
+    if isinstance(value, list):
+        return [without_arrow_nulls(item, as_released) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {"content"} if "role" in value or "from" in value else set()
+    cleaned = {k: without_arrow_nulls(item, as_released) for k, item in value.items() if item is not None or k in kept}
+    for key in () if as_released else _ARGUMENTS:
+        if isinstance(cleaned.get(key), dict):  # A tool's "from" and "content" do not make a message.
+            cleaned[key] = _without_nulls(cleaned[key], None)
+    return cleaned
 
 
 def _has_invalid_null(schema: Any) -> bool:

@@ -125,7 +125,7 @@ def test_parquet_does_not_give_a_call_the_arguments_of_another():
         call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f", "arguments": arguments}]}
         return {"messages": [{"role": "user", "content": "Go"}, call]}
 
-    records = [record({"a": 1}), record({"b": "x"})]
+    records = [record({"a": 1}), record({"b": "x"}), record({"from": "me"}), record({"content": "Hi"})]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "table.parquet")
     from_table, from_lines = (load(path, chat_template="chatml") for path in ("table.parquet", write(records)))
     assert texts(from_table.train) == texts(from_lines.train)
