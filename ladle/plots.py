@@ -2,9 +2,11 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -15,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ladle.runs import Experts, RunRecord
+from ladle.sweeps import Sweep, sweeps_of
 from libs.errors import printable
 from libs.models.esft.heat_map import heat_map_height, plot_scores
 
@@ -39,7 +42,7 @@ _OTHER_CHARTS = (
     Chart("peak_memory_gib", "Peak memory (GiB)", smoothed=False, from_zero=True),
     Chart("mfu", "Model FLOPs utilisation", from_zero=True),
 )
-_NOT_CHARTED = ("tokens", "step_s")
+_NOT_CHARTED = re.compile(r"tokens|step_s|(grad|weight)_norm/.*")
 _CHARTS_IN_A_ROW = 3
 _MOST_EXTRA_CHARTS_IN_PNG = 9
 _LONGEST_TITLE = 36
@@ -48,6 +51,7 @@ _LONGEST_STATUS = 70
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Its yellow is left out: it is too faint on white.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 _DASHES = ("solid", "dashed", "dotted")
+_MARKERS = {"solid": "o", "dashed": "s", "dotted": "^"}
 _MOST_POINTS = 800
 _FEW_POINTS = 40
 
@@ -84,7 +88,7 @@ def line_style(index: int) -> tuple[str, str]:
 
 def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
     """A chart for each metric that any run logged: the losses, the other standard metrics, and a recipe's own."""
-    logged = dict.fromkeys(metric for run in runs for metric in run.curves if metric not in _NOT_CHARTED)
+    logged = dict.fromkeys(metric for run in runs for metric in run.curves if not _NOT_CHARTED.fullmatch(metric))
     known = {chart.metric: chart for chart in (*_MAIN_CHARTS, *_OTHER_CHARTS)}
     standard = [chart for chart in known.values() if chart.metric in logged]
     # Each evaluation is already a mean over many batches, so its curve is not smoothed.
@@ -97,10 +101,33 @@ def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
     return [*losses, *per_file, *standard[len(losses) :], *terms]
 
 
-def chart_svg(chart: Chart, runs: Sequence[RunRecord]) -> bytes:
+def chart_svg(chart: Chart | Sweep, runs: Sequence[RunRecord]) -> bytes:
     with _styled():
         figure = Figure(figsize=(4.6, 3.1), layout="constrained")
         _draw_chart(figure.add_subplot(), chart, runs)
+        return _encode(figure, "svg", metadata={"Date": None})
+
+
+def layers_svg(run: RunRecord) -> bytes | None:
+    """Each layer's gradient and weight norm, coloured by depth. None if they were not logged."""
+    if not (layers := [metric.partition("/")[2] for metric in run.curves if metric.startswith("weight_norm/")]):
+        return None
+    blocks = sorted((layer for layer in layers if layer[-1:].isdigit()), key=lambda layer: (len(layer), layer))
+    shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.9, len(blocks)))
+    looks = {layer: (shade, "solid") for layer, shade in zip(blocks, shades, strict=True)}
+    others = [layer for layer in layers if layer not in looks]
+    looks |= {layer: (colour, "dashed") for layer, colour in zip(others, cycle(("#d55e00", "#cc79a7", "#333333")))}
+    named = {*blocks[:: max(1, len(blocks) // 4)], *blocks[-1:], *others[:5]}
+    with _styled():
+        figure = Figure(figsize=(12, 3.3), layout="constrained")
+        for axes, kind in zip(figure.subplots(1, 2), ("grad_norm", "weight_norm"), strict=True):
+            for layer, (colour, dashes) in looks.items():
+                label = _shorten(layer, _LONGEST_TITLE) if layer in named and kind == "weight_norm" else None
+                if (curve := run.curves.get(f"{kind}/{layer}")) is not None:
+                    axes.plot(*thin_out(*curve), color=colour, linestyle=dashes, linewidth=1, label=label)
+            axes.set(yscale="log", xlabel="step")
+            axes.set_title(kind, loc="left")
+        figure.legend(loc="outside right center", frameon=False)
         return _encode(figure, "svg", metadata={"Date": None})
 
 
@@ -112,14 +139,12 @@ def heat_map_svg(experts: Experts) -> bytes:
 
 
 def overview_png(runs: Sequence[RunRecord]) -> bytes:
-    """From top to bottom: the legend, the losses, a recipe's own metrics, the other main charts, and one heat map."""
+    """From top to bottom: the legend, the losses, a sweep, a recipe's own metrics, other main charts, a heat map."""
     charts = charts_of(runs)
     main = [chart for chart in charts if chart in _MAIN_CHARTS]
     losses = [chart for chart in main if chart.metric.endswith("loss")]
     own = [chart for chart in charts if chart not in (*_MAIN_CHARTS, *_OTHER_CHARTS)][:_MOST_EXTRA_CHARTS_IN_PNG]
-    width = 2 if len(own) == 4 else _CHARTS_IN_A_ROW  # Two rows of two, not three and one.
-    own_rows = [own[first : first + width] for first in range(0, len(own), width)]
-    rows = [row for row in (losses, *own_rows, main[len(losses) :]) if row]
+    rows = [row for row in (losses, *_in_rows(sweeps_of(runs)), *_in_rows(own), main[len(losses) :]) if row]
     labels = [f"{run.name} ({_shorten(run.status, _LONGEST_STATUS)})" for run in runs]
     name, experts = next(((run.name, run.experts) for run in runs if run.experts), ("", None))
     columns = max(1, min(len(runs), 130 // (max(map(len, labels)) + 10)))
@@ -140,6 +165,11 @@ def overview_png(runs: Sequence[RunRecord]) -> bytes:
             plot_scores(axes, *experts)
             axes.set_title(name if len(runs) > 1 else "", loc="right", fontsize=9.5, fontweight="normal")
         return _encode(figure, "png", dpi=150)
+
+
+def _in_rows(charts: list[Any]) -> list[list[Any]]:
+    width = 2 if len(charts) == 4 else _CHARTS_IN_A_ROW  # Two rows of two, not three and one.
+    return [charts[first : first + width] for first in range(0, len(charts), width)]
 
 
 def _title(metric: str) -> str:
@@ -165,7 +195,37 @@ def _encode(figure: Figure, kind: str, **options: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _draw_chart(axes: Axes, chart: Chart, runs: Sequence[RunRecord]) -> None:
+def _draw_sweep(axes: Axes, sweep: Sweep) -> None:
+    """A dot in each run's colour. Grey lines join the runs whose other settings are the same."""
+    values = sorted({x for x, _ in sweep.points.values()})
+    is_text = isinstance(values[0], str)
+    points = {at: (values.index(x) if is_text else x, y) for at, (x, y) in sweep.points.items()}
+    for at, point in points.items():
+        axes.plot(*point, color=line_style(at)[0], marker=_MARKERS[line_style(at)[1]], zorder=3)
+    joined = {label: sorted(points[at] for at in members) for label, members in sweep.lines.items() if len(members) > 1}
+    for (label, line), dashes in zip(joined.items(), cycle(("solid", "dashed", "dotted", "dashdot"))):
+        axes.plot(*zip(*line, strict=True), color="#9aa5b1", ls=dashes, lw=1, label=_shorten(label, _LONGEST_TITLE))
+    if 0 < len(joined) <= 4 and len(sweep.lines) > 1:
+        axes.legend(frameon=False, fontsize=8)
+    if is_text:  # The values may be paths, which differ at their ends.
+        labels = [_shorten(value[::-1], 48 // len(values) + 4)[::-1] for value in values]
+        axes.set_xticks(range(len(values)), labels, rotation=30 * (len(values) > 3))
+        axes.margins(x=0.2)
+    else:
+        axes.set_xscale("log" if 0 < 4 * values[0] <= values[-1] else "linear")
+        if len(values) <= 7 and sweep.lines:
+            axes.set_xticks(values)
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="") if values[-1] >= 1e4 else "{x:.3g}")
+        if axes.get_xscale() == "log" and not (len(values) <= 7 and sweep.lines):
+            axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if values[-1] < 100 * values[0] else (1,)))
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+    axes.set_title(sweep.title, loc="left")
+    axes.set_xlabel(_shorten(sweep.axis, 48))
+
+
+def _draw_chart(axes: Axes, chart: Chart | Sweep, runs: Sequence[RunRecord]) -> None:
+    if isinstance(chart, Sweep):
+        return _draw_sweep(axes, chart)
     for index, run in enumerate(runs):
         if chart.metric not in run.curves:
             continue

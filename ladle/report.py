@@ -5,6 +5,7 @@ The page has no JavaScript and needs no other file. The template escapes all tex
 
 import base64
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ import numpy as np
 
 from ladle.pages import render_page
 from ladle.pages.answers import render_answers
-from ladle.plots import chart_svg, charts_of, heat_map_svg, line_style, overview_png
+from ladle.plots import chart_svg, charts_of, heat_map_svg, layers_svg, line_style, overview_png
 from ladle.runs import RunRecord, read_runs
+from ladle.sweeps import sweeps_of
 from libs.errors import UserError
 
 _ABSENT = "–"
+_MOST_LAYER_CHARTS = 6
 
 
 def write_report(paths: Sequence[Path], page: Path) -> list[Path]:
@@ -40,11 +43,16 @@ def _render(runs: list[RunRecord]) -> bytes:
     # Flags that only some of the runs' recipes have go last. There can be many, and they say little.
     in_order = sorted(settings.items(), key=lambda setting: _ABSENT in setting[1])
     differing = {name: values for name, values in in_order if len(set(values)) > 1}
+    logged = dict.fromkeys(metric for run in runs for metric in run.curves)
+    # Of a step's metrics, only the plain ones: a recipe may log each reward, and their spread.
+    scores = [name for name in logged if re.fullmatch(r"eval_.*(reward|accuracy).*|reward|(reward_)?accuracy", name)]
     return render_page(
         "runs.html",
         runs=runs,
         styles=[line_style(index) for index in range(len(runs))],
-        summaries=[_summary(run) for run in runs],
+        sweeps=[(f"{s.title}, by {s.axis}", _data_url(chart_svg(s, runs))) for s in sweeps_of(runs)],
+        layers=[(run.name, _data_url(svg)) for run in runs[:_MOST_LAYER_CHARTS] if (svg := layers_svg(run))],
+        summaries=[_summary(run, scores) for run in runs],
         charts=[(chart.title, _data_url(chart_svg(chart, runs))) for chart in charts_of(runs)],
         heat_maps=[(run.name, _data_url(heat_map_svg(run.experts))) for run in runs if run.experts],
         differing=differing,
@@ -56,7 +64,7 @@ def _data_url(svg: bytes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
 
-def _summary(run: RunRecord) -> dict[str, str]:
+def _summary(run: RunRecord, scores: list[str]) -> dict[str, str]:
     loss, speeds = run.values("loss"), run.values("tokens_per_s")
     memory, seconds = run.values("peak_memory_gib"), round(run.values("step_s").sum())
     return {
@@ -64,6 +72,7 @@ def _summary(run: RunRecord) -> dict[str, str]:
         "Trained tokens": f"{run.values('tokens').sum():,.0f}",
         "Last loss": f"{loss[-1]:.4f}" if len(loss) else _ABSENT,
         "Best evaluation": _best_evaluation(run),
+        **{name: f"{run.final(name):.4f}" if name in run.curves else _ABSENT for name in scores},
         "Median tokens/s": f"{np.median(speeds):,.0f}" if len(speeds) else _ABSENT,
         "Peak GiB": f"{memory.max():.2f}" if len(memory) else _ABSENT,
         "Time in steps": f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}",

@@ -18,7 +18,7 @@ from libs.training.checkpoints.final_model import FINISHED_FILE
 from libs.training.run.file import RUN_FILE, RUNNING, read_run_file
 from libs.training.run.folder import METRICS_FILE, SAMPLE_FILE, is_in_use
 from libs.training.run.logs.samples import COMPLETIONS_FILE, BestAndWorst, best_and_worst
-from libs.training.run.metrics import is_evaluation, iter_rows, read_metrics
+from libs.training.run.metrics import is_evaluation, iter_rows
 
 _SCORES_FILE = "expert_scores.json"
 _SHOWN_STEPS = 8
@@ -48,6 +48,11 @@ class RunRecord:
 
     def values(self, metric: str) -> np.ndarray:
         return self.curves[metric][1] if metric in self.curves else np.empty(0)
+
+    def final(self, metric: str) -> float:
+        """The last evaluation's value. A step's value is noisy, so for those it is the mean of the last twentieth."""
+        values = self.values(metric)
+        return float(values[-1] if metric in self.evaluation_metrics else values[-max(1, len(values) // 20) :].mean())
 
     @property
     def last_step(self) -> int:
@@ -87,7 +92,7 @@ def _read_run(folder: Path, name: str) -> RunRecord:
     status = _status(stamp.get("status"), (folder / FINISHED_FILE).exists(), in_use)
     points = defaultdict(list)
     evaluated: set[str] = set()
-    for row in read_metrics(folder / METRICS_FILE) if (folder / METRICS_FILE).exists() else []:
+    for row in iter_rows(folder / METRICS_FILE) if (folder / METRICS_FILE).exists() else []:
         evaluated.update(row if is_evaluation(row) else ())
         for metric, value in row.items():
             if metric != "step" and isinstance(value, int | float) and math.isfinite(value):

@@ -12,6 +12,7 @@ from matplotlib.image import imread
 from ladle.commands import main
 from ladle.plots import charts_of, moving_average, thin_out
 from ladle.runs import read_runs
+from ladle.sweeps import sweeps_of
 from libs.errors import UserError
 from libs.training.run.file import write_run_file
 from tests.libs.training.run.toy import fail_at, train
@@ -189,3 +190,31 @@ def test_the_best_evaluation_is_among_those_on_the_newest_validation_data(tmp_pa
     train(tmp_path / "run", [0, 0, 5, 6])
     main(["report", str(tmp_path / "run"), "--output", str(tmp_path / "page.html")])
     assert "5.0000 at 2" in Page(tmp_path / "page.html").tables[0][1]
+
+
+def test_a_sweep_has_final_losses_by_setting_tokens_and_flops_and_scores_in_its_table(tmp_path):
+    for name, (rate, layers, count) in {
+        "a": (0.1, 2, 40),
+        "b": (0.4, 2, 40),
+        "c": (0.1, 6, 80),
+        "d": (0.4, 6, 9),
+    }.items():
+        last = {"step": count, "eval_loss": rate + layers, "eval_accuracy/arc": rate, "eval_reward": 1 - rate}
+        rows = [row | {"grad_norm/blocks.0": 1.0, "weight_norm/blocks.0": 2.0} for row in steps(count)]
+        settings = {"learning_rate": rate, "num_layers": layers, "d_model": 64 * layers, "wandb_run_name": name}
+        run = write_run(tmp_path / name, [{"step": 0, "eval_loss": 0.0}, *rows, last])
+        write_run_file(run, settings | {"train_path": MARKUP * layers}, {"recipe": "mine", "flops_per_token": layers})
+        if name != "d":
+            (run / "finished").touch()
+    by_rate, by_size, by_tokens, by_flops = sweeps_of(read_runs([tmp_path]))
+    assert (by_rate.axis, by_rate.points) == ("learning_rate", {0: (0.1, 2.1), 1: (0.4, 2.4), 2: (0.1, 6.1)})
+    assert by_rate.lines == {"num_layers 2": [0, 1], "num_layers 6": [2]}
+    assert by_size.axis == "num_layers (with d_model, train_path)"
+    assert by_tokens.points[2] == (80_000, 6.1) and by_flops.points[2] == (480_000, 6.1)
+
+    main(["report", str(tmp_path), "--output", str(tmp_path / "page.html")])
+    page = Page(tmp_path / "page.html")
+    row = dict(zip(*page.tables[0][:2], strict=True))
+    assert (row["eval_accuracy/arc"], row["eval_reward"]) == ("0.1000", "0.9000")
+    assert {"Final eval_loss, by FLOPs", "Gradient and weight norms of each layer, by step"} <= page.images.keys()
+    assert not any("blocks.0" in title for title in page.images)

@@ -230,8 +230,9 @@ class Run(Generic[S]):
         self._validation.start(self._step, self.origin.resumed)
         if not self.origin.resumed:
             engine.dither_weights()
+        work = {"flops_per_token": float(flops_per_token)} if flops_per_token else {}
         # The device is not among the settings, where "auto" lets run.yaml serve as --config on another machine.
-        self._disk.begin(stored_form(settings), data_fingerprint=batches.fingerprint, device=mesh.device.type)
+        self._disk.begin(stored_form(settings), data_fingerprint=batches.fingerprint, device=mesh.device.type, **work)
         self._remaining = range(self._step + 1, schedule.total_steps + 1)
         self._logs.open(settings, engine, self._disk.stamp["id"], self._remaining, not self.fresh, flops_per_token)
         mesh.barrier()
