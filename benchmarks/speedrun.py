@@ -30,6 +30,13 @@ _STEPS, _FEWER, _SEEDS = 325, 1.3, 3
 _RATES = (2.5e-3, 3.5e-3, 5e-3, 1e-2, 2e-2, 4e-2)
 _COMMON = {"depth": 2, "seq_len": 128, "global_batch_size": 16, "device": "cpu", "dtype": "float32"}
 _COMMON |= {"val_fraction": 0.08, "eval_interval": 0, "eval_iters": 24, "sample_tokens": 0, "save_interval": 0}
+_COMMON |= {"scale_learning_rate": False}
+# For each depth and number of rows in a step, the values of --learning_rate to try.
+_SWEEP = {
+    (2, 8): (1.75e-3, 3.5e-3, 7e-3, 1.4e-2, 2.8e-2),
+    (6, 8): (3.5e-3, 7e-3, 1.4e-2),
+    (2, 32): (7e-3, 1.4e-2, 2.8e-2),
+}
 # The first few take a change away. The rest add one of modded-nanogpt's, which `_change_model` makes.
 _ABLATIONS: dict[str, Flags] = {
     "speedrun": {},
@@ -81,6 +88,20 @@ def ablation(bench: Bench) -> None:
     bench.save({"name": "speedrun's held-out loss with one thing changed", **means, "details": losses})
 
 
+def scaling(bench: Bench) -> None:
+    """Whether one --learning_rate is the best at two depths and two batch sizes: 100 steps on the built-in text."""
+    common = {"config": "speedrun", "scale_learning_rate": True, "dtype": "auto", "warmup_ratio": 0.05}
+    for (depth, rows), rates in _SWEEP.items():
+        flags: Flags = common | {"depth": depth, "global_batch_size": rows, "eval_iters": 128 // rows}
+        flags |= {"depth": 1, "train_steps": 2, "eval_iters": 1} if bench.toy else {"train_steps": 100}
+        losses = [
+            loss
+            for loss, _ in train_each(flags | {"learning_rate": rate} for rate in rates[: 1 if bench.toy else None])
+        ]
+        name, found = f"speedrun at --depth {depth}, with {rows} rows a step", dict(zip(rates, losses, strict=False))
+        bench.save({"name": name, "best_learning_rate": min(found, key=found.__getitem__), "losses": found})
+
+
 def train_each(runs: Iterable[Flags]) -> list[tuple[float, float]]:
     """Each run's held-out loss, and the seconds from the end of its first step to the end of its last."""
     context = get_context("forkserver")
@@ -112,4 +133,4 @@ def _change_model(change: str | None) -> None:
         model.Kernels.linear_cross_entropy = partialmethod(model.Kernels.linear_cross_entropy, logit_cap=15.0)
 
 
-CPU_PARTS = {"speedrun": speedrun, "speedrun_ablation": ablation}
+CPU_PARTS = {"speedrun": speedrun, "speedrun_ablation": ablation, "speedrun_scaling": scaling}

@@ -43,7 +43,7 @@ class Choices:
         if self.files:
             seq_len = run.settings.seq_len
             self.prepare(tokenizer, seq_len, run.mesh, min(_ROW_TOKENS, run.settings.micro_batch_size * seq_len))
-            run.add_to_evaluations(lambda _: self.score(engine.predict))
+            run.add_to_evaluations(lambda _: self.accuracies(self.log_probs(engine.predict)))
 
     def prepare(self, tokenizer: Tokenizer | None, seq_len: int, mesh: Mesh, row_tokens: int = _ROW_TOKENS) -> None:
         """Tokenize and pack. The start of a question that does not fit in `seq_len` with a choice is left out."""
@@ -80,13 +80,13 @@ class Choices:
             dist.all_reduce(totals, group=mesh.host_group)
         return totals.numpy()
 
-    def score(self, predict: Predict) -> dict[str, float]:
-        """`accuracy/NAME` and `accuracy_norm/NAME` of each file. Every rank must call this."""
-        log_probs, scores = iter(self.log_probs(predict)), {}
+    def accuracies(self, log_probs: np.ndarray) -> dict[str, float]:
+        """`accuracy/NAME` and `accuracy_norm/NAME` of each file."""
+        remaining, scores = iter(log_probs), {}
         for name, questions in self.files.items():
             right = []
             for question in questions:
-                values = np.array([next(log_probs) for _ in question.choices], np.float32)  # Equal texts must tie.
+                values = np.array([next(remaining) for _ in question.choices], np.float32)  # Equal texts must tie.
                 with np.errstate(divide="ignore"):
                     per_character = values / list(map(len, question.choices))
                 right.append([values.argmax() == question.answer, per_character.argmax() == question.answer])

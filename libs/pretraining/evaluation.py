@@ -74,7 +74,8 @@ def evaluate_model(
     if choices.files:
         autocast = torch.autocast(mesh.device.type, dtype, enabled=dtype != torch.float32)
         with torch.no_grad(), autocast, fastest_matmuls(mesh.device):
-            scores = choices.score(lambda batch, f: [f(model, micro) for micro in batch.to(mesh.device).micro_batches])
+            found = choices.log_probs(lambda batch, f: [f(model, x) for x in batch.to(mesh.device).micro_batches])
+        scores = choices.accuracies(found)
     if batches is not None:
         print_loss(model, batches, flags, mesh, scores)
     elif mesh.is_main:

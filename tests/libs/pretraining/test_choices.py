@@ -74,7 +74,7 @@ def test_scores_equal_each_choice_alone_and_a_question_is_computed_once(tmp_path
         tokens.extend(micro["input_ids"].numel() for micro in batch.micro_batches)
         return [function(model, micro) for micro in batch.to(device).micro_batches]
 
-    np.testing.assert_allclose(choices.log_probs(predict), expected, rtol=1e-5)
+    np.testing.assert_allclose(found := choices.log_probs(predict), expected, rtol=1e-5)
     once = [f"Question: {r['question']}\nAnswer:{' '.join(['', *r['choices']['text']])}".encode() for r in records]
     assert seq_len < 64 or sum(tokens) < sum(map(len, once))
-    assert choices.score(predict) == {"accuracy/arc": accuracy, "accuracy_norm/arc": accuracy_norm}
+    assert choices.accuracies(found) == {"accuracy/arc": accuracy, "accuracy_norm/arc": accuracy_norm}
