@@ -17,8 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import Bench, Measurement, synchronize
-from libs.kernels import Kernels, grouped_sdpa, training_flops
+from libs.kernels import Kernels, Logits, grouped_sdpa, training_flops
 from libs.kernels.decode_attention import op as decoding
+from libs.kernels.divergence import op as divergence
 from libs.kernels.op import Op
 
 Function = Callable[..., Any]
@@ -205,6 +206,23 @@ def linear_cross_entropy(bench: Bench, tokens: int, width: int, vocab_size: int)
     )
 
 
+def linear_divergence(bench: Bench, tokens: int, width: int, teacher_width: int, vocab_size: int) -> None:
+    kernels, weights = _kernels(bench), torch.ones(tokens, device=bench.device)
+    teacher = Logits(_random(bench, tokens, teacher_width), _random(bench, vocab_size, teacher_width), 0.02)
+
+    def ladle(hidden: Tensor, weight: Tensor) -> Tensor:
+        return kernels.linear_divergence(Logits(hidden, weight), teacher, weights, beta=1, vocab_size=vocab_size)
+
+    _compare(
+        bench,
+        f"linear + reverse KL, {tokens} x ({width} + {teacher_width}) x {vocab_size}",
+        [_random(bench, tokens, width), _random(bench, vocab_size, width) * width**-0.5],
+        ladle,
+        lambda hidden, weight: divergence.reference(*Logits(hidden, weight), *teacher, weights, 1, vocab_size),
+        flops=tokens * training_flops(width * vocab_size, forward_only=teacher_width * vocab_size),
+    )
+
+
 def decode_attention(bench: Bench, rows: int, shared: int, own: int, heads: int, kv_heads: int, head_dim: int) -> None:
     """One decode step of rows that share a prefix. SDPA gets a copy of the prefix for each row, as in transformers."""
     q, device = _random(bench, rows, heads, head_dim), bench.device
@@ -289,6 +307,7 @@ _GPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
     rope: [(32768, 32, 8, 64), (16384, 32, 8, 128)],
     swiglu: [(16384, 8192), (8192, 14336)],
     linear_cross_entropy: [(16384, 2048, 128256), (16384, 4096, 128256), (32768, 768, 50304), (32768, 768, 50257)],
+    linear_divergence: [(8192, 2048, 4096, 128256)],
     decode_attention: [(256, 2048, 256, 32, 8, 64), (64, 4096, 512, 32, 8, 128), (1, 0, 8192, 32, 8, 128)],
 }
 # SmolLM2-135M.
@@ -298,6 +317,7 @@ _CPU_SIZES: dict[Function, list[tuple[int, ...]]] = {
     rope: [(2048, 9, 3, 64)],
     swiglu: [(2048, 1536)],
     linear_cross_entropy: [(512, 576, 49152)],
+    linear_divergence: [(512, 576, 960, 49152)],
     decode_attention: [(64, 320, 96, 9, 3, 64)],
 }
 

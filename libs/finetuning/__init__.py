@@ -16,6 +16,7 @@ from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.setup import Finetuning
 from libs.finetuning.source import ModelSource
 from libs.finetuning.talk import TalkFlags, run_chat
+from libs.finetuning.teacher import TeacherSettings
 
 __all__ = [
     "ExportFlags",
@@ -25,6 +26,7 @@ __all__ = [
     "ModelSource",
     "RewardFlags",
     "TalkFlags",
+    "TeacherSettings",
     "build_engine",
     "completion_rows",
     "disable_dropout",

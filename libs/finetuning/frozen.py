@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shlex
 from collections.abc import Iterable
 
 import xxhash
@@ -19,7 +20,9 @@ from libs.parallel import Mesh, allocate, data_parallel, fill
 logger = logging.getLogger(__name__)
 
 
-def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, shard: bool = False) -> CausalLM:
+def load_frozen(
+    source: ModelSource, mesh: Mesh, name: str | None = None, *, shard: bool = False, nf4: bool | None = None
+) -> CausalLM:
     """A frozen model in evaluation mode, which takes the same micro-batches as the model that `source` trains.
 
         teacher = load_frozen(source, mesh, "HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -27,8 +30,8 @@ def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, sha
 
     `name` is anything that `ModelSource.open` takes: a model's folder or Hub name, an adapter, a run or a checkpoint.
     Without `name`, you get the weights that the run had before its first step, also after the run has resumed.
-    The model uses the run's --dtype, --kernels, --quantize and --seq_len. A run refuses to continue if the weights
-    under that name have changed.
+    The model uses the run's --dtype, --kernels, --seq_len and, unless you give `nf4`, --quantize. A run refuses to
+    continue if the weights under that name have changed.
 
     Every rank must call this. By default each rank holds the whole model, which works beside every engine. With
     `shard=True`, FSDP2 spreads the weights over the ranks. All ranks must then call the model equally often, which
@@ -36,7 +39,7 @@ def load_frozen(source: ModelSource, mesh: Mesh, name: str | None = None, *, sha
     """
     settings = source.settings
     kernels = Kernels(settings.kernels, mesh.device)
-    frozen, what = frozen_source(source, mesh, name), f"the frozen model {name or settings.base_model}"
+    frozen, what = frozen_source(source, mesh, name, nf4), f"the frozen model {name or settings.base_model}"
     model, read = frozen.build(kernels, settings.compute_dtype, settings.seq_len)
     if source.record_input and not settings.dry_run:
         # The base's own fingerprint stands for the other weights, whose NF4 codes may depend on the device.
@@ -59,16 +62,17 @@ def hash_weights(parameters: Iterable[tuple[str, Tensor]], read: WeightReader, p
     return digest.hexdigest()
 
 
-def frozen_source(source: ModelSource, mesh: Mesh, name: str | None) -> ModelSource:
+def frozen_source(source: ModelSource, mesh: Mesh, name: str | None, nf4: bool | None = None) -> ModelSource:
     """Where the weights of the model called `name` come from or, without a name, those that the run began with."""
     if name is None:
         frozen = copy.copy(source)
         frozen.checkpoint = starting_checkpoint(source.settings) or source.checkpoint
         return frozen
     with mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
-        frozen = ModelSource.open(name, trust_remote_code=source.settings.trust_remote_code)
-    _require_same_token_ids(source, frozen, name)
-    frozen.nf4 |= source.nf4
+        trust = source.settings.trust_remote_code
+        require_same_token_ids(source, ModelSource.open(name, trust_remote_code=trust, weights=False), name)
+        frozen = ModelSource.open(name, trust_remote_code=trust)
+    frozen.nf4 |= source.nf4 if nf4 is None else nf4
     return frozen
 
 
@@ -86,7 +90,7 @@ def load_weights(model: CausalLM, read: WeightReader, settings: FinetuneSettings
     model.eval()
 
 
-def _require_same_token_ids(trained: ModelSource, frozen: ModelSource, name: str) -> None:
+def require_same_token_ids(trained: ModelSource, frozen: ModelSource, name: str) -> None:
     """The frozen model gets token ids from the trained model's tokenizer, so each id must mean the same to both."""
     theirs = {index: token for token, index in frozen.tokenizer.get_vocab().items()}
     unknown = []
@@ -97,7 +101,10 @@ def _require_same_token_ids(trained: ModelSource, frozen: ModelSource, name: str
             there = f"is {theirs[index]!r}" if theirs.get(index, token) != token else "has no embedding row"
             raise UserError(
                 f"{name} does not share the vocabulary of {trained.base.name}: token {index} is {token!r} in the model "
-                f"being trained, and {there} in {name}. Use a model with the same tokenizer."
+                f"being trained, and {there} in {name}. Use a model with the same tokenizer. A teacher with "
+                f"another can still teach through its answers: run `ladle generate --checkpoint {shlex.quote(name)} "
+                "--data_path PROMPTS --output_path answers.jsonl`, and then `ladle run sft_llama_fsdp --data_path "
+                "answers.jsonl`."
             )
         if index not in theirs:
             unknown.append(token)

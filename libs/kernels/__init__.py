@@ -2,7 +2,8 @@
 
 from libs.kernels.attention.documents import DocumentMask
 from libs.kernels.attention.sdpa import grouped_sdpa
+from libs.kernels.divergence.op import Logits
 from libs.kernels.flops import training_flops
 from libs.kernels.selection import Kernels
 
-__all__ = ["DocumentMask", "Kernels", "grouped_sdpa", "training_flops"]
+__all__ = ["DocumentMask", "Kernels", "Logits", "grouped_sdpa", "training_flops"]

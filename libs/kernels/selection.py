@@ -16,6 +16,7 @@ from libs.errors import UserError
 from libs.kernels import gelu
 from libs.kernels.cross_entropy import log_probs
 from libs.kernels.cross_entropy import op as cross_entropy
+from libs.kernels.divergence import op as divergence
 from libs.kernels.expert_mlp import op as expert_mlp
 from libs.kernels.joined import as_joined
 from libs.kernels.op import Op, self_check
@@ -150,6 +151,23 @@ class Kernels:
         hidden = _head_input("linear_log_probs", hidden, targets)
         run = self.pick(log_probs.OP, hidden.dtype, weight.dtype, weight.shape[0], logit_cap is not None)
         return run(hidden, weight, targets, logit_scale, logit_cap, vocab_start, vocab_size, group)
+
+    def linear_divergence(
+        self, student: divergence.Logits, teacher: divergence.Logits, weights: Tensor, *, beta: float, vocab_size: int
+    ) -> Tensor:
+        """The divergence between two heads' distributions over the first `vocab_size` ids, summed with `weights`.
+
+        weights: [tokens]. With `beta` 0 it is KL(teacher ‖ student), with 1 KL(student ‖ teacher), and in between the
+        generalized Jensen-Shannon divergence. The result is in fp32, and the teacher gets no gradient.
+        """
+        student = student._replace(hidden=_head_input("linear_divergence", student.hidden, weights))
+        teacher = teacher._replace(hidden=teacher.hidden.to(student.hidden.dtype))
+        sizes = len(student.weight), len(teacher.weight), vocab_size
+        if len(teacher.hidden) != len(weights) or vocab_size > min(sizes) or not 0 <= beta <= 1:
+            raise ValueError(f"linear_divergence got the teacher's {teacher.hidden.shape}, sizes {sizes}, beta {beta}")
+        switches = student.cap is not None, teacher.cap is not None, beta == 0, beta == 1
+        run = self.pick(divergence.OP, student.hidden.dtype, student.weight.dtype, *sizes, *switches)
+        return run(*student, *teacher, weights, float(beta), vocab_size)
 
     def expert_mlp(
         self, hidden: Tensor, expert_ids: Tensor, routing: Tensor, gate_up: Tensor, down: Tensor, *trained: Tensor

@@ -5,18 +5,19 @@ pass, so the loss has to be computed there rather than in the training loop.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from libs.data.forest import Forest
 from libs.errors import UserError
-from libs.kernels import Kernels, training_flops
+from libs.kernels import Kernels, Logits, training_flops
 from libs.models.layers import Attention, Block, Head, KeyValueCache, RMSNorm, Row, SwiGLU, no_angles, run_body
 from libs.models.moe.mixture import Mixture, Route
 from libs.models.nf4.layers import unquantized
@@ -90,6 +91,11 @@ class CausalLM(nn.Module):
         return list(self.get_submodule(self._layers_name).children()) if self._layers_name else []
 
     @property
+    def fuses_head(self) -> bool:
+        """Whether the head is a plain matrix: no bias, no LoRA adapter, and not on the stock path."""
+        return isinstance(self.get_submodule(self.head_name), Head)
+
+    @property
     def mixers(self) -> list[nn.Module]:
         """The modules of a hybrid model that mix tokens by a recurrence or a convolution."""
         return [self.get_submodule(name) for name in self._findings.mixers]
@@ -112,12 +118,12 @@ class CausalLM(nn.Module):
     def forward(
         self,
         forest: Forest,
-        output: Output = "loss",
+        output: Output | Callable[[Logits], Any] = "loss",
         cache: KeyValueCache | None = None,
         *,
         temperature: float = 1.0,
         row: Row | None = None,
-    ) -> Tensor:
+    ) -> Any:
         """Run the model on a packed row. `output` chooses the result:
 
         `loss`        the cross entropy summed over the trained tokens, in fp32
@@ -125,15 +131,16 @@ class CausalLM(nn.Module):
         `logits`      [targets, vocabulary] One row for each of `forest.target_ids`, in fp32
         `all_logits`  [tokens, vocabulary]
         `hidden`      [tokens, d_model] The input of the head
+        a function    What it returns for the targets' `Logits`, which are not computed. This needs `fuses_head`
 
         `loss` and `log_probs` do not hold all the logits at once, except on the stock path. The logits are divided by
         `temperature`. With a `cache`, the forest is a single sequence that continues the tokens of the earlier calls.
         A `row` replaces the forest's own positions and attention, as a generator's cache does.
         """
-        if output not in get_args(Output):
+        if not (self.fuses_head if callable(output) else output in get_args(Output)):
             raise ValueError(f'output="{output}" is not one of {", ".join(get_args(Output))}.')
         body, head = self.body, self.get_submodule(self.head_name)
-        if self.path == "stock":
+        if self.path == "stock" and isinstance(output, str):
             if row is not None:
                 raise ValueError("A model on the stock path runs transformers' own attention, so it takes no `row`.")
             earlier = cache.extend(self, forest.input_ids)[0][: -len(forest)] if cache else forest.input_ids[:0]
@@ -151,11 +158,14 @@ class CausalLM(nn.Module):
 
         counts, scale = forest.target_counts.float(), self.logit_scale / temperature
         cap = self.logit_cap and self.logit_cap / temperature
-        options = {"logit_scale": scale} | ({"logit_cap": cap} if cap else {})
-        if output == "loss" and isinstance(head, Head):
-            return head(hidden.to(self.dtype), forest.target_ids, target_weights=counts, **options)
-        if output == "log_probs" and isinstance(head, Head):
-            log_probs = head(hidden.to(self.dtype), forest.target_ids, log_probs=True, **options)
+        options: dict[str, Any] = {"targets": forest.target_ids, "logit_scale": scale, "logit_cap": cap}
+        if callable(output):
+            return head(hidden.to(self.dtype), lambda states, weight: output(Logits(states, weight, scale, cap)))
+        if output == "loss" and self.fuses_head:
+            fused = partial(self.kernels.linear_cross_entropy, target_weights=counts, **options)
+            return head(hidden.to(self.dtype), fused)
+        if output == "log_probs" and self.fuses_head:
+            log_probs = head(hidden.to(self.dtype), partial(self.kernels.linear_log_probs, **options))
             return log_probs.index_select(0, forest.trained_targets)
         logits = head(hidden).float()
         if scale != 1:

@@ -284,14 +284,10 @@ class Head(nn.Linear):
     def __init__(self, original: Any, kernels: Kernels) -> None:
         super().__init__(original.in_features, original.out_features, bias=False, device="meta")
         self.weight = original.weight
-        self.kernels = kernels
 
-    def forward(self, input: Tensor, targets: Tensor | None = None, log_probs: bool = False, **options: Any) -> Tensor:
-        """The logits. With targets, the summed loss or each target's `log_probs`, without holding all the logits."""
-        if targets is None:
-            return super().forward(input)
-        fused = self.kernels.linear_log_probs if log_probs else self.kernels.linear_cross_entropy
-        return fused(input, self.weight, targets, **options)
+    def forward(self, input: Tensor, fused: Callable[[Tensor, Tensor], Any] | None = None) -> Any:
+        """The logits, or else `fused(input, weight)`, which need not hold them all."""
+        return super().forward(input) if fused is None else fused(input, self.weight)
 
 
 STAND_INS: tuple[type[nn.Module], ...] = (RMSNorm, OffsetRMSNorm, SwiGLU, Attention, InterleavedAttention, Block)

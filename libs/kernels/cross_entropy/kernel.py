@@ -26,12 +26,12 @@ _LOWEST = tl.constexpr(-1e30)  # finite, since a shard may be all padding
 
 
 @triton.jit
-def _capped(x, cap):
+def capped(x, cap):
     return x if cap is None else cap * tanh(x * (1 / cap))
 
 
 @triton.jit
-def _log_sum_exp(row_ptr, cap, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def log_sum_exp(row_ptr, cap, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Each thread keeps a running maximum and sum for its own 8 logits, so the loop needs no barrier."""
     highest = tl.full((BLOCK // 8,), _LOWEST, tl.float32)
     total = tl.zeros((BLOCK // 8,), tl.float32)
@@ -39,7 +39,7 @@ def _log_sum_exp(row_ptr, cap, COLUMNS: tl.constexpr, WIDTH: tl.constexpr, BLOCK
         column = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
         # The load is masked by the aligned width: an odd bound would split it into single elements.
         x = tl.load(row_ptr + column, column < WIDTH, 0.0, eviction_policy="evict_last").to(tl.float32)
-        x = tl.where(column < COLUMNS, _capped(x, cap) * _LOG2_E, _LOWEST)
+        x = tl.where(column < COLUMNS, capped(x, cap) * _LOG2_E, _LOWEST)
         raised = tl.maximum(highest, tl.max(x, 1))
         total = total * tl.exp2(highest - raised) + tl.sum(tl.exp2(x - raised[:, None]), 1)
         highest = raised
@@ -54,7 +54,7 @@ def _write_gradient(
     for step in range(0, WIDTH, BLOCK):
         column = ((WIDTH - 1) // BLOCK * BLOCK - step) + tl.arange(0, BLOCK)
         x = tl.load(row_ptr + column, column < WIDTH, 0.0, eviction_policy="evict_first").to(tl.float32)
-        x = _capped(x, cap)
+        x = capped(x, cap)
         gradient = tl.exp2((x - log_sum) * _LOG2_E)
         gradient = tl.where(column == target, gradient - 1, gradient) * gain
         if cap is not None:
@@ -74,8 +74,8 @@ def _kernel(
     target = tl.load(targets_ptr + row).to(tl.int32)
     if REDUCE:
         here = (target >= 0) & (target < COLUMNS)
-        tl.store(target_logit_ptr + row, _capped(tl.load(row_ptr + target, here, 0.0).to(tl.float32), cap))
-        log_sum = _log_sum_exp(row_ptr, cap, COLUMNS, WIDTH, BLOCK)
+        tl.store(target_logit_ptr + row, capped(tl.load(row_ptr + target, here, 0.0).to(tl.float32), cap))
+        log_sum = log_sum_exp(row_ptr, cap, COLUMNS, WIDTH, BLOCK)
         tl.store(log_sum_ptr + row, log_sum)
     else:
         log_sum = tl.load(log_sum_ptr + row)

@@ -6,6 +6,7 @@ nothing is recomputed, and the backward pass only multiplies by the incoming gra
 PyTorch paths share this loop and differ only in the softmax step.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -89,7 +90,7 @@ def _apply(
         vocab_size = weight.shape[0]
     # Inside a Function grad mode is always off, and needs_input_grad does not know about no_grad.
     training = torch.is_grad_enabled()
-    return _LinearCrossEntropy.apply(
+    return LinearCrossEntropy.apply(
         hidden.reshape(-1, hidden.shape[-1]),
         weight,
         targets.flatten().long(),
@@ -105,7 +106,7 @@ def _apply(
     )
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, *args: Any) -> Tensor:
         loss, _, dhidden, dweight, factor = loss_and_gradients(hidden, weight, *args)
@@ -122,7 +123,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         if len(dweight) > ctx.rows:  # Slice only if padded: autograd copies a view, but adds into a whole tensor.
             dweight = dweight[: ctx.rows]
         dweight = scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
-        return dhidden, dweight, *[None] * 10
+        return dhidden, dweight, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 def scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
@@ -145,7 +146,7 @@ def _aligned_rows(weight: Tensor) -> int:
     return rows if weight.is_cpu or rows % 16 == 0 else (rows + 127) // 128 * 128
 
 
-def _outputs(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def empty_outputs(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     *_, wants_dhidden, wants_dweight, _ = args
     dtype, width = accumulation_dtype(hidden.dtype), hidden.shape[1]
     dhidden = hidden.new_empty(hidden.shape[0] if wants_dhidden else 0, width, dtype=dtype)
@@ -154,7 +155,7 @@ def _outputs(hidden: Tensor, weight: Tensor, *args: Any) -> tuple[Tensor, Tensor
     return loss, losses, dhidden, dweight, factor
 
 
-@custom_op("linear_cross_entropy", _outputs)
+@custom_op("linear_cross_entropy", empty_outputs)
 def loss_and_gradients(
     hidden: Tensor,
     weight: Tensor,
@@ -178,7 +179,8 @@ def loss_and_gradients(
         from libs.kernels.cross_entropy.kernel import softmax_step  # type: ignore[no-redef]
 
     group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
-    loss, all_losses, all_dhidden, dweight, factor = _outputs(hidden, weight, wants_dhidden, wants_dweight, use_triton)
+    outputs = empty_outputs(hidden, weight, wants_dhidden, wants_dweight, use_triton)
+    loss, all_losses, all_dhidden, dweight, factor = outputs
     factor.fill_(logit_scale)
     row_weights = None if target_weights is None else target_weights.to(loss.dtype)
 
@@ -192,38 +194,60 @@ def loss_and_gradients(
     if not hidden.is_cpu:
         row_weights = torch.where(targets == IGNORED, 0.0, 1.0 if row_weights is None else row_weights)
 
-    gains = row_weights  # what each row's gradient is multiplied by while it is in the compute type
-    if hidden.dtype == torch.float16:
-        gains = loss.new_ones(len(targets)) if gains is None else gains
-        unit = gains.abs().max().clamp(min=1e-20) / _FLOAT16_GAIN
-        gains, factor = gains / unit, factor * unit
-
     rows = weight.shape[0]
     columns = rows if vocab_size is None else max(0, min(rows, vocab_size - vocab_start))
-    weight = _aligned(weight, hidden.dtype)
     targets = targets - vocab_start if vocab_start else targets.contiguous()
-    size, wants_gradient = _chunk_rows(hidden, len(weight), group), wants_dhidden or wants_dweight
-    buffer, losses = hidden.new_empty(size, len(weight)), loss.new_empty(len(targets))
-    for start in range(0, len(targets), size):
-        chunk = slice(start, start + size)
-        states = hidden[chunk]
-        logits = buffer[: len(states)]
-        for ids in _vocabulary_tiles(weight):
-            logits[:, ids].addmm_(states, weight[ids].T, beta=0, alpha=logit_scale)
+    gains, factor = gains_for(hidden, row_weights, factor)
+    losses, wants_gradient = loss.new_empty(len(targets)), wants_dhidden or wants_dweight
+    size = chunk_rows(hidden, _aligned_rows(weight), group)
+    for chunk, logits in logit_chunks(hidden, weight, logit_scale, size, dhidden, dweight):
         for piece in pieces(logits) if group is None and not use_triton else [slice(None)]:
             piece_gains = None if gains is None else gains[chunk][piece]
             losses[chunk][piece] = softmax_step(
                 logits[piece], targets[chunk][piece], piece_gains, columns, group, wants_gradient, logit_cap
             )
-        if wants_dhidden:
-            matmul_into(dhidden[chunk], logits, weight, accumulate=False)
-        if wants_dweight:
-            matmul_into(dweight, logits.T, states, accumulate=start > 0)
 
     if kept is not None and wants_dhidden:
         all_dhidden.zero_().index_copy_(0, kept, dhidden)
     all_losses = losses if kept is None else all_losses.zero_().index_copy_(0, kept, losses)
     return (losses if row_weights is None else losses * row_weights).sum(), all_losses, all_dhidden, dweight, factor
+
+
+def logit_chunks(
+    hidden: Tensor, weight: Tensor, logit_scale: float, size: int, dhidden: Tensor, dweight: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yields `size` rows of `hidden` at a time, with their logits, which may have columns of padding.
+
+    The caller overwrites the logits with their gradient. That is then multiplied out into `dhidden` and `dweight`,
+    unless they are empty.
+    """
+    weight = _aligned(weight, hidden.dtype)
+    buffer = hidden.new_empty(size, len(weight))
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        states = hidden[chunk]
+        logits = buffer[: len(states)]
+        for ids in _vocabulary_tiles(weight):
+            logits[:, ids].addmm_(states, weight[ids].T, beta=0, alpha=logit_scale)
+        yield chunk, logits
+        if len(dhidden):
+            matmul_into(dhidden[chunk], logits, weight, accumulate=False)
+        if len(dweight):
+            matmul_into(dweight, logits.T, states, accumulate=start > 0)
+
+
+def gains_for(
+    hidden: Tensor, row_weights: Tensor | None, factor: Tensor, largest: float = 1
+) -> tuple[Tensor | None, Tensor]:
+    """What each row's gradient is multiplied by while it is in the compute type, and the factor that goes with that.
+
+    `largest` is the most that a logit's unweighted gradient can be.
+    """
+    if hidden.dtype != torch.float16:
+        return row_weights, factor
+    gains = factor.new_ones(len(hidden)) if row_weights is None else row_weights
+    unit = gains.abs().max().clamp(min=1e-20) / (_FLOAT16_GAIN / largest)
+    return gains / unit, factor * unit
 
 
 def _trained_rows(targets: Tensor, vocab_size: int | None) -> Tensor | None:
@@ -259,7 +283,7 @@ def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return padded
 
 
-def _chunk_rows(hidden: Tensor, columns: int, group: dist.ProcessGroup | None) -> int:
+def chunk_rows(hidden: Tensor, columns: int, group: dist.ProcessGroup | None) -> int:
     """The tokens in a chunk. Chunks have equal sizes, since a short last one would still read the whole weight."""
     if group is not None:
         # Shards may differ in size, yet their ranks must agree on the chunks. Assume 32,768 ids on each.

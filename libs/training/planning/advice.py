@@ -58,6 +58,7 @@ _OFFLOAD = "slower"
 LEVERS = (
     Lever("micro_batch_size", lambda job: _halved(job.work.micro_batch_size)),
     Lever("fsdp", lambda job: _fsdp(job, offload=False)),
+    Lever("shard_teacher", lambda job: [True] * (job.replicas > 1 or job.device.is_gpu)),
     Lever("ddp_sharding_level", lambda job: [2, 3]),
     Lever("deepspeed_config", lambda job: [] if job.offloads_optimizer else _zero(job, "zero2", "zero3")),
     Lever("ep_size", lambda job: _doubled(job.ep, job.dp) * any(block.top_k for block in job.shapes.blocks)),
@@ -73,6 +74,7 @@ LEVERS = (
     Lever("deepspeed_config", lambda job: _zero(job, "zero2_offload", "zero3_offload") * job.device.is_gpu, _OFFLOAD),
     Lever("lora_rank", lambda job: [16] * (not job.shapes.weights.frozen), "trains adapters, not the weights"),
     Lever("quantize", lambda job: ["nf4"] * (not job.shapes.weights.packed), "rounds the frozen weights to 4 bits"),
+    Lever("teacher_quantize", lambda job: ["nf4"], "rounds the teacher's weights to 4 bits"),
     Lever("optimizer", lambda job: ["adamw_8bit", "adafactor"], "another optimizer"),
     Lever("seq_len", lambda job: _halved(job.work.seq_len, 512), "shorter sequences"),
 )

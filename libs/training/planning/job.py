@@ -65,7 +65,7 @@ class Planner:
 
     def __init__(self, model: torch.nn.Module, device: Device, stages: Stages | None = None) -> None:
         self.model, self.device, self._stages = model, device, stages
-        self._shapes: dict[tuple[torch.dtype, int, bool], Shapes] = {}
+        self._shapes: dict[tuple[Any, ...], Shapes] = {}
 
     def with_memory(self, share: float) -> "Planner":
         """A planner for the same model, on a device with only `share` of this one's memory."""
@@ -90,12 +90,17 @@ class Planner:
         if key not in self._shapes:
             self._shapes[key] = Shapes.of(self.model, *key)
         settings = settings.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})
-        return Job(settings, self._shapes[key], self.device, self._stages)
+        of_teacher = "teacher", dtype, work.teacher_quantize
+        if work.teacher_shapes and of_teacher not in self._shapes:
+            self._shapes[of_teacher] = work.teacher_shapes(dtype)
+        return Job(settings, self._shapes[key], self.device, self._stages, self._shapes.get(of_teacher))
 
 
 class Job:
-    def __init__(self, settings: TrainSettings, shapes: Shapes, device: Device, stages: Stages | None) -> None:
-        self.work, self.shapes, self.device = (work := settings.workload()), shapes, device
+    def __init__(
+        self, settings: TrainSettings, shapes: Shapes, device: Device, stages: Stages | None, teacher: Shapes | None
+    ) -> None:
+        self.work, self.shapes, self.device, self.teacher = (work := settings.workload()), shapes, device, teacher
         self.dtype, self.item = settings.dtype, settings.compute_dtype.itemsize
         self.ranks = planned_ranks(settings)
         self.tp, self.pp, self.cp, self.ep = work.tp_size, work.pp_size, work.cp_size, work.ep_size or 1

@@ -2,10 +2,10 @@
 
 import torch
 
-from libs.kernels.cross_entropy.op import _chunk_rows
+from libs.kernels.cross_entropy.op import chunk_rows
 from libs.training.planning.job import Job, Share
 from libs.training.planning.machines import GIB
-from libs.training.planning.shapes import FP32, Block, Weights
+from libs.training.planning.shapes import FP32, Block, Shapes, Weights
 
 Parts = dict[str, float]
 
@@ -41,6 +41,8 @@ def device_memory(job: Job, pp_rank: int) -> Parts:
     parts = {name: size * (not _on_host(job, name)) for name, size in _state(job, share).items()}
     if copies := job.work.frozen_copies:
         parts["weights"] += copies * job.shapes.weights.bytes(job.item)
+    if job.teacher:
+        parts["teacher"] = _teacher(job, job.teacher)
     activations, lasting = _activations(job, pp_rank), _communication_buffers(job, share)
     during_passes = parts | {"activations": activations, "buffers": lasting + _largest_temporary(job, share)}
     if job.micro_batches == 1 and job.sharding != "zero1" and not _uses_ddp(job):
@@ -58,6 +60,8 @@ def host_memory(job: Job) -> Parts:
     saved = (FP32 + _STATE_BYTES[job.work.optimizer]) * _as_if_on_all_replicas(job, share).trained / job.replicas
     if job.sharding in ("zero1", "zero2"):
         saved += job.item * share.held.trained
+    if job.teacher and job.work.shard_teacher and job.work.offload:
+        parts["teacher"] = job.teacher.weights.bytes(job.item) / job.replicas
     if job.offloads_activations:
         parts["activations"] = len(share.blocks) * job.hidden_bytes
     return parts | {"saving and loading": max(saved, FP32 * job.shapes.largest_weight)}
@@ -89,6 +93,14 @@ def _state(job: Job, share: Share) -> Parts:
         "gradients": trained * (job.item if job.sharding == "zero1" else FP32 / job.shards),
         "optimizer": (moments + FP32 * trained) / job.shards,
     }
+
+
+def _teacher(job: Job, teacher: Shapes) -> float:
+    whole, blocks = teacher.weights.bytes(job.item), [(b.dense + b.routed).bytes(job.item) for b in teacher.blocks]
+    if not (job.work.shard_teacher and (job.replicas > 1 or job.work.offload)):
+        return whole
+    # Beside its shard, a rank has the gathered tables and two gathered blocks.
+    return whole / job.replicas * (not job.work.offload) + whole - sum(blocks) + 2 * max(blocks, default=0)
 
 
 def _as_if_on_all_replicas(job: Job, share: Share) -> Weights:
@@ -160,16 +172,19 @@ def _largest_temporary(job: Job, share: Share) -> float:
     if share.first and job.pp > 1:
         sizes.append(FP32 * shapes.embedding.trained / job.tp)
     if share.last:
-        columns = -(-shapes.vocabulary // job.tp)
+        heads = [shapes, *filter(None, [job.teacher])]
+        columns = sum(-(-each.vocabulary // job.tp) for each in heads)
         hidden = torch.empty(job.tokens, 0, device="meta" if job.device.is_gpu else "cpu")
-        logits = _chunk_rows(hidden, 2**15 if job.tp > 1 else columns, None) * columns * job.item
-        if not shapes.fused_loss:  # Their log-softmax, its gradient and theirs, all in fp32.
+        logits = chunk_rows(hidden, 2**15 if job.tp > 1 else columns, None) * columns * job.item
+        if not all(each.fused_loss for each in heads):  # Their log-softmax, its gradient and theirs, all in fp32.
             logits = 3 * FP32 * job.tokens * columns
         # Autocast holds its copies of the weights until the forward pass ends, even those of recomputed blocks.
         cast = share.held if recomputed else shapes.head * (1 / job.tp)
         if job.device.is_gpu and job.micro_batches > 1:  # The engine then keeps them through backward too.
             sizes = [size + _casts(job, cast) for size in sizes]
-        sizes.append(logits + job.hidden_bytes + _casts(job, cast))
+        sizes.append(logits + sum(each.width for each in heads) * job.tokens * job.item + _casts(job, cast))
+    for block in job.teacher.blocks if job.teacher else ():
+        sizes.append(job.tile * block.working + block.dequantized * job.item)
     return max(sizes, default=0)
 
 

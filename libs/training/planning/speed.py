@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from libs.kernels import training_flops
 from libs.training.planning.job import Job, Share
-from libs.training.planning.shapes import FP32, Weights
+from libs.training.planning.shapes import FP32, Shapes, Weights
 
 EFFICIENCY = 0.4
 """The share of a GPU's peak rate that training reaches."""
@@ -54,14 +54,21 @@ def step_seconds(job: Job, tokens: int, length: float, passes: int) -> tuple[flo
 
 
 def _flops_per_token(job: Job, length: float) -> float:
-    blocks, head = job.shapes.blocks, job.shapes.head
-    visited = sum((block.dense + block.routed * (block.top_k / block.experts) for block in blocks), Weights())
-    width = sum(block.attention_width for block in blocks)
+    (visited, width), head = _visited(job.shapes), job.shapes.head
     total = visited + head
     flops = training_flops(total.trained, total.frozen, attention_width=width, seq_len=round(length))
     forward = 2 * visited.total + 2 * width * length
-    copies = job.work.frozen_copies
-    return flops + forward * job.work.activation_checkpointing + (forward + 2 * head.total) * copies
+    flops += forward * job.work.activation_checkpointing + (forward + 2 * head.total) * job.work.frozen_copies
+    if job.teacher:
+        visited, width = _visited(job.teacher)
+        flops += 2 * (visited + job.teacher.head).total + 2 * width * length
+    return flops
+
+
+def _visited(shapes: Shapes) -> tuple[Weights, int]:
+    """The blocks' weights that a token is multiplied by, and their summed width of attention."""
+    weights = (block.dense + block.routed * (block.top_k / block.experts) for block in shapes.blocks)
+    return sum(weights, Weights()), sum(block.attention_width for block in shapes.blocks)
 
 
 def _bytes_sent(job: Job, share: Share, passes: int) -> dict[str, float]:
@@ -83,6 +90,9 @@ def _bytes_sent(job: Job, share: Share, passes: int) -> dict[str, float]:
         pp += job.shapes.head.trained / job.tp * FP32 / job.shards
 
     sent = {"dp": _data_parallel_bytes(job, share, passes), "pp": pp, "cp": cp, "tp": tp}
+    if job.teacher and job.work.shard_teacher:  # Each pass gathers its blocks.
+        blocks = sum((block.dense + block.routed).bytes(item) for block in job.teacher.blocks)
+        sent["dp"] += passes * blocks * (1 - 1 / job.replicas)
     if job.ep > 1:  # Each token goes to its experts and comes back, in forward and in backward.
         visits = sum(block.top_k for block in share.blocks)
         sent["ep"] = passes * visits * (4 + 2 * again) * job.hidden_bytes / job.tp * (1 - 1 / job.ep)

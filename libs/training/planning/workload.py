@@ -1,5 +1,6 @@
 """What the planner is told about a job, as plain values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,10 @@ class Workload:
     quantize: str | None = None
     frozen_copies: float = 0
     """The number of frozen models of the same size beside the trained one."""
+    teacher_shapes: Callable[[Any], Any] | None = None
+    """Gives the `Shapes`, in a compute type, of a frozen model that scores every token."""
+    teacher_quantize: str | None = None
+    shard_teacher: bool = False
     sequences_per_example: int = 1
     """How many sequences of `seq_len` must be in one micro-batch together, such as the two of a preference pair."""
 

@@ -56,7 +56,7 @@ class Matmuls(TorchDispatchMode):
 
 @pytest.fixture
 def chunks_of_three(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_chunk_rows", lambda *_: 3)
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_: 3)
     monkeypatch.setattr("libs.kernels.matmul._CPU_PIECE", 600)  # two rows of logits
     monkeypatch.setattr(cross_entropy, "_LARGE_VOCABULARY", 0)
     monkeypatch.setattr(cross_entropy, "_IDS_PER_THREAD", 7)

@@ -37,7 +37,7 @@ def with_gradients(function, hidden, weight, incoming):
 def test_log_probs_and_their_gradients_equal_the_formula_for_any_incoming_gradient(
     choice, device, dtype, cap, monkeypatch
 ):
-    monkeypatch.setattr(cross_entropy, "_chunk_rows", lambda *_: 3)
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_: 3)
     hidden, weight, targets, incoming = problem(device, dtype)
     kernels, before = shared_kernels(choice, device), incoming.clone()
     found = with_gradients(

@@ -1,0 +1,1 @@
+"""Two linear heads and the divergence between their distributions, for distillation."""
