@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             options["flags"] = rest
         elif rest:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        if (command := options.pop("command")) in (_chat, _generate, _export, _doctor, _report):
+        if (command := options.pop("command")) in (_chat, _generate, _serve, _export, _doctor, _report):
             import libs.startup  # noqa: F401
         command(**options)
     except BrokenPipeError:  # The output was piped into a program such as `head`, which has exited.
@@ -65,6 +65,7 @@ def _parser() -> Parser:
     add("chat", "Talk to a fine-tuned model, an adapter or any transformers model.", _chat, passes_flags_on=True)
     about = "Answer a file of prompts, score the answers, and compare them with another model's."
     generate = add("generate", about, _generate, passes_flags_on=True)
+    add("serve", "Serve a model over OpenAI's API.", _serve, passes_flags_on=True)
     about = "Write a run as a transformers model or a peft adapter, and optionally upload it to the Hub."
     add("export", about, _export, passes_flags_on=True)
     for each in (run, generate):
@@ -136,6 +137,13 @@ def _chat(flags: list[str]) -> None:
     from libs.training import main as run_script
 
     run_script(run_chat, TalkFlags, flags, name="ladle chat")
+
+
+def _serve(flags: list[str]) -> None:
+    from ladle.serving.command import ServeFlags, run_serve
+    from libs.training import main as run_script
+
+    run_script(run_serve, ServeFlags, flags, name="ladle serve")
 
 
 def _export(flags: list[str]) -> None:
