@@ -43,7 +43,7 @@ def opened(path: str, base_model: str | None, trust_remote_code: bool) -> Iterat
             folder = f"{scratch}/model"
             recipe = str(RECIPES / PRETRAINING[other.kind])
             _export_with(recipe, checkpoint=path, output_dir=folder, trust_remote_code=trust_remote_code)
-            source = ModelSource.open(folder, None, trust_remote_code)
+            source = ModelSource.open(folder, base_model, trust_remote_code)
             source.kind = other.kind
         yield source
 

@@ -6,6 +6,7 @@ It is for trying a model and for training agents. For production, export the mod
 import ipaddress
 import logging
 import os
+import signal
 import socket
 from contextlib import suppress
 from importlib.util import find_spec
@@ -94,6 +95,7 @@ def run_serve(flags: ServeFlags) -> None:
         host, port = listener.getsockname()[:2]
         logger.info("Serving %s at http://%s:%d/v1", flags.checkpoint, f"[{host}]" if ":" in host else host, port)
         config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=2)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn passes a signal on once it has stopped.
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
 

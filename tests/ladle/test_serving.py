@@ -90,6 +90,13 @@ def test_a_seed_gives_the_same_samples_whoever_else_is_served(url):
     assert first == again == samples(1) and len({each for group in (first, *others) for each in group}) == 15
 
 
+def test_extreme_settings_give_finite_log_probabilities(url):
+    for extreme in ({"temperature": 1e-300}, {"top_p": 1e-300}, {"top_k": 2**31 - 1}, {"stop_token_ids": [2**31 - 1]}):
+        body = {"prompt": [5], "max_tokens": 2, "logprobs": 20, "echo": True, "seed": 2**64 - 1} | extreme
+        json.dumps(found := post(f"{url}/v1/completions", body), allow_nan=False)
+        assert max(found["choices"][0]["logprobs"]["token_logprobs"][1:]) <= 0
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_disconnects_frees_its_place(url, stream):
     def wait_for(count):

@@ -59,7 +59,7 @@ class Choice:
             self.finish_reason = "stop"
 
     def finish(self) -> None:
-        self.finish_reason = self.finish_reason or ("stop" if self.request.stopped else "length")
+        self.finish_reason = self.finish_reason or ("stop" if self._has_stop_token else "length")
 
     @property
     def is_due(self) -> bool:

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -163,6 +164,25 @@ def test_what_cannot_be_done_is_refused_by_name(body, fault):
     with pytest.raises(ApiError, match=fault) as error:
         call_of("", **body)
     assert error.value.status == 400 and "--" not in str(error.value)
+
+
+WORDS = st.sampled_from(
+    ["role", "content", "tool_calls", "function", "name", "arguments", "type", "text", "id", "tool", "assistant", "{}"]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | WORDS, lambda x: st.lists(x) | st.dictionaries(WORDS, x), max_leaves=8
+)
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from(["user", "assistant", "tool"]),
+    st.dictionaries(WORDS, VALUES, max_size=2),
+    st.lists(VALUES, max_size=1),
+)
+def test_a_malformed_conversation_is_refused_and_never_crashes(role, fields, tools):
+    with suppress(ApiError):
+        assert call_of("", messages=[*QUESTION, {"role": role, "content": "a"} | fields], tools=tools).choices[0].prompt
 
 
 def test_an_answer_ends_where_the_models_positions_do():
