@@ -32,11 +32,11 @@ def with_balance_loss(loss_fn: LossFunction, model: CausalLM, settings: Finetune
     factor = mixture.balance_weight if weight == "auto" else weight
     logger.info("The balance loss has the weight %g.", factor)
 
-    def balanced(wrapped: Any, micro_batch: MicroBatch) -> Any:
+    def balanced(wrapped: Any, micro_batch: MicroBatch, **options: Any) -> Any:
         if not torch.is_grad_enabled():
-            return loss_fn(wrapped, micro_batch)
+            return loss_fn(wrapped, micro_batch, **options)
         with model.recording() as routes:
-            returned = loss_fn(wrapped, micro_batch)
+            returned = loss_fn(wrapped, micro_batch, **options)
         if not routes:  # A loss function may skip the model for a padding micro-batch.
             return returned
         loss = returned if isinstance(returned, Loss) else Loss(returned)

@@ -72,10 +72,12 @@ def show_data(data: ChatData, settings: FinetuneSettings, examples: int) -> None
 
 def _named_branches(data: ChatData, index: int) -> list[tuple[str, Branch]]:
     sides = {"": data.train[index]}
-    if data.options.kind == "pairs":
+    if data.options.kind in ("pairs", "labels", "ratings"):
         group = data.train.pair(index)
         chosen = sum(group.values["chosen"])
         sides = {", chosen": list(group.branches[:chosen]), ", rejected": list(group.branches[chosen:])}
+        if data.forms == {"score"}:
+            sides = {f", score {group.values['target'][0]:g}": data.train[index]}
     return [
         (side + (f", sequence {number} of {branch.parts}" if branch.parts > 1 else ""), branch)
         for side, branches in sides.items()

@@ -4,7 +4,7 @@ from libs.training.checkpoints.average import Average, AverageFlags
 from libs.training.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from libs.training.checkpoints.final_model import verify_model
 from libs.training.engine import Engine, TorchEngine
-from libs.training.evaluation import group_log_probs, mean_loss, with_progress
+from libs.training.evaluation import evaluated_batches, group_log_probs, mean_loss, with_progress
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
 from libs.training.flags.compute import ComputeFlags
 from libs.training.flags.parsing import Flags, OriginalFlags
@@ -46,6 +46,7 @@ __all__ = [
     "build_optimizer",
     "choose_dtype",
     "count_parameters",
+    "evaluated_batches",
     "group_log_probs",
     "held_out_batches",
     "main",

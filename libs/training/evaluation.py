@@ -1,6 +1,6 @@
 """Passes over a whole data set that train nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from libs.data import Batches, Batching, Group, GroupBatches, MicroBatch
+from libs.data import Batch, Batches, Batching, Group, GroupBatches, MicroBatch
 from libs.data.batches import prefetch
 from libs.parallel import Mesh
-from libs.training.engine import Engine
+from libs.training.engine import Engine, evaluated_parts
 from libs.training.loss import terms_of
 
 T = TypeVar("T")
@@ -52,6 +52,12 @@ def group_log_probs(engine: Engine, groups: Sequence[Group], batching: Batching)
             for group, log_probs in of_rank:
                 result[indices[group]].append(torch.tensor(log_probs))
     return result
+
+
+def evaluated_batches(batches: Batches | None, eval_iters: int | None) -> Iterator[Batch]:
+    """The batches that an evaluation of `batches` reads."""
+    for part in evaluated_parts(batches).values() if batches else ():
+        yield from (part[step] for step in range(1, min(len(part), eval_iters or len(part)) + 1))
 
 
 def with_progress(items: Sequence[T], title: str, mesh: Mesh) -> Iterable[T]:

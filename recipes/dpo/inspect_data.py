@@ -17,7 +17,7 @@ class InspectSettings(Settings):
     """How many pairs to show. They are the first ones that training would read."""
 
     def unused(self) -> dict[str, str]:
-        return flags_without_effect_on_data(self, "examples", "plain_text") | super().unused()
+        return flags_without_effect_on_data(self, "examples", "plain_text", "loss") | super().unused()
 
 
 def inspect_data(settings: InspectSettings) -> None:

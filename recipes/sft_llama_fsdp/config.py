@@ -16,8 +16,9 @@ class Settings(RewardFlags, FinetuneSettings):
     """The flags for the model, LoRA, sharding and chat data are inherited. `train.py --help` lists them all."""
 
     data_path: str | None = None
-    """The training data: files, folders or globs. a.jsonl:0.7,b.jsonl:0.3 mixes two files by weight. Without this
-    flag, the run trains for 20 steps on a small built-in task."""
+    """The training data: files, folders or globs. a.jsonl:0.7,b.jsonl:0.3 mixes two files by weight: in examples
+    or, if one has plain text, in trained tokens. Without this flag, the run trains for 20 steps on a small built-in
+    task."""
     relation_prompt: str = "listed"
     """The prompt for relation records: listed (which names all the relations), short, or a text file of your own."""
     max_per_relation: PositiveInt | None = None

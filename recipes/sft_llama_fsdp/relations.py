@@ -34,6 +34,7 @@ from libs.data import (
     read_text,
     stamp_files,
 )
+from libs.data.files.opening import file_form
 from libs.errors import UserError, check_format_version
 
 NEGATIVE_LABELS = {"na", "other", "others", "no_relation"}
@@ -142,6 +143,8 @@ def _is_relation(fields: dict[str, Any]) -> bool:
 
 
 def _holds_relations(file: Path) -> bool:
+    if file_form(file) == "text":
+        return False
     records = islice(read_records([file], BadRecords(skip=True)), _RECORDS_SNIFFED)
     return any(_is_relation({key.strip().lower(): None for key in record.data}) for record in records)
 

@@ -2,8 +2,8 @@
 
     tokens.bin     uint32 [tokens]        the id, with the top bit set if the token is trained
     branches.bin   int64  [branches, 2]   length, and position of the first trained token
-    examples.bin   int64  [examples, 2]   number of branches, and a digest of the label
-    details.bin    int64  [examples, 9]   see `Details`
+    examples.bin   int64  [examples, 2]   number of branches, and a digest of the class or the bits of the verdict
+    details.bin    int64  [examples, 11]  see `Details`
     prompts.bin    bytes                  if asked for, each example's `Prompt` as JSON
     report.json    version, sizes, a digest of the tokens, and what was skipped, unused or odd
 
@@ -32,7 +32,7 @@ from libs.data.builtin import builtin_pairs, builtin_prompts, builtin_task
 from libs.data.chat.conversation import Prompt
 from libs.data.chat.items import Item, Skipped, read_items, with_numbers
 from libs.data.chat.report import Finding, Tally
-from libs.data.chat.tokenizing import DTYPES, Details, RecordTokenizer
+from libs.data.chat.tokenizing import DTYPES, TRAINED_BIT, Details, RecordTokenizer
 from libs.data.files.cache import cache_entry
 from libs.data.files.records import BadRecords, Record
 from libs.data.files.sources import stamp_files
@@ -47,7 +47,7 @@ _IN_FINGERPRINT = ("tokens", "branches", "examples")  # Stored runs compare this
 _CHUNK_RECORDS, _CHUNK_CHARS = 256, 2**19
 _PROGRESS_SECONDS = 15
 _BUILTIN_FILE = "built-in task"
-_BUILTIN_TASKS: dict[str, Any] = {"answers": builtin_task, "pairs": builtin_pairs, "prompts": builtin_prompts}
+_BUILTIN_TASKS: dict[str, Any] = {"answers": builtin_task, "prompts": builtin_prompts}
 _OPTIONS_IN_KEY = ("kind", "plain_text", "answer_turn", "last_turn_only", "skip_bad_records", "reader_version")
 
 
@@ -56,10 +56,11 @@ class TokenizedChats:
 
     def __init__(self, tokenizer: RecordTokenizer, files: Sequence[Path]) -> None:
         self.files = [str(file) for file in files] or [_BUILTIN_FILE]
-        task = _BUILTIN_TASKS[tokenizer.options.kind]
+        self.kind, as_released = tokenizer.options.kind, tokenizer.options.reader_version == 1
+        task = _BUILTIN_TASKS.get(self.kind, builtin_pairs)
         builtin = [] if files else [Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(task(), 1)]
         key = [[item.record.data for item in builtin], stamp_files(files), _key(tokenizer)]
-        items = builtin or read_items(files, tokenizer.columns.values(), tokenizer.options.reader_version == 1)
+        items = builtin or read_items(files, tokenizer.columns.values(), as_released, tokenizer.splits_documents)
         folder = cache_entry("chats", key, lambda draft: _write(draft, tokenizer, items))
 
         self.report = read_json(folder / "report.json")
@@ -75,6 +76,14 @@ class TokenizedChats:
         self._token_starts = np.concatenate([[0], np.cumsum(self.branch_lengths)])
         self.branch_starts = np.concatenate([[0], np.cumsum(branch_counts)])
         self._prompt_starts = np.concatenate([[0], np.cumsum(self.details.prompt_bytes)])
+        self.candidates: int = self.report["candidates"]
+        self.split = np.zeros(0, int)
+        """The first row of each document that was split. From here on, each of its rows is an example."""
+        self._row_start: list[int] = []
+        if (self.details.is_document & (self.details.length > tokenizer.options.seq_len)).any():
+            self._split_documents(tokenizer.options.seq_len)
+            vocabulary = tokenizer.template.tokenizer
+            self._row_start = [token for token in vocabulary.encode("a")[:1] if token == vocabulary.bos_token_id]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -82,7 +91,7 @@ class TokenizedChats:
     def branches(self, index: int, seq_len: int) -> list[np.ndarray]:
         """An example's branches, cut to `seq_len`. A branch with no trained token before the cut is left out."""
         return [
-            self._tokens[self._token_starts[branch] : self._token_starts[branch + 1]][:seq_len]
+            self._read(self._token_starts[branch], min(self.branch_lengths[branch], seq_len))
             for branch in range(self.branch_starts[index], self.branch_starts[index + 1])
             if self.first_trained[branch] < seq_len
         ]
@@ -93,9 +102,8 @@ class TokenizedChats:
         owners = np.repeat(np.arange(len(indices)), counts)
         branches = ranges(self.branch_starts[indices], counts)
         kept = self.first_trained[branches] < seq_len
-        starts = self._token_starts[branches[kept]]
-        stops = starts + np.minimum(self.branch_lengths[branches[kept]], seq_len)
-        tokens = [self._tokens[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        starts, lengths = self._token_starts[branches[kept]], np.minimum(self.branch_lengths[branches[kept]], seq_len)
+        tokens = list(map(self._read, starts.tolist(), lengths.tolist()))
         return tokens, np.bincount(owners[kept], minlength=len(indices))
 
     def chosen_branches(self, index: int, seq_len: int) -> int:
@@ -105,12 +113,41 @@ class TokenizedChats:
 
     def prompt(self, index: int) -> Prompt:
         *fields, record = json.loads(
-            self._prompts[self._prompt_starts[index] : self._prompt_starts[index + 1]].tobytes()
+            self._prompts[self._prompt_starts[index] :][: self.details.prompt_bytes[index]].tobytes()
         )
         return Prompt._make([*fields, with_numbers(record, self.seen["text_keys"]), self.where(index)])
 
     def where(self, index: int) -> str:
         return f"{self.files[self.details.file[index]]}:{self.details.line[index]}"
+
+    def _split_documents(self, seq_len: int) -> None:
+        """Each row starts at the last token of the row before it, so every token is predicted exactly once."""
+        details, stride = self.details, max(1, seq_len - 1)
+        counts = np.where(details.is_document, -(-(details.length - 1) // stride), 1)
+        example, offset = np.repeat(np.arange(len(self)), counts), stride * ranges(np.zeros_like(counts), counts)
+        rows = Details(*(values[example] for values in details))
+        length = np.where(rows.is_document, np.minimum(rows.length - offset, seq_len), rows.length)
+        self.details = rows._replace(
+            position=rows.position + np.arange(len(example)) - example,
+            length=length,
+            digest=rows.digest + offset,
+            trained=np.where(rows.is_document, length - 1, rows.trained),
+        )
+        parts = np.diff(self.branch_starts)[example]
+        branch, self.branch_starts = ranges(self.branch_starts[example], parts), np.append(0, np.cumsum(parts))
+        self._token_starts = self._token_starts[branch] + np.repeat(offset, parts)
+        is_row = np.repeat(rows.is_document, parts)
+        self.branch_lengths = np.where(is_row, np.repeat(length, parts), self.branch_lengths[branch])
+        self.first_trained, self._prompt_starts = self.first_trained[branch], self._prompt_starts[example]
+        self.candidates += len(example) - len(self)
+        self.labels, self.split = self.labels[example], (np.cumsum(counts) - counts)[counts > 1]
+
+    def _read(self, start: int, length: int) -> np.ndarray:
+        tokens = self._tokens[start : start + length]
+        if not len(self.split) or tokens[0] < TRAINED_BIT:
+            return tokens
+        # A later row of a document. A model whose texts open with a start token does badly without one.
+        return np.concatenate([np.array(self._row_start or tokens[:1] & ~TRAINED_BIT, np.uint32), tokens[1:]])
 
     def _open(self, folder: Path, name: str) -> np.ndarray:
         path, size = folder / f"{name}.bin", self.report["bytes"][name]
@@ -138,6 +175,7 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
         hashlib.sha256(vocabulary.backend_tokenizer.to_str().encode()).hexdigest(),
         hashlib.sha256(pickle.dumps(state)).hexdigest(),
         {name: str(token) for name, token in vocabulary.special_tokens_map.items() if name != "pad_token"},
+        vocabulary.pad_token_id if tokenizer.options.kind == "ratings" else None,
         [vocabulary.chat_template, template.kwargs, tokenizer.columns, sorted(tokenizer.ignored)],
         [tokenizer.token_limit, tokenizer.keeps_prompts, attrgetter(*_OPTIONS_IN_KEY)(tokenizer.options)],
     ]
@@ -148,7 +186,8 @@ def _library_digest() -> str:
     """A digest of all the code that reads, parses and renders records, so that any edit to it takes effect."""
     chat = Path(__file__).parent
     digest = hashlib.sha256()
-    for path in sorted([*chat.rglob("*.py"), *(chat.parent / "files").rglob("*.py"), chat.parent / "forest.py"]):
+    others = [chat.parent / "forest.py", chat.parent / "tokens" / "documents.py"]
+    for path in sorted([*chat.rglob("*.py"), *(chat.parent / "files").rglob("*.py"), *others]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

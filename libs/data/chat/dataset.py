@@ -67,7 +67,7 @@ class ChatData:
         self._count(records, "trained")
         self._count_overlap(records, dev_records)
 
-        self.train = _weighted(self._chained(self._examples(records, train_sources)), sources)
+        self.train = self._weighted(self._chained(self._examples(records, train_sources)), sources)
         self.train = replace(self.train, store_names=source_names(sources))
         self.dev = self._examples(dev_records, len(self._sources)) if len(dev_records) else None
         if self.dev and len(dev_sources) > 1:
@@ -95,6 +95,11 @@ class ChatData:
     def uncut_lengths(self) -> np.ndarray:
         """The tokens in every example, training or validation, before any was dropped or cut for its length."""
         return np.concatenate([source.store.details.length for source in self._sources])
+
+    @property
+    def forms(self) -> set[str]:
+        """How the records of the kinds "labels" and "ratings" judge answers: as a "pair", by "label" or by "score"."""
+        return _seen("forms", [source.store for source in self._sources])
 
     def batches(self, batching: Batching) -> tuple[GroupBatches, GroupBatches | None]:
         """The training steps, and the validation steps, which are never shuffled."""
@@ -244,6 +249,23 @@ class ChatData:
         self._lines.append(f"{continues.sum():,} examples continue the one before them.")
         return replace(examples, starts=starts, lengths=so_far[starts[1:] - 1], candidates=None)
 
+    def _weighted(self, examples: Examples, sources: list[Source]) -> Examples:
+        if not (weights := weights_of(sources)):
+            return examples
+        records, stores = examples.records, examples.stores
+        sizes = np.bincount(records[examples.starts[:-1], 0], minlength=len(sources)).tolist()
+        if 0 in sizes:
+            name = sources[sizes.index(0)].name
+            raise UserError(f"{name}: --val_set_size leaves none of its examples to train on. Lower it.")
+        if any(store.details.is_document.any() for store in stores):
+            # A row of text has many times a chat's trained tokens, so a share of the examples would say little.
+            trained = _gather([source.trained_tokens for source in self._sources[: len(stores)]], records)
+            means = np.bincount(records[:, 0], trained) / sizes
+            weights = [float(f"{weight / mean:.6g}") for weight, mean in zip(weights, means, strict=True)]
+            shares = ", ".join(f"{weight / sum(weights):.1%}" for weight in weights)
+            self._lines.append(f"With plain text, the weights are shares of the trained tokens. In examples: {shares}.")
+        return replace(examples, mix=list(zip(sizes, weights, strict=True)))
+
 
 def describe_sharing(batches: GroupBatches) -> str:
     steps = [batches[step] for step in range(1, min(len(batches), _SAMPLED_STEPS) + 1)]
@@ -252,17 +274,6 @@ def describe_sharing(batches: GroupBatches) -> str:
     return (
         f"Sharing prefixes saves {saved:,} of {whole:,} tokens ({saved / whole:.0%}) in the first {len(steps)} step(s)."
     )
-
-
-def _weighted(examples: Examples, sources: list[Source]) -> Examples:
-    weights = weights_of(sources)
-    if not weights:
-        return examples
-    sizes = np.bincount(examples.records[examples.starts[:-1], 0], minlength=len(sources)).tolist()
-    if 0 in sizes:
-        name = sources[sizes.index(0)].name
-        raise UserError(f"{name}: --val_set_size leaves none of its examples to train on. Lower it.")
-    return replace(examples, mix=list(zip(sizes, weights, strict=True)))
 
 
 def _seen(name: str, stores: Sequence[TokenizedChats]) -> set[Any]:

@@ -7,6 +7,7 @@ sure that the template lost nothing. Then the text is tokenized, and character p
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,11 @@ from libs.data.chat.rendering.reasoning import CLOSE_TAG, split_inline
 from libs.data.chat.rendering.renderer import Renderer
 from libs.data.chat.rendering.turns import Layout, lay_out
 from libs.data.forest import Branch, common_prefix
+from libs.data.tokens.documents import cut_text
 from libs.errors import UserError
 
 _SPELLS_TOKEN = "spell a special token in their text, which the model reads as that token"
+_LEAD_CHARS = 32
 
 
 class ChatEncoder:
@@ -59,7 +62,7 @@ class ChatEncoder:
             text = self.template.render(example.messages, example.tools).rpartition(ANSWER["content"])[0]
         else:
             text = self.template.render(question.messages, question.tools, True)
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self._ids(text)
 
     def reference_text(self, question: Question) -> str | None:
         """The record's own answer. Tool calls are in the form in which the model would write them."""
@@ -84,6 +87,38 @@ class ChatEncoder:
         if not start:
             raise RecordError(NO_PAIR_PROMPT)
         return [Branch(ids, np.arange(len(ids)) >= min(start, len(ids) - 1)) for ids in sides]
+
+    def encode_document(self, text: str, notes: list[str]) -> Branch:
+        """`encode` for a text of any length. It is tokenized in pieces, each behind the end of the piece before it."""
+        first, *rest = (piece.text for piece in cut_text([text]))
+        notes += [_SPELLS_TOKEN] * bool(self._special.search(text))
+        if not rest:
+            return self._encode_text(text)
+        parts, end = [np.array(self.encode_plain(first))], self.template.tokenizer.eos_token_id
+        for before, piece in pairwise([first, *rest]):
+            lead = self._ids(before[-_LEAD_CHARS:])
+            ids = self._ids(before[-_LEAD_CHARS:] + piece)
+            parts.append(np.array(ids[len(lead) :] if ids[: len(lead)] == lead else self._ids(piece), int))
+        whole = np.concatenate(parts)
+        whole = whole if end in (None, whole[-1]) else np.append(whole, end)
+        return Branch(whole, np.arange(len(whole)) > 0)
+
+    def encode_scored(self, example: Conversation | Branch | tuple[str, str] | str, notes: list[str]) -> Branch:
+        """The ids that transformers' classifiers would get, up to the one that they score. The answer is "trained"."""
+        if isinstance(example, Conversation):
+            self._lay_out(example, [], notes)
+            messages, tools = example.messages[: example.trained[-1] + 1], example.tools
+            ids = self._ids(self.template.render(messages, tools))
+            prompt = self._ids(self.template.try_render(messages[: example.trained[0]], tools, True))
+        elif isinstance(example, Branch):
+            ids, prompt = example.ids.tolist(), example.ids[: example.trained.argmax()].tolist()
+        else:
+            question, answer = ("", example) if isinstance(example, str) else example
+            ids, prompt = self._text_ids(question + answer), self.encode_plain(question)
+        if not (ids := without_padding(ids, self.template.tokenizer.pad_token_id)):
+            raise RecordError("it has no token to score")
+        start = max(1, min(common_prefix(np.array(ids), np.array(prompt)), len(ids) - 1))
+        return Branch(np.array(ids), np.arange(len(ids)) >= start)
 
     def _lay_out(self, example: Conversation, answer_notes: list[str], notes: list[str]) -> list[Layout]:
         """Also checks the example. What only matters if its answers are trained goes to `answer_notes`."""
@@ -139,6 +174,9 @@ class ChatEncoder:
             raise RecordError("its answer has no token that can be trained")
         return Branch(ids[:length], trained[:length], parts)
 
+    def _ids(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
     def _text_ids(self, text: str) -> list[int]:
         start = self.template.tokenizer.bos_token
         return self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids
@@ -150,6 +188,11 @@ class ChatEncoder:
         if len(ids) < 2:
             raise RecordError('"text" is too short to train on')
         return Branch(np.array(ids, dtype=np.int64), np.arange(len(ids)) > 0)
+
+
+def without_padding(ids: list[int], pad_id: int | None) -> list[int]:
+    """transformers' classifiers score the last token that is not the padding token, which is often the stop token."""
+    return ids[: max((at + 1 for at, token in enumerate(ids) if token != pad_id), default=0)]
 
 
 def _own_text(message: Message) -> Message:

@@ -15,9 +15,10 @@ from libs.data.chat.cache import TokenizedChats, ranges
 from libs.data.chat.conversation import Prompt
 from libs.data.chat.tokenizing import TRAINED_BIT
 from libs.data.forest import Branch, Forest
-from libs.data.groups import Group, GroupBatches, pack_groups
+from libs.data.groups import Group, GroupBatches
 from libs.data.order import Supply
 from libs.data.packing import pack
+from libs.data.pairs import pack_pairs, with_mismatches
 from libs.data.shuffling import permute
 
 logger = logging.getLogger(__name__)
@@ -171,29 +172,37 @@ class Examples:
     def batches(self, batching: Batching) -> GroupBatches:
         return GroupBatches(self, batching)
 
-    def pair(self, index: int) -> Group:
-        """One preference pair. Its value "chosen" says which of its branches are the chosen answer's."""
-        store, record = self.records[index].tolist()
-        branches, chosen = self[index], self.stores[store].chosen_branches(record, self.seq_len)
-        return self.add_values(Group(branches, {"chosen": [branch < chosen for branch in range(len(branches))]}))
+    def partners(self, indices: list[int]) -> list[tuple[int, int | None]]:
+        """The arguments of `pair` for a step. For KTO, each example's partner is the one before it, in a ring."""
+        before = indices[-1:] + indices[:-1] if self.stores[0].kind == "labels" else [None] * len(indices)
+        return list(zip(indices, before, strict=True))
+
+    def pair(self, index: int, partner: int | None = None) -> Group:
+        """One pair, or one answer with a verdict. Its value "chosen" marks the branches of the chosen or good answer.
+
+        With a `partner`, the group also has this example's prompt followed by each of that example's answers.
+        """
+        group = self._judged(index)
+        return self.add_values(
+            group if partner is None else with_mismatches(group, self._judged(partner), self.seq_len)
+        )
+
+    def _judged(self, index: int) -> Group:
+        store, record = self.stores[self.records[index, 0]], self.records[index, 1]
+        branches, chosen = self[index], store.chosen_branches(record, self.seq_len)
+        values: dict[str, Any] = {"chosen": [branch < chosen for branch in range(len(branches))]}
+        if store.kind == "ratings":
+            values["target"] = [float(np.uint32(store.labels[record]).view(np.float32))] * len(branches)
+        return Group(branches, values)
 
     def pack(self, indices: list[int], batching: Batching) -> Batch:
         """This rank's share of a step. Each micro-batch has a "forest" of up to `micro_batch_size * seq_len` tokens.
 
-        A pair is never split, so its prompt is computed once. With pairs, a micro-batch also holds:
-
-            pairs       [pairs] Each pair's index in the step
-            answer_ids  [branches] 2 * i for a branch of the chosen answer of `pairs[i]`, and 1 more for the other's
-
-        An answer is several branches if it has several turns and the chat template rewrites earlier ones.
+        For pairs and for answers with a verdict, `pack_pairs` describes what else it has.
         """
         share, capacity = self.share_prefixes, batching.micro_batch_size * batching.seq_len
-        if self.stores[0].details.chosen_branches[0]:
-            batch = pack_groups([self.pair(index) for index in indices], batching, share)
-            for micro_batch in batch.micro_batches:
-                micro_batch["pairs"], places = micro_batch["group_ids"].unique(return_inverse=True)
-                micro_batch["answer_ids"] = 2 * places + ~micro_batch["chosen"]
-            return batch
+        if self.stores[0].kind in ("pairs", "labels", "ratings"):
+            return pack_pairs([self.pair(*each) for each in self.partners(indices)], batching, share)
         ids, lengths, parts = self._read(np.array(indices))
         if lengths.max() > capacity:
             raise ValueError(f"An example of {lengths.max()} tokens needs a longer seq_len.")

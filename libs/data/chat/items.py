@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from libs.data.chat.parsing.tools import without_arrow_nulls
-from libs.data.files.opening import file_form
+from libs.data.files.opening import data_suffix, file_form
 from libs.data.files.records import Record, parse_file, parse_float
+from libs.data.tokens.documents import FileCorpus
 
+_TEXT_SUFFIXES = (".txt", ".md")
+_DOCUMENT_CHARS = 2**24  # A longer document of a text file goes on as a new one, so that memory stays flat.
 _NUMBER_OR_NOTHING = re.compile(r"\s*(-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?)?\s*")
 
 
@@ -39,10 +42,18 @@ class Skipped(NamedTuple):
     cause: str
 
 
-def read_items(files: Sequence[Path], columns: Collection[str], as_released: bool = False) -> Iterator[Item | Skipped]:
-    """The records of `files`, in order. `columns` are the keys that the user has named."""
+def read_items(
+    files: Sequence[Path], columns: Collection[str], as_released: bool = False, text_files: bool = False
+) -> Iterator[Item | Skipped]:
+    """The records of `files`, in order. `columns` are the keys that the user has named.
+
+    With `text_files`, each document of a text file is a record too.
+    """
     for index, path in enumerate(files):
         form = file_form(path)
+        if text_files and form == "text" and data_suffix(path) in _TEXT_SUFFIXES:
+            yield from (Item.of(record, index) for record in _documents(path))
+            continue
         for line, data in parse_file(path, expected=[key.strip().lower() for key in columns]):
             if isinstance(data, str):
                 yield Skipped(f"{path}:{line}", data.rstrip("."))
@@ -50,6 +61,17 @@ def read_items(files: Sequence[Path], columns: Collection[str], as_released: boo
             if form in ("parquet", "arrow"):  # They give each object the keys of all the others, as nulls.
                 data = without_arrow_nulls(data, as_released)
             yield Item.of(Record(data, str(path), line), index, from_table=form in ("csv", "excel"))
+
+
+def _documents(path: Path) -> Iterator[Record]:
+    """As in pretraining, a text file is one document, unless <|endoftext|> separates several."""
+    text, line = "", 1
+    for piece in FileCorpus(str(path), [path], "text", False).pieces():
+        text += piece.text
+        if piece.ends_document or len(text) >= _DOCUMENT_CHARS:
+            if text.strip():
+                yield Record({"text": text}, str(path), line)
+            text, line = "", line + text.count("\n")
 
 
 def with_numbers(record: dict[str, Any], text_keys: Collection[str]) -> dict[str, Any]:

@@ -41,16 +41,24 @@ class LoadedSource:
         """[examples] Whether each example has something to train on within `seq_len`."""
         BadRecords(True, store.report["bad_count"], store.report["bad_examples"]).log()
         self.table.add([Finding("fate", "read", count=store.report["read"]), *store.findings])
+        self.count(store.split, f"are long texts, split into rows of {self._limit}. Each row counts as one example")
         if len(ties := np.flatnonzero(self._is_tie)):
-            self.table.add([Finding("left out", _TIES, store.where(ties[0]), len(ties))])
+            text = f"{_TIES} ({self._share(store.details.length[ties].sum())})"
+            self.table.add([Finding("left out", text, store.where(ties[0]), len(ties))])
         if not self.kept.any():
             raise UserError(f"{name}: there is nothing to train on: {self._why_empty()}.")
         if too_long.any():
             self._count_overlong(np.flatnonzero(too_long & ~self.kept), np.flatnonzero(too_long & self.kept))
 
+    @property
+    def trained_tokens(self) -> np.ndarray:
+        """[examples] For an example that was cut, this is an estimate."""
+        details = self.store.details
+        return np.maximum(1, details.trained - (details.length - self.lengths))
+
     def candidates(self) -> np.ndarray:
         """For each record that any tokenizer could be given, its index in the store, or -1 if this one drops it."""
-        indices = np.full(self.store.report["candidates"], -1)
+        indices = np.full(self.store.candidates, -1)
         indices[self.store.details.position[self.kept]] = np.flatnonzero(self.kept)
         return indices
 
@@ -61,16 +69,23 @@ class LoadedSource:
 
     def _count_overlong(self, dropped: np.ndarray, cut: np.ndarray) -> None:
         longest = f"the longest has {self.store.details.length.max():,} tokens"
+        lengths = self.store.details.length
+        lost = lengths[dropped].sum() + (lengths[cut] - self.lengths[cut]).sum()
         logger.warning(
             "%s",
             f"{self.table.name}: {len(dropped) + len(cut):,} example(s) are longer than {self._limit} ({longest}): "
-            f"{len(dropped):,} dropped, {len(cut):,} cut.",
+            f"{len(dropped):,} dropped, {len(cut):,} cut. That leaves out {self._share(lost)}.",
         )
-        if self._options.overlong == "cut" and self._options.kind == "pairs":
+        if self._options.overlong == "cut" and (self._options.kind == "pairs" or "pair" in self.store.seen["forms"]):
             self.count(dropped, f"dropped: chosen and rejected do not differ within {self._limit}")
         else:
             self.count(dropped, f"dropped: longer than {self._limit}" + ("" if len(cut) else f" ({longest})"))
         self.count(cut, f"cut to {self._limit}, and kept ({longest})")
+
+    def _share(self, tokens: int) -> str:
+        """An example with several sequences, such as a pair, counts by its longest."""
+        total = self.store.details.length.sum()
+        return f"{tokens:,} of its {total:,} tokens, or {tokens / total:.1%}"
 
     def _why_empty(self) -> str:
         store = self.store

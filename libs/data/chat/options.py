@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from libs.data.chat.conversation import AnswerTurn
 
-Kind = Literal["answers", "pairs", "prompts"]
+Kind = Literal["answers", "pairs", "prompts", "labels", "ratings"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class ChatOptions:
     reader_version: Literal[1, 2] = 2
     max_val_set_size: int | None = None
     kind: Kind = "answers"
-    """What a record is read as: answers to train on, a pair of a chosen and a rejected answer, or a prompt alone."""
+    """What a record is read as: answers to train on, a pair of a chosen and a rejected answer, or a prompt alone.
+    "labels" is KTO's data: pairs, or answers that are labelled good or bad. "ratings" is a reward model's: those or
+    answers with a score, each rendered whole, as transformers' classifiers get it."""
     plain_text: bool = False
     keep_prompts: bool = False
     """Also keep each example's prompt and record, for `ChatData.prompts`. The kind "prompts" always does."""

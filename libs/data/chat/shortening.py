@@ -49,11 +49,13 @@ class Shortener:
         self._tag = re.compile(f"({'|'.join(tags) or '(?!)'})")
 
     def shorten(self, example: Any) -> Any:
-        """`example` is a conversation, a question, a text, or a pair of plain texts."""
+        """`example` is a conversation, a question, a text, a plain (prompt, answer), or a pair of those."""
         if isinstance(example, str):
             return self._prefix(example)
         if isinstance(example, Pair):
-            return Pair(*(tuple(map(self._prefix, side)) for side in example))  # type: ignore[arg-type]
+            return Pair(*map(self.shorten, example))
+        if type(example) is tuple:
+            return tuple(map(self._prefix, example))
         if isinstance(example, Question):
             short = self.shorten(Conversation([*example.messages, ANSWER], [len(example.messages)], example.tools))
             text = example.text and self._prefix(example.text)

@@ -20,6 +20,7 @@ from libs.data.chat.options import ChatOptions
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.pairs import parse_pair
 from libs.data.chat.parsing.questions import parse_question
+from libs.data.chat.parsing.ratings import parse_rated
 from libs.data.chat.parsing.values import plain_keys
 from libs.data.chat.rendering.renderer import Renderer
 from libs.data.chat.report import Finding, Tally, quoted
@@ -32,13 +33,14 @@ from libs.errors import UserError
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
 """Turns a record into one of a known schema, or raises RecordError. Its pickle is part of the cache's key."""
 
-Example = Conversation | Branch | str | Pair | Question
+Example = Conversation | Branch | str | Pair | Question | tuple[str, str]
 
 NEVER = 2**62
 TRAINED_BIT = np.uint32(1 << 31)
 DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8", "prompts": "u1"}
 NO_PROMPT = "it has no prompt for the model to answer"
 
+_VERDICT_FIELDS = {"labels": ["label"], "ratings": ["label", "score"]}
 _ESTIMATED = "are so long that only their start was tokenized, so their lengths are estimates"
 
 
@@ -55,11 +57,16 @@ class Details(NamedTuple):
     digest: Any
     """Equal for examples that have the same tokens."""
     chosen_branches: Any
-    """In a pair, how many of the branches are the chosen answer's. They come first."""
+    """In a pair, how many of the branches are the chosen answer's. They come first. Of a single answer with a
+    verdict: none if it is labelled bad, and otherwise all."""
     last_needed: Any
     """A cut must keep the token at this position, or nothing is left to train on. `NEVER` for two equal answers."""
     prompt_bytes: Any
     """The size of its entry in prompts.bin."""
+    trained: Any
+    """Its trained tokens."""
+    is_document: Any
+    """Whether it is a plain text that is split into rows if it is too long."""
 
 
 @dataclass
@@ -70,8 +77,8 @@ class EncodedChunk:
     faults: list[Skipped] = field(default_factory=list)
     findings: Tally = field(default_factory=Tally)
     seen: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
-    """What any record has: of the "columns" that the user named, the tokenizer's "added_ids", the "text_keys", and
-    in "templated", whether it was written with the chat template."""
+    """What any record has: of the "columns" that the user named, the tokenizer's "added_ids", the "text_keys", the
+    "forms" of its verdict, and in "templated", whether it was written with the chat template."""
 
 
 class RecordTokenizer:
@@ -80,11 +87,13 @@ class RecordTokenizer:
     def __init__(self, options: ChatOptions, template: ChatTemplate, convert: Converter | None = None) -> None:
         self.options, self.template, self.convert = options, template, convert
         self.columns = {name.strip().lower(): key.strip().lower() for name, key in options.columns.items()}
-        if unknown := self.columns.keys() - FIELDS:
-            raise UserError(f'--columns takes FIELD=YOUR_KEY, and "{min(unknown)}" is not one of {", ".join(FIELDS)}.')
+        fields = [*FIELDS, *_VERDICT_FIELDS.get(options.kind, ())]
+        if unknown := self.columns.keys() - fields:
+            raise UserError(f'--columns takes FIELD=YOUR_KEY, and "{min(unknown)}" is not one of {", ".join(fields)}.')
         self.ignored = {key.strip().lower() for key in options.ignore_keys}
         self.keeps_prompts = options.keep_prompts or options.kind == "prompts"
         self._as_released = options.reader_version == 1
+        self.splits_documents = options.kind == "answers" and not self._as_released
         self.token_limit = token_limit(options.seq_len) if options.data_version > 1 else None
         """A huge record is tokenized only a little further than this. With None, every record is tokenized whole."""
         self._plain_encoder = ChatEncoder(template, options.last_turn_only)
@@ -129,6 +138,7 @@ class RecordTokenizer:
             account.remarks += [_ESTIMATED] * (scale > 1)
             _report(account, record.where, chunk.findings)
             chunk.seen["templated"].add(self._is_templated(example))
+            chunk.seen["forms"].add(account.form)
             if prompt:
                 chunk.seen["text_keys"].update(record.data if self._as_released else item.text_keys())
 
@@ -137,12 +147,17 @@ class RecordTokenizer:
                 tokens.append(ids.astype(np.uint32) | trained * TRAINED_BIT)
                 branches.append((len(ids), int(trained.argmax())))
                 digest.update(tokens[-1].tobytes())
-            examples.append((len(encoded), zlib.crc32(label.encode())))
+            mark = np.float32(account.value).view(np.uint32) if account.form else zlib.crc32(label.encode())
+            examples.append((len(encoded), mark))
             length = round(scale * max(len(branch.ids) for branch in encoded))
             largest_id = max(branch.ids.max() for branch in encoded)
             chosen = encoded[0].parts if isinstance(example, Pair) else 0
-            facts = (length, largest_id, int.from_bytes(digest.digest()), chosen, _last_needed(encoded, chosen))
-            details.append(Details(item.file, record.line, chunk.candidates - 1, *facts, len(prompt)))
+            needed = _last_needed(encoded, chosen)
+            if account.form == "score" or (account.form == "label" and account.value):
+                chosen = len(encoded)
+            facts = (length, largest_id, int.from_bytes(digest.digest()), chosen, needed, len(prompt))
+            sizes = (sum(np.count_nonzero(branch.trained) for branch in encoded), self._is_document(example))
+            details.append(Details(item.file, record.line, chunk.candidates - 1, *facts, *sizes))
             prompts += prompt
 
         table = np.reshape(details, (-1, len(Details._fields)))
@@ -164,6 +179,8 @@ class RecordTokenizer:
             return parse_record(record, self.columns, account), str(label)
         if options.kind == "pairs":
             return parse_pair(record, account, options.plain_text), str(label)
+        if options.kind in _VERDICT_FIELDS:
+            return parse_rated(record, account, options.plain_text, options.kind == "ratings"), str(label)
         return parse_question(record, account, options.plain_text, options.answer_turn), str(label)
 
     def _encoder(self, account: Account) -> ChatEncoder:
@@ -188,7 +205,9 @@ class RecordTokenizer:
     ) -> tuple[Example, list[Branch], float]:
         """The example as it was encoded, its branches, and how many times longer the whole record is than that."""
         if isinstance(example, Branch):
-            return example, [example], 1
+            return example, self._render(example, encoder, notes) if self.options.kind == "ratings" else [example], 1
+        if self._is_document(example):
+            return example, [encoder.encode_document(example, notes)], 1
         if isinstance(example, Pair) and isinstance(example.chosen, Conversation):
             chosen, rejected = (self._encode(side, chars, encoder, notes) for side in example)
             return example, chosen[1] + rejected[1], max(chosen[2], rejected[2])
@@ -204,8 +223,14 @@ class RecordTokenizer:
         return example, self._render(example, encoder, notes), 1
 
     def _render(self, example: Any, encoder: ChatEncoder, notes: list[str]) -> list[Branch]:
+        if self.options.kind == "ratings" and not isinstance(example, Question):
+            return [
+                encoder.encode_scored(side, notes) for side in (example if isinstance(example, Pair) else [example])
+            ]
         if isinstance(example, Pair):
             return encoder.encode_plain_pair(*example)  # type: ignore[arg-type]
+        if type(example) is tuple:
+            return encoder.encode_plain_pair(example, example)[:1]
         if not isinstance(example, Question):
             return encoder.encode(example, notes)
         ids = (
@@ -238,6 +263,9 @@ class RecordTokenizer:
                 with suppress(RecordError):
                     fields = fields_of(question, *self._render(question, encoder, []))
         return json.dumps([*fields, record], default=str).encode()
+
+    def _is_document(self, example: Example) -> bool:
+        return self.splits_documents and isinstance(example, str)
 
     def _is_templated(self, example: Example) -> bool:
         if isinstance(example, Question):

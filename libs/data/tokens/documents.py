@@ -68,7 +68,7 @@ class Corpus(ABC):
             keys = ", ".join(list(record)[:10]) or "no keys"
             self.bad.reject(where, f'has no "{column}" (it has {keys}); --text_column names the one to read')
         elif isinstance(record[column], str):
-            yield from _cut([record[column]])
+            yield from cut_text([record[column]])
         elif record[column] is None or record[column] != record[column]:  # pandas writes a missing value as NaN.
             self.bad.reject(where, f'"{column}" has no value')
         else:
@@ -99,7 +99,7 @@ class FileCorpus(Corpus):
             if file_form(path) == "text":
                 if not path.stat().st_size:
                     logger.warning("%s is empty.", path)
-                yield from _cut(_blocks(path), END_OF_TEXT)
+                yield from cut_text(_blocks(path), END_OF_TEXT)
                 continue
             for record in file_records(path, self.bad, [self.text_column.lower()]):
                 yield from self._record_pieces(record.data, record.where)
@@ -114,7 +114,7 @@ class BuiltinCorpus(Corpus):
         return hashlib.sha256(self.text.encode()).hexdigest()
 
     def _pieces(self) -> Iterator[Piece]:
-        return _cut([self.text])
+        return cut_text([self.text])
 
 
 class HubCorpus(Corpus):
@@ -197,7 +197,7 @@ def _blocks(path: Path) -> Iterator[str]:
             line += block.count("\n")
 
 
-def _cut(blocks: Iterable[str], mark: str | None = None) -> Iterator[Piece]:
+def cut_text(blocks: Iterable[str], mark: str | None = None) -> Iterator[Piece]:
     """The text of `blocks` as pieces. It is one document, unless `mark` occurs in it: each mark ends a document."""
     held, begun = "", False
     for block in blocks:

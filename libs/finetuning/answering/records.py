@@ -66,7 +66,9 @@ def held_out_records(source: ModelSource, limit: int | None) -> list[Item | Skip
 
 def kind_of_run(source: ModelSource) -> Kind:
     """How a run read its records."""
-    return "prompts" if source.kind == "grpo" else "pairs" if source.kind == "dpo" else "answers"
+    if source.kind == "dpo":
+        return "labels" if source.run_settings.get("loss") == "kto" else "pairs"
+    return "prompts" if source.kind == "grpo" else "answers"
 
 
 def prompts_of(

@@ -3,7 +3,7 @@
 import gc
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,11 +41,11 @@ def with_reference(
         return train, dev
     run.origin.require_same_data(train.fingerprint)
     run.origin.place(train)
-    wanted = [(train, index) for index in train.used(settings.total_steps(train))]
+    wanted = train.used(settings.total_steps(train))
     for each in [] if dev is None else dev.parts.values() or [dev]:
         part = PairBatches(each.examples, each.batching)
-        wanted += [(part, index) for index in part.used(min(len(part), settings.eval_iters or len(part)))]
-    pairs = {key_of(batches.group(index)): (batches, index) for batches, index in wanted}
+        wanted += part.used(min(len(part), settings.eval_iters or len(part)))
+    pairs = {key_of(read_pair()): read_pair for read_pair in wanted}
 
     stored_model, known = mesh.broadcast(read_file(path) if mesh.is_main else (None, {}))
     if run.fresh or not known.keys() >= pairs.keys():
@@ -73,13 +73,13 @@ def with_reference(
 
 
 @torch.no_grad()
-def _compute(run: Run[Any], model: CausalLM, pairs: Sequence[tuple[PairBatches, int]]) -> LogProbs:
+def _compute(run: Run[Any], model: CausalLM, pairs: Sequence[Callable[[], Group]]) -> LogProbs:
     mesh, dtype, batching = run.mesh, run.settings.compute_dtype, run.settings.batching(run.mesh)
-    logger.info("Computing the reference model's log-probabilities for %s pairs.", f"{len(pairs):,}")
+    logger.info("Computing the reference model's log-probabilities for %s examples.", f"{len(pairs):,}")
     results: LogProbs = {}
     size, reported = max(batching.global_batch_size, batching.ranks), time.monotonic()
     for start in with_progress(range(0, len(pairs), size), "Reference", mesh):
-        groups = [batches.group(index) for batches, index in pairs[start : start + size]]
+        groups = [read_pair() for read_pair in pairs[start : start + size]]
         mine: list[tuple[int, float]] = []
         with fastest_matmuls(mesh.device, model), torch.autocast(mesh.device.type, dtype, dtype != torch.float32):
             for micro_batch in pack_groups(groups, batching, run.settings.share_prefixes).micro_batches:
@@ -97,5 +97,5 @@ def _compute(run: Run[Any], model: CausalLM, pairs: Sequence[tuple[PairBatches, 
         results |= found
         if time.monotonic() - reported > _SECONDS_BETWEEN_LINES:
             reported = time.monotonic()
-            logger.info("reference: %s of %s pairs", f"{len(results):,}", f"{len(pairs):,}")
+            logger.info("reference: %s of %s examples", f"{len(results):,}", f"{len(pairs):,}")
     return results

@@ -25,7 +25,7 @@ def test_shows_the_trained_tokens_and_the_lengths_without_weights(tmp_path):
 def test_shows_the_dropped_lengths_the_seq_len_that_would_keep_them_and_the_table(tmp_path):
     tiny_config("llama").save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    records = [{"text": "z" * chars, "id\x1b[2J": 1} for chars in [9] * 17 + [59, 79, 199]]
+    records = [{"input_ids": [5] * count, "id\x1b[2J": 1} for count in [10] * 17 + [60, 80, 200]]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
     result = run_script(
         "recipes/sft_llama_fsdp/inspect_data.py",

@@ -74,6 +74,10 @@ class Account:
     """If the record must not be trained, such a sentence that says why."""
     has_mapped_switch: bool = False
     """Whether the record has the key of `--columns train=KEY` or `mask=KEY`, which then overrides any label."""
+    form: str = ""
+    """How a record that judges answers does so: as a "pair", by a "label" or by a "score"."""
+    value: float = 0.0
+    """The pair's margin, 1 or 0 for the label, or the score."""
 
     def open(self, raw: Mapping[str, Any], keep: Collection[str] = ()) -> dict[str, Any]:
         """A copy of `raw` for the parser to remove keys from, without the ignored keys that are not in `keep`."""

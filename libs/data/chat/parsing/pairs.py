@@ -19,7 +19,7 @@ from libs.data.chat.parsing.messages import ends_with_answer, is_messages, role_
 from libs.data.chat.parsing.values import as_text, brief
 from libs.data.chat.schemas import find_prompt, open_record
 
-_SIDE_KEYS = {
+SIDE_KEYS = {
     "chosen": ("chosen", "chosen_response", "response"),
     "rejected": ("rejected", "rejected_response", "rejected_messages"),
 }
@@ -29,14 +29,15 @@ _SHARED = "the shared messages"
 def parse_pair(record: Mapping[str, Any], account: Account, plain_text: bool) -> Pair:
     fields, mapped = open_record(record, account)
     account.refuse_media(fields)
-    answers = {side: read_cell(account.take(fields, "", *keys), account) for side, keys in _SIDE_KEYS.items()}
+    answers = {side: read_cell(account.take(fields, "", *keys), account) for side, keys in SIDE_KEYS.items()}
     if answers["chosen"] is None and ends_with_answer(messages := read_cell(fields.get("messages"), account), account):
         is_whole = _opens_with_question(answers["rejected"], account)
         fields["messages"], answers["chosen"] = messages[:-1], messages if is_whole else messages[-1:]
     if missing := [side for side, answer in answers.items() if answer is None]:
         raise RecordError(
             f'it has no "{missing[0]}" answer; its keys are {brief(list(record))}. If other keys hold the two answers, '
-            "pass --columns chosen=KEY,rejected=KEY. For records with one answer, use the sft_llama_fsdp recipe"
+            "pass --columns chosen=KEY,rejected=KEY. For single answers, use --loss kto if they have a label, and "
+            "otherwise the sft_llama_fsdp recipe"
         )
     _compare_ratings(fields, account)
     both = list(answers.values())

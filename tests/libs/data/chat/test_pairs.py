@@ -111,7 +111,7 @@ def test_both_answers_are_cut_alike_and_pairs_that_then_do_not_differ_are_counte
     data = load(tmp_path, records, seq_len=80, overlong="cut")
     assert len(data.train) == 2 and [len(branch.ids) for branch in data.train[0]] == [80, 80]
     rows = [" ".join(line.split()) for line in data.summary().splitlines()]
-    assert "1 3 have the same chosen and rejected answer, and were left out" in rows
+    assert "1 3 have the same chosen and rejected answer, and were left out (24 of its 364 tokens, or 6.6%)" in rows
     assert "1 2 dropped: chosen and rejected do not differ within --seq_len 80" in rows
 
 
