@@ -34,7 +34,7 @@ _COMMON |= {"scale_learning_rate": False}
 # For each depth and number of rows in a step, the values of --learning_rate to try.
 _SWEEP = {
     (2, 8): (1.75e-3, 3.5e-3, 7e-3, 1.4e-2, 2.8e-2),
-    (6, 8): (3.5e-3, 7e-3, 1.4e-2),
+    (6, 8): (7e-3, 1.4e-2, 2.8e-2),
     (2, 32): (7e-3, 1.4e-2, 2.8e-2),
 }
 # The first few take a change away. The rest add one of modded-nanogpt's, which `_change_model` makes.

@@ -3,6 +3,7 @@
 Shared flags, such as --learning_rate and --train_path, are inherited from `PretrainSettings`.
 """
 
+import logging
 import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -13,6 +14,8 @@ from libs.parallel import Sharding
 from libs.pretraining import PretrainSettings
 from model import GPTConfig
 from original_flags import CS336Flags, LightGPTFlags
+
+logger = logging.getLogger(__name__)
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
@@ -176,7 +179,9 @@ class Settings(PretrainSettings):
         # number of tokens, and hardly at all over a fixed number of steps. The fourth root lies between the two.
         size = (self.d_model / 768) * (self.num_layers / 12)
         batch = self.global_batch_size * self.seq_len / 2**18
-        return self.model_copy(update={"learning_rate": self.learning_rate * batch**0.25 / size**0.5})
+        rate = self.learning_rate * batch**0.25 / size**0.5
+        logger.info("learning rate: %g, which this size and batch scale to %.3g", self.learning_rate, rate)
+        return self.model_copy(update={"learning_rate": rate})
 
     def gpt_config(self, vocab_size: int) -> GPTConfig:
         return GPTConfig.of(self.model_dump(), vocab_size)

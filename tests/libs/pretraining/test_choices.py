@@ -9,10 +9,11 @@ from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.models import Pretrained
 from libs.parallel import Mesh
-from libs.pretraining import Choices
+from libs.pretraining import Attend, Choices
 from libs.pretraining.questions import read_questions
 from libs.pretraining.stored import Exported
 from tests.libs.pretraining.cases import reference_scores, write_arc
+from tests.simulated_gpu import on_simulated_gpu
 from tests.tiny_models import load_reference, save_tiny_model
 
 HELLASWAG = {"activity_label": "Food", "ctx_a": "[header] Boil rice [title] Rinse it.", "ctx_b": "THEN you"}
@@ -78,3 +79,30 @@ def test_scores_equal_each_choice_alone_and_a_question_is_computed_once(tmp_path
     once = [f"Question: {r['question']}\nAnswer:{' '.join(['', *r['choices']['text']])}".encode() for r in records]
     assert seq_len < 64 or sum(tokens) < sum(map(len, once))
     assert choices.accuracies(found) == {"accuracy/arc": accuracy, "accuracy_norm/arc": accuracy_norm}
+
+
+@pytest.mark.slow
+def test_scores_equal_lm_evaluation_harnesss_in_all_three_layouts(tmp_path):
+    pytest.importorskip("lm_eval")
+    from benchmarks.choices import choices
+    from benchmarks.harness import Bench
+
+    choices(Bench(torch.device("cpu"), True, tmp_path / "results"))  # It asserts that the accuracies are equal.
+    lines = (tmp_path / "results").read_text().splitlines()
+    assert [json.loads(line)["largest_gap"] < 1e-5 for line in lines] == [True] * 3
+
+
+def test_scoring_and_a_sliding_window_run_on_the_simulated_gpu(tmp_path):
+    records = write_arc(tmp_path / "arc.jsonl")
+    save_tiny_model(tmp_path / "model", vocab_size=257)
+    assert on_simulated_gpu(count_scores, tmp_path) == sum(len(record["choices"]["text"]) for record in records)
+
+
+def count_scores(folder):
+    mesh, choices = Mesh.from_env("cuda"), Choices(str(folder / "arc.jsonl"))
+    kernels, q = Kernels("auto", mesh.device), torch.zeros(2, 300, 4, 32, dtype=torch.bfloat16, device=mesh.device)
+    assert Attend(kernels)(None, q, q, q, window=8).shape == q.shape
+    model = Exported(Pretrained(folder / "model"), kernels, torch.bfloat16, 64)
+    choices.prepare(ByteTokenizer(), 64, mesh)
+    with torch.no_grad():
+        return len(choices.log_probs(lambda batch, f: [f(model, x) for x in batch.to(mesh.device).micro_batches]))

@@ -2,7 +2,7 @@ import pytest
 
 from libs.errors import UserError
 from libs.training.flags.parsing import parse_flags
-from tests.launch import load_recipe
+from tests.launch import load_recipe, read_metrics
 
 Settings = load_recipe("pretrain_gpt", "config").Settings
 
@@ -19,3 +19,22 @@ def test_an_absurd_model_size_is_refused_with_the_largest_that_is_accepted(flag)
 )
 def test_a_gpt2_with_a_padded_vocabulary_reads_text_with_gpt2s_tokenizer(preset, vocab_size, tokenizer):
     assert parse_flags(Settings, ["--config", preset, "--vocab_size", str(vocab_size)]).text_tokenizer == tokenizer
+
+
+def test_the_speedrun_preset_scales_its_rate_with_size_and_batch():
+    def rate(flags):
+        return parse_flags(Settings, flags.split()).with_scaled_rate().learning_rate
+
+    assert rate("--config speedrun") == 2e-3
+    assert rate("--config speedrun --depth 3") == pytest.approx(8e-3)
+    assert rate("--config speedrun --global_batch_size 16") == pytest.approx(1e-3)
+    assert rate("--config speedrun --depth 3 --scale_learning_rate false") == 2e-3
+
+
+def test_a_speedrun_that_began_without_scaling_continues_and_branches_without_it(train, tmp_path):
+    run, flags = tmp_path / "run", ("--config", "speedrun", "--lr_scheduler", "constant", "--val_fraction", 0.2)
+    train(run, *flags, "--scale_learning_rate", "false", "--stop_after_steps", 2).ok()
+    (run / "run.yaml").write_text((run / "run.yaml").read_text().replace("scale_learning_rate: false\n", ""))
+    train(run, *flags, "--stop_after_steps", 3).ok()
+    train(tmp_path / "branch", *flags, "--init_from", run, "--stop_after_steps", 4).ok()
+    assert read_metrics(run, "lr") + read_metrics(tmp_path / "branch", "lr") == [2e-3] * 4
