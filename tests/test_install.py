@@ -106,6 +106,7 @@ def test_each_recipe_trains_from_a_wheel(from_wheel, recipe, tmp_path):
     own = {
         "sft_llama_fsdp": ["--preview_tokens", 0],
         "dpo": [],
+        "distill": ["--teacher_model", save_tiny_model(tmp_path / "teacher", seed=1), "--max_new_tokens", 4],
         "grpo": ["--reward", "last_number", "--max_new_tokens", 4],
     }
     if recipe in own:

@@ -88,6 +88,7 @@ def inputs(tmp_path_factory):
         "grpo": llama
         | {"data_path": write_records(folder / "prompts.jsonl", prompts()), "reward": f"{folder}/reward.py:place"}
         | {"max_new_tokens": 4, "num_generations": 2},
+        "distill": llama | {"data_path": chats, "teacher_model": llama["base_model"], "max_new_tokens": 4},
         "esft_deepseek_moe": {"base_model_path": save_tiny_moe(folder / "moe"), "seq_len": 128, "val_set_size": 0}
         | {"train_dataset": chats, "general_dataset": chats, "eval_iters": 1},
         "pretrain_gpt": text | {"d_model": 16, "num_layers": 1, "num_heads": 2},
@@ -98,6 +99,7 @@ def inputs(tmp_path_factory):
 PLANNED = {
     "picotron_tp": {"Balance.after_step"},  # It reads the experts' loads, for the log.
     "grpo": {"Forest.to"},  # Prompts go to the GPU.
+    "distill": {"Forest.to"},
 }
 
 
@@ -115,6 +117,7 @@ PLANNED = {
         ("sft_llama_fsdp", {"lora_rank": 4, "lora_dropout": 0.1}),
         ("sft_llama_fsdp", {"lora_rank": 4, "quantize": "nf4"}),
         ("dpo", {}),
+        ("distill", {"on_policy": 0.9, "teacher_quantize": "nf4"}),
         ("grpo", {"lora_rank": 4, "beta": 0.1}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
@@ -126,7 +129,7 @@ def test_a_step_of_each_recipe_waits_only_to_read_its_totals(inputs, tmp_path, r
     waits = [place for place in trace.waits if not place.startswith("libs/generation/")]
     assert functions(waits)["Totals.take"] == 1
     assert functions(waits).keys() - PLANNED.get(recipe, set()) == {"Totals.take"}
-    assert bool(trace.replays) == (recipe == "grpo")
+    assert bool(trace.replays) == (recipe in ("grpo", "distill"))
 
 
 def test_a_gpu_takes_a_small_step_in_one_pass_unless_told_otherwise(inputs, tmp_path):

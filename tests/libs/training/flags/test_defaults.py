@@ -32,7 +32,7 @@ def test_python_the_command_and_a_yaml_file_start_from_the_same_defaults(recipe,
     assert parse(cls, "--config", "default", *words) == expected
 
 
-@pytest.mark.parametrize("recipe", ["dpo", "esft_deepseek_moe", "grpo", "sft_llama_fsdp"])
+@pytest.mark.parametrize("recipe", ["distill", "dpo", "esft_deepseek_moe", "grpo", "sft_llama_fsdp"])
 def test_only_the_default_held_out_share_has_an_upper_size(recipe):
     cls = load_recipe(recipe, "config").Settings
     assert cls().chat_options(None).max_val_set_size <= 500
