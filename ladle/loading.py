@@ -51,6 +51,8 @@ class Model:
         if isinstance(prompt, str) and self.plain_text:
             return self.tokenizer.encode(prompt)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if (system := self._source.settings.system) and not any(each.get("role") == "system" for each in messages):
+            messages.insert(0, {"role": "system", "content": system})
         try:
             text = self._source.template.render(messages, None, prompt=True)
         except RecordError as error:

@@ -41,7 +41,7 @@ class TalkFlags(AnswerFlags):
     prompt: str | None = None
     """Answer this one message and exit, instead of reading messages from standard input."""
     system: str | None = None
-    """The system prompt. Without this flag, the chat template's own default is used, if it has one."""
+    """The system prompt. The default is the --system that a run was trained with, or else the chat template's."""
     tools: str | None = None
     """A JSON file with a list of tool definitions. When the model calls a tool, you are asked to type its result."""
     chat_template: str | None = None
@@ -86,7 +86,8 @@ def run_chat(flags: TalkFlags) -> None:
             logger.warning("The model has %d positions, so this answer got %d tokens.", positions, len(done.ids))
         return for_history(parse_answer(tokenizer, prompt, done.ids, done.stopped, tools), messages)
 
-    opening = [{"role": "system", "content": flags.system}] if flags.system else []
+    system = flags.system if "system" in flags.model_fields_set else source.settings.system
+    opening = [{"role": "system", "content": system}] if system else []
     if flags.prompt is not None:
         answer([*opening, {"role": "user", "content": flags.prompt}])
         return

@@ -43,8 +43,8 @@ _DECIDE_THE_SPLIT = {*ChatFlags.model_fields, "seq_len", "relation_prompt"} - {"
 class EvaluateFlags(ChatFlags, ComputeFlags):
     checkpoint: str
     """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name.
-    For a run, --columns, --ignore_keys, --last_turn_only and --chat_template_kwargs default to the values that it was
-    trained with. --columns "" clears that mapping."""
+    For a run, --system, --columns, --ignore_keys, --last_turn_only and --chat_template_kwargs default to the values
+    that it was trained with. --columns "" clears that mapping."""
     data_path: str | None = None
     """The data: files, folders or globs. The default is the run's validation data: its --dev_path, or the examples
     that its --val_set_size held out."""
@@ -94,7 +94,7 @@ def read_file(
     data_path: str, source: ModelSource, flags: EvaluateFlags
 ) -> tuple[ChatData, RelationTask | None, RelationTask | None]:
     """The tokenized file. For relation records, also the task to pose, and the task that has the file's own labels."""
-    inherited = {"chat_template_kwargs", "last_turn_only", "columns", "ignore_keys"}
+    inherited = {"chat_template_kwargs", "last_turn_only", "columns", "ignore_keys", "system"}
     if not flags.data_path:  # This is the run's --dev_path, so read it exactly as the run did.
         inherited |= {"seq_len", "overlong", "skip_bad_records"}
     flags = flags.model_copy(update=source.settings.model_dump(include=inherited - flags.model_fields_set))

@@ -176,7 +176,13 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
         hashlib.sha256(pickle.dumps(state)).hexdigest(),
         {name: str(token) for name, token in vocabulary.special_tokens_map.items() if name != "pad_token"},
         vocabulary.pad_token_id if tokenizer.options.kind == "ratings" else None,
-        [vocabulary.chat_template, template.kwargs, tokenizer.columns, sorted(tokenizer.ignored)],
+        [
+            vocabulary.chat_template,
+            template.kwargs,
+            tokenizer.options.system,
+            tokenizer.columns,
+            sorted(tokenizer.ignored),
+        ],
         [tokenizer.token_limit, tokenizer.keeps_prompts, attrgetter(*_OPTIONS_IN_KEY)(tokenizer.options)],
     ]
 

@@ -20,6 +20,7 @@ class ChatOptions:
     seed: int = 0
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    system: str | None = None
     last_turn_only: bool = False
     columns: Mapping[str, str] = field(default_factory=dict)
     overlong: Literal["drop", "cut"] = "drop"

@@ -14,6 +14,7 @@ from typing import Any
 
 from libs.data.chat.conversation import Conversation, RecordError
 from libs.data.chat.parsing.conversations import LIST_KEYS, TEXT_KEYS, XLAM, account_for, parse_conversation, read_cell
+from libs.data.chat.parsing.generated import is_generated, open_generated
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.messages import MessageParser, ends_with_answer, is_conversation, is_messages
 from libs.data.chat.parsing.token_ids import TRAINED_MASKS, parse_token_ids
@@ -58,6 +59,10 @@ def parse_record(
     used, and has its `left_out` set if the record must not be trained.
     """
     account = account or Account(columns)
+    if is_generated(record) and not account.as_released:
+        record = open_generated(record, account) or {}
+    if account.left_out:
+        return ""
     fields, mapped = open_record(record, account)
     is_preference = fields.keys() >= {"chosen", "rejected"} and not mapped
     try:

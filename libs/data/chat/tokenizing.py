@@ -135,6 +135,8 @@ class RecordTokenizer:
             for side in example if isinstance(example, Pair) else [example]:
                 if isinstance(side, Conversation | Question):
                     _find_unread_keys(side, account, encoder.template, reads)
+            if self.options.system and not self._is_templated(example):
+                account.notes.append("are not conversations, so --system does not apply to them")
             account.remarks += [_ESTIMATED] * (scale > 1)
             _report(account, record.where, chunk.findings)
             chunk.seen["templated"].add(self._is_templated(example))
@@ -168,7 +170,7 @@ class RecordTokenizer:
 
     def _parse(self, record: dict[str, Any], account: Account) -> tuple[Example, str]:
         """The example, and the label that the converter gave it for `max_per_label`."""
-        label = ""
+        label, account.system = "", self.options.system
         if self.convert:
             label_before, record = record.get("label"), self.convert(record)
             label = record.get("label", "")

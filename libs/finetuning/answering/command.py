@@ -19,10 +19,11 @@ from libs.data import ChatOptions, ChatTemplate, Prompt
 from libs.data.chat.items import Item
 from libs.data.files.sources import fingerprint_files
 from libs.errors import UserError
+from libs.finetuning.answering.best import require_free, write_best
 from libs.finetuning.answering.file import AnswerFile, read_rows
 from libs.finetuning.answering.flags import GenerateFlags
 from libs.finetuning.answering.records import Skipped, file_records, held_out_records, kind_of_run, prompts_of
-from libs.finetuning.answering.respondent import Respondent
+from libs.finetuning.answering.respondent import CONTEXT_KEYS, Respondent
 from libs.finetuning.answering.summary import BASELINE, summarize
 from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
@@ -34,7 +35,7 @@ from libs.training.run.metrics import Row
 logger = logging.getLogger(__name__)
 
 _SAMPLING = {"max_new_tokens", "temperature", "top_k", "top_p", "seed"}
-_OF_THE_RECORD = (STAMP_KEY, "record", "prompt", "reference", "skipped")
+_OF_THE_RECORD = (STAMP_KEY, "record", "prompt", "reference", "skipped", *CONTEXT_KEYS)
 
 
 def run_generate(flags: GenerateFlags) -> None:
@@ -52,12 +53,15 @@ def run_generate(flags: GenerateFlags) -> None:
 
     # The baseline answers first, into a file of its own. So the output's rows are complete when they are written.
     path = Path(flags.output_path).expanduser()
+    best_path = Path(flags.keep_best).expanduser() if flags.keep_best else None
     side_path = path.with_name(f"{path.name}.baseline")
     with ExitStack() as stack:
         output = side = None
         if mesh.is_main:
             stamp = _stamp(model, baseline, flags, rewards, mesh)
             output = stack.enter_context(closing(AnswerFile(path, stamp)))
+            if best_path and output.rows < len(records):
+                require_free(best_path)
             if baseline and output.rows < len(records):
                 side = stack.enter_context(closing(AnswerFile(side_path, stamp)))
         done, side_done = mesh.broadcast((output.rows if output else None, side.rows if side else None))
@@ -75,12 +79,13 @@ def run_generate(flags: GenerateFlags) -> None:
     if mesh.is_main:
         if side:
             side_path.unlink()
-        _report(summarize(read_rows(path)), model, flags)
+        kept = {"kept": write_best(read_rows(path), best_path, flags.min_reward)} if best_path else {}
+        _report(summarize(read_rows(path)) | kept, model, flags)
 
 
 def _records(source: ModelSource, flags: GenerateFlags) -> tuple[list[Item | Skipped], ChatOptions]:
     """The records to answer, and how to read them."""
-    inherited = {"columns", "ignore_keys", "plain_text"} & source.run_settings.keys() - flags.model_fields_set
+    inherited = {"system", "columns", "ignore_keys", "plain_text"} & source.run_settings.keys() - flags.model_fields_set
     options = flags.chat_options(None, keep_prompts=True, **{name: source.run_settings[name] for name in inherited})
     # A fine-tuning run's own records are read as it read them, so that the turns are those behind its eval_reward.
     is_training_data = not flags.data_path and kind_of_run(source) == "answers" and not options.plain_text
@@ -101,7 +106,8 @@ def _respondent(
     prompts, columns_seen = prompts_of(records, options, source, template, name)
     if missing := {key.strip().lower() for key in dict(flags.columns).values()} - columns_seen:  # type: ignore[arg-type]
         raise UserError(f'--columns: no record has the key "{min(missing)}". Check its spelling.')
-    return Respondent(name, source, prompts, sampling_for(source, template, **flags.model_dump(include=_SAMPLING)))
+    sampling = sampling_for(source, template, **flags.model_dump(include=_SAMPLING))
+    return Respondent(name, source, prompts, sampling, replace(options, chat_template_kwargs=template.kwargs))
 
 
 def _skip_together(respondents: list[Respondent]) -> None:

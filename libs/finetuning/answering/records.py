@@ -68,7 +68,7 @@ def kind_of_run(source: ModelSource) -> Kind:
     """How a run read its records."""
     if source.kind == "dpo":
         return "labels" if source.run_settings.get("loss") == "kto" else "pairs"
-    return "prompts" if source.kind == "grpo" else "answers"
+    return "prompts" if source.kind == "grpo" or source.run_settings.get("on_policy") == 1 else "answers"
 
 
 def prompts_of(

@@ -12,10 +12,13 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from libs.data import Prompt
+from libs.data import ChatOptions, Prompt
+from libs.data.chat.parsing.keys import Account
+from libs.data.chat.schemas import open_record
 from libs.errors import printable
 from libs.finetuning.answering.flags import GenerateFlags
 from libs.finetuning.answering.records import Skipped
+from libs.finetuning.answering.tools import for_history
 from libs.finetuning.rewarding import completion_rows
 from libs.finetuning.source import ModelSource
 from libs.generation import Answer, Generator, Rewards, Sampling, complete
@@ -28,6 +31,7 @@ logger = logging.getLogger(__name__)
 # The sequences in one batch. Rows are written after each batch, so an interruption loses at most this many on a rank.
 _CPU_BATCH, _GPU_BATCH = 64, 2048
 _SECONDS_BETWEEN_LINES = 10
+CONTEXT_KEYS = ("messages", "tools", "chat_template_kwargs", "plain_text")
 
 
 @dataclass
@@ -38,6 +42,8 @@ class Respondent:
     source: ModelSource
     prompts: list[Prompt | Skipped]
     sampling: Sampling
+    options: ChatOptions
+    """How the prompts were rendered."""
     new_tokens: int = 0
     seconds: float = 0.0
     """The time that `rows` has taken to generate its `new_tokens`, without loading the model or scoring."""
@@ -100,9 +106,20 @@ class Respondent:
         seconds = time.perf_counter() - started
         answers = [[found[index, sample] for sample in range(samples)] for index in range(len(batch))]
         rows = completion_rows(prompts, answers, rewards.score(prompts, answers).groups)
-        for row, group in zip(rows, answers, strict=True):
-            row["new_tokens"] = [len(answer.ids) for answer in group]
+        for row, prompt, group in zip(rows, prompts, answers, strict=True):
+            row |= {"new_tokens": [len(answer.ids) for answer in group]} | self._for_training(prompt, group)
         return dict(zip(batch, rows, strict=True)), seconds
+
+    def _for_training(self, prompt: Prompt, group: list[Answer]) -> Row:
+        """What else a row needs to become a training record: its whole context, and what the texts leave out."""
+        if self.options.plain_text and prompt.text is not None:
+            return {"plain_text": True}
+        open_record(prompt.record, account := Account(ignored=[key.lower() for key in self.options.ignore_keys]))
+        variables = {**self.options.chat_template_kwargs, **account.template_kwargs}
+        row: Row = {"messages": prompt.messages, "tools": prompt.tools, "chat_template_kwargs": variables}
+        if any(answer.message != {"role": "assistant", "content": answer.text} for answer in group):
+            row["answers"] = [for_history(dict(answer.message or {}), prompt.messages) for answer in group]
+        return {key: value for key, value in row.items() if value}
 
     def _skipped(self, index: int) -> Row:
         skipped = self.prompts[index]

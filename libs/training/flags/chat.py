@@ -19,6 +19,9 @@ class RecordFlags(Flags):
     (plain "User:" and "Assistant:" turns). The default is the model's own template, or esft if it has none."""
     chat_template_kwargs: dict[str, Any] | str = {}
     """Variables to pass to the chat template, as name=value pairs (enable_thinking=false) or as a JSON object."""
+    system: str | None = None
+    """The system prompt for every conversation that has none of its own. Without this flag, the chat template's default
+    is used, if it has one."""
     columns: dict[str, str] | str = {}
     """Tells Ladle which of your keys holds what, as FIELD=YOUR_KEY pairs: prompt=query,completion=reply. Other fields
     include messages, context, system, reasoning, tools, and train (a key that is 0 or false on what must not be

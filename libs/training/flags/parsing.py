@@ -35,7 +35,7 @@ F = TypeVar("F", bound="Flags")
 
 _ORIGINAL_KEY, _INHERIT_KEY = "original_flags", "presets_inherit"
 _MAY_BE_EMPTY = ("prompt", "system", "fsdp", "ignore_keys", "wandb_project", "wandb_run_name", "run_name")
-_WRITTEN_PATH = re.compile(r"output(_path)?|\w+_dir")
+_WRITTEN_PATH = re.compile(r"output(_path)?|keep_best|\w+_dir")
 
 
 class Flags(pydantic.BaseModel):

@@ -59,6 +59,8 @@ class Account:
     """Whether the record is a row of a CSV file or a sheet, where every value is a string."""
     as_released: bool = False
     """Whether to read the record as `reader_version` 1 did, for a run that began then."""
+    system: str | None = field(default=None, kw_only=True)
+    """The system prompt for a conversation that has none."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The record's own "chat_template_kwargs"."""
     unused_keys: dict[tuple[Level, str], str] = field(default_factory=dict)

@@ -181,7 +181,7 @@ def test_bad_input_is_named_before_any_weights_load_or_keeps_its_place(flags, ot
             (4, {"reward": "exact"}, "data.jsonl:1 has none"),
             (4, {"columns": "completion=reply"}, 'no record has the key "reply"'),
             (4, {"answer_turn": "tool_call"}, "None of the 2 record"),
-            (4, {"num_samples": 2}, "add a --temperature"),
+            (4, {"num_samples": 2, "temperature": 0}, "add a --temperature"),
         ]:
             flags["data_path"].write_text(f"{lines[0]}\n{lines[line]}\n")
             with pytest.raises(UserError, match=message):
@@ -238,11 +238,12 @@ def test_a_run_answers_its_held_out_tool_calls_and_scores_as_its_eval_reward(fla
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["esft_deepseek_moe", "dpo", "grpo"])
+@pytest.mark.parametrize("recipe", ["esft_deepseek_moe", "dpo", "grpo", "distill"])
 def test_a_run_of_another_recipe_answers_what_it_held_out(flags, inputs, generate, tmp_path, recipe):
     pairs = [{"prompt": f"the cat {n}", "chosen": "is", "rejected": "of"} for n in range(8)]
     own = {
         "dpo": inputs | {"data_path": write_records(tmp_path / "pairs.jsonl", pairs)},
+        "distill": inputs | {"teacher_model": inputs["base_model"], "max_new_tokens": 4},
         "grpo": inputs | {"reward": "exact", "max_new_tokens": 4, "num_generations": 2},
     }.get(recipe) or {
         "base_model_path": save_tiny_moe(tmp_path / "moe"),
