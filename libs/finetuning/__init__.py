@@ -11,6 +11,7 @@ from libs.finetuning.plan import plan_finetuning
 from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.reference.pairs import with_reference
 from libs.finetuning.reference.swap import InitialWeights
+from libs.finetuning.reward_model import open_rewards
 from libs.finetuning.rewarding import RewardFlags, completion_rows, held_out_prompts, held_out_reward, sampling_for
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.setup import Finetuning
@@ -35,6 +36,7 @@ __all__ = [
     "held_out_reward",
     "load_frozen",
     "max_positions",
+    "open_rewards",
     "plan_finetuning",
     "prepare_blocks",
     "preview",

@@ -43,7 +43,7 @@ def run_export(flags: ExportFlags, add_files: Callable[[ModelSource, Path], None
     with new_folder(flags.output_dir) as folder:
         average = Average.open(flags.checkpoint, *FINETUNING_KINDS) if flags.average else None
         source = ModelSource.open(
-            average.path if average else flags.checkpoint, flags.base_model, flags.trust_remote_code
+            average.path if average else flags.checkpoint, flags.base_model, flags.trust_remote_code, any_head=True
         )
         if average:
             _take_average(source, average)

@@ -24,7 +24,8 @@ class RewardFlags(Flags):
     """The flags that name reward functions, for any script that scores answers."""
 
     reward: list[str] = []
-    """The reward functions, as a,b. Each is exact, last_number, math, tool_calls, or FILE.py:FUNCTION."""
+    """The reward functions, as a,b. Each is exact, last_number, math, tool_calls, FILE.py:FUNCTION, or a reward
+    model's folder or Hub name."""
     reward_weights: list[float] = []
     """The weight of each reward function in the sum, as 1,0.5. By default each has weight 1."""
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256

@@ -1,9 +1,13 @@
 """The steps before and after the training loop that every fine-tuning recipe takes."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from libs.data import ChatData
 from libs.finetuning.dropout import disable_dropout
@@ -11,7 +15,7 @@ from libs.finetuning.engine import build_engine, prepare_blocks
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import CausalLM, MoeLM
-from libs.parallel import ExpertParallel
+from libs.parallel import ExpertParallel, derive_seed
 from libs.training import Engine, Run, TorchEngine, build_optimizer
 
 logger = logging.getLogger(__name__)
@@ -44,6 +48,7 @@ class Finetuning:
         choose_experts: Callable[[MoeLM], None] | None = None,
     ) -> None:
         self._run, self.source = run, source or ModelSource.of_run(run)
+        self._heads: dict[str, nn.Module] = {}
         kernels = Kernels(run.settings.kernels, run.mesh.device)
         logger.info("kernels: %s", kernels.describe())
         options = (kernels, run.dtype, run.settings.seq_len)
@@ -57,10 +62,25 @@ class Finetuning:
         logger.info("model: %s", self.model.describe())
         run.plan(self.model)  # This chooses --micro_batch_size auto, which depends on what trains.
 
+    def add_head(self, name: str, build: Callable[[int], nn.Module]) -> None:
+        """Before `build_engine`: give the model a module of your own, such as `lambda width: nn.Linear(width, 1)`.
+
+        A loss function calls it as `model.NAME(model(forest, output="hidden"))`. It starts with the values that `build`
+        gives it under the run's seed, and it is trained, sharded and saved with the model. `export` writes it to
+        heads.safetensors.
+        """
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(self._run.settings.seed, name))
+            self._heads[name] = head = build(self.model.config.hidden_size)
+        start, read = {key: value.detach().clone() for key, value in head.named_parameters(name)}, self._read
+        self._read = lambda key, slices: start[key][slices] if key in start else read(key, slices)
+        self.model.add_module(name, head)
+
     def check(self, data: ChatData) -> ChatData:
         """Log what `data` holds, and refuse it if it has tokens that the model cannot learn."""
         logger.info("%s", data.summary())
         self.source.check_tokens(self.model, data)
+        self.source.reads_chats = data.has_conversations
         return data
 
     def build_engine(self) -> Engine:
@@ -76,4 +96,23 @@ class Finetuning:
     def export(self, engine: Engine, folder: Path, stop_token_ids: Sequence[int]) -> None:
         """Write the trained model, or its adapter. The shards are gathered one tensor at a time."""
         dtype, mesh = self._run.settings.export_dtype, self._run.mesh
-        self.source.export(self.model, engine.weights(), folder, mesh, stop_token_ids=stop_token_ids, dtype=dtype)
+        heads = (
+            {key: value.cpu() for key, value in engine.buffers() if key.partition(".")[0] in self._heads}
+            if self._heads
+            else {}
+        )
+
+        def without_heads() -> Iterator[tuple[str, Tensor]]:
+            for key, value in engine.weights():
+                if key.partition(".")[0] in self._heads:
+                    heads[key] = value.cpu().contiguous()
+                else:
+                    yield key, value
+
+        for name in self._heads:  # transformers' class has no place for them.
+            delattr(self.model, name)
+        self.source.export(self.model, without_heads(), folder, mesh, stop_token_ids=stop_token_ids, dtype=dtype)
+        for name, head in self._heads.items():
+            self.model.add_module(name, head)
+        if heads and mesh.is_main:
+            save_file(heads, folder / "heads.safetensors")

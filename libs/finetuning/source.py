@@ -20,6 +20,7 @@ from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
 from libs.kernels import Kernels
 from libs.models import CausalLM, ExpertAdapter, MoeLM, Pretrained, export_trained
+from libs.models.classifier import classifier_skeleton, is_classifier
 from libs.models.lora import Adapter, add_lora
 from libs.models.moe.experts import ONE_RANK
 from libs.models.nf4.imports import require_bitsandbytes
@@ -58,6 +59,7 @@ class ModelSource:
         weights: bool = True,
         experts: ExpertAdapter | None = None,
         nf4: bool | None = None,
+        classifier: bool = False,
     ) -> None:
         """`checkpoint` and `experts` go on top of `settings.base_model`. `nf4` takes the place of --quantize."""
         self.settings, self.checkpoint, self.experts = settings, checkpoint, experts
@@ -69,6 +71,10 @@ class ModelSource:
         """The opened run's `run_kind`."""
         self.record_input: Callable[[str, str], None] | None = None
         """In training, `Run.require_same`: it records the fingerprint of another model that the run depends on."""
+        self.classifier = classifier or settings.run_kind == "reward"
+        """Whether this is a reward model, which scores sequences and predicts no tokens."""
+        self.reads_chats = True
+        """False for a model that has no chat template of its own, or a reward model that is trained on plain text."""
         self._on_top: Mapping[str, Tensor] = {}
         self.adapter = _open_adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
@@ -120,15 +126,34 @@ class ModelSource:
 
     @classmethod
     def open(
-        cls, path: str | Path, base_model: str | None = None, trust_remote_code: bool = False, *, weights: bool = True
+        cls,
+        path: str | Path,
+        base_model: str | None = None,
+        trust_remote_code: bool = False,
+        *,
+        weights: bool = True,
+        any_head: bool = False,
     ) -> Self:
         """Open a model's folder or Hub name, a LoRA or ESFT adapter, a run, or one of a run's checkpoints.
 
         An unfinished run is opened at its newest checkpoint. Give `base_model` if the base model has moved. If only
-        the code of the recipe that trained the model can build it, this raises `OtherRecipeError`.
+        the code of the recipe that trained the model can build it, this raises `OtherRecipeError`. A reward model is
+        refused, unless `any_head` is set.
         """
         found = read_contents(str(path), base_model, trust_remote_code)
-        source = cls(found.settings, found.checkpoint, weights=weights, experts=found.experts)
+        source = cls(
+            found.settings, found.checkpoint, weights=weights, experts=found.experts, classifier=found.kind == "reward"
+        )
+        if not found.checkpoint:
+            source.classifier = (
+                source.adapter.has_score if source.adapter else is_classifier(source.base.whole_config.architectures)
+            )
+        else:
+            source.reads_chats = not found.run_settings.get("plain_text")
+        if source.classifier and not any_head:
+            raise UserError(
+                f"{path} is a reward model, which scores answers and cannot write them. Give it as --reward."
+            )
         source.nf4 |= source.base.is_nf4 and not (source.lora or found.checkpoint or found.experts)
         source.run_dir, source.run_settings, source.kind = found.run_dir, found.run_settings, found.kind
         return source
@@ -180,6 +205,7 @@ class ModelSource:
                 self.tokenizer.chat_template = read_template(options.chat_template)
             add_special_tokens(self.tokenizer)
             known = min(known, config.vocab_size)  # Tokens that had no embedding row count as new too.
+        self.reads_chats = bool(self.tokenizer.chat_template)
         self.template = ChatTemplate(self.tokenizer, options.chat_template, options.chat_template_kwargs)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -194,8 +220,17 @@ class ModelSource:
         ids.update(self.adapter.stop_token_ids if self.adapter else ())
         return {token for token in ids if token is not None}
 
+    @property
+    def pad_token_id(self) -> int | None:
+        """The token that a classifier skips at the end of a sequence."""
+        is_whole = not (self.adapter or self.checkpoint)
+        return self.base.config.pad_token_id if is_whole else self.tokenizer.pad_token_id
+
     def fingerprint(self) -> str:
         """A hash of samples of the weight files. It changes if a run has trained on, and not if a folder has moved."""
+        return fingerprint_files(self.weight_files())
+
+    def weight_files(self) -> list[Path]:
         folders = [self.base.folder]
         if self.experts:
             folders += [Path(self.experts.name), *sorted(self.experts.folder.glob("last_checkpoint_ep*"))]
@@ -203,13 +238,17 @@ class ModelSource:
             folders.append(self.checkpoint.path)
         elif self.adapter:
             folders.append(self.adapter.folder)
-        return fingerprint_files(file for each in folders for name in _WEIGHT_FILES for file in sorted(each.glob(name)))
+        return [file for each in folders for name in _WEIGHT_FILES for file in sorted(each.glob(name))]
 
     def skeleton(self, kernels: Kernels, dtype: torch.dtype, seq_len: int) -> CausalLM:
         """The model on the meta device (shapes without memory), with its LoRA adapters. This needs only the config."""
         self._announce(seq_len, self.nf4)
         base, trust = self.base, self.base.trust_remote_code
-        model = CausalLM(base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust)
+        if self.classifier and base.is_multimodal:  # The export needs the class with all the towers.
+            classifier_skeleton(base.whole_config, trust)
+        model = CausalLM(
+            base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust, classifier=self.classifier
+        )
         if self.lora:  # An adapter for a multimodal model may name its targets in the whole model.
             add_lora(model, replace(self.lora, targets=tuple(map(base.text_name, self.lora.targets))))
         return model
@@ -313,6 +352,8 @@ class ModelSource:
         `stop_token_ids` are the tokens that training taught the model to end with, as `ChatData.stop_token_ids` gives
         them. `merge` folds an adapter into the base model.
         """
+        if self.classifier and not self.reads_chats:
+            self.tokenizer.chat_template = None  # So whoever uses it gives it plain text too.
         options = {"tokenizer": self.tokenizer, "stop_token_id": stop_token_ids, "new_tokens": self.new_tokens}
         options |= {"dtype": getattr(torch, dtype) if dtype else None, "merge": merge}
         if self.run_settings:  # For the model card. During training, the export finds the run by itself.

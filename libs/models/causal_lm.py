@@ -18,6 +18,7 @@ from torch import nn
 from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels, Logits, training_flops
+from libs.models.classifier import SCORE, classifier_skeleton
 from libs.models.layers import Attention, Block, Head, KeyValueCache, RMSNorm, Row, SwiGLU, no_angles, run_body
 from libs.models.moe.mixture import Mixture, Route
 from libs.models.nf4.layers import unquantized
@@ -26,7 +27,7 @@ from libs.models.probe import Path, probe
 from libs.models.probe.skeleton import body_name, build_skeleton, layers_name, name_of
 from libs.models.projections import is_whole
 
-Output = Literal["loss", "log_probs", "logits", "all_logits", "hidden"]
+Output = Literal["loss", "log_probs", "logits", "all_logits", "hidden", "scores"]
 
 _CONTENTS = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 
@@ -35,7 +36,8 @@ class CausalLM(nn.Module):
     """The model of `config`, under transformers' own parameter names, with Ladle's kernels where they fit.
 
     Parameters start on the meta device, in fp32. `dtype` is the type of the activations, and `seq_len` the
-    length of the longest example. `path` says how the model runs: see probe/findings.py.
+    length of the longest example. `path` says how the model runs: see probe/findings.py. A `classifier`, which is a
+    reward model, has the head `score` in place of the one that predicts tokens.
     """
 
     def __init__(
@@ -46,11 +48,14 @@ class CausalLM(nn.Module):
         dtype: torch.dtype = torch.float32,
         seq_len: int = 2048,
         trust_remote_code: bool = False,
+        classifier: bool = False,
     ) -> None:
         super().__init__()
         findings = probe(config, seq_len, trust_remote_code)
-        original = build_skeleton(config, trust_remote_code, findings.attention)
-        self.config = original.config
+        original = (classifier_skeleton if classifier else build_skeleton)(
+            config, trust_remote_code, findings.attention
+        )
+        self.config, self.classifier = original.config, classifier
         self.base_model_prefix = original.base_model_prefix  # peft reads it.
         self.dtype, self.seq_len, self.kernels = dtype, seq_len, kernels
         self.logit_scale, self.logit_cap = findings.logit_scale, findings.logit_cap
@@ -59,13 +64,15 @@ class CausalLM(nn.Module):
 
         self._layers_name, self._body_name = layers_name(original), body_name(original)
         self.embedding_name = name_of(original.get_input_embeddings(), original)
-        self.head_name = name_of(original.get_output_embeddings(), original)
+        self.head_name = SCORE if classifier else name_of(original.get_output_embeddings(), original)
+        self.table_names = (self.embedding_name,) if classifier else (self.embedding_name, self.head_name)
+        """The modules that have a row for each token."""
         inside = (pair for pair in original.named_modules() if pair[0].startswith(f"{self._layers_name}."))
         self._classes = {name: type(module).__name__ for name, module in inside}
 
         self._stand_ins = dict(findings.stand_ins)
         if self.path != "stock":
-            head = original.get_output_embeddings()
+            head = original.get_submodule(self.head_name)
             if type(head) is nn.Linear and head.bias is None:  # A subclass may compute something else.
                 self._stand_ins[self.head_name] = Head
             replace(findings, stand_ins=self._stand_ins).apply(original, kernels)
@@ -131,6 +138,7 @@ class CausalLM(nn.Module):
         `logits`      [targets, vocabulary] One row for each of `forest.target_ids`, in fp32
         `all_logits`  [tokens, vocabulary]
         `hidden`      [tokens, d_model] The input of the head
+        `scores`      [branches] For a classifier: the score at each branch's last token, in fp32
         a function    What it returns for the targets' `Logits`, which are not computed. This needs `fuses_head`
 
         `loss` and `log_probs` do not hold all the logits at once, except on the stock path. The logits are divided by
@@ -139,6 +147,8 @@ class CausalLM(nn.Module):
         """
         if not (self.fuses_head if callable(output) else output in get_args(Output)):
             raise ValueError(f'output="{output}" is not one of {", ".join(get_args(Output))}.')
+        if output != "hidden" and self.classifier != (output == "scores"):
+            raise ValueError(f'output="{output}" needs a {"language model" if self.classifier else "classifier"}.')
         body, head = self.body, self.get_submodule(self.head_name)
         if self.path == "stock" and isinstance(output, str):
             if row is not None:
@@ -150,11 +160,15 @@ class CausalLM(nn.Module):
         if row is None:
             row = Row(body, forest, self.kernels, cache)
         row.kept = None if output in ("all_logits", "hidden") else forest.target_positions
+        if output == "scores":  # With one more, which is dropped below, a padding row too has a token to compute.
+            row.kept = torch.cat([forest.branch_ends, forest.target_positions[:1]])
         hidden = run_body(body, forest.input_ids, row, self.dtype)
         if output == "hidden":
             return hidden
         if row.kept is not None and not self._drops_unkept:
             hidden = hidden.index_select(0, row.kept)
+        if output == "scores":
+            return head(hidden.to(self.dtype))[:-1, 0]
 
         counts, scale = forest.target_counts.float(), self.logit_scale / temperature
         cap = self.logit_cap and self.logit_cap / temperature

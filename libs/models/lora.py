@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
+from libs.models.classifier import SCORE, SCORE_WEIGHT
 from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has_tokenizer
 from libs.models.moe.experts import Experts
 from libs.models.nf4.imports import import_bitsandbytes
@@ -70,7 +71,7 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
     if model.mixture.layers and not stacks:
         logger.info("The routed experts have no adapter. To give them one, add %s to --lora_targets.", EXPERTS)
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if model.classifier else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
@@ -88,6 +89,8 @@ def add_lora(model: CausalLM, lora: Lora) -> None:
             layer.forward = partial(_pass_factors_down, layer)
         else:
             layer.forward = partial(adapted_forward, layer)
+    if model.classifier:
+        model.get_submodule(SCORE).requires_grad_(True)
     model.mixture.watch(model)
     model.cast_frozen()
 
@@ -120,7 +123,8 @@ def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> tuple[list[st
     def tails(among: list[str], parts: int) -> set[str]:
         return {".".join(name.split(".")[-parts:]) for name in among}
 
-    names = [name for name, module in model.named_modules() if is_linear(module)] + [model.embedding_name]
+    names = [name for name, module in model.named_modules() if is_linear(module) and name != SCORE]
+    names.append(model.embedding_name)
     experts = {layer.experts: model.get_submodule(layer.experts) for layer in model.mixture.layers.values()}
     all_stacks = [name for path, each in experts.items() for name, p in each.named_parameters(path) if p.ndim == 3]
     modules, stacks = set(), set()
@@ -196,6 +200,7 @@ def write_adapter(model: Any, base_name: str, weights: dict[str, Tensor], folder
     config = model.peft_config["default"]
     stored = _as_json(config)
     stored |= {"base_model_name_or_path": base_name, "inference_mode": True}
+    stored |= {"modules_to_save": [SCORE]} if model.classifier else {}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(stored, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     tensors = {_PREFIX + name.replace(".default", ""): value.contiguous() for name, value in weights.items()}
     save_file(tensors, folder / ADAPTER_FILES[0], metadata={"format": "pt"} | ({"quantize": "nf4"} if nf4 else {}))
@@ -212,6 +217,8 @@ def _unsupported(config: dict[str, Any]) -> list[str]:
     defaults = _as_json(LoraConfig())
     if config.get("init_lora_weights") in _PLAIN_STARTS:
         defaults["init_lora_weights"] = config["init_lora_weights"]
+    if config.get("task_type") == "SEQ_CLS" and {*(config.get("modules_to_save") or ())} <= {SCORE, "classifier"}:
+        defaults["modules_to_save"] = config.get("modules_to_save")
     others = {name: value for name, value in config.items() if name not in _KNOWN_OPTIONS}
     return [f"{name}={value!r}" for name, value in others.items() if (value or None) != (defaults.get(name) or None)]
 
@@ -284,10 +291,15 @@ class Adapter:
             return (file.metadata() or {}).get("quantize")
 
     @property
+    def has_score(self) -> bool:
+        """Whether it makes its base a classifier, such as a reward model."""
+        return _PREFIX + SCORE_WEIGHT in self._tensors
+
+    @property
     def embedding_rows(self) -> int:
         """The size of the vocabulary, if the adapter holds a whole embedding or head. Otherwise 0."""
         whole = (tensor for name, tensor in self._tensors.items() if ".lora_" not in name and tensor.ndim == 2)
-        return max(map(len, whole), default=0)
+        return max((len(tensor) for tensor in whole if len(tensor) > 1), default=0)
 
     def tokenizer(self, trust_remote_code: bool = False, base: Pretrained | None = None) -> Any:
         """The tokenizer that the adapter was trained with, or None if the folder has none."""
@@ -308,7 +320,7 @@ class Adapter:
             tensor = tensors.pop(name.replace(".default", ""), None)
             if tensor is not None and tensor.shape == parameter.shape:
                 found[parameter] = tensor
-            elif tensor is not None or parameter.requires_grad:
+            elif tensor is not None or (parameter.requires_grad and name != SCORE_WEIGHT):
                 raise UserError(
                     f"The adapter {self.folder} does not fit this base model: {name} is missing or has another shape."
                 )

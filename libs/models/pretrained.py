@@ -123,6 +123,11 @@ class Pretrained:
         """The names on disk of the parameter `name`: two if a tied weight is stored twice, and none if it is absent."""
         return self._layout.stored_as(self.names.whole(name), self._is_tied if tied is None else tied)
 
+    def stored_head(self) -> list[str]:
+        """The names on disk of the tensors that only the head that predicts tokens uses."""
+        head = "".join(self._layout.tables[1:]).removesuffix("weight")
+        return [name for name in self.shapes if head and self._layout.renamed(name).startswith(head)]
+
     def is_four_bit(self, name: str) -> bool:
         """Whether the parameter `name` is stored in bitsandbytes' 4-bit format."""
         conversion = self._conversion_of(name)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from libs.errors import UserError
 from libs.models.causal_lm import CausalLM
+from libs.models.classifier import SCORE_WEIGHT
 from libs.models.lora import initial_value
 from libs.models.pretrained import Pretrained
+from libs.parallel.shards import seeded_normal
 
 _ROWS_AT_A_TIME = 4096
 
@@ -24,14 +26,15 @@ def weight_reader(
     """Returns `read(name, slices)` for `libs.parallel.fill`, which reads part of a parameter of `model` from `base`.
 
     LoRA weights are initialized as peft does it, and the embeddings of `new_tokens` to the mean of the other rows.
+    A classifier's head is drawn as transformers draws it, if `base` has none.
     A tensor that is in `trained` is read from there instead. Call this before sharding. It also loads the buffers.
     """
     trained = trained or {}
     shapes = {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
-    grown = (f"{model.embedding_name}.", f"{model.head_name}.") if new_tokens else ()
+    grown = tuple(f"{name}." for name in model.table_names) if new_tokens else ()
     sources = {}
     for name, shape in shapes.items():
-        if name in trained or ".lora_" in name:
+        if name in trained or ".lora_" in name or (name == SCORE_WEIGHT and name not in base.shapes):
             continue
         sources[name] = name.replace(".base_layer", "")
         base.require_parameter(sources[name], None if name.startswith(grown) else shape)
@@ -46,6 +49,9 @@ def weight_reader(
             if (value := trained[name]).shape != shapes[name]:
                 raise UserError(f"The trained {name} has shape {tuple(value.shape)}, so it is not from {base.name}.")
             return value[slices]
+        if name == SCORE_WEIGHT and name not in sources:
+            std = getattr(model.config, "initializer_range", 0.02)
+            return std * seeded_normal(seed, name, shapes[name], (slice(0, 1),))[slices]
         if name not in sources:
             return initial_value(name, shapes[name], seed)[slices]
         if name.startswith(grown):

@@ -17,11 +17,12 @@ from libs.finetuning import (
     InitialWeights,
     completion_rows,
     held_out_prompts,
+    open_rewards,
     plan_finetuning,
     sampling_for,
     with_balance_loss,
 )
-from libs.generation import Generator, Rewards
+from libs.generation import Generator
 from libs.parallel import Mesh, derive_seed
 from libs.training import Run, Schedule, main
 from losses import advantages_of, policy_loss, token_log_probs
@@ -31,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
-    rewards = Rewards(settings.reward, settings.reward_weights, settings.timeout_minutes)
+    rewards = open_rewards(settings, weights=not settings.dry_run)
     if settings.dry_run:
         logger.info("The plan is for the update. Sampling also needs the whole model on each rank, and its cache.")
         return plan_finetuning(settings, settings.load_data)

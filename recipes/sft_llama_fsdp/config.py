@@ -29,7 +29,8 @@ class Settings(RewardFlags, FinetuneSettings):
     """Before and after training, log the model's answer to one example, with up to this many tokens. 0 is off."""
     reward: list[str] = []
     """At each evaluation, also answer the validation examples and log the mean score as eval_reward. This does not
-    change the training. Give exact, last_number, math, tool_calls, or FILE.py:FUNCTION; several as a,b."""
+    change the training. Give exact, last_number, math, tool_calls, FILE.py:FUNCTION or a reward model; several
+    as a,b."""
     answer_turn: Literal["last", "tool_call"] = "last"
     """The assistant turn that --reward has the model generate: the last of each conversation, or the first that calls
     a tool. tool_call leaves out the conversations that call none."""

@@ -9,14 +9,13 @@ import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
 from data import load_data
 from evaluate import evaluate_held_out
-from libs.finetuning import Finetuning, held_out_reward, plan_finetuning, preview, with_balance_loss
-from libs.generation import Rewards
+from libs.finetuning import Finetuning, held_out_reward, open_rewards, plan_finetuning, preview, with_balance_loss
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main, model_loss
 
 
 def train(settings: Settings) -> None:
-    rewards = Rewards(settings.reward, settings.reward_weights, settings.timeout_minutes)
+    rewards = open_rewards(settings, weights=not settings.dry_run)
     if settings.dry_run and not settings.eval_only:
         return plan_finetuning(settings, lambda tokenizer: load_data(settings, tokenizer)[0])
     mesh = Mesh.from_env(settings.device)

@@ -72,8 +72,8 @@ class ChatData:
         self.dev = self._examples(dev_records, len(self._sources)) if len(dev_records) else None
         if self.dev and len(dev_sources) > 1:
             self.dev = replace(self.dev, names=dict(enumerate(source_names(dev_sources), train_sources)))
-        self._has_conversations = True in _seen("templated", self.train.stores)
-        if self._has_conversations and not self.template.stop_token:
+        self.has_conversations = True in _seen("templated", self.train.stores)
+        if self.has_conversations and not self.template.stop_token and options.kind != "ratings":
             logger.warning(
                 "The %s does not end a turn with a special token, so the model learns no token to stop on.",
                 self.template.name,
@@ -82,14 +82,14 @@ class ChatData:
     @property
     def stop_token_ids(self) -> list[int]:
         """The token that training teaches the model to end its answers with, then any other that ends a tool call."""
-        ids = self.template.stop_token_ids if self._has_conversations else [self.template.tokenizer.eos_token_id]
+        ids = self.template.stop_token_ids if self.has_conversations else [self.template.tokenizer.eos_token_id]
         return [id_ for id_ in ids if id_ is not None]
 
     @property
     def template_token_ids(self) -> list[int]:
         """The added tokens that the template writes into this data. A base model may never have learnt them."""
         used = _seen("added_ids", self.train.stores)
-        return [token for token in self.template.token_ids if token in used and self._has_conversations]
+        return [token for token in self.template.token_ids if token in used and self.has_conversations]
 
     @property
     def uncut_lengths(self) -> np.ndarray:

@@ -25,6 +25,7 @@ from libs.finetuning.answering.flags import GenerateFlags
 from libs.finetuning.answering.records import Skipped, file_records, held_out_records, kind_of_run, prompts_of
 from libs.finetuning.answering.respondent import CONTEXT_KEYS, Respondent
 from libs.finetuning.answering.summary import BASELINE, summarize
+from libs.finetuning.reward_model import open_rewards
 from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
 from libs.generation import Rewards
@@ -40,7 +41,7 @@ _OF_THE_RECORD = (STAMP_KEY, "record", "prompt", "reference", "skipped", *CONTEX
 
 def run_generate(flags: GenerateFlags) -> None:
     """What `ladle generate` does."""
-    rewards = Rewards(flags.reward, flags.reward_weights, flags.timeout_minutes)
+    rewards = open_rewards(flags)
     mesh = Mesh.from_env(flags.device)
     with mesh.main_first():  # Rank 0 downloads the models, and the other ranks then find them in the cache.
         source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)

@@ -21,6 +21,7 @@ from libs.parallel import Mesh, derive_seed
 logger = logging.getLogger(__name__)
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_SAMPLE_ANSWER = Answer([0], "A", True, 0.0, [True])
 _Item = tuple[Prompt, Answer]
 
 
@@ -41,19 +42,27 @@ class Scores(NamedTuple):
     """`reward`, `reward/NAME` for each function, and what they passed to `log_metric`. Means that leave out None."""
 
 
+class Scorer(NamedTuple):
+    """A reward of Ladle's own that takes whole prompts and answers: a reward model."""
+
+    name: str
+    files: Sequence[Path]
+    score: Callable[[Sequence[_Item]], list[float]]
+
+
 class Rewards:
     """The functions that `--reward` names. Each is called as TRL calls it, with one entry for each completion:
 
         f(prompts=..., completions=..., completion_ids=..., **columns) -> list[float | None]
 
-    Each of `specs` is a function, a built-in name, FILE.py:FUNCTION or MODULE:FUNCTION. A function may be async, and
-    one call may take `timeout_minutes`. The columns are the records' own keys, and `reference` and `reference_calls`
-    as in `Prompt`. Creating this imports the files, so that a mistake in one shows before any long work.
+    Each of `specs` is a function, a built-in name, FILE.py:FUNCTION, MODULE:FUNCTION or a `Scorer`. A function may be
+    async, and one call may take `timeout_minutes`. The columns are the records' own keys, and `reference` and
+    `reference_calls` as in `Prompt`. Creating this imports the files, so that a mistake in one shows early.
     """
 
     def __init__(
         self,
-        specs: Sequence[str | Callable[..., Any]],
+        specs: Sequence[str | Callable[..., Any] | Scorer],
         weights: Sequence[float] | None = None,
         timeout_minutes: float = 30,
     ) -> None:
@@ -61,29 +70,41 @@ class Rewards:
             raise UserError(f"--reward_weights has {len(weights)} number(s) for {len(specs)} reward function(s).")
         self._code = UserCode("--reward", timeout_minutes)
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._models = {spec.name: spec for spec in specs if isinstance(spec, Scorer)}
+        order: list[str] = []
         for spec in specs:
+            if isinstance(spec, Scorer):
+                order.append(spec.name)
+                continue
             if isinstance(spec, str) and not (spec in BUILTIN or ":" in spec or spec.endswith(".py")):
                 names = ", ".join(BUILTIN)
-                raise UserError(f"--reward {spec} is not one of {names}. For your own, write FILE.py:FUNCTION.")
+                raise UserError(
+                    f"--reward {spec} is not one of {names}. For your own, write FILE.py:FUNCTION, "
+                    "or give a reward model's folder."
+                )
             name, function = (
                 (spec, BUILTIN[spec]) if isinstance(spec, str) and spec in BUILTIN else self._code.load(spec)
             )
-            name = f"lambda_{len(self._functions) + 1}" if name == "<lambda>" else name
-            if name in self._functions:
-                raise UserError(f'--reward has two functions called "{name}". Their metrics need different names.')
+            name = f"lambda_{len(order) + 1}" if name == "<lambda>" else name
+            order.append(name)
             self._functions[name] = function
-        self._weights = dict(zip(self._functions, weights or [1.0] * len(specs), strict=True))
+        if twice := [name for name in order if order.count(name) > 1]:
+            raise UserError(f'--reward has two functions called "{twice[0]}". Their metrics need different names.')
+        self._weights = dict(zip(order, weights or [1.0] * len(specs), strict=True))
         self._builtin = {name: each for name, each in self._functions.items() if each in BUILTIN.values()}
         self._need_messages = set(self._builtin)
         self._columns: dict[str, None] = {}
         self._has_declined: set[str] = set()
 
     def source_files(self) -> list[Path]:
-        """The files that define the functions, apart from the built-in ones."""
-        return [file for file in self._code.files if file.parent != Path(__file__).parent]
+        """The files that define the functions, apart from the built-in ones, and the models' weights."""
+        code = [file for file in self._code.files if file.parent != Path(__file__).parent]
+        return [*code, *(file for model in self._models.values() for file in model.files)]
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse records that lack what a function needs, and warn of references that a built-in one cannot read."""
+        for model in self._models.values() if prompts else ():  # This loads it, so that a fault shows now.
+            model.score([(prompts[0], _SAMPLE_ANSWER)])
         if not (prompts and self._functions):
             return
         unread: dict[str, list[tuple[str, str | None]]] = {name: [] for name in self._builtin}
@@ -159,7 +180,7 @@ class Rewards:
         calls = {name: partial(self._call, name, items, state, logs) for name in self._functions}
         # Every input of the call is in the seed, so a run that continues draws the same numbers.
         seed = derive_seed(state.global_step, *(token for _, answer in items for token in answer.ids))
-        rewards = {}
+        rewards = {name: _checked(name, model.score(items), items) for name, model in self._models.items()}
         for name, result in self._code.run(calls, seed).items():
             if isinstance(result, BaseException) and self._fails_on_strings(name, items, state):
                 logger.info("The reward function %s reads messages, so it gets each string as a message.", name)
@@ -174,7 +195,7 @@ class Rewards:
         extra = {column: values for log in logs.values() for column, values in log.extra.items()}
         scores = []
         for index in range(len(items)):
-            by_name = {name: values[index] for name, values in rewards.items()}
+            by_name = {name: rewards[name][index] for name in self._weights}
             given = [self._weights[name] * value for name, value in by_name.items() if value is not None]
             own = {column: values[index] for column, values in extra.items() if len(values) == len(items)}
             scores.append(Score(math.fsum(given) if given else None, by_name, own))
@@ -212,7 +233,7 @@ class Rewards:
         prompt = next((prompt for prompt, _ in items if prompt.text is not None), None)
         if prompt is None or name in self._need_messages:
             return False
-        error = self._alone(name, (prompt, Answer([0], "A", True, 0.0, [True])), state)
+        error = self._alone(name, (prompt, _SAMPLE_ANSWER), state)
         signs = ("string indices must be integers", "'str' object has no attribute 'get'")
         return isinstance(error, TypeError | AttributeError) and str(error).startswith(signs)
 

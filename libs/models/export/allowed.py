@@ -28,7 +28,7 @@ TOKENIZER_FILES = (
 WEIGHT_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
-    *("adapter.safetensors", "adapter-*-of-*.safetensors", "model.pt"),
+    *("adapter.safetensors", "adapter-*-of-*.safetensors", "model.pt", "heads.safetensors"),
 )
 _CONFIGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "processor_config.json"),

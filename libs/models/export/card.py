@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 
-from libs.data import read_text, read_yaml
+from libs.data import read_json, read_text, read_yaml
 from libs.errors import UserError
+from libs.models.classifier import is_classifier
 from libs.models.download import ADAPTER_CONFIG
 from libs.models.export.allowed import CARD_FILE, is_public_name
 from libs.models.lora import Adapter
@@ -30,6 +31,10 @@ _NF4_NOTE = (
     'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`.'
 )
 _LOCAL_BASE_NOTE = "In a downloaded copy, first set `base_model_name_or_path` in adapter_config.json to the base model."
+_CLASSIFIER_CODE = """from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(PATH)
+model = AutoModelForSequenceClassification.from_pretrained(PATH, num_labels=1, pad_token_id=tokenizer.pad_token_id)"""
 _LOADING = {
     "model": ("transformers", "AutoModelForCausalLM"),
     "LoRA adapter": ("peft", "AutoPeftModelForCausalLM"),
@@ -52,7 +57,13 @@ def write_model_card(
     is_whole = (folder / "config.json").exists()
     kind = "model" if is_whole else "LoRA adapter" if (folder / ADAPTER_CONFIG).exists() else "ESFT adapter"
 
-    metadata: dict[str, Any] = {"pipeline_tag": "text-generation", "tags": ["ladle"]}
+    architectures = read_json(folder / "config.json").get("architectures") if is_whole else None
+    scores = Adapter(folder).has_score if kind == "LoRA adapter" else is_classifier(architectures)
+
+    metadata: dict[str, Any] = {
+        "pipeline_tag": "text-classification" if scores else "text-generation",
+        "tags": ["ladle"],
+    }
     if base.is_multimodal:
         del metadata["pipeline_tag"]  # The Hub then infers it from the model's class.
     if kind in _LOADING:
@@ -79,7 +90,7 @@ def write_model_card(
         sections += ["`PATH` is this folder, or its name on the Hugging Face Hub."]
         if kind != "model" and "base_model" not in metadata:
             sections += [_LOCAL_BASE_NOTE]
-        sections += [f"```python\n{_loading_code(kind, base)}\n```"]
+        sections += [f"```python\n{_CLASSIFIER_CODE if scores else _loading_code(kind, base)}\n```"]
         if kind != "model" and Adapter(folder).quantize:
             sections += [_NF4_NOTE]
     else:

@@ -11,6 +11,7 @@ from libs.models.pretrained import GENERATION_CONFIG, Pretrained, as_ids
 
 # With output_router_logits on, generation in transformers computes a balance loss, and fails on a padded batch.
 _TRAINING_ONLY = ("output_router_logits", "gradient_checkpointing")
+_OF_THE_WHOLE = ("tie_word_embeddings", "architectures", "id2label", "label2id")
 _DTYPE_KEYS = ("torch_dtype", "dtype")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -20,7 +21,7 @@ def edit_config(base: Pretrained, folder: Path, changes: dict[str, Any], dtype: 
         text = config.setdefault("text_config", {}) if base.is_multimodal else config
         text |= changes
         # A multimodal config may repeat a key of its text config, and then transformers may read either.
-        config |= {key: value for key, value in changes.items() if key in config or key == "tie_word_embeddings"}
+        config |= {key: value for key, value in changes.items() if key in config or key in _OF_THE_WHOLE}
         for section in (config, config.get("text_config") or {}):
             section |= {key: False for key in _TRAINING_ONLY if section.get(key)}
             if base.quantization:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from libs.errors import UserError
+from libs.models.classifier import classifier_skeleton, is_classifier
 from libs.models.pretrained import Pretrained, first_line
 from libs.models.stored.multimodal import build_whole
 
@@ -47,7 +48,8 @@ def _load_shapes(model: Pretrained) -> tuple[str, dict[str, Any]]:
     options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         with _quiet(), torch.random.fork_rng(devices=[]):
-            built = build_whole(model.whole_config, model.trust_remote_code)
+            build = classifier_skeleton if is_classifier(model.whole_config.architectures) else build_whole
+            built = build(model.whole_config, model.trust_remote_code)
             _, report = type(built).from_pretrained(None, config=model.whole_config, state_dict=tensors, **options)
     except Exception as error:  # Each model class has its own ways to fail.
         raise UserError(f"transformers cannot load it ({first_line(error)}).") from None

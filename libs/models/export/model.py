@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from libs.data.files.atomic import make_folder
 from libs.errors import UserError
+from libs.models.classifier import classifier_skeleton, is_classifier
 from libs.models.export.base_files import copy_base_files
 from libs.models.export.card import run_settings, write_model_card
 from libs.models.export.configs import edit_config, edit_generation_config
@@ -26,7 +27,7 @@ from libs.models.export.keys import check_keys
 from libs.models.export.logits import Runnable, check_logits, reader_of, transformers_runnable
 from libs.models.export.modelfile import write_modelfile
 from libs.models.export.tokenizer import write_tokenizer
-from libs.models.pretrained import Pretrained
+from libs.models.pretrained import GENERATION_CONFIG, Pretrained
 from libs.models.probe import build_skeleton
 from libs.models.stored.multimodal import auto_class_of
 from libs.models.weight_files import NamedTensors, write_weights
@@ -68,16 +69,20 @@ def export_model(
         return
     changes = config_changes or {}
     tied = changes.get("tie_word_embeddings", getattr(base.config, "tie_word_embeddings", False))
+    classifier = is_classifier(changes.get("architectures", base.whole_config.architectures))
     with writing_export(folder) as target:
-        size = write_weights(_with_unchanged(base, tensors, dtype, tied), target)
+        left_out = base.stored_head() if classifier else []
+        stored = (pair for pair in _with_unchanged(base, tensors, dtype, tied) if pair[0] not in left_out)
+        size = write_weights(stored, target)
         if base.quantization:
             logger.info(
                 "%s is quantized, but the export is not: it is an ordinary checkpoint with %.1f GB of weights.",
                 *(base.name, size / 1e9),
             )
-        copy_base_files(base, target)
+        copy_base_files(base, target, skip=[GENERATION_CONFIG] * classifier)
         edit_config(base, target, changes, dtype, tied)
-        edit_generation_config(base, target, stop_token_id, changes, generation_changes or {})
+        if not classifier:
+            edit_generation_config(base, target, stop_token_id, changes, generation_changes or {})
         with checking_export():
             if tokenizer is not None:
                 write_tokenizer(base, tokenizer, target)
@@ -85,7 +90,7 @@ def export_model(
             check_keys(export, base)
             if model is not None:
                 check_logits(_runnable(model, export), reference_of(export), seq_len)
-        if export.has_tokenizer:
+        if export.has_tokenizer and not classifier:
             variables = run_settings(target, run_dir).get("chat_template_kwargs") or {}
             write_modelfile(export, export.tokenizer() if tokenizer is None else tokenizer, variables)
         write_model_card(target, base, run_dir, step)
@@ -105,8 +110,10 @@ def reference_of(export: Pretrained) -> Runnable:
     return transformers_runnable(skeleton_of(export), reader_of(export))
 
 
-def skeleton_of(folder: Pretrained) -> Any:
+def skeleton_of(folder: Pretrained, classifier: bool = False) -> Any:
     """The model that users load from `folder`, with all of its towers. Its parameters are on the meta device."""
+    if classifier or is_classifier(folder.whole_config.architectures):
+        return classifier_skeleton(folder.whole_config, folder.trust_remote_code)
     return build_skeleton(folder.whole_config, folder.trust_remote_code, auto_class=auto_class_of(folder.whole_config))
 
 

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from libs.data import Branch, Forest
 from libs.models.causal_lm import CausalLM
+from libs.models.classifier import ONE_LABEL
 from libs.models.download import ADAPTER_CONFIG
 from libs.models.export.base_files import copy_base_files, editing_json
 from libs.models.export.card import write_model_card
@@ -23,7 +25,7 @@ from libs.models.export.tokenizer import write_tokenizer
 from libs.models.lora import adapted_layers, adapted_weight, weight_change, write_adapter
 from libs.models.nf4.layers import unquantized
 from libs.models.nf4.model import rounded_to_nf4
-from libs.models.pretrained import Pretrained
+from libs.models.pretrained import GENERATION_CONFIG, Pretrained
 from libs.models.weight_files import NamedTensors
 from libs.models.weights import read_grown
 from libs.parallel import Mesh
@@ -74,14 +76,17 @@ def export_trained(
             write_adapter(model, str(base.folder.resolve()) if is_local else base.name, stored, target, bool(packed))
             if base.is_multimodal:
                 _aim_at_language_model(base, target)
-            copy_base_files(base, target, skip=["config.json"])
-            edit_generation_config(base, target, stop_token_id, {}, {})
+            copy_base_files(base, target, skip=["config.json", *[GENERATION_CONFIG] * model.classifier])
+            if not model.classifier:
+                edit_generation_config(base, target, stop_token_id, {}, {})
             with checking_export():
                 if tokenizer is not None:
                     write_tokenizer(base, tokenizer, target)
                 _check_adapter(model, base, stored, target)
+            if model.classifier:
+                _name_padding_token(tokenizer, target)
             write_model_card(target, base, run_dir, step)
-            if whole := [name for name in stored if ".lora_" not in name]:
+            if whole := [name for name in stored if ".lora_" not in name and not model.classifier]:
                 logger.warning(
                     "vLLM rejects this adapter, because it holds whole weights, such as %s. To serve the model there, "
                     "write it with `ladle export --merge`.",
@@ -91,14 +96,19 @@ def export_trained(
 
         changes: dict[str, Any] = {"vocab_size": model.config.vocab_size} if new_tokens else {}
         if layers:
-            if {model.embedding_name, model.head_name} & layers.keys():
+            if layers.keys() & model.table_names:
                 changes["tie_word_embeddings"] = False  # The embedding and the head each have their own adapter.
             starts = rounded_to_nf4(model, base, packed)
             weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else (), starts, dtype)
             into = _NF4_WEIGHTS.format(base.name, len(packed)) if packed else f"the weights of {base.name}"
             logger.info("Merging the adapter into %s.", into)
+        if model.classifier:
+            changes |= {"architectures": [type(skeleton_of(base, True)).__name__], **ONE_LABEL}
+            changes["pad_token_id"] = tokenizer.pad_token_id
         options = {"tokenizer": tokenizer, "dtype": dtype, "stop_token_id": stop_token_id, "config_changes": changes}
         export_model(base, weights, target, run_dir=run_dir, step=step, **options)
+        if model.classifier:
+            _name_padding_token(tokenizer, target)
         export = Pretrained(target, base.trust_remote_code)
         merged = reader_of(export)
 
@@ -107,6 +117,12 @@ def export_trained(
 
         with checking_export():
             _compare(model, read, reference_of(export))
+
+
+def _name_padding_token(tokenizer: Any, folder: Path) -> None:
+    """A classifier finds each sequence's end by the padding token, so there it is a part of what was trained."""
+    with editing_json(folder / "tokenizer_config.json") as config:
+        config["pad_token"] = config.get("pad_token") or tokenizer.pad_token
 
 
 def _aim_at_language_model(base: Pretrained, folder: Path) -> None:
@@ -124,10 +140,11 @@ def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor]
     # `base.config` may have been changed in memory, which whoever loads the adapter would not know.
     on_disk = Pretrained(base.folder, base.trust_remote_code, weights=False, ignore_adapter=True)
     on_disk.config.vocab_size = model.config.vocab_size
-    reference = skeleton_of(on_disk)
+    reference = skeleton_of(on_disk, model.classifier)
+    (config := LoraConfig.from_pretrained(folder)).modules_to_save = None  # peft would keep two copies of the head.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # peft warns about adapters on tied weights.
-        inject_adapter_in_model(LoraConfig.from_pretrained(folder), reference, low_cpu_mem_usage=True)
+        inject_adapter_in_model(config, reference, low_cpu_mem_usage=True)
 
     shapes = {name: tensor.shape for name, tensor in reference.state_dict().items()}
     found = {name: tensor.shape for name, tensor in adapter.items()}
@@ -146,7 +163,31 @@ def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor]
     _compare(model, read, transformers_runnable(reference, read))
 
 
+def _compare_scores(model: CausalLM, read: Read, reference: Runnable) -> None:
+    """The model scores four starts of a sequence in one tree, and transformers scores them in a padded batch."""
+    theirs: Any = reference.model
+    config = theirs.config.get_text_config()
+    pad = config.pad_token_id = config.pad_token_id or 0  # An adapter's base may have none.
+
+    def starts(input_ids: Tensor) -> list[Tensor]:
+        return [input_ids.where(input_ids != pad, int(not pad))[: max(1, len(input_ids) * n // 4)] for n in range(1, 5)]
+
+    def ours(input_ids: Tensor) -> Tensor:
+        return model(Forest.of([Branch(ids.numpy(), np.zeros(len(ids), bool)) for ids in starts(input_ids)]), "scores")
+
+    def padded(input_ids: Tensor) -> Tensor:
+        batch = torch.nn.utils.rnn.pad_sequence(starts(input_ids), True, pad)
+        return theirs(batch, attention_mask=(batch != pad).long(), use_cache=False).logits[:, 0]
+
+    check_logits(
+        Runnable(model, read, ours), replace(reference, logits=padded), min(model.seq_len, _CHECKED_TOKENS // 2)
+    )
+
+
 def _compare(model: CausalLM, read: Read, reference: Runnable) -> None:
+    if model.classifier:
+        return _compare_scores(model, read, reference)
+
     def logits(input_ids: Tensor) -> Tensor:
         return model(Forest.of([Branch(input_ids.numpy(), np.ones(len(input_ids), dtype=bool))]), output="all_logits")
 
@@ -155,7 +196,7 @@ def _compare(model: CausalLM, read: Read, reference: Runnable) -> None:
 
 def _tables(model: CausalLM, base: Pretrained, new_tokens: range) -> Iterator[tuple[str, Tensor]]:
     """The embedding and the head as they were when training began, by module name."""
-    for name in (model.embedding_name, model.head_name):
+    for name in model.table_names:
         stored = base.stored_as(f"{name}.weight")[0]
         yield name, read_grown(base, stored, range(model.config.vocab_size), new_tokens)
 

@@ -26,6 +26,8 @@ def run_each_alone(
     scores = output in ("loss", "log_probs")
     if scores:
         wanted, owners = forest.target_positions[forest.trained_targets], forest.trained_branches
+    elif output == "scores":
+        wanted, owners = forest.branch_ends, torch.arange(branches, device=device)
     else:
         wanted = forest.target_positions if output == "logits" else torch.arange(len(forest), device=device)
         owners = branch_of_tokens(forest)[wanted]
@@ -36,7 +38,7 @@ def run_each_alone(
         # the others, so that the collectives of the backward pass match too.
         ids = forest.input_ids[tokens_of_branch(forest, branch)] if branch < branches else forest.input_ids[:1]
         mine = owners == branch
-        result = _run(model, head, torch.cat([earlier, ids]), output == "hidden")
+        result = _run(model, head, torch.cat([earlier, ids]), output)
         result = result.index_select(0, forest.position_ids[wanted[mine]] + len(earlier))
         if output != "hidden":
             result = result.float() if temperature == 1 else result.float() / temperature
@@ -44,16 +46,18 @@ def run_each_alone(
             result = -F.cross_entropy(result, forest.target_ids[forest.trained_targets[mine]], reduction="none")
         results.append(result)
     joined = torch.cat(results)
+    if output == "scores":
+        return joined[:, 0]
     if scores:  # Trained tokens are listed branch after branch already.
         return -joined.sum() if output == "loss" else joined
     return joined.index_select(0, owners.argsort(stable=True).argsort())
 
 
-def _run(model: Any, head: nn.Module, ids: Tensor, hidden: bool) -> Tensor:
-    """ids: [length] -> the logits or the head's input, for at least those tokens."""
+def _run(model: Any, head: nn.Module, ids: Tensor, output: str) -> Tensor:
+    """ids: [length] -> the logits, or the head's input or output, for at least those tokens."""
     if len(ids) == 1:  # Some models take a single token for a step of generation, which runs other code.
         ids = ids.repeat(2)
-    inputs = []
-    with head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+    seen: dict[str, Tensor] = {}
+    with head.register_forward_hook(lambda _, args, result: seen.update(hidden=args[0], scores=result)):
         logits = model(input_ids=ids[None], use_cache=False).logits
-    return (inputs[0] if hidden else logits).flatten(0, -2)
+    return seen.get(output, logits).flatten(0, -2)

@@ -7,7 +7,7 @@ from libs.errors import UserError
 from libs.training.checkpoints.checkpoint import CHECKPOINTS, Checkpoint, open_checkpoint
 from libs.training.run.file import RUN_FILE, read_run_file
 
-FINETUNING_KINDS = ("sft", "dpo", "grpo", "distill", "esft")
+FINETUNING_KINDS = ("sft", "dpo", "grpo", "distill", "reward", "esft")
 """The runs that train a transformers model, which `ModelSource` builds."""
 
 
