@@ -252,7 +252,7 @@ class Attention(nn.Module):
 
 def no_angles(x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
     """Replaces the forward of the model's table of cosines and sines, which `Attention` does not read."""
-    return x[..., :0], x[..., :0]
+    return x.new_empty(0), x.new_empty(0)
 
 
 class InterleavedAttention(Attention):
