@@ -16,7 +16,7 @@ _FIRST = (
     *("tests", "kernel_tests", "grpo_memory"),
     *("sft", "lora", "sft_shared_prefix"),
     *("nccl", "nccl_4", "nccl_rest"),
-    *("generate", "dpo", "grpo"),
+    *("generate", "dpo", "grpo", "episodes", "distill", "images"),
     "simulated_counts",
     *("esft", "expert_mlp", "expert_training", "esft_whole"),
     *("gpt2_profile", "gpt2"),

@@ -32,6 +32,7 @@ from libs.models.weights import weight_reader
 from libs.parallel import Mesh, data_parallel, fill
 from libs.parallel.shards import derive_seed
 from libs.training import TorchEngine, TrainSettings, build_optimizer
+from libs.training.flags.settings import choose_dtype
 
 _RELATIONS = Path(__file__).resolve().parent.parent / "recipes" / "sft_llama_fsdp" / "relations.py"
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,6 +93,12 @@ class Work:
         return Batch(rows, tokens, len(branches), sum(len(branch.ids) for branch in branches), packing.tokens)
 
 
+class _InBfloat16(Work):
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16
+
+
 def gsm8k_file() -> Path:
     return data_file("gsm8k/train.jsonl", "grade_school_math/data/train.jsonl of openai/grade-school-math")
 
@@ -99,6 +106,12 @@ def gsm8k_file() -> Path:
 def gsm8k(bench: Bench) -> None:
     work = _smollm2_work(None if bench.toy else gsm8k_file(), None, bench)
     _compare(bench, "SmolLM2-135M-Instruct on GSM8K", work, _CPU_PEERS, "1.5x the speed, in no more memory")
+
+
+def gsm8k_bf16(bench: Bench) -> None:
+    """For a CPU with bf16 instructions, where that is the default type. Any other takes dozens of times as long."""
+    work = _InBfloat16(**vars(_smollm2_work(None if bench.toy else gsm8k_file(), None, bench)))
+    _compare(bench, "SmolLM2-135M-Instruct on GSM8K in bf16", work, {"trainer": trainer}, "1.5x")
 
 
 def semeval(bench: Bench) -> None:
@@ -284,5 +297,6 @@ def _random_weight(name: str, shape: torch.Size, device: torch.device) -> Tensor
 
 _CPU_PEERS: dict[str, Callable[..., None]] = {"trainer": trainer, "trl": trl}
 CPU_PARTS = {"sft_gsm8k": gsm8k, "sft_semeval": semeval}
+CPU_PARTS |= {"sft_gsm8k_bf16": gsm8k_bf16} if choose_dtype("auto", torch.device("cpu")) == torch.bfloat16 else {}
 CPU_PARTS |= {"hybrid_gsm8k": hybrid_gsm8k, "hybrid_semeval": hybrid_semeval}
 GPU_PARTS = {"sft_hybrid": hybrid_on_gpu}

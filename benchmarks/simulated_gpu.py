@@ -29,6 +29,7 @@ from libs.models.lora import Lora
 from tests.simulated_gpu import Trace, Unavailable, on_simulated_gpu, recording
 
 _MEASURED = Path(__file__).parent / "results" / "gpu-check-nvidia-h200.json"
+_MEASURED_KERNELS = ("rms_norm", "add_rms_norm", "rope", "swiglu", "linear_cross_entropy")
 ADAPTERS = {"sft": None, "lora": LORA, "lora_dropout": replace(LORA, dropout=0.05)}
 _OF_BANDWIDTH, _GAP_S, _HOST_S, _TRITON_HOST_S = 0.88, 2e-6, 15e-6, 40e-6
 
@@ -120,7 +121,7 @@ def kernel_traces() -> dict[tuple[str, str], Trace]:
 
     with mock.patch.object(kernels, "_compare", compare):
         for function, all_sizes in kernels._GPU_SIZES.items():
-            if function is not kernels.decode_attention:
+            if function.__name__ in _MEASURED_KERNELS:
                 function(Bench(torch.device("cuda"), False, Path()), *all_sizes[0])
     return traces
 

@@ -1,5 +1,8 @@
 """The CUDA branches of every recipe and model path, on the simulated GPU."""
 
+import json
+import subprocess
+import sys
 from collections import Counter
 from unittest import mock
 
@@ -15,6 +18,7 @@ from libs.kernels.attention.forest import ForestAttention
 from libs.models import CausalLM
 from libs.parallel import Mesh
 from libs.training import Run
+from tests.launch import ROOT
 from tests.recipes.dpo.cases import pairs
 from tests.recipes.grpo.cases import prompts
 from tests.recipes.sft_llama_fsdp.cases import call, conversations, write_records
@@ -98,7 +102,6 @@ def inputs(tmp_path_factory):
 
 PLANNED = {
     "picotron_tp": {"Balance.after_step"},  # It reads the experts' loads, for the log.
-    "grpo": {"Forest.to"},  # Prompts go to the GPU.
     "distill": {"Forest.to"},
 }
 
@@ -201,9 +204,11 @@ def test_only_a_steps_first_pass_casts_weights_and_no_pass_copies_gradients(name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "budget"), [("sft", 600), ("lora", 1000), ("lora_dropout", 1150)])
-def test_a_pass_at_the_shape_of_llama_1b_keeps_to_its_launches(name, budget):
-    assert on_simulated_gpu(training_passes, ADAPTERS[name])[0].calls <= budget
+def test_the_benchmark_ends_with_counts_that_keep_to_their_budgets():
+    printed = subprocess.check_output([sys.executable, "-m", "benchmarks.simulated_gpu"], cwd=ROOT, text=True)
+    counts = json.loads(printed.splitlines()[-1])
+    for name, budget in {"sft": 600, "lora": 1000, "lora_dropout": 1150, "decode": 200, "decode_lora": 330}.items():
+        assert 0 < counts[name]["launches"] <= budget and counts[name]["syncs"] == 0, name
 
 
 def test_an_estimate_overlaps_the_host_with_the_gpu_until_the_host_waits():

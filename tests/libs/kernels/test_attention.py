@@ -192,6 +192,17 @@ def test_flash_attention_gets_the_keys_that_each_query_sees(window, chunk, share
     check(forest, (4, 2, 24, 16, window), torch.float32, 1e-5, chunk=chunk)
 
 
+@pytest.mark.slow
+def test_flash_attention_with_copied_keys_passes_its_self_check(monkeypatch):
+    monkeypatch.setattr("libs.kernels.attention.varlen.varlen_attention", plain_varlen)
+    monkeypatch.setattr("libs.kernels.attention.forest.flash_takes", lambda q, v: True)
+    forest = fan(5, 3, 10)
+    attend = attention_of(forest, kernels=Kernels("triton"))
+    attend._fused = True  # As on a GPU.
+    check(forest, (2, 1, 16, 16, None), torch.float32, 1e-5, attend=attend)
+    assert [path for path, _ in attend._plans] == ["varlen"]
+
+
 def plain_varlen(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window, scale):
     """Flash attention's rule: a sequence's queries are its last tokens."""
     queries, keys = cu_seq_q.diff(), cu_seq_k.diff()

@@ -22,5 +22,4 @@ def test_flex_attention_fits_in_shared_memory(model, capability, tmp_path):
     forward, backward = on_simulated_gpu(generated_code, capability, *HEADS[model])
     for name, module in ("forward", forward), ("backward", backward):
         used = shared_bytes(module, capability, tmp_path / f"{name}.py")
-        print(model, capability, name, used)
         assert 0 < used <= SHARED_MEMORY[capability], name
