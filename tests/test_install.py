@@ -100,12 +100,13 @@ def test_every_file_of_the_libraries_and_the_recipes_is_installed(kind, clone, r
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_trains_from_a_wheel(from_wheel, recipe, tmp_path):
     chats = tmp_path / "chats.jsonl"
-    answers = '"chosen": "{}", "rejected": "0"' if recipe == "dpo" else '"completion": "{}"'
+    answers = '"chosen": "{}", "rejected": "0"' if recipe in ("dpo", "reward_model") else '"completion": "{}"'
     chats.write_text("".join(f'{{"prompt": "{n} + 1?", {answers.format(n + 1)}}}\n' for n in range(40)))
     flags = ["--eval_iters", 1]
     own = {
         "sft_llama_fsdp": ["--preview_tokens", 0],
         "dpo": [],
+        "reward_model": [],
         "distill": ["--teacher_model", save_tiny_model(tmp_path / "teacher", seed=1), "--max_new_tokens", 4],
         "grpo": ["--reward", "last_number", "--max_new_tokens", 4],
     }

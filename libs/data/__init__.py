@@ -9,6 +9,7 @@ from libs.data.chat.options import ChatOptions
 from libs.data.chat.parsing.values import plain_keys
 from libs.data.chat.template import ChatTemplate
 from libs.data.files.cache import cache_entry
+from libs.data.files.opening import file_form
 from libs.data.files.records import BadRecords, read_records
 from libs.data.files.sources import parse_sources, stamp_files
 from libs.data.files.text_files import read_json, read_text, read_yaml
@@ -50,6 +51,7 @@ __all__ = [
     "builtin_text",
     "cache_entry",
     "corpora_of",
+    "file_form",
     "load_tokenizer",
     "pack",
     "pack_groups",

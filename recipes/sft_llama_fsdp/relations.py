@@ -27,6 +27,7 @@ from libs.data import (
     BadRecords,
     RecordError,
     cache_entry,
+    file_form,
     parse_sources,
     plain_keys,
     read_json,
@@ -34,7 +35,6 @@ from libs.data import (
     read_text,
     stamp_files,
 )
-from libs.data.files.opening import file_form
 from libs.errors import UserError, check_format_version
 
 NEGATIVE_LABELS = {"na", "other", "others", "no_relation"}

@@ -5,6 +5,6 @@ base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 seq_len: 1024
 val_set_size: 0.1
 max_val_set_size: 500
-global_batch_size: 16
+global_batch_size: 8
 learning_rate: 5e-5
 warmup_ratio: 0.1
