@@ -126,6 +126,10 @@ def layers_svg(run: RunRecord) -> bytes | None:
                 if (curve := run.curves.get(f"{kind}/{layer}")) is not None:
                     axes.plot(*thin_out(*curve), color=colour, linestyle=dashes, linewidth=1, label=label)
             axes.set(yscale="log", xlabel="step")
+            low, high = axes.get_ylim()
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 1e3 * low else (1,)))
+            axes.yaxis.set_minor_locator(ticker.NullLocator())
+            axes.yaxis.set_major_formatter(_tick_label)
             axes.set_title(kind, loc="left")
         figure.legend(loc="outside right center", frameon=False)
         return _encode(figure, "svg", metadata={"Date": None})

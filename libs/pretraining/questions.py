@@ -23,7 +23,7 @@ class Question(NamedTuple):
 
 def read_questions(paths: str) -> dict[str, list[Question]]:
     """The questions of each source in `paths`, by the source's name."""
-    sources, found = parse_sources(paths, split="validation"), {}
+    sources, found = parse_sources(paths, split="validation"), dict[str, list[Question]]()
     for name, source in zip(source_names(sources), sources, strict=True):
         if source.weight is not None:
             raise UserError(f"--choice_path: {source.name} has a weight. Each file is scored alone, so leave it out.")
@@ -83,7 +83,7 @@ def _texts(record: dict[str, Any], key: str) -> list[str]:
 
 
 def _index(record: dict[str, Any], key: str, labels: list[Any]) -> int:
-    names, given = list(map(str, labels)), str(record[key])
+    names, given = list(map(str, labels)), str(record[key]).removesuffix(".0")  # A spreadsheet may write 2 as 2.0.
     if given not in names:
         raise ValueError(f'its {key} "{given[:40]}" is not one of {", ".join(names)[:80]}. Use a split with answers')
     return names.index(given)

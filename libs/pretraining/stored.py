@@ -29,7 +29,7 @@ def require_own_model(recipe: Path, run_dir: Path, checkpoint: Checkpoint | None
     stamp = read_run_file(run_dir)[1] if (run_dir / "run.yaml").is_file() else {}
     code = checkpoint.run_state.get("code", {}) if checkpoint else {"model.py": stamp.get("model_code")}
     names = [name for name in ("model.py", "experts.py") if code.get(name)]
-    known = {name: code[name] for name in names if code[name] not in migrate.RELEASED_MODELS}
+    known = {name: str(code[name]) for name in names if code[name] not in migrate.RELEASED_MODELS}
     if not (changed := " and ".join(changed_files(recipe, known))):
         return
     if stamp.get("recipe_folder", stamp.get("recipe")) not in (str(recipe), recipe.name):
@@ -77,7 +77,7 @@ class Exported(nn.Module):
         if len(scored):
             owners = branch_of_tokens(forest)[scored]
             order = owners.argsort(stable=True)  # A forest lists its trained tokens branch after branch.
-            wanted = {"target_positions": scored, "target_ids": targets.flatten()[scored]}
+            wanted: dict[str, Any] = {"target_positions": scored, "target_ids": targets.flatten()[scored]}
             forest = replace(
                 forest,
                 **wanted,

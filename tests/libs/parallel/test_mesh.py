@@ -89,3 +89,12 @@ def test_ranks_meet_after_a_restart_that_their_nodes_count_differently():
     assert on_ranks(2, meet, "00", env=env) == [2, 2]
     store.add("tickets", 1)  # A rank of a later attempt died while it was waiting for the others.
     assert on_ranks(2, meet, "01", env=env) == [2, 2]
+
+
+def hybrid_groups():
+    mesh = Mesh.from_env("cpu", fsdp=2).device_mesh("dp_cp")
+    return mesh.mesh_dim_names, mesh.mesh.tolist()
+
+
+def test_fsdp_groups_are_neighbours_and_replicate_each_other():
+    assert on_ranks(4, hybrid_groups)[0] == (("replicate", "shard"), [[0, 1], [2, 3]])

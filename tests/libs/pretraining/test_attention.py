@@ -56,6 +56,27 @@ def test_options_hold_under_context_parallelism():
     on_ranks(2, check, 2)
 
 
+def compiled_graphs(cp):
+    mesh, graphs = Mesh.from_env("cpu", cp=cp), []
+    ring = RingAttention(mesh.cp) if cp > 1 else None
+    layer = torch.compile(
+        lambda x, attend: attend(None, x, x, x) + x,
+        backend=lambda graph, _: graphs.append(graph) or graph,
+        fullgraph=True,
+    )
+    for _ in range(2):
+        attend, x = Attend(Kernels("torch"), None, ring), torch.randn(1, 8, 2, 8, requires_grad=True) + 0
+        for _ in range(3):
+            x = layer(x, attend)
+            attend.check()
+    return len(graphs)
+
+
+@pytest.mark.parametrize("cp", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_all_layers_and_passes_share_one_compiled_graph(cp):
+    assert on_ranks(cp, compiled_graphs, cp) == [1] * cp
+
+
 @pytest.mark.gpu
 def test_options_hold_on_a_gpu():
     check(1, "cuda")

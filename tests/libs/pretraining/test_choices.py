@@ -19,7 +19,7 @@ from tests.tiny_models import load_reference, save_tiny_model
 HELLASWAG = {"activity_label": "Food", "ctx_a": "[header] Boil rice [title] Rinse it.", "ctx_b": "THEN you"}
 HELLASWAG |= {"endings": [" boil it. [step] Wait.", "sing."], "label": "0"}
 ARC = {"question": "Which?", "choices": {"text": ["x", "y"], "label": ["1", "2"]}, "answerKey": "2"}
-MMLU = {"question": " 1 + 1? ", "subject": "easy_maths", "choices": ["1", "2"], "answer": 1}
+MMLU = {"question": " 1 + 1? ", "subject": "easy_maths", "choices": ["1", "2"], "answer": 1.0}
 MMLU_PROMPT = "1 + 1?\nA. 1\nB. 2\nAnswer:"
 
 

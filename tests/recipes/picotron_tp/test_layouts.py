@@ -38,7 +38,6 @@ SLOW_LAYOUTS = {
     ],
     16: ["--tp_size 2 --pp_size 2 --cp_size 2 --dp_size 2 --fsdp --activation_checkpointing"],
 }
-SLOW = pytest.mark.slow
 BIAS = "--balance_bias_rate 0.01"
 MOE_LAYOUTS = {
     1: ["--micro_batch_size 4", f"{BIAS} --activation_checkpointing --mask_documents"],
@@ -91,17 +90,14 @@ def test_ten_steps_equal_one_process_on_more_layouts(bench, tmp_path, nproc, mod
     check(bench, tmp_path, nproc, [(model, layout) for layout in SLOW_LAYOUTS[nproc]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nproc", "cases"),
-    [
-        (4, [("tied", "--cp_size 2")]),
-        pytest.param(8, [("tied", "--tp_size 2"), ("untied", "--pp_size 2"), ("moe", "--ep_size 2")], marks=SLOW),
-    ],
+    [(4, [("tied", "")]), (8, [("tied", "--tp_size 2"), ("moe", "--ep_size 2 --pp_size 2")])],
 )
 def test_hybrid_sharding_equals_one_process(bench, tmp_path, nproc, cases):
-    check(
-        bench, tmp_path, nproc, [(model, f"{more} --fsdp --fsdp_size 2 --micro_batch_size 1") for model, more in cases]
-    )
+    hybrid = "--cp_size 2 --fsdp --fsdp_size 2 --micro_batch_size 2"
+    check(bench, tmp_path, nproc, [(model, f"{more} {hybrid}") for model, more in cases])
 
 
 @pytest.mark.parametrize("nproc", MOE_LAYOUTS)
