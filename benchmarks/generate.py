@@ -1,27 +1,40 @@
-"""Generation against transformers: SmolLM2 on a CPU, and Llama-3.2-1B's shape on a GPU.
+"""Generation against llama.cpp's server and transformers: SmolLM2 on a CPU, and Llama-3.2-1B's shape on a GPU.
 
-The figure is new tokens per second, with the prefill and all set-up of a call included. Every side gets the same token
-ids and computes in the type that `--dtype auto` chooses. The peers are `generate`, on prompts sorted by length, and
-transformers' continuous batching, which also shares prefixes. They run in Ladle's process, taking turns with it, so
-they get its allocator settings and its choice of matmul library.
+The figure is new tokens per second, with the prefill. Every side has loaded its model, starts with an empty cache, gets
+the same token ids and computes in the type that `--dtype auto` chooses.
 
-The CPU part reads gsm8k/train.jsonl from the folder that LADLE_BENCH_DATA names.
+`generate_llama_cpp` needs a native build of `llama-server`, and `convert_hf_to_gguf.py`, on the PATH. It also times
+`ladle serve`. The other parts run transformers' `generate`, on prompts sorted by length, and its continuous batching,
+which also shares prefixes. They run in Ladle's process, so they get its allocator settings and its matmul library.
+
+The CPU parts read gsm8k/train.jsonl from the folder that LADLE_BENCH_DATA names.
 """
 
+import itertools
 import json
+import shlex
+import shutil
+import socket
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from urllib.request import Request, urlopen
 
 import numpy as np
 import torch
 
 from benchmarks.harness import Bench, synchronize
 from benchmarks.sft import _LLAMA_3_2_1B, _SMOLLM2, _TOY_SIZES, gsm8k_file
-from libs.generation import Sampling, complete
+from libs.finetuning import ModelSource
+from libs.generation import Generator, Sampling, complete
 from libs.kernels import Kernels
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import CausalLM, Pretrained
@@ -31,6 +44,14 @@ from libs.training import ComputeFlags
 _NEW_TOKENS = 96
 _QUESTIONS = 64
 _PAGE = 32
+# For each work, the goal against llama.cpp, and the flags with which its server was fastest.
+_LLAMA_CPP = [
+    ("3x", "-np 8"),
+    ("4x", "-np 8"),
+    ("1.6x", "-np 32"),
+    ("1.1x", "-np 1"),
+    ("1.1x", "-np 1"),
+]
 
 
 @dataclass(frozen=True)
@@ -42,6 +63,8 @@ class Work:
     num_samples: int = 1
     rounds: int = 1
     """How often each side is timed."""
+    in_turn: bool = False
+    """Whether each prompt waits for the answer to the one before."""
 
 
 def smollm2(rows: slice, bench: Bench, batching: bool = True) -> None:
@@ -50,7 +73,11 @@ def smollm2(rows: slice, bench: Bench, batching: bool = True) -> None:
     from transformers import AutoModelForCausalLM
 
     base, mesh = Pretrained(_SMOLLM2), Mesh.from_env("cpu")
-    tokenizer, dtype = base.tokenizer(), ComputeFlags().dtype_on(mesh.device)
+    peer = AutoModelForCausalLM.from_pretrained(base.folder, dtype=ComputeFlags().dtype_on(mesh.device))
+    _compare(bench, "SmolLM2-135M-Instruct", peer, mesh, _gsm8k_works(base.tokenizer())[rows], batching)
+
+
+def _gsm8k_works(tokenizer: Any) -> list[Work]:
     records = [json.loads(line) for line in gsm8k_file().read_text(encoding="utf-8").splitlines()[: 2 + _QUESTIONS]]
     roles = ("user", "question"), ("assistant", "answer")
     examples = [{"role": role, "content": record[key]} for record in records[:2] for role, key in roles]
@@ -59,11 +86,7 @@ def smollm2(rows: slice, bench: Bench, batching: bool = True) -> None:
         chats = [[*opening, {"role": "user", "content": record["question"]}] for record in records[2:]]
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
-    peer = AutoModelForCausalLM.from_pretrained(base.folder, dtype=dtype)
-    sampling = Sampling(_NEW_TOKENS, stop_ids=(tokenizer.eos_token_id,))
-    _compare(
-        bench, "SmolLM2-135M-Instruct", peer, mesh, _works(prompts(examples), prompts([]), sampling)[rows], batching
-    )
+    return _works(prompts(examples), prompts([]), Sampling(_NEW_TOKENS, stop_ids=(tokenizer.eos_token_id,)))
 
 
 def llama(bench: Bench, rows: slice = slice(None)) -> None:
@@ -93,9 +116,12 @@ def _works(shared: list[list[int]], plain: list[list[int]], greedy: Sampling) ->
     ]
 
 
-def ladle(model: CausalLM, mesh: Mesh, work: Work) -> int:
+def ladle(generator: Generator, work: Work) -> int:
     """Each side returns its number of new tokens, with stop tokens and without padding."""
-    return sum(len(c.ids) for c in complete(model, work.prompts, mesh, work.sampling, num_samples=work.num_samples))
+    generator.clear()
+    calls = [[ids] for ids in work.prompts] if work.in_turn else [work.prompts]
+    done = (complete(generator, prompts, None, work.sampling, num_samples=work.num_samples) for prompts in calls)
+    return sum(len(each.ids) for call in done for each in call)
 
 
 def transformers_generate(peer: Any, batch_size: int, work: Work) -> int:
@@ -143,7 +169,7 @@ def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work],
     # On a CPU, continuous batching lets every query attend to the keys of all requests, so small batches are faster.
     batch_size, requests = (32, 16) if mesh.device.type == "cpu" else (64, 64)
     sides: dict[str, Callable[[Work], int]] = {
-        "ladle": partial(ladle, model, mesh),
+        "ladle": partial(ladle, Generator(model)),
         "generate": partial(transformers_generate, peer, batch_size),
     }
     if batching:
@@ -175,7 +201,78 @@ def _compare(bench: Bench, title: str, peer: Any, mesh: Mesh, works: list[Work],
         )
 
 
+def against_llama_cpp(bench: Bench) -> None:
+    if bench.toy:
+        return llama(bench, slice(1))
+    if not (shutil.which("llama-server") and (converter := shutil.which("convert_hf_to_gguf.py"))):
+        sys.exit("Put llama.cpp's llama-server and convert_hf_to_gguf.py on the PATH.")
+    source, mesh = ModelSource.open(_SMOLLM2), Mesh.from_env("cpu")
+    generator = Generator(source.load(Kernels("auto", mesh.device), torch.bfloat16))
+    works = _gsm8k_works(source.tokenizer)
+    # How well drafts work depends on the text, so one question alone could mislead.
+    works.append(replace(works[2], name="8 questions one after another", prompts=works[2].prompts[1:9], in_turn=True))
+    serve = [sys.executable, "-m", "ladle", "serve", "--checkpoint", _SMOLLM2, "--device", "cpu", "--dtype", "bfloat16"]
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--outtype", "bf16", "--outfile", gguf := f"{folder}/model.gguf"]
+        subprocess.run([sys.executable, converter, source.base.folder, *options], check=True, capture_output=True)
+        for work, (target, flags) in zip(works, _LLAMA_CPP, strict=True):
+            sides = {
+                "ladle": partial(_rate, partial(ladle, generator), work),
+                "ladle serve": partial(_served_rate, serve, work),
+                "llama.cpp": partial(_served_rate, _llama_server(gguf, flags), work),
+            }
+            rounds = [{side: round(rate(), 1) for side, rate in sides.items()} for _ in range(work.rounds)]
+            rates = {side: statistics.median(each[side] for each in rounds) for side in sides}
+            ours, served, theirs = rates.values()
+            result = {"name": f"SmolLM2-135M-Instruct: {work.name}", "tokens_per_s": rates}
+            result |= {"speedup": round(ours / theirs, 2), "target": target}
+            result |= {"served_share": round(served / ours, 2), "served_target": 0.9}
+            bench.save(result | {"details": {"llama_server_flags": flags, "rounds": rounds}})
+
+
+def _llama_server(gguf: str, flags: str) -> list[str]:
+    context = 512 * int(flags.split()[1])  # Each slot holds the longest prompt and its answer.
+    return ["llama-server", "-m", gguf, "-t", str(torch.get_num_threads()), "-c", str(context), *flags.split()]
+
+
+def _rate(side: Callable[[Work], int], work: Work) -> float:
+    side(Work("", [list(range(100, 140))], replace(work.sampling, max_new_tokens=4), ""))  # The code has then run.
+    started = time.perf_counter()
+    return side(work) / (time.perf_counter() - started)
+
+
+def _served_rate(command: list[str], work: Work) -> float:
+    """Starts a new server, so that nothing is cached."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    url, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
+    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=quiet, stderr=quiet) as server:
+        try:
+            while server.poll() is None:
+                with suppress(OSError), urlopen(f"{url}/health"):
+                    return _rate(partial(_through_http, url), work)
+                time.sleep(0.1)
+        finally:
+            server.terminate()
+    sys.exit(f"This server did not start: {shlex.join(command)}")
+
+
+def _through_http(url: str, work: Work) -> int:
+    """A client for each prompt. llama.cpp would otherwise keep only the 40 most likely tokens."""
+    body = {"max_tokens": work.sampling.max_new_tokens, "temperature": work.sampling.temperature, "top_k": 0}
+    body |= {"top_p": 1, "min_p": 0, "n": work.num_samples}
+
+    def ask(seed: int, ids: list[int]) -> int:
+        data = json.dumps(body | {"prompt": ids, "seed": seed}).encode()
+        with urlopen(Request(f"{url}/v1/completions", data, {"content-type": "application/json"})) as response:
+            return json.load(response)["usage"]["completion_tokens"]
+
+    with ThreadPoolExecutor(1 if work.in_turn else len(work.prompts)) as clients:
+        return sum(clients.map(ask, itertools.count(), work.prompts))
+
+
 CPU_PARTS = {
+    "generate_llama_cpp": against_llama_cpp,
     "generate": partial(smollm2, slice(3)),
     # The third comparison alone, without continuous batching, which takes most of its time.
     "generate_plain": partial(smollm2, slice(2, 3), batching=False),
