@@ -7,6 +7,7 @@ If the cache fills up, the newest sequence goes back to the queue, and continues
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -42,6 +43,8 @@ _CPU, _GPU = _Limits(64, 1024, 1, 8, 1), _Limits(512, 8192, 8, 32, 3)
 _SCORED_TOKENS = 512
 # A sequence takes slots this many at a time, so that its keys lie together.
 _SLOTS_AHEAD = 16
+# With fewer sequences, attention's matmuls are too small to be worth a call to oneDNN.
+_ROWS_FOR_ONEDNN = 24
 
 
 @dataclass(eq=False)
@@ -87,7 +90,8 @@ class Batch:
                 with fastest_matmuls(self._device):
                     self._prefill(entering)
                 return []
-            advanced = self._decode() if self.running else []
+            with fastest_matmuls(self._device) if len(self.running) >= _ROWS_FOR_ONEDNN else nullcontext():
+                advanced = self._decode() if self.running else []
             self._retire()
         return advanced
 

@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import Op, Random, accumulation_dtype
 
 # A prefill's rows are taken this many at a time, each tile with only the keys that it sees.
@@ -173,6 +174,7 @@ def pytorch(
     """On a CPU this is fastest in fp32, where sparse operations read the own tokens from their slots with no copy."""
     store(k, v, keys, values, layout)
     plain = q.is_cpu and softcap is None and sinks is None and q.shape[2] == v.shape[2] and not layout.own.shape[1]
+    plain &= not uses_onednn(q)  # Flash attention makes many small matmuls, and each call to oneDNN has a fixed cost.
     outputs = []
     for rows, slots, bias in layout.tiles(window, chunk):
         k, v = (x[:, slots] if isinstance(slots, slice) else x.index_select(1, slots) for x in (keys, values))
@@ -204,17 +206,20 @@ def _attend(
     (kv_heads, count, size), wide, stop = k.shape, accumulation_dtype(q.dtype), bias.shape[1]
     # The query heads that share a key head become the rows of one matmul: [kv_heads, rows, group, d].
     q = (q.to(wide) * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous()
-    scores = q.new_empty(*q.shape[:3], stop + (sinks is not None))
-    scores[..., :stop] = bias[:, None]
+    scores = _capped(torch.bmm(q.flatten(1, 2), k.to(wide).mT), softcap).unflatten(1, q.shape[1:3])
+    if count == stop and sinks is None:
+        scores += bias[:, None]
+    else:
+        shared, scores = scores, q.new_empty(*q.shape[:3], stop + (sinks is not None))
+        torch.add(shared, bias[:, None, :count], out=scores[..., :count])
+        scores[..., count:stop] = bias[:, None, count:]
     if sinks is not None:
         scores[..., stop] = sinks.view(kv_heads, 1, -1)
-    if count:
-        scores.flatten(1, 2)[..., :count].add_(_capped(torch.bmm(q.flatten(1, 2), k.to(wide).mT), softcap))
     sparse = None
     if count < stop and q.is_cpu and keys.dtype == wide and not layout.static:
         sparse = layout.sparse(window, chunk, scores, count, keys.shape[1])
-        own = torch.sparse.sampled_addmm(sparse.pattern, q.view(-1, size), keys.view(-1, size).T, beta=0).values()
-        scores.view(-1).scatter_(0, sparse.places, _capped(own, softcap))
+        torch.sparse.sampled_addmm(sparse.pattern, q.view(-1, size), keys.view(-1, size).T, beta=0, out=sparse.pattern)
+        scores.put_(sparse.places, _capped(sparse.pattern.values(), softcap))
     elif count < stop:
         slots = layout.own * (bias[:, count:] == 0)  # A slot that has not been written may hold NaN. Slot 0 does not.
         scores[..., count:stop].add_(_capped(q @ keys[:, slots].to(wide).mT, softcap))
@@ -222,7 +227,7 @@ def _attend(
     weights = scores.softmax(3).to(v.dtype)
     out = torch.bmm(weights.flatten(1, 2)[..., :count], v).unflatten(1, q.shape[1:3])
     if sparse is not None:
-        weights, table = weights.view(-1).index_select(0, sparse.places), values.flatten(0, 1)
+        weights, table = weights.take(sparse.places), values.flatten(0, 1)
         out += F.embedding_bag(sparse.columns, table, sparse.starts, mode="sum", per_sample_weights=weights).view_as(
             out
         )
