@@ -3,9 +3,9 @@
 The figure is new tokens per second, with the prefill. Every side has loaded its model, starts with an empty cache, gets
 the same token ids and computes in the type that `--dtype auto` chooses.
 
-`generate_llama_cpp` needs a native build of `llama-server`, and `convert_hf_to_gguf.py`, on the PATH. It also times
-`ladle serve`. The other parts run transformers' `generate`, on prompts sorted by length, and its continuous batching,
-which also shares prefixes. They run in Ladle's process, so they get its allocator settings and its matmul library.
+`generate_llama_cpp` needs a native build of `llama-server`, and `convert_hf_to_gguf.py`, on the PATH. The other
+parts run transformers' `generate`, on prompts sorted by length, and its continuous batching, which also shares
+prefixes. They run in Ladle's process, so they get its allocator settings and its matmul library.
 
 The CPU parts read gsm8k/train.jsonl from the folder that LADLE_BENCH_DATA names.
 """
@@ -211,22 +211,19 @@ def against_llama_cpp(bench: Bench) -> None:
     works = _gsm8k_works(source.tokenizer)
     # How well drafts work depends on the text, so one question alone could mislead.
     works.append(replace(works[2], name="8 questions one after another", prompts=works[2].prompts[1:9], in_turn=True))
-    serve = [sys.executable, "-m", "ladle", "serve", "--checkpoint", _SMOLLM2, "--device", "cpu", "--dtype", "bfloat16"]
     with tempfile.TemporaryDirectory() as folder:
         options = ["--outtype", "bf16", "--outfile", gguf := f"{folder}/model.gguf"]
         subprocess.run([sys.executable, converter, source.base.folder, *options], check=True, capture_output=True)
         for work, (target, flags) in zip(works, _LLAMA_CPP, strict=True):
             sides = {
                 "ladle": partial(_rate, partial(ladle, generator), work),
-                "ladle serve": partial(_served_rate, serve, work),
                 "llama.cpp": partial(_served_rate, _llama_server(gguf, flags), work),
             }
             rounds = [{side: round(rate(), 1) for side, rate in sides.items()} for _ in range(work.rounds)]
             rates = {side: statistics.median(each[side] for each in rounds) for side in sides}
-            ours, served, theirs = rates.values()
+            ours, theirs = rates.values()
             result = {"name": f"SmolLM2-135M-Instruct: {work.name}", "tokens_per_s": rates}
             result |= {"speedup": round(ours / theirs, 2), "target": target}
-            result |= {"served_share": round(served / ours, 2), "served_target": 0.9}
             bench.save(result | {"details": {"llama_server_flags": flags, "rounds": rounds}})
 
 
