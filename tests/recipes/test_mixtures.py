@@ -88,7 +88,7 @@ def test_a_branch_with_other_weights_batch_and_length_repeats_no_token(folder, r
 @pytest.mark.parametrize("recipe", ["pretrain_gpt", pytest.param("picotron_tp", marks=pytest.mark.slow)])
 def test_an_anneal_changes_the_mix_for_the_decay_and_validation_keeps_its_weights(folder, recipe):
     flags = "--train_path a.npy:3,b.npy:1 --anneal_path c.npy:1,b.npy:1 --seq_len 8 --global_batch_size 8"
-    flags += " --train_steps 8 --decay_steps 3 --output_dir run"
+    flags += " --train_steps 8 --warmup_steps 1 --decay_steps 3 --output_dir run"
     run(folder, recipe, f"{flags} --stop_after_steps 6").ok()
     run(folder, recipe, f"{flags} --eval_iters 2").ok()
     tokens = seen(folder)
@@ -156,3 +156,9 @@ def test_a_fine_tuning_branch_with_other_weights_and_batch_repeats_no_example(tm
     call("train", **flags, train_steps=4, output_dir=tmp_path / "second")
     assert list(map(len, examples)) == [4, 4, 6, 6] and len({ids for step in examples for ids in step}) == 20
     assert sum(read_metrics(tmp_path / "second", f"epochs/{name}")[-1] for name in "ab") == pytest.approx(20 / 12)
+
+
+@pytest.mark.parametrize("recipe", ["picotron_tp", pytest.param("pretrain_gpt", marks=pytest.mark.slow)])
+def test_a_plan_without_data_assumes_full_steps(tmp_path, recipe):
+    flags = "--seq_len 8192 --global_batch_size 512 --dry_run --plan_gpu H100"
+    assert "at most 4,194,304 in a step" in run(tmp_path, recipe, flags).ok().stdout

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from libs.training import open_checkpoint, read_run_file
-from tests.launch import ROOT, run_script
+from tests.launch import ROOT, read_metrics, run_script
 from tests.released.conftest import PROMISED
 from tests.tiny_models import save_tiny_model
 from tests.tiny_moe import save_tiny_moe
@@ -176,6 +176,18 @@ def test_a_run_that_the_release_stopped_continues(commit, name, copied, train, r
     kind = {"pretrain": "gpt"}.get(name, name.partition("_")[0])
     for run in (folder, released_run(name, True, commit)):
         assert read_run_file(run)[1]["kind"] == open_checkpoint(run).kind == kind
+
+
+def test_a_mix_that_the_release_stopped_continues_with_its_short_steps(train, releases, inputs, tmp_path):
+    (tmp_path / "short.txt").write_text(inputs["text"].read_text()[:130])
+    (tmp_path / "other.txt").write_text(inputs["text"].read_text()[200:360])
+    mix, released = ("--train_path", f"{tmp_path}/short.txt:1,{tmp_path}/other.txt:2"), releases(PROMISED).run_script
+    whole = train(released, "pretrain", tmp_path / "whole", *mix)
+    train(released, "pretrain", tmp_path / "run", *mix, "--stop_after_steps", 2)
+    train(run_script, "pretrain", tmp_path / "run", *mix, "--stop_after_steps", 4)
+    train(run_script, "pretrain", tmp_path / "run", *mix)
+    assert read_metrics(tmp_path / "run") == pytest.approx(read_metrics(whole), rel=1e-5)
+    assert len(set(read_metrics(whole, "tokens"))) == 2
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -32,11 +32,16 @@ _MOST_READ_AHEAD = 2**24
 _THREADS = 32
 _RETRY_SECONDS = 300
 _SECONDS_BETWEEN_CHECKS = 60
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "s3": {"use_listings_cache": False},
+    "gs": {"use_listings_cache": False},
+    "hf": {"block_size": 1},  # Or it would add 5 MB to every read.
+}
 
 
 def as_path(name: str | Path) -> Path:
     """A local path with ~ expanded, or for a URL a `RemoteFile`, which the readers take in a `Path`'s place."""
-    if isinstance(name, str) and name.startswith(("s3://", "gs://", "hf://")):
+    if isinstance(name, str) and name.startswith(tuple(f"{protocol}://" for protocol in _OPTIONS)):
         return cast(Path, RemoteFile(name.rstrip("/")))
     return name if isinstance(name, RemoteFile) else Path(os.path.expanduser(name))
 
@@ -148,10 +153,10 @@ class RemoteFile:
         """Any error is worth another try: a server that is starting may even deny having a file that it has."""
         import fsspec
 
-        deadline, pause = time.monotonic() + retry_seconds, 0.5
+        protocol, deadline, pause = self.url.partition(":")[0], time.monotonic() + retry_seconds, 0.5
         while True:
             try:
-                return request(fsspec.filesystem(self.url.partition(":")[0], use_listings_cache=False))
+                return request(fsspec.filesystem(protocol, **_OPTIONS[protocol]))
             except ImportError:
                 raise UserError(f'{self}: reading it needs s3fs or gcsfs. Run: pip install "ladle[remote]"') from None
             except Exception as error:  # The clients' errors share no base class.

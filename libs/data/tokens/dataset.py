@@ -198,8 +198,11 @@ def _parts(share: Share, seq_len: int, is_alone: bool) -> list[Share]:
     rest, file = share.stream, share.stream.files[0]
     if file.header.get("sources", 1) == 1 or len(rest) != file.tokens:
         return [share]
-    parts = []
-    for name, tokens in read_json(file.path.with_name(SOURCES_FILE)).items():
+    parts, listing = [], file.path.with_name(SOURCES_FILE)
+    sizes = read_json(listing) if listing.is_file() else None
+    if not isinstance(sizes, dict) or sum(size for size in sizes.values() if isinstance(size, int)) != file.tokens:
+        raise UserError(f"{listing}: is missing or damaged. It says where each source is in {DEV_FILE}. Copy it again.")
+    for name, tokens in sizes.items():
         part, rest = rest.split(tokens)
         if tokens <= seq_len:
             logger.warning("The validation loss leaves out %s: %s has less than one window of it.", name, file.path)

@@ -2,8 +2,12 @@
 
 import gzip
 import json
+import re
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -135,3 +139,38 @@ def test_a_read_is_tried_again_and_then_refused_by_name(bucket, storage, monkeyp
 def test_a_missing_remote_source_is_refused_by_name(bucket, name):
     with pytest.raises(UserError, match=r"://.*: no such file or folder"):
         parse_sources(name)
+
+
+def test_the_hubs_own_client_fetches_only_the_blocks_of_a_data_sets_file(tmp_path, monkeypatch):
+    save(tmp_path / "a.npy", 500_000)
+    content, sent = (tmp_path / "a.npy").read_bytes(), []
+    listing = [{"type": "file", "path": "a.npy", "size": len(content), "oid": "1"}]
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if "/resolve/" in self.path:
+                first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+                sent.append(body := content[first : last + 1])
+            elif "/paths-info/" in self.path:
+                body = json.dumps(listing * (b"paths=a.npy&" in asked + b"&")).encode()
+            else:
+                body = json.dumps(listing if "/tree/" in self.path else {"id": "me/data"}).encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("LADLE_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setitem(
+            fsspec.config.conf, "hf", {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False}
+        )
+        for name in ("hf://datasets/me/data/a.npy", "hf://datasets/me/data", "hf://datasets/me/data/*.npy"):
+            assert rows(name, vocab_size=999) == rows(tmp_path / "a.npy", vocab_size=999)
+        server.shutdown()
+    assert len(sent[0]) < 2**17 and sum(map(len, sent)) < 1.01 * len(content)
