@@ -84,7 +84,8 @@ def earlier_batches(flags: dict[str, Any], fingerprint: str | None, now: TokenBa
         batches = TokenBatches(now.mix, batching, now.tokenizer, random_windows=random_windows)
         if batches.fingerprint != fingerprint:
             names = flags.keys() & {"dev_path", "val_fraction", "text_column", "skip_bad_records"}
-            options = {name: flags[name] for name in names} | {"vocab_size": now.mix[0].stream.vocab_size}
+            options = {name: flags[name] for name in names}
+            options["vocab_size"] = now.mix[0].stream.vocab_size
             with suppress(UserError):
                 data = TokenData(flags.get("train_path"), tokenizer=now.tokenizer, **options)
                 batches = data.batches(batching, random_windows=random_windows)[0]

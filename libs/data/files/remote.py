@@ -102,7 +102,7 @@ class RemoteFile:
         """Every file below this folder, or below whatever this glob matches."""
 
         def search(storage: Any) -> dict[str, Any]:
-            found = {}
+            found: dict[str, Any] = {}
             matches = storage.glob(self.url, detail=True) if set(self.url) & set("*?[") else {self.url: {}}
             for key, info in matches.items():
                 found |= {key: info} if info.get("type") == "file" else storage.find(key, detail=True)
