@@ -3,12 +3,15 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from ladle.exporting import PRETRAINING, opened
 from libs.arguments import path_fault
 from libs.data import RecordError
+from libs.data.chat.parsing.conversations import parse_conversation
+from libs.data.chat.parsing.keys import IMAGE_KEYS, Account
 from libs.errors import UserError
 from libs.finetuning import ModelSource
 from libs.generation import Generator, Sampling, answer_prompts
@@ -54,10 +57,16 @@ class Model:
         if (system := self._source.settings.system) and not any(each.get("role") == "system" for each in messages):
             messages.insert(0, {"role": "system", "content": system})
         try:
-            text = self._source.template.render(messages, None, prompt=True)
+            if (images := self._source.images) and any(map(_may_have_image, messages)):
+                account = Account(add_image=partial(images.add, folder=Path()))
+                messages = parse_conversation({"messages": messages}, ("messages",), {}, account, False).messages
+            return self._source.template.prompt_ids(messages)
         except RecordError as error:
             raise UserError(f"This conversation cannot be rendered: {error}.") from None
-        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _may_have_image(message: dict[str, Any]) -> bool:
+    return isinstance(message.get("content"), list) or not message.keys().isdisjoint(IMAGE_KEYS)
 
 
 def load(

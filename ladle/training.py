@@ -89,6 +89,7 @@ class _Arguments:
             for index, row in enumerate(rows):
                 if not isinstance(row, Mapping):
                     raise UserError(f"{flag}[{index}] is a {type(row).__name__}. Each row must be a dict.")
+                row = {key: _absolute(value) if key in ("image", "images") else value for key, value in row.items()}
                 file.write(line := f"{_to_json(row, f'{flag}[{index}]')}\n".encode())
                 digest.update(line)
         return cache_entry("rows", [flag, digest.hexdigest()], lambda folder: shutil.move(draft, folder)) / draft.name
@@ -133,11 +134,22 @@ def _is_importable(package: str) -> bool:
     return package == "libs" or PathFinder.find_spec(package) is not None  # An editable install has its own finder.
 
 
+def _absolute(value: Any) -> Any:
+    """The rows' file goes into the cache, where an image's relative path would lead nowhere."""
+    if isinstance(value, list):
+        return list(map(_absolute, value))
+    return os.path.abspath(value) if isinstance(value, str | os.PathLike) and os.path.isfile(value) else value
+
+
 def _to_json(value: Mapping[str, Any], where: str) -> str:
     def plain(item: Any) -> Any:
         for method in ("tolist", "isoformat", "__fspath__"):  # Arrays and tensors, dates, paths.
             if hasattr(item, method):
                 return getattr(item, method)()
+        if isinstance(item, bytes) or hasattr(item, "getbands"):  # An image file's content, or a PIL image.
+            from libs.data.images.files import as_url, file_of
+
+            return as_url(item if isinstance(item, bytes) else file_of(item))
         raise TypeError(f"it holds a {type(item).__name__}")
 
     try:

@@ -25,13 +25,14 @@ from libs.generation.api.endpoint import Endpoint
 from libs.models.lora import Adapter
 from libs.parallel import choose_device
 from libs.training import ComputeFlags
+from libs.training.flags.chat import ImageFlags
 
 logger = logging.getLogger(__name__)
 
 _MOST_POSITIONS = 2**17  # For a model whose config sets no limit.
 
 
-class ServeFlags(ComputeFlags):
+class ServeFlags(ImageFlags, ComputeFlags):
     checkpoint: str
     """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name."""
     host: str = "127.0.0.1"
@@ -71,6 +72,7 @@ def run_serve(flags: ServeFlags) -> None:
     device = choose_device(flags.device)
 
     def endpoint_of(name: str, source: ModelSource) -> Endpoint:
+        source.read_images_with(flags)
         template = ChatTemplate(source.tokenizer, flags.chat_template) if flags.chat_template else source.template
         model = source.load(flags.kernels_on(device), flags.dtype_on(device))
         generator = Generator(model, cache_bytes=int(flags.cache_gib * 2**30) if flags.cache_gib else None)

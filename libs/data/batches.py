@@ -4,7 +4,7 @@ There is no data loader whose state belongs to a rank, so a run resumes on any n
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -44,6 +44,8 @@ class Batch:
     """Tokens over all ranks, trained or not."""
     computed_tokens: int | None = None
     """The tokens that the model really runs on, which are fewer when sequences share prefixes."""
+    read_ahead: Callable[[], None] | None = None
+    """Starts to decode this rank's images."""
 
     def to(self, device: torch.device) -> "Batch":
         """The same batch with its tensors on `device`."""
@@ -69,6 +71,8 @@ def prefetch(batches: Batches, steps: Iterable[int], device: torch.device) -> It
 
     def read(step: int) -> Batch:
         batch = batches[step]
+        if batch.read_ahead:
+            batch.read_ahead()
         if device.type != "cuda":
             return batch
         with torch.cuda.device(device):  # Pinning would otherwise open a context on GPU 0 from every rank.

@@ -45,7 +45,7 @@ class Forest:
     """
 
     input_ids: Tensor
-    """[tokens]"""
+    """[tokens] The tokens of an image have its key, which is negative: see images/processor.py."""
     position_ids: Tensor
     """[tokens] The token's position in its own sequence."""
     subtree_end: Tensor
@@ -71,6 +71,8 @@ class Forest:
     """[trained tokens] Each trained token's branch. `per_branch[trained_branches]` has one value for each token."""
     trained_counts: Tensor = field(default_factory=_no_indices)
     """[branches] How many trained tokens each branch has."""
+    ids_with_images: np.ndarray | None = None
+    """`input_ids` on the host, if the row has an image."""
 
     def __len__(self) -> int:
         return self.input_ids.shape[0]
@@ -168,6 +170,7 @@ class Forest:
             trained_targets=torch.from_numpy(trained_targets),
             trained_branches=torch.from_numpy(np.repeat(np.arange(len(branches)), trained_counts)),
             trained_counts=torch.from_numpy(trained_counts),
+            ids_with_images=input_ids if input_ids.min() < 0 else None,
         )
 
 

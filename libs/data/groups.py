@@ -10,7 +10,7 @@ cut in two. Tokens that the sequences of a micro-batch start with in common, suc
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self
@@ -23,6 +23,7 @@ from libs.data.batches import Batch, Batching, MicroBatch
 from libs.data.forest import Branch, Forest
 from libs.data.order import Order, Supply
 from libs.data.packing import pack_trie
+from libs.data.shuffling import random_bits
 from libs.data.trie import SortedTrie
 from libs.errors import UserError
 
@@ -61,7 +62,17 @@ class GroupBatches:
 
     def __init__(self, examples: Any, batching: Batching, share_prefixes: bool = True) -> None:
         self.examples: Any = examples if hasattr(examples, "pack") else _Groups(examples, share_prefixes)
-        self.batching, self.order = batching, Order(self.examples.supplies, batching)
+        self.batching, supplies, size = batching, self.examples.supplies, batching.global_batch_size
+        # An image is computed once for its examples in a step. So a shuffle moves them in runs of a few.
+        shares_images = batching.shuffle and self.examples.images and _has_repeats(self.examples.image_keys)
+        self._run = next(run for run in (4, 2, 1) if run == 1 or (shares_images and size % run == 0 and size > run))
+        self._places = None
+        if self._run > 1:
+            parts = np.split(np.arange(len(self.examples)), np.cumsum([each.size for each in supplies])[:-1])
+            places = [_in_runs(part, self.examples.image_keys[part], self._run, batching.seed) for part in parts]
+            supplies = [each._replace(size=len(own)) for each, own in zip(supplies, places, strict=True)]
+            self._places = np.concatenate(places)
+        self.order = Order(supplies, replace(batching, global_batch_size=size // self._run), length=self._run)
 
     @classmethod
     def of(cls, data: Any, train: Batching, dev: Batching) -> tuple[Self, Self | None]:
@@ -87,13 +98,30 @@ class GroupBatches:
         """The indices of a step's examples, on all ranks together."""
         phase = self.order.phase(step)
         sources, indices = phase.step(step)
+        sources, indices = sources.repeat(self._run), (indices[:, None] + np.arange(self._run)).ravel()
         for source in np.unique(sources).tolist():
             indices[sources == source] = phase.positions(source, indices[sources == source])
-        return (np.cumsum([0, *(source.size for source in phase.mix)])[sources] + indices).tolist()
+        indices += np.cumsum([0, *(source.size for source in phase.mix)])[sources]
+        return indices.tolist() if self._places is None else [at for at in self._places[indices].tolist() if at >= 0]
+
+
+def _has_repeats(keys: np.ndarray) -> bool:
+    return len(np.unique(keys[keys != 0])) < np.count_nonzero(keys)
+
+
+def _in_runs(indices: np.ndarray, keys: np.ndarray, run: int, seed: int) -> np.ndarray:
+    """`indices` by image: first each image's whole runs, then what is left of each, and -1 to fill the last run."""
+    bits = random_bits(np.where(keys == 0, indices, keys), seed)
+    order = np.lexsort((random_bits(indices, seed), bits))
+    first, stop = (np.searchsorted(bits[order], bits[order], side) for side in ("left", "right"))
+    is_left_over = np.arange(len(order)) >= stop - (stop - first) % run
+    return np.append(indices[order[np.argsort(is_left_over, kind="stable")]], np.full(-len(order) % run, -1))
 
 
 class _Groups:
     """A list of groups, with the methods of `Examples` that `GroupBatches` calls."""
+
+    images = None
 
     def __init__(self, groups: Sequence[Group], share_prefixes: bool) -> None:
         _check(groups)

@@ -39,9 +39,8 @@ def with_mismatches(group: Group, other: Group, seq_len: int) -> Group:
     for side in dict.fromkeys(chosen):
         ids, trained, _ = other.branches[chosen.index(side)]
         ids, trained = ids[trained.argmax() :], trained[trained.argmax() :]
-        extra.append(
-            Branch(np.append(prompt, ids)[:seq_len], np.append(np.zeros(len(prompt), bool), trained)[:seq_len])
-        )
+        trained = np.trim_zeros(np.append(np.zeros(len(prompt), bool), trained)[:seq_len], "b")  # Never in an image.
+        extra.append(Branch(np.append(prompt, ids)[: len(trained)], trained))
     values = {"chosen": [*group.values["chosen"], *[False] * len(extra)]}
     values["is_mismatched"] = [False] * len(group.branches) + [True] * len(extra)
     return Group([*group.branches, *extra], values)

@@ -30,7 +30,8 @@ class SortedTrie:
         if not share_prefixes:
             return SortedTrie(np.arange(len(lengths)), lengths, np.zeros_like(lengths))
         # Any lexicographic order keeps a subtree together, and bytes compare at C speed.
-        keys = [np.asarray(ids, np.uint32).tobytes() for ids in sequences]
+        # The low half of an image's key is enough for a plan. `Forest.of` compares whole ids.
+        keys = [np.asarray(ids).astype(np.uint32, copy=False).tobytes() for ids in sequences]
         order = np.array(sorted(range(len(keys)), key=keys.__getitem__))
         starts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
 

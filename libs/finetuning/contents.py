@@ -40,7 +40,7 @@ def read_contents(path: str, base_model: str | None, trust_remote_code: bool) ->
         kind = stamp.get("kind")
 
     # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
-    given: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    given: dict[str, Any] = {"trust_remote_code": trust_remote_code, "fetch_images": False}
     if checkpoint and not experts:
         given |= {"base_model": base_model or stored["base_model"], "quantize": stored.get("quantize")}
     else:
@@ -49,6 +49,7 @@ def read_contents(path: str, base_model: str | None, trust_remote_code: bool) ->
         # The folder already holds the result of the flags below, so the files that they named are not needed.
         given |= {"lora_adapter": adapter and str(adapter.folder), "quantize": adapter and adapter.quantize}
         given |= {"lora_rank": 0, "chat_template": None, "smart_embedding": False}
+        given |= {"processor_kwargs": {}, "train_vision": False}
         given |= {} if adapter else {"base_fingerprint": None}
     given |= {"data_path": stored.get("train_dataset")} if kind == "esft" else {}
     settings, local = _settings_of(stored, given, path), run_dir if run_dir.exists() else None

@@ -9,6 +9,7 @@ from libs.errors import UserError
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import WeightReader
 from libs.models import CausalLM
+from libs.models.images.tower import tower_blocks
 from libs.models.tiling import tile_token_wise_modules
 from libs.parallel import Mesh, data_parallel, fill, optimize_blocks
 from libs.parallel.mesh import keep_freed_memory
@@ -43,6 +44,8 @@ def prepare_blocks(model: CausalLM, settings: ChatTrainSettings, units: Iterable
     """
     if settings.activation_offload:
         _tile(model, units)
+    if model.tower is not None:
+        optimize_blocks(tower_blocks(model.tower), activation_checkpointing=settings.activation_checkpointing)
     optimize_blocks(
         model.blocks,
         activation_checkpointing=settings.activation_checkpointing,

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from libs.data import ChatData
+from libs.data.images.processor import text_ids
 from libs.errors import UserError
 from libs.finetuning.source import ModelSource
 from libs.generation import generate
@@ -23,7 +24,7 @@ def preview(title: str, source: ModelSource, model: CausalLM, data: ChatData, me
     prompt, wanted = examples.prompt(int(examples.lengths[:8].argmin()))
     stop_ids = {*data.stop_token_ids, *source.stop_token_ids}
     answer = generate(model, prompt, mesh, stop_ids=stop_ids, max_new_tokens=max_new_tokens, vocab_size=len(tokenizer))
-    shown = (prompt[-100:], wanted[:max_new_tokens], list(answer))
+    shown = (text_ids(prompt)[-100:], wanted[:max_new_tokens], list(answer))
     texts = (tokenizer.decode(ids, skip_special_tokens=True) for ids in shown)
     report = "{}\n  prompt: {!r}\n  wanted: {!r}\n  answer: {!r}".format(title, *texts)
     logger.info("%s", report)

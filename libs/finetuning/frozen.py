@@ -72,6 +72,9 @@ def frozen_source(source: ModelSource, mesh: Mesh, name: str | None, nf4: bool |
         trust = source.settings.trust_remote_code
         require_same_token_ids(source, ModelSource.open(name, trust_remote_code=trust, weights=False), name)
         frozen = ModelSource.open(name, trust_remote_code=trust)
+    if frozen.images and source.images:
+        frozen.read_images_with(source.settings)
+        frozen.images.known = source.images.known
     frozen.nf4 |= source.nf4 if nf4 is None else nf4
     return frozen
 

@@ -2,6 +2,7 @@
 
 import json
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from rich.text import Text
 
 from libs.data import Batching, Branch, ChatData
 from libs.data.chat.dataset import describe_sharing
+from libs.data.images.processor import images_of, text_ids
 from libs.errors import printable
 from libs.finetuning.settings import FinetuneSettings
 from libs.training import ChatFlags
@@ -17,6 +19,7 @@ from libs.training import ChatFlags
 _BINS, _BAR_WIDTH = 12, 50
 _SHAPE_THE_DATA = {
     *("base_model", "trust_remote_code", "lora_adapter", "smart_embedding", "data_path", "dev_path", "val_set_size"),
+    *("processor_kwargs", "fetch_images"),
     *("random_concat_ratio", "seq_len", "seed", "shuffle", "data_version", "reader_version", "max_val_set_size"),
     *("global_batch_size", "micro_batch_size", "gradient_accumulation_steps"),
 }
@@ -87,11 +90,18 @@ def _named_branches(data: ChatData, index: int) -> list[tuple[str, Branch]]:
 
 def highlighted(branch: Branch, tokenizer: Any) -> Text:
     """The text of `branch`. Trained tokens are in brackets as well as in colour, since a pipe would lose the colour."""
-    text, ids, stop, shown = Text(), branch.ids.tolist(), 0, 0
-    for trained, run in groupby(branch.trained):
-        stop += len(list(run))
+    text, ids, stop, shown, images = Text(), branch.ids.tolist(), 0, 0, images_of(tokenizer)
+    kinds = branch.trained.astype(int)
+    for _, own in images.spans(branch.ids) if images else ():  # With the tokens between its tiles.
+        kinds[own[0] : own[-1] + 1] = -1 - own[0]
+    for trained, run in groupby(kinds):
+        start, stop = stop, stop + len(list(run))
         # Decode from the start each time, because a piece that is decoded alone can lose its leading space.
-        decoded = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)
+        decoded = tokenizer.decode(text_ids(ids[:stop]), clean_up_tokenization_spaces=False)
+        if images and trained < 0:
+            name, shown = printable(Path(str(images.known[ids[start]].source)).name), len(decoded)
+            text.append(f"⟨image {name}: {stop - start} tokens⟩", style="bold cyan")
+            continue
         piece = printable(decoded[shown:])
         text.append(f"⟦{piece}⟧" if trained else piece, style="bold green" if trained else "dim")
         shown = len(decoded)

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
 
 from libs.data import Batches, Batching
+from libs.errors import UserError
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
@@ -26,12 +29,16 @@ def plan_finetuning(settings: FinetuneSettings, load_data: Callable[[Any], Any])
     if not (has_tokenizer := source.base.has_tokenizer or source.adapter):
         logger.warning("Planning without the data: %s has no tokenizer.", source.base.name)
     require_known_format(source.base.name, source.base.quantization)
+    load = cache(lambda: load_data(source.tokenizer))
+    if source.images and has_tokenizer:
+        with suppress(UserError):  # The images decide the model's path. An error comes again below, if it matters.
+            load()
     model = source.skeleton(Kernels("torch"), torch.float32, settings.seq_len)
     model.modules_of_class(settings.fsdp_wrap or [])  # This refuses a class that the model does not have.
     logger.info("model: %s", model.describe())
 
     def batches(batching: Batching) -> Batches:
-        data = load_data(source.tokenizer)
+        data = load()
         logger.info("%s", data.summary())
         data.require_vocabulary(model.config.vocab_size)
         return data.batches(batching)[0]

@@ -17,12 +17,13 @@ from libs.data import Batching
 from libs.models.lora import Adapter, Lora
 from libs.parallel import Mesh, Sharding
 from libs.training import ChatTrainSettings
+from libs.training.flags.chat import ImageFlags
 
 _STRATEGIES = ("full_shard", "shard_grad_op", "hybrid_shard", "no_shard")
 _LORA_OPTIONS = ("lora_alpha", "lora_dropout", "lora_targets")
 
 
-class FinetuneSettings(ChatTrainSettings):
+class FinetuneSettings(ImageFlags, ChatTrainSettings):
     """The base class for a fine-tuning recipe's settings. The recipe adds the flags of its own objective."""
 
     base_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,6 +42,11 @@ class FinetuneSettings(ChatTrainSettings):
     balance_loss_weight: NonNegativeFloat | Literal["auto"] = 0.0
     """For a mixture of experts: the weight of a loss that keeps the routers from sending most tokens to a few experts.
     auto takes the weight from the model's config, and 0 turns this loss off."""
+
+    train_vision: bool = False
+    """Also train the vision tower and its projector. With LoRA, their linear layers get adapters."""
+    image_cache_gb: NonNegativeFloat = 20
+    """The most disk space for the outputs of frozen vision towers, which all runs share. 0 keeps none."""
 
     lora_rank: NonNegativeInt = 0
     """Freeze the model and train LoRA adapters of this rank. With 0, all weights are trained."""
@@ -82,7 +88,7 @@ class FinetuneSettings(ChatTrainSettings):
     )
     largest = ChatTrainSettings.largest | {"lora_rank": 2**16}
     free_on_resume = ChatTrainSettings.free_on_resume | {
-        *("data_path", "trust_remote_code", "base_fingerprint"),
+        *("data_path", "trust_remote_code", "base_fingerprint", "fetch_images", "image_cache_gb"),
         *("fsdp", "fsdp_wrap", "deepspeed_config", "eval_micro_batch_size"),
     }
 
@@ -126,12 +132,15 @@ class FinetuneSettings(ChatTrainSettings):
             return "--quantize nf4 freezes the weights, so it needs adapters to train. Add --lora_rank 16"
         if self.quantize and self.deepspeed_config:
             return "--quantize nf4 does not work with --deepspeed_config. Use --fsdp full_shard"
+        if self.train_vision and self.deepspeed_config:
+            return "--train_vision does not work with --deepspeed_config. Use --fsdp full_shard"
         return super().conflict()
 
     def unused(self) -> dict[str, str]:
         evaluation = ["eval_micro_batch_size", "eval_iters", *["eval_interval"] * (self.eval_interval > 0)]
         rules = [
             (not self.lora_rank, _LORA_OPTIONS, "add --lora_rank"),
+            (self.train_vision, ["image_cache_gb"], "a tower that trains has no cache"),
             (not self.fsdp, ["fsdp_wrap"], "it is for --fsdp"),
             (not self.has_dev_data, evaluation, "add --dev_path or --val_set_size"),
             (bool(self.lora_rank or self.lora_adapter), ["export_dtype"], "an adapter is always float32"),

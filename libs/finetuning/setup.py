@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from libs.data import ChatData
+from libs.errors import UserError
 from libs.finetuning.dropout import disable_dropout
 from libs.finetuning.engine import build_engine, prepare_blocks
 from libs.finetuning.source import ModelSource
@@ -51,16 +52,20 @@ class Finetuning:
         self._heads: dict[str, nn.Module] = {}
         kernels = Kernels(run.settings.kernels, run.mesh.device)
         logger.info("kernels: %s", kernels.describe())
-        options = (kernels, run.dtype, run.settings.seq_len)
+        self._options = options = (kernels, run.dtype, run.settings.seq_len)
+        self._dropout, self._unplanned = dropout, run.settings
         if choose_experts:
             self.model = self.source.build_experts(*options, run.mesh.ep)
             choose_experts(self.model)
         else:
             self.model, self._read = self.source.build(*options)
-        if not dropout:
+        self._plan()
+
+    def _plan(self) -> None:
+        if not self._dropout:
             disable_dropout(self.model)
         logger.info("model: %s", self.model.describe())
-        run.plan(self.model)  # This chooses --micro_batch_size auto, which depends on what trains.
+        self._run.plan(self.model)  # This chooses --micro_batch_size auto, which depends on what trains.
 
     def add_head(self, name: str, build: Callable[[int], nn.Module]) -> None:
         """Before `build_engine`: give the model a module of your own, such as `lambda width: nn.Linear(width, 1)`.
@@ -81,7 +86,23 @@ class Finetuning:
         logger.info("%s", data.summary())
         self.source.check_tokens(self.model, data)
         self.source.reads_chats = data.has_conversations
+        if data.images:
+            self._expect_images()
+        elif self.source.settings.train_vision:
+            raise UserError("--train_vision would have no effect: the data has no images.")
         return data
+
+    def _expect_images(self) -> None:
+        """Only the data shows that there are images. They take memory, and may need the stock path."""
+        if self.model.vision is None:
+            raise UserError(
+                "This recipe does not train on images. To train on the text, pass --ignore_keys image,images."
+            )
+        if self.model.path != "stock" and self.model.vision.probe().obstacle:
+            rebuilt, self._read = self.source.build(*self._options)
+            self.model.__dict__ = vars(rebuilt)  # The recipe holds the model already.
+        self._run.settings = self._unplanned
+        self._plan()
 
     def build_engine(self) -> Engine:
         """Shard the model as the flags ask, load its weights, and give it an optimizer."""

@@ -4,7 +4,7 @@ import logging
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from libs.data import ChatData, ChatTemplate
 from libs.data.chat.template import read_template
 from libs.data.files.sources import fingerprint_files
+from libs.data.images.processor import PROCESSOR_FILES, Images
 from libs.errors import UserError
 from libs.finetuning.contents import base_name_of, open_trained, read_contents
 from libs.finetuning.positions import max_positions, warn_if_too_long
@@ -21,10 +22,14 @@ from libs.finetuning.settings import FinetuneSettings
 from libs.kernels import Kernels
 from libs.models import CausalLM, ExpertAdapter, MoeLM, Pretrained, export_trained
 from libs.models.classifier import classifier_skeleton, is_classifier
+from libs.models.export.processor import write_processor
+from libs.models.images.tower import build_tower
+from libs.models.images.vision import Vision
 from libs.models.lora import Adapter, add_lora
 from libs.models.moe.experts import ONE_RANK
 from libs.models.nf4.imports import require_bitsandbytes
 from libs.models.nf4.model import quantizable, quantize_frozen
+from libs.models.probe.images import probe_images
 from libs.models.vocabulary import add_special_tokens, require_trained_tokens
 from libs.models.weights import weight_reader
 from libs.parallel import Mesh, allocate, fill
@@ -32,6 +37,7 @@ from libs.parallel.mesh import Axis
 from libs.training import Checkpoint, Run, open_checkpoint, read_run_file, verify_model
 from libs.training.checkpoints.buffers import persistent_buffers
 from libs.training.checkpoints.checkpoint import MANIFEST
+from libs.training.flags.chat import ImageFlags
 from libs.training.run.file import RUN_FILE
 from libs.training.zero.config import zero_config
 
@@ -99,6 +105,8 @@ class ModelSource:
             self.settings = settings.model_copy(update={"base_fingerprint": fingerprint})
         self.new_tokens = range(0)
         """The ids of the tokens that the base model does not have."""
+        self.images = self._open_images()
+        """None if the model sees no images."""
         if weights or self.adapter or self.base.has_tokenizer:  # A dry run can do without a tokenizer.
             self._prepare_tokenizer()
 
@@ -183,6 +191,30 @@ class ModelSource:
         one_folder = self.adapter is not None and self.adapter.folder.resolve() == folder.resolve()
         return Pretrained(name, self.settings.trust_remote_code, weights, ignore_adapter=one_folder)
 
+    def _open_images(self) -> Images | None:
+        settings, base = self.settings, self.base
+        folders = [self.adapter.folder, base.folder] if self.adapter else [base.folder]
+        folder = next((each for each in folders if any(each.glob(PROCESSOR_FILES))), None)
+        if folder and base.image_token_id is not None and not self.classifier:
+            trust, kwargs = settings.trust_remote_code, dict(settings.processor_kwargs)  # type: ignore[arg-type]
+            return Images(folder, base.image_token_id, kwargs, trust, settings.fetch_images)
+        if settings.train_vision or settings.processor_kwargs:
+            raise UserError(
+                f"--train_vision and --processor_kwargs are for a model that sees images. {base.name} does not."
+            )
+        return None
+
+    def read_images_with(self, flags: ImageFlags) -> None:
+        """Take a command's own flags for images. Those that were read before are forgotten."""
+        if images := self.images:
+            kwargs = images.kwargs | flags.processor_kwargs  # type: ignore[operator]
+            self.images = Images(
+                images.folder, images.token_id, kwargs, self.base.trust_remote_code, flags.fetch_images
+            )
+            self.tokenizer.images = self.template.images = self.images
+        elif flags.processor_kwargs:
+            raise UserError(f"--processor_kwargs would have no effect: {self.base.name} sees no images.")
+
     @cached_property
     def tokenizer(self) -> Any:
         return self.experts.tokenizer(self.base) if self.experts else self.base.tokenizer()
@@ -206,6 +238,8 @@ class ModelSource:
             add_special_tokens(self.tokenizer)
             known = min(known, config.vocab_size)  # Tokens that had no embedding row count as new too.
         self.reads_chats = bool(self.tokenizer.chat_template)
+        if self.images:
+            self.tokenizer.images = self.images
         self.template = ChatTemplate(self.tokenizer, options.chat_template, options.chat_template_kwargs)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
@@ -246,9 +280,15 @@ class ModelSource:
         base, trust = self.base, self.base.trust_remote_code
         if self.classifier and base.is_multimodal:  # The export needs the class with all the towers.
             classifier_skeleton(base.whole_config, trust)
-        model = CausalLM(
-            base.config, kernels, dtype=dtype, seq_len=seq_len, trust_remote_code=trust, classifier=self.classifier
-        )
+        options: Any = {"dtype": dtype, "seq_len": seq_len, "trust_remote_code": trust, "classifier": self.classifier}
+        model = CausalLM(base.config, kernels, **options)
+        if images := self.images:
+            probe = cache(partial(probe_images, base.whole_config, base.config, model.findings, images, trust))
+            if images.known and model.path != "stock" and probe().obstacle:
+                model = CausalLM(base.config, kernels, **options, obstacle=probe().obstacle)
+            model.vision = Vision(base, images, probe, kernels.device, dtype, 1e9 * self.settings.image_cache_gb)
+        if self.settings.train_vision or (self.adapter and self.adapter.adapts_tower(base)):
+            model.tower = build_tower(base.whole_config, trust)
         if self.lora:  # An adapter for a multimodal model may name its targets in the whole model.
             add_lora(model, replace(self.lora, targets=tuple(map(base.text_name, self.lora.targets))))
         return model
@@ -359,6 +399,8 @@ class ModelSource:
         if self.run_settings:  # For the model card. During training, the export finds the run by itself.
             options |= {"run_dir": self.run_dir, "step": self.checkpoint.step if self.checkpoint else None}
         export_trained(model, self.base, self._with_the_rest(model, weights), folder, mesh, **options)
+        if self.images and (mesh is None or mesh.is_main):
+            write_processor(self.images, folder)
 
     def _with_the_rest(self, model: CausalLM, trained: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """`trained`, and everything else in which the model differs from its base."""

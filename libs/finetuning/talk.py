@@ -1,21 +1,24 @@
 """Talk to a model in the terminal.
 
 Type a message and press Enter. An empty line starts a new conversation, and Ctrl-D exits. With --prompt, the model
-answers that one message. Answers go to standard output, and everything else to standard error.
+answers that one message. For a model that sees images, the line "/image PATH" adds one to the next message.
+Answers go to standard output, and everything else to standard error.
 """
 
 import logging
+import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 
 from libs.data import ChatTemplate, RecordError
-from libs.data.chat.conversation import Message
+from libs.data.chat.conversation import Message, image_mark
 from libs.data.chat.shortening import count_chars, is_huge, token_limit
 from libs.errors import UserError, printable
 from libs.finetuning.answering.flags import AnswerFlags
@@ -40,6 +43,8 @@ logger = logging.getLogger(__name__)
 class TalkFlags(AnswerFlags):
     prompt: str | None = None
     """Answer this one message and exit, instead of reading messages from standard input."""
+    image: list[str] = []
+    """Image files, as a,b, that go in front of the first message."""
     system: str | None = None
     """The system prompt. The default is the --system that a run was trained with, or else the chat template's."""
     tools: str | None = None
@@ -58,7 +63,8 @@ def run_chat(flags: TalkFlags) -> None:
     tools = read_tools(flags.tools) if flags.tools else None
     mesh = Mesh.from_env(flags.device)
     source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
-    tokenizer = source.tokenizer
+    source.read_images_with(flags)
+    tokenizer, marks = source.tokenizer, "".join(_mark(source, name) for name in flags.image)
     template = ChatTemplate(tokenizer, flags.chat_template) if flags.chat_template else source.template
     if tools:
         require_tool_template(template)
@@ -71,7 +77,7 @@ def run_chat(flags: TalkFlags) -> None:
         if is_huge(chars := count_chars(messages), token_limit(positions or 1)):  # Tokenizing it would take gigabytes.
             raise UserError(f"This conversation has {chars:,} characters, far too many for the model. Shorten it.")
         try:
-            prompt = tokenizer.encode(template.render(messages, tools, prompt=True), add_special_tokens=False)
+            prompt = template.prompt_ids(messages, tools)
         except RecordError as error:
             raise UserError(f"This conversation cannot be rendered: {error}.") from None
         if positions and len(prompt) > positions:
@@ -89,7 +95,7 @@ def run_chat(flags: TalkFlags) -> None:
     system = flags.system if "system" in flags.model_fields_set else source.settings.system
     opening = [{"role": "system", "content": system}] if system else []
     if flags.prompt is not None:
-        answer([*opening, {"role": "user", "content": flags.prompt}])
+        answer([*opening, {"role": "user", "content": marks + flags.prompt}])
         return
     messages: list[dict[str, Any]] = list(opening)
     with suppress(EOFError):
@@ -97,13 +103,29 @@ def run_chat(flags: TalkFlags) -> None:
             if not (turn := _read_line()).strip():
                 messages = list(opening)
                 continue
-            messages.append({"role": "user", "content": turn})
+            if source.images and turn.startswith("/image "):
+                try:
+                    marks += _mark(source, turn.removeprefix("/image ").strip())
+                except UserError as error:
+                    logger.warning("%s", error)
+                continue
+            messages.append({"role": "user", "content": marks + turn})
+            marks = ""
             messages.append(answer(messages))
             while calls := messages[-1].get("tool_calls"):
                 for call in calls:
                     logger.info("The model calls %s. Type the result on one line.", describe_call(call))
                     messages.append(result_message(call, _read_line("result")))
                 messages.append(answer(messages))
+
+
+def _mark(source: ModelSource, name: str) -> str:
+    if source.images is None:
+        raise UserError(f"--image: {source.base.name} reads text only.")
+    try:
+        return image_mark(source.images.add(os.path.expanduser(name), Path()))
+    except RecordError as error:
+        raise UserError(f"{name}: {str(error).split('. ')[0]}.") from None
 
 
 def _print_as_it_comes(ids: Iterable[int], tokenizer: Any) -> None:

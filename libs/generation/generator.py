@@ -140,7 +140,7 @@ class Generator:
         No answer is cut off for lack of memory: the default budget grows to hold the longest sequence.
         """
         # Prompts that start alike then run at the same time, while their prefix is in the cache.
-        pending = dict.fromkeys(sorted(requests, key=lambda request: np.asarray(request.prompt, ">u4").tobytes()))
+        pending = dict.fromkeys(sorted(requests, key=lambda request: np.asarray(request.prompt, ">i8").tobytes()))
         try:
             for request in pending:
                 self._make_room(len(request.prompt) + request.sampling.max_new_tokens - 1)
@@ -214,6 +214,13 @@ def check_request(request: Request, model: Any) -> None:
         raise UserError(f"{name} must be a list of at least one token id.")
     if positions and len(ids) > positions:
         raise UserError(f"{name} has {len(ids):,} tokens, and the model only {positions:,} positions.")
+    if ids.min() < 0 and (vision := getattr(model, "vision", None)):
+        vision.images.spans(ids)  # It refuses an image that it does not know, or that is not whole.
+        if ids[-1] < 0 or request.echo:
+            raise UserError(f"{name} has an image, so it cannot be scored, and must end with text.")
+        if model.path != "stock":
+            vision.require_packed()
+        ids = ids[ids >= 0]
     if len(unknown := ids[(ids < 0) | (ids >= (vocabulary := model.config.vocab_size))]):
         raise UserError(
             f"{name} has the token id {unknown[0]}, and the model's ids end at {vocabulary - 1}. Use the tokenizer "

@@ -149,7 +149,7 @@ class _Attention(nn.Module):
 
     def forward(self, hidden_states: Tensor, *_: Any, row: Any, **__: Any) -> tuple[Tensor, None]:
         qkv = self._qkv(hidden_states).view(-1, sum(self._heads), self._size)
-        if self._is_plain:  # A CPU's cache is in fp32.
+        if self._is_plain and not row.images:  # A CPU's cache is in fp32.
             qkv, (cos, sin) = qkv.float(), row.rotation
             qk = qkv[:, : -self._heads[2]]
             torch.addcmul(qk.roll(self._size // 2, 2).mul_(sin), qk, cos, out=qk)
@@ -158,7 +158,7 @@ class _Attention(nn.Module):
             q, k, v = qkv.split_with_sizes(self._heads, 1)
             if self.q_norm is not None:
                 q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-            q, k, v = self._kernels.rope_qkv(q, k, v, row.position_ids, row.inv_freq, row.rope_scale, self._interleaved)
+            q, k, v = layers.rotated(self._kernels, q, k, v, row, self._interleaved)
         return self._o(row.attend(self, q, k, v, **self._options).reshape(1, len(q), -1)), None
 
 

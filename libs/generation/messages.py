@@ -15,6 +15,7 @@ from typing import Any
 
 from libs.data.chat.conversation import Message
 from libs.data.chat.rendering.probes import ANSWER, CALLER, REASONING, TAG, TOOLS, USER, shared_start
+from libs.data.images.processor import text_ids
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ def parse_answer(tokenizer: Any, prompt_ids: Sequence[int], ids: list[int], stop
     template nor a tool, a finished <think> block also stays in the content: rewards for the format look for it there.
     """
     form, written = _form_of(tokenizer, str(tokenizer.chat_template)), ids[: len(ids) - stopped]
+    prompt_ids = text_ids(prompt_ids)
     marked, text = tokenizer.decode(written), tokenizer.decode(written, skip_special_tokens=True)
     reasoning, rest = split_reasoning(form.open_reasoning(tokenizer.decode(prompt_ids)) + marked, form.markers)
     template = tokenizer.response_template or (form.trl_template if tools else None)

@@ -66,14 +66,16 @@ def with_transformers_cache(model: Any) -> Continuation:
     cache_names = [name for name in _CACHES if name in arguments][:1]
 
     def next_logits(ids: list[int]) -> Tensor:
-        input_ids = torch.tensor([ids[-1:] if cache else ids], device=model.kernels.device)
+        nonlocal stock
+        input_ids = torch.tensor(ids[-1:] if cache else ids, device=model.kernels.device)
+        stock, inputs = (stock, {"input_ids": input_ids[None]}) if cache else model.stock_for(input_ids)
         try:
-            output = stock(input_ids=input_ids, use_cache=bool(cache_names), **cache, **options)
+            output = stock(**inputs, use_cache=bool(cache_names), **cache, **options)
         except AttributeError:  # transformers cannot build a cache from every config.
             if cache or not cache_names:
                 raise
             cache_names.clear()
-            output = stock(input_ids=input_ids, use_cache=False, **options)
+            output = stock(**inputs, use_cache=False, **options)
         cache.update({name: output[key] for name in cache_names for key in _CACHES if key in output})
         return output.logits[:, -1]
 

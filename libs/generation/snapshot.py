@@ -95,6 +95,7 @@ class _Copier:
             self._copies[id(weight)] = self._gather(weight, cast=True)  # It may be the head's weight too.
         # The order of a module's attributes is the same on every rank, and so is the order of the gathers.
         state = {name: value for name, value in vars(module).items() if name not in _HOOKS}
+        state.pop("_output_capturing_hooks_installed", None)  # A vision tower needs those, and then adds them again.
         state["_parameters"] = dict(module._parameters.items())  # ZeRO-3 has a dictionary that gathers when it is read.
         vars(copy).update(self.copy(state), **{name: OrderedDict() for name in _HOOKS}, training=False)
         if isinstance(copy, NF4Module) and self._dequantizes:

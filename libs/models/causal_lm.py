@@ -19,6 +19,9 @@ from libs.data.forest import Forest
 from libs.errors import UserError
 from libs.kernels import Kernels, Logits, training_flops
 from libs.models.classifier import SCORE, classifier_skeleton
+from libs.models.images.placing import Placed
+from libs.models.images.tower import made_whole, stock_inputs
+from libs.models.images.vision import Vision
 from libs.models.layers import Attention, Block, Head, KeyValueCache, RMSNorm, Row, SwiGLU, no_angles, run_body
 from libs.models.moe.mixture import Mixture, Route
 from libs.models.nf4.layers import unquantized
@@ -37,8 +40,12 @@ class CausalLM(nn.Module):
 
     Parameters start on the meta device, in fp32. `dtype` is the type of the activations, and `seq_len` the
     length of the longest example. `path` says how the model runs: see probe/findings.py. A `classifier`, which is a
-    reward model, has the head `score` in place of the one that predicts tokens.
+    reward model, has the head `score` in place of the one that predicts tokens. An `obstacle` is a reason for the
+    stock path.
     """
+
+    vision: Vision | None = None
+    """Set on a model that sees images."""
 
     def __init__(
         self,
@@ -49,9 +56,10 @@ class CausalLM(nn.Module):
         seq_len: int = 2048,
         trust_remote_code: bool = False,
         classifier: bool = False,
+        obstacle: str | None = None,
     ) -> None:
         super().__init__()
-        findings = probe(config, seq_len, trust_remote_code)
+        findings = probe(config, seq_len, trust_remote_code, obstacle)
         original = (classifier_skeleton if classifier else build_skeleton)(
             config, trust_remote_code, findings.attention
         )
@@ -60,7 +68,9 @@ class CausalLM(nn.Module):
         self.dtype, self.seq_len, self.kernels = dtype, seq_len, kernels
         self.logit_scale, self.logit_cap = findings.logit_scale, findings.logit_cap
         self.path: Path = findings.path
-        self._findings = findings
+        self.findings = findings
+        self.tower: Any = None
+        """The vision tower, if it is among the weights that train or have trained."""
 
         self._layers_name, self._body_name = layers_name(original), body_name(original)
         self.embedding_name = name_of(original.get_input_embeddings(), original)
@@ -105,7 +115,7 @@ class CausalLM(nn.Module):
     @property
     def mixers(self) -> list[nn.Module]:
         """The modules of a hybrid model that mix tokens by a recurrence or a convolution."""
-        return [self.get_submodule(name) for name in self._findings.mixers]
+        return [self.get_submodule(name) for name in self.findings.mixers]
 
     @property
     def stock(self) -> Any:
@@ -113,6 +123,18 @@ class CausalLM(nn.Module):
         original = vars(self)["_original"]
         vars(original).update({name: getattr(self, name) for name in (*_CONTENTS, "training")})
         return original
+
+    def stock_for(self, ids: torch.Tensor) -> tuple[Callable[..., Any], dict[str, torch.Tensor]]:
+        """`stock` and its arguments for one sequence. With images, it is the whole multimodal model."""
+        if self.vision is None or not (ids < 0).any():
+            return self.stock, {"input_ids": ids[None]}
+        tower = self.tower or self.vision.frozen
+
+        def forward(**arguments: Any) -> Any:
+            with made_whole(tower, self.stock) as whole:
+                return whole(**arguments)
+
+        return forward, stock_inputs(self.vision.images, ids.cpu().numpy(), ids.device, self.dtype)
 
     def modules_of_class(self, classes: Collection[str]) -> list[nn.Module]:
         """The blocks, or parts of blocks, whose class in transformers is one of `classes`. Children come first."""
@@ -150,15 +172,19 @@ class CausalLM(nn.Module):
         if output != "hidden" and self.classifier != (output == "scores"):
             raise ValueError(f'output="{output}" needs a {"language model" if self.classifier else "classifier"}.')
         body, head = self.body, self.get_submodule(self.head_name)
+        if forest.ids_with_images is not None and self.vision is None:
+            raise UserError(f"The data has images, and this {self.config.model_type} model reads text only.")
         if self.path == "stock" and isinstance(output, str):
             if row is not None:
                 raise ValueError("A model on the stock path runs transformers' own attention, so it takes no `row`.")
             earlier = cache.extend(self, forest.input_ids)[0][: -len(forest)] if cache else forest.input_ids[:0]
-            result = run_each_alone(self.stock, head, forest, output, temperature, earlier, in_step=self._is_sharded())
+            result = run_each_alone(
+                self.stock_for, head, forest, output, temperature, earlier, in_step=self._is_sharded()
+            )
             self.mixture.join_branches(forest)
             return result
         if row is None:
-            row = Row(body, forest, self.kernels, cache)
+            row = Row(body, forest, self.kernels, cache, self._images_of(forest, cache))
         row.kept = None if output in ("all_logits", "hidden") else forest.target_positions
         if output == "scores":  # With one more, which is dropped below, a padding row too has a token to compute.
             row.kept = torch.cat([forest.branch_ends, forest.target_positions[:1]])
@@ -192,6 +218,15 @@ class CausalLM(nn.Module):
         losses = F.cross_entropy(logits, forest.target_ids, reduction="none")
         return (losses * counts).sum() if output == "loss" else -losses.index_select(0, forest.trained_targets)
 
+    def _images_of(self, forest: Forest, cache: KeyValueCache | None) -> Placed | None:
+        if self.vision is None or (ids := forest.ids_with_images) is None:
+            return None
+        placed = self.vision.in_forest(forest, self.vision.encode(ids, self.tower), self.vision.require_packed())
+        if cache is not None:
+            assert not cache.length, "images must be among the first tokens that a cache is given"
+            cache.shift = int(self.vision.shifts(ids)[-1])
+        return placed
+
     def recording(self) -> AbstractContextManager[dict[int, Route]]:
         """Gives a dictionary that a forward pass fills with the routing of each MoE layer, for `balance_loss`."""
         return self.mixture.recording()
@@ -219,6 +254,7 @@ class CausalLM(nn.Module):
         """`training_flops` for one trained token. Attention is left out, because examples differ in length."""
         embedding = self.get_submodule(self.embedding_name).parameters()
         lookups = set(embedding) - set(self.get_submodule(self.head_name).parameters())
+        lookups |= set(self.tower.parameters() if self.tower else ())  # It runs on patches, and not on every token.
         with unquantized(self):
             matrices = [(name, p) for name, p in self.named_parameters() if p.ndim > 1 and p not in lookups]
         # ZeRO-3 empties a parameter, and keeps its size in ds_numel.
@@ -232,11 +268,11 @@ class CausalLM(nn.Module):
         if self.path == "stock":
             return (
                 f"{name}; runs transformers' own forward on one sequence at a time. This is slower and shares no "
-                f"prefixes. The reason is that {self._findings.obstacle}"
+                f"prefixes. The reason is that {self.findings.obstacle}"
             )
         path = "forest attention"
         if self.mixers:
-            fast = self._findings.delta_nets and self.kernels.device.type == "cpu"
+            fast = self.findings.delta_nets and self.kernels.device.type == "cpu"
             path += f", with {len(self.mixers)} {type(self.mixers[0]).__name__} mixers on "
             path += "Ladle's gated delta rule" if fast else "whole sequences"
         counts = Counter(stand_in.__name__ for stand_in in self._stand_ins.values())

@@ -18,6 +18,7 @@ from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
 from libs.kernels.attention.sdpa import grouped_sdpa
 from libs.kernels.delta_rule import Chunks
+from libs.models.images.placing import Placed
 from libs.models.paths.delta_net import delta_net
 from libs.models.paths.mixers import Sequences
 from libs.models.paths.schedule import root_to_leaf
@@ -31,6 +32,8 @@ class KeyValueCache:
 
     def __init__(self) -> None:
         self.length = 0
+        self.shift = 0
+        """What the images so far add to the positions, under multi-axis RoPE."""
         self._layers: dict[tuple[nn.Module, int], tuple[Tensor, ...]] = {}
         self._calls: Counter[nn.Module] = Counter()
 
@@ -84,7 +87,15 @@ class Row:
     Tokens meet only in `attend` and `mix`, so another object with those two methods can give the row another meaning.
     """
 
-    def __init__(self, body: nn.Module, forest: Forest, kernels: Kernels, cache: KeyValueCache | None = None) -> None:
+    def __init__(
+        self,
+        body: nn.Module,
+        forest: Forest,
+        kernels: Kernels,
+        cache: KeyValueCache | None = None,
+        images: Placed | None = None,
+    ) -> None:
+        self.images = images
         rotary = getattr(body, "rotary_emb", None)
         self.inv_freq: Any = getattr(rotary, "inv_freq", None)  # [head_dim / 2]
         self.rope_scale: float = getattr(rotary, "attention_scaling", 1.0)
@@ -96,14 +107,14 @@ class Row:
         self._sequences: dict[bool, Sequences] = {}
         self._kernels, self._chunks = kernels, functools.cache(lambda: Chunks(root_to_leaf(forest.segments)))
         if cache is not None:
-            self.position_ids = self.position_ids + cache.length
+            self.position_ids = self.position_ids + cache.length + cache.shift
             cache.begin_pass(len(forest))
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """q: [tokens, heads, d]; k, v: [tokens, kv_heads, d] -> [tokens, heads, d]"""
-        if self._cache is not None:
-            return self._cache.attend(layer, q, k, v, **options)
-        return self._attention(q, k, v, **options)
+        attend = self._attention if self._cache is None else functools.partial(self._cache.attend, layer)
+        out = attend(q, k, v, **options)
+        return self.images.attend(out, q, k, v, **options) if self.images else out
 
     def mix(self, mixer: Any, run: Callable[..., Tensor], x: Tensor) -> Tensor:
         """x: [tokens, d_model] -> the same. `run` is the mixer's own forward, on [sequences, length, d_model]."""
@@ -121,10 +132,26 @@ class Row:
 
 def run_body(body: Any, input_ids: Tensor, row: Row, dtype: torch.dtype) -> Tensor:
     """input_ids: [tokens] -> final hidden states: [tokens, d_model]"""
+    arguments = {"position_ids": row.position_ids[None]}
+    if images := row.images:
+        input_ids, arguments = images.input_ids, arguments | images.arguments
+        if "position_ids" in images.arguments:  # The class's forward, because the module's may be `no_angles`.
+            like = input_ids.new_zeros(0, dtype=torch.float32)
+            images.angles = type(body.rotary_emb).forward(body.rotary_emb, like, arguments["position_ids"])
+
+    def finish(module: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+        return images.embed(embedded.to(dtype)) if images else embedded.to(dtype)
+
     # The ids go in, and not their embeddings, because some models look them up again for each layer.
-    with body.get_input_embeddings().register_forward_hook(lambda module, args, embedded: embedded.to(dtype)):
-        outputs = body(input_ids=input_ids[None], position_ids=row.position_ids[None], use_cache=False, row=row)
-    return outputs[0].squeeze(0)
+    with body.get_input_embeddings().register_forward_hook(finish):
+        return body(input_ids=input_ids[None], use_cache=False, row=row, **arguments)[0].squeeze(0)
+
+
+def rotated(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, row: Row, interleaved: bool) -> tuple[Tensor, ...]:
+    """q, k and v after RoPE."""
+    if row.images and row.images.angles:
+        return row.images.rotate(q), row.images.rotate(k), v
+    return kernels.rope_qkv(q, k, v, row.position_ids, row.inv_freq, row.rope_scale, interleaved)
 
 
 def prepare_attention(module: Any, limit: str | None, config: Any) -> None:
@@ -242,7 +269,7 @@ class Attention(nn.Module):
         del projected
         if self.q_norm is not None:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        q, k, v = self.kernels.rope_qkv(q, k, v, row.position_ids, row.inv_freq, row.rope_scale, self.interleaved)
+        q, k, v = rotated(self.kernels, q, k, v, row, self.interleaved)
         out = row.attend(self, q, k, v, scale=self.scale, window=self.window)
         return project(self.kernels, out.flatten(1), self.o_proj)[0].unsqueeze(0), None
 

@@ -26,6 +26,7 @@ from libs.models.moe.experts import Experts
 from libs.models.nf4.imports import import_bitsandbytes
 from libs.models.pretrained import Pretrained, load_tokenizer, stop_token_ids
 from libs.models.projections import adapted_forward
+from libs.models.stored.multimodal import TOWER
 from libs.models.weight_files import WeightFiles, model_files
 from libs.parallel.shards import derive_seed
 
@@ -148,6 +149,12 @@ def _resolve_targets(model: CausalLM, targets: tuple[str, ...]) -> tuple[list[st
             choices = sorted(tails(names, 1) | {ALL_LINEAR} | tails(all_stacks, 2) | tails(list(experts), 1))
             nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(target, choices, 1))
             raise UserError(f"--lora_targets: this model has no {target}.{nearest} It has {', '.join(choices)}.")
+    if model.tower is not None:  # Whole names, since a tower's q_proj, say, need not be a linear layer.
+        of_tower = {name for name, module in model.tower.named_modules(prefix="tower") if type(module) is nn.Linear}
+        modules = {name for target in modules for name in matching(target, names)}
+        modules |= of_tower if ALL_LINEAR in targets else set()
+        if not modules & of_tower:
+            raise UserError(f"--train_vision would have no effect: the tower has no {' and no '.join(targets)}.")
     for target in modules.intersection(_MLP_NAMES) if experts else ():
         modules = modules - {target} | tails(matching(target, names), 2)
     return sorted(modules), sorted(stacks)
@@ -306,6 +313,9 @@ class Adapter:
         if not has_tokenizer(self.folder):
             return None
         return load_tokenizer(self.folder, str(self.folder), trust_remote_code, base and base.whole_config)
+
+    def adapts_tower(self, base: Pretrained) -> bool:
+        return any(base.text_name(name.removeprefix(_PREFIX)).startswith(TOWER) for name in self._tensors)
 
     def weights(self, model: CausalLM, base: Pretrained | None = None) -> dict[str, Tensor]:
         """The adapter's tensors under their names in `model`. Call `add_lora(model, adapter.lora)` first.

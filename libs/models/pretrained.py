@@ -84,6 +84,12 @@ class Pretrained:
         return self.config is not self.whole_config
 
     @property
+    def image_token_id(self) -> int | None:
+        """The id that stands for an image's tokens. None if the model has no vision tower."""
+        has_tower = self.is_multimodal and getattr(self.whole_config, "vision_config", None)
+        return getattr(self.whole_config, "image_token_id", None) if has_tower else None
+
+    @property
     def is_nf4(self) -> bool:
         """Whether the files are in bitsandbytes' NF4 format."""
         return (self.quantization or {}).get("bnb_4bit_quant_type") == "nf4"
@@ -182,7 +188,7 @@ class Pretrained:
         """Lines for the log that say how the loaded model differs from the files. `packed` is for a 4-bit model."""
         lines = []
         if self.is_multimodal:
-            lines.append(f"{self.name} is multimodal. Only its language model is loaded, and an export keeps the rest.")
+            lines.append(f"{self.name} is multimodal. Its other towers load only if needed, and an export keeps them.")
         if self.quantization and not (packed and self.is_nf4):
             kind, dtype = FORMATS.get(self.quantization.get("quant_method", "")), self._dequantized_dtype
             lines += [f"{self.name} has {kind} weights, which are dequantized to {dtype} as they load."] * bool(kind)

@@ -5,6 +5,9 @@
     examples.bin   int64  [examples, 2]   number of branches, and a digest of the class or the bits of the verdict
     details.bin    int64  [examples, 11]  see `Details`
     prompts.bin    bytes                  if asked for, each example's `Prompt` as JSON
+    images.bin     int64  [uses, 2]       an example's `position`, and the key of an image in it. In tokens.bin, that
+                                          image's tokens are the number of this row, with the second bit set
+    images.json    each image's key, file and tokens; and the size and time of every file that was looked for
     report.json    version, sizes, a digest of the tokens, and what was skipped, unused or odd
 
 A branch is one token sequence. Most examples have one; see `Branch` for those that have more. The cache does not
@@ -21,7 +24,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, is_dataclass
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -32,12 +35,14 @@ from libs.data.builtin import builtin_pairs, builtin_prompts, builtin_task
 from libs.data.chat.conversation import Prompt
 from libs.data.chat.items import Item, Skipped, read_items, with_numbers
 from libs.data.chat.report import Finding, Tally
-from libs.data.chat.tokenizing import DTYPES, TRAINED_BIT, Details, RecordTokenizer
+from libs.data.chat.tokenizing import DTYPES, IMAGE_BIT, TRAINED_BIT, Details, RecordTokenizer
 from libs.data.files.cache import cache_entry
 from libs.data.files.records import BadRecords, Record
 from libs.data.files.sources import stamp_files
 from libs.data.files.text_files import read_json
 from libs.data.files.workers import chunked, map_in_order
+from libs.data.images.files import Stamps, stamp
+from libs.data.images.processor import Known
 from libs.errors import UserError, check_format_version
 
 logger = logging.getLogger(__name__)
@@ -61,17 +66,28 @@ class TokenizedChats:
         builtin = [] if files else [Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(task(), 1)]
         key = [[item.record.data for item in builtin], stamp_files(files), _key(tokenizer)]
         items = builtin or read_items(files, tokenizer.columns.values(), as_released, tokenizer.splits_documents)
-        folder = cache_entry("chats", key, lambda draft: _write(draft, tokenizer, items))
+        entry = partial(cache_entry, "chats", build=lambda draft: _write(draft, tokenizer, items))
+        while True:  # Which files hold the images is known only now. If some have changed, that makes another entry.
+            listed, stamps = read_json((folder := entry(key)) / "images.json")
+            if not (changed := [[path, now] for path, then in stamps.items() if (now := stamp(path)) != then]):
+                break
+            key.append(changed)
+        if images := tokenizer.template.images:
+            images.known.update({key: Known(Path(path), tokens) for key, path, tokens in listed})
+        self.images = images if listed else None
 
         self.report = read_json(folder / "report.json")
         check_format_version(self.report["version"], _VERSION, folder)
         self.seen = defaultdict(set, {name: set(values) for name, values in self.report["seen"].items()})
         """As in `EncodedChunk`."""
-        self._tokens, branches, examples, details, self._prompts = (self._open(folder, name) for name in DTYPES)
+        self._tokens, branches, examples, details, self._prompts, uses = (self._open(folder, name) for name in DTYPES)
         self.branch_lengths, self.first_trained = branches.reshape(-1, 2).T
         branch_counts, self.labels = examples.reshape(-1, 2).T
         self.details = Details(*details.reshape(-1, len(Details._fields)).T)
         """Each field is an array with a value for every example."""
+        self.image_keys = uses[1::2]
+        self.image_examples = np.searchsorted(self.details.position, uses[::2])
+        """[uses] The example that has each of `image_keys`."""
         self.findings = [Finding(**row) for row in self.report["findings"]]
         self._token_starts = np.concatenate([[0], np.cumsum(self.branch_lengths)])
         self.branch_starts = np.concatenate([[0], np.cumsum(branch_counts)])
@@ -140,10 +156,15 @@ class TokenizedChats:
         self.branch_lengths = np.where(is_row, np.repeat(length, parts), self.branch_lengths[branch])
         self.first_trained, self._prompt_starts = self.first_trained[branch], self._prompt_starts[example]
         self.candidates += len(example) - len(self)
+        self.image_examples = np.searchsorted(example, self.image_examples)
         self.labels, self.split = self.labels[example], (np.cumsum(counts) - counts)[counts > 1]
 
     def _read(self, start: int, length: int) -> np.ndarray:
         tokens = self._tokens[start : start + length]
+        if self.images:  # No image is trained, so a cut after the last trained token goes through none.
+            tokens = tokens[: length - (tokens[::-1] >= TRAINED_BIT).argmax()].astype(np.int64)
+            is_image = tokens >> 30 == 1
+            tokens[is_image] = self.image_keys[tokens[is_image] - IMAGE_BIT]
         if not len(self.split) or tokens[0] < TRAINED_BIT:
             return tokens
         # A later row of a document. A model whose texts open with a start token does badly without one.
@@ -164,7 +185,7 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def _key(tokenizer: RecordTokenizer) -> list[Any]:
     """Everything besides the files that decides a record's tokens, or what is reported about it."""
     template, convert = tokenizer.template, tokenizer.convert
-    vocabulary = template.tokenizer
+    vocabulary, images = template.tokenizer, template.images
     code = [_library_digest()]
     if module := convert and inspect.getmodule(getattr(convert, "func", convert)):
         with suppress(OSError, TypeError):  # A function that was typed at a prompt has no source file.
@@ -184,16 +205,17 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
             sorted(tokenizer.ignored),
         ],
         [tokenizer.token_limit, tokenizer.keeps_prompts, attrgetter(*_OPTIONS_IN_KEY)(tokenizer.options)],
+        images and [images.settings, images.fetch],
     ]
 
 
 @cache
 def _library_digest() -> str:
     """A digest of all the code that reads, parses and renders records, so that any edit to it takes effect."""
-    chat = Path(__file__).parent
+    data = Path(__file__).parents[1]
     digest = hashlib.sha256()
-    others = [chat.parent / "forest.py", chat.parent / "tokens" / "documents.py"]
-    for path in sorted([*chat.rglob("*.py"), *(chat.parent / "files").rglob("*.py"), *others]):
+    patterns = ("chat/**/*", "files/*", "images/*", "forest", "tokens/documents")
+    for path in sorted(path for pattern in patterns for path in data.glob(f"{pattern}.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -204,7 +226,8 @@ def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item | Skip
     digests = {name: hashlib.sha256() for name in names}
     findings, bad, first_bad = Tally(), BadRecords(tokenizer.options.skip_bad_records), None
     seen: dict[str, set[Any]] = defaultdict(set)
-    read, candidates, reported = 0, 0, time.monotonic()
+    images, stamps = dict[int, Known](), Stamps()
+    read, candidates, uses, reported = 0, 0, 0, time.monotonic()
     # Chunks are limited in characters too, so that memory stays flat when each record is a book.
     least = _CHUNK_CHARS // _CHUNK_RECORDS
     chunks = chunked(items, lambda item: max(least, item.chars if isinstance(item, Item) else 0), _CHUNK_CHARS)
@@ -219,6 +242,13 @@ def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item | Skip
             for name, values in chunk.seen.items():
                 seen[name] |= values
             chunk.arrays["details"][:, Details._fields.index("position")] += candidates
+            stamps |= chunk.stamps
+            if chunk.images:
+                chunk.arrays["images"][:, 0] += candidates
+                chunk.arrays["tokens"][chunk.arrays["tokens"] >> 30 == 1] += uses
+                uses += len(chunk.arrays["images"])
+                images |= chunk.images
+                digests.setdefault("images", hashlib.sha256())
             for name, array in chunk.arrays.items():
                 files[name].write(data := array.tobytes())
                 if name in digests:
@@ -242,4 +272,6 @@ def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item | Skip
         "bad_examples": bad.examples,
         "findings": [asdict(finding) for finding in rows],
     }
+    listed = [[key, str(path), tokens] for key, (path, tokens) in images.items()]
+    (folder / "images.json").write_text(json.dumps([listed, stamps]))
     (folder / "report.json").write_text(json.dumps(report, indent=1))

@@ -1,6 +1,7 @@
 """The form that every fine-tuning record is parsed into, whichever way its file wrote it."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -8,8 +9,21 @@ Message = dict[str, Any]
 """A message as transformers' chat templates take it.
 
 "role" and "content" are always there, and "content" is a string. An assistant's message may also have
-"tool_calls", in OpenAI's form with the arguments as an object, and "reasoning_content".
+"tool_calls", in OpenAI's form with the arguments as an object, and "reasoning_content". An image is a
+mark in the content.
 """
+
+IMAGE_MARK = re.compile("\ufffc<image (-[0-9a-f]{16})>")
+
+
+def image_mark(key: int) -> str:
+    return f"\ufffc<image {key:017x}>"
+
+
+def image_keys(messages: Iterable[Message]) -> list[int]:
+    """The keys of the images in `messages`, in order."""
+    texts = (text for message in messages if isinstance(text := message.get("content"), str) and "\ufffc" in text)
+    return [int(key, 16) for text in texts for key in IMAGE_MARK.findall(text)]
 
 
 AnswerTurn = Literal["last", "tool_call"]

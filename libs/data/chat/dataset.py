@@ -19,7 +19,7 @@ from libs.data.chat.loaded_source import LoadedSource
 from libs.data.chat.options import ChatOptions
 from libs.data.chat.report import quoted
 from libs.data.chat.template import ChatTemplate
-from libs.data.chat.tokenizing import TRAINED_BIT, Converter, RecordTokenizer
+from libs.data.chat.tokenizing import Converter, RecordTokenizer, split_trained
 from libs.data.files.sources import Source, parse_sources, source_names, weights_of
 from libs.data.forest import Branch
 from libs.data.groups import GroupBatches
@@ -72,6 +72,8 @@ class ChatData:
         self.dev = self._examples(dev_records, len(self._sources)) if len(dev_records) else None
         if self.dev and len(dev_sources) > 1:
             self.dev = replace(self.dev, names=dict(enumerate(source_names(dev_sources), train_sources)))
+        self.images = (self.dev and self.dev.images) or self.train.images
+        """None if no record has an image."""
         self.has_conversations = True in _seen("templated", self.train.stores)
         if self.has_conversations and not self.template.stop_token and options.kind != "ratings":
             logger.warning(
@@ -124,7 +126,7 @@ class ChatData:
         """
         for source in self._sources:
             for index in np.flatnonzero(source.kept & (source.store.details.largest_id >= size)).tolist():
-                ids = np.concatenate(source.store.branches(index, self.options.seq_len)) & ~TRAINED_BIT
+                ids, _ = split_trained(np.concatenate(source.store.branches(index, self.options.seq_len)))
                 if not len(missing := ids[ids >= size].tolist()):
                     continue  # The id lay beyond the cut.
                 token = self.template.tokenizer.convert_ids_to_tokens(missing[0])
@@ -143,7 +145,15 @@ class ChatData:
             f"Training on {len(lengths):,} examples of {lengths.mean():,.0f} tokens on average and "
             f"{lengths.max():,} at most; validating on {len(self.dev or ()):,}."
         )
-        return "\n".join([*(str(source.table) for source in self._sources), *self._lines, total])
+        lines = [*(str(source.table) for source in self._sources), *self._lines]
+        if self.images:
+            keys = np.unique(np.concatenate([source.store.image_keys for source in self._sources])).tolist()
+            tokens = np.array([self.images.known[key].tokens for key in keys])
+            lines.append(
+                f"{len(keys):,} different images, of {tokens.min():,} to {tokens.max():,} tokens each "
+                f"({tokens.mean():,.0f} on average). The processor's size, in --processor_kwargs, changes that."
+            )
+        return "\n".join([*lines, total])
 
     def _load(self, sources: Sequence[Source | None]) -> np.ndarray:
         records = []
@@ -165,6 +175,8 @@ class ChatData:
             count = min(max(1, round(size * len(pool))), most or len(pool)) if size < 1 else int(size)
             # Left in shuffled order, so that an evaluation that stops early still sees every source and label.
             drawn = permute(np.arange(min(count, len(pool))), len(pool), self.options.seed, SAMPLE_STREAM)
+            if any(source.store.images for source in self._sources):
+                drawn = self._with_whole_images(pool, len(drawn))
             train, dev = np.delete(pool, drawn, axis=0), pool[drawn]
             if len(_kept(train)) and len(_kept(dev)):
                 if len(pool) < len(records):
@@ -180,8 +192,32 @@ class ChatData:
                 return train, dev
         raise UserError(
             f"--val_set_size {size:g} leaves none of the {len(fitting):,} examples to train on. "
-            "Lower it (0 holds out none), or pass --dev_path."
+            + "Examples that share an image are held out together. " * any(each.store.images for each in self._sources)
+            + "Lower it (0 holds out none), or pass --dev_path."
         )
+
+    def _with_whole_images(self, pool: np.ndarray, count: int) -> np.ndarray:
+        """About `count` indices into `pool`. Records that share an image, also through others, are drawn together."""
+        labels, uses = np.arange(len(pool)), self._image_uses(pool)
+        users, images = uses[0], np.unique(uses[1], return_inverse=True)[1]
+        while True:  # Each record takes the lowest label among the users of its images, until none changes.
+            lowest, before = np.full(len(images), len(pool)), labels.copy()
+            np.minimum.at(lowest, images, labels[users])
+            np.minimum.at(labels, before[users], lowest[images])
+            if np.array_equal(labels := labels[labels], before):
+                break
+        bits = random_bits(labels, self.options.seed, SAMPLE_STREAM)
+        order = np.argsort(bits, kind="stable")
+        return order[: np.searchsorted(bits[order], bits[order[count - 1]], side="right")]
+
+    def _image_uses(self, records: np.ndarray) -> np.ndarray:
+        """[2, uses] The index in `records`, and the key, of each image in them."""
+        uses = []
+        for at, source in enumerate(self._sources):
+            places, own = np.full(len(source.store), -1), (records[:, 0] == at) & (records[:, 1] >= 0)
+            places[records[own, 1]] = np.flatnonzero(own)
+            uses.append(np.stack([places[source.store.image_examples], source.store.image_keys]))
+        return (joined := np.concatenate(uses, axis=1))[:, joined[0] >= 0]
 
     def _capped(self, records: np.ndarray) -> np.ndarray:
         cap = self.options.max_per_label
@@ -204,6 +240,14 @@ class ChatData:
         records, dev_records = _kept(records), _kept(dev_records)
         if not len(dev_records):
             return
+        if any(source.store.images for source in self._sources):
+            users, keys = self._image_uses(dev_records)
+            if len(seen := dev_records[np.unique(users[np.isin(keys, self._image_uses(records)[1])])]):
+                logger.warning(
+                    "%s of the examples in --dev_path have an image that is also trained on. The first is at %s. "
+                    "--val_set_size would hold out whole images.",
+                    *(f"{len(seen):,}", self._sources[seen[0, 0]].store.where(seen[0, 1])),
+                )
         digests = [source.store.details.digest for source in self._sources]
         repeated = dev_records[np.isin(_gather(digests, dev_records), _gather(digests, records))]
         self._count(repeated, "of the validation examples are also in the training data", True)

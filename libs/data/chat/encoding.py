@@ -6,13 +6,21 @@ sure that the template lost nothing. Then the text is tokenized, and character p
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from libs.data.chat.conversation import NO_PAIR_PROMPT, Conversation, Message, Question, RecordError
+from libs.data.chat.conversation import (
+    IMAGE_MARK,
+    NO_PAIR_PROMPT,
+    Conversation,
+    Message,
+    Question,
+    RecordError,
+)
 from libs.data.chat.rendering.coverage import CoverageCheck
 from libs.data.chat.rendering.probes import ANSWER
 from libs.data.chat.rendering.reasoning import CLOSE_TAG, split_inline
@@ -53,16 +61,16 @@ class ChatEncoder:
         if self.last_turn_only:
             example = replace(example, trained=example.trained[-1:])
         layouts = self._lay_out(example, notes, notes)
-        return [self._encode_layout(layout, parts=len(layouts)) for layout in layouts]
+        return [self._encode_layout(layout, example.messages, parts=len(layouts)) for layout in layouts]
 
-    def encode_prompt(self, question: Question, notes: list[str]) -> list[int]:
+    def encode_prompt(self, question: Question, notes: list[str]) -> Sequence[int]:
         """The ids that a server would give the model for `question`, up to where the model has to go on."""
         self._lay_out(example := _answered(question, ANSWER), [], notes)
         if question.continues:  # As with transformers' continue_final_message.
             text = self.template.render(example.messages, example.tools).rpartition(ANSWER["content"])[0]
         else:
             text = self.template.render(question.messages, question.tools, True)
-        return self._ids(text)
+        return self.template.keyed(self._ids(text), question.messages)
 
     def reference_text(self, question: Question) -> str | None:
         """The record's own answer. Tool calls are in the form in which the model would write them."""
@@ -147,7 +155,7 @@ class ChatEncoder:
                     "Pass a --chat_template that renders them, such as chatml."
                 )
 
-    def _encode_layout(self, layout: Layout, parts: int) -> Branch:
+    def _encode_layout(self, layout: Layout, messages: list[Message], parts: int) -> Branch:
         # Nothing after the last stop token is needed, and no token can reach across an added token.
         end = layout.turns[-1].stop
         text = layout.text[:end] if layout.text.endswith(self.template.turn_endings, 0, end) else layout.text
@@ -172,12 +180,17 @@ class ChatEncoder:
                     trained[token] &= inside.isspace() and not text[left:right].isspace()
         if not trained.any():
             raise RecordError("its answer has no token that can be trained")
-        return Branch(ids[:length], trained[:length], parts)
+        ids = self.template.keyed(ids[:length], messages)
+        if ids[trained[:length]].min() < 0:
+            raise RecordError("its answer spells the model's image token")
+        return Branch(ids, trained[:length], parts)
 
     def _ids(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def _text_ids(self, text: str) -> list[int]:
+        if IMAGE_MARK.search(text):
+            raise RecordError("it is read as a plain text, and only conversations can have images")
         start = self.template.tokenizer.bos_token
         return self._backend.encode(text, add_special_tokens=not (start and text.startswith(start))).ids
 

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +13,10 @@ import numpy as np
 from libs.data.batches import Batch, Batching
 from libs.data.chat.cache import TokenizedChats, ranges
 from libs.data.chat.conversation import Prompt
-from libs.data.chat.tokenizing import TRAINED_BIT
+from libs.data.chat.tokenizing import split_trained
 from libs.data.forest import Branch, Forest
 from libs.data.groups import Group, GroupBatches
+from libs.data.images.processor import Images
 from libs.data.order import Supply
 from libs.data.packing import pack
 from libs.data.pairs import pack_pairs, with_mismatches
@@ -66,7 +67,7 @@ class Examples:
         if rest:
             tails = [tokens[1:] if tokens[0] == self.start_token_id else tokens for (tokens,) in rest]
             branches = [np.concatenate([*branches, *tails])]
-        return [Branch(tokens & ~TRAINED_BIT, tokens >= TRAINED_BIT, len(branches)) for tokens in branches]
+        return [Branch(*split_trained(tokens), len(branches)) for tokens in branches]
 
     def prompt(self, index: int) -> tuple[list[int], list[int]]:
         """The ids before an example's last trained turn, and the trained ids of that turn."""
@@ -163,6 +164,21 @@ class Examples:
             )
         return supplies
 
+    @cached_property
+    def images(self) -> Images | None:
+        """None if no store has an image."""
+        return next((store.images for store in self.stores if store.images), None)
+
+    @cached_property
+    def image_keys(self) -> np.ndarray:
+        """[examples] The key of an image in each example, or 0."""
+        keys, first = np.zeros(len(self), np.int64), self.records[self.starts[:-1]]
+        for at, store in enumerate(self.stores):
+            of_store = np.zeros(len(store), np.int64)
+            of_store[store.image_examples] = store.image_keys
+            keys[first[:, 0] == at] = of_store[first[first[:, 0] == at, 1]]
+        return keys
+
     def parts(self) -> dict[str, "Examples"]:
         """The examples of each source that has a name."""
         stores, unnamed = self.records[self.starts[:-1], 0], replace(self, names={})
@@ -202,18 +218,28 @@ class Examples:
         """
         share, capacity = self.share_prefixes, batching.micro_batch_size * batching.seq_len
         if self.stores[0].kind in ("pairs", "labels", "ratings"):
-            return pack_pairs([self.pair(*each) for each in self.partners(indices)], batching, share)
+            return self._reading_ahead(
+                pack_pairs([self.pair(*each) for each in self.partners(indices)], batching, share)
+            )
         ids, lengths, parts = self._read(np.array(indices))
         if lengths.max() > capacity:
             raise ValueError(f"An example of {lengths.max()} tokens needs a longer seq_len.")
-        trained = ids >= TRAINED_BIT
-        ids &= ~TRAINED_BIT
+        ids, trained = split_trained(ids)
         spans = [slice(*bounds) for bounds in pairwise([0, *np.cumsum(lengths).tolist()])]
         packing = pack([ids[span] for span in spans], capacity, batching.ranks, share)
         mine = packing.rows[batching.rank]
         rows = [[Branch(ids[spans[at]], trained[spans[at]], int(parts[at])) for at in row] for row in mine]
         micro_batches = [{"forest": Forest.of(row, share)} for row in rows]
-        return Batch(micro_batches, int(np.count_nonzero(trained)), len(indices), len(ids), packing.tokens)
+        return self._reading_ahead(
+            Batch(micro_batches, int(np.count_nonzero(trained)), len(indices), len(ids), packing.tokens)
+        )
+
+    def _reading_ahead(self, batch: Batch) -> Batch:
+        if not self.images:
+            return batch
+        rows = [ids for micro in batch.micro_batches if (ids := micro["forest"].ids_with_images) is not None]
+        keys = [key for ids in rows for key, _ in self.images.spans(ids)]
+        return replace(batch, read_ahead=partial(self.images.read_ahead, keys))
 
     def _read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The branches of many examples at once: their stored tokens end to end, their lengths, and their `parts`."""

@@ -15,7 +15,7 @@ from typing import Any
 from libs.data.chat.conversation import Conversation, RecordError
 from libs.data.chat.parsing.conversations import LIST_KEYS, TEXT_KEYS, XLAM, account_for, parse_conversation, read_cell
 from libs.data.chat.parsing.generated import is_generated, open_generated
-from libs.data.chat.parsing.keys import Account
+from libs.data.chat.parsing.keys import IMAGE_KEYS, Account
 from libs.data.chat.parsing.messages import MessageParser, ends_with_answer, is_conversation, is_messages
 from libs.data.chat.parsing.token_ids import TRAINED_MASKS, parse_token_ids
 from libs.data.chat.parsing.tools import CallParser
@@ -41,7 +41,8 @@ _SCHEMAS = (
 )
 _TEXT, _TOKEN_IDS = ("text",), ("input_ids",)
 _RECORD_FIELDS = {key for schema in _SCHEMAS for key in schema} | {
-    *("text", "system", "history", "tools", "input", "context", "input_ids", "labels", "chosen", "rejected")
+    *("text", "system", "history", "tools", "input", "context", "input_ids", "labels", "chosen", "rejected"),
+    *IMAGE_KEYS,
 }
 FIELDS = sorted(_RECORD_FIELDS | {"reasoning", "tool_calls", "arguments", "train", "mask", "role", "content"})
 """The names that `--columns FIELD=KEY` can map a user's own key to."""
@@ -84,6 +85,7 @@ def open_record(record: Mapping[str, Any], account: Account) -> tuple[dict[str, 
     rest = {key: value for key, value in keys.items() if key not in {columns[field] for field in mapped}}
     account.unused("record", {key: rest[key] for key in rest if key in mapped})
     fields = rest | mapped
+    mapped = {field: value for field, value in mapped.items() if field not in IMAGE_KEYS}  # They choose no schema.
     switch = account.take_mapped_switch(fields)
     if switch is False:
         account.left_out = "are switched off by the key that --columns names, and were left out"
@@ -100,7 +102,7 @@ def _parse_fields(
     record: Mapping[str, Any], fields: dict[str, Any], mapped: Mapping[str, Any], account: Account
 ) -> Conversation | Branch | str:
     schema = _find_schema(record, fields, mapped, account)
-    account.refuse_media(fields)
+    account.refuse_media(fields, but_images=True)
     if schema == _TEXT:
         return _plain_text(fields, account, on_request="text" in mapped)
     if schema == _TOKEN_IDS:

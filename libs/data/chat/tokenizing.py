@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ from libs.data.chat.schemas import FIELDS, parse_record
 from libs.data.chat.shortening import Shortener, count_chars, is_huge, token_limit
 from libs.data.chat.template import ChatTemplate, variable_fault
 from libs.data.forest import Branch, common_prefix
+from libs.data.images.files import Stamps, as_url
+from libs.data.images.processor import Known
 from libs.errors import UserError
 
 Converter = Callable[[dict[str, Any]], dict[str, Any]]
@@ -37,7 +40,8 @@ Example = Conversation | Branch | str | Pair | Question | tuple[str, str]
 
 NEVER = 2**62
 TRAINED_BIT = np.uint32(1 << 31)
-DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8", "prompts": "u1"}
+IMAGE_BIT = np.uint32(1 << 30)
+DTYPES = {"tokens": "<u4", "branches": "<i8", "examples": "<i8", "details": "<i8", "prompts": "u1", "images": "<i8"}
 NO_PROMPT = "it has no prompt for the model to answer"
 
 _VERDICT_FIELDS = {"labels": ["label"], "ratings": ["label", "score"]}
@@ -76,6 +80,8 @@ class EncodedChunk:
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     faults: list[Skipped] = field(default_factory=list)
     findings: Tally = field(default_factory=Tally)
+    images: dict[int, Known] = field(default_factory=dict)
+    stamps: Stamps = field(default_factory=dict)
     seen: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
     """What any record has: of the "columns" that the user named, the tokenizer's "added_ids", the "text_keys", the
     "forms" of its verdict, and in "templated", whether it was written with the chat template."""
@@ -101,20 +107,20 @@ class RecordTokenizer:
 
     def encode(self, record: dict[str, Any]) -> list[Branch]:
         """One record's tokens. The list is empty if the record is marked as not to be trained."""
-        account = Account(self.columns, self.ignored, False, self._as_released)
+        account = self._account("", False, {})
         example, _ = self._parse(record, account)
         return [] if account.left_out else self._encode(example, len(repr(record)), self._encoder(account), [])[1]
 
     def encode_chunk(self, items: Sequence[Item | Skipped]) -> EncodedChunk:
         chunk = EncodedChunk(len(items))
         tokens, branches, examples, details = [np.zeros(0, np.uint32)], [], [], []
-        prompts = bytearray()
+        prompts, images = bytearray(), list[tuple[int, int]]()
         reads: dict[Any, bool] = {}  # Whether the converter reads a record's key, or the template a message's.
         for item in items:
             if isinstance(item, Skipped):
                 chunk.faults.append(item)
                 continue
-            record, account = item.record, Account(self.columns, self.ignored, item.from_table, self._as_released)
+            record, account = item.record, self._account(item.record.file, item.from_table, chunk.stamps)
             try:
                 self._find_unconverted_keys(record.data, account, reads)
                 example, label = self._parse(record.data, account)
@@ -149,6 +155,11 @@ class RecordTokenizer:
                 tokens.append(ids.astype(np.uint32) | trained * TRAINED_BIT)
                 branches.append((len(ids), int(trained.argmax())))
                 digest.update(tokens[-1].tobytes())
+                if self.template.images and (is_image := ids < 0).any():
+                    keys, rows = np.unique(ids[is_image], return_inverse=True)
+                    tokens[-1][is_image] = IMAGE_BIT + len(images) + rows
+                    images += [(chunk.candidates - 1, key) for key in keys.tolist()]
+                    chunk.images |= {key: self.template.images.known[key] for key in keys.tolist()}
             mark = np.float32(account.value).view(np.uint32) if account.form else zlib.crc32(label.encode())
             examples.append((len(encoded), mark))
             length = round(scale * max(len(branch.ids) for branch in encoded))
@@ -163,10 +174,15 @@ class RecordTokenizer:
             prompts += prompt
 
         table = np.reshape(details, (-1, len(Details._fields)))
-        arrays: list[Any] = [np.concatenate(tokens), branches, examples, table, prompts]
+        arrays: list[Any] = [np.concatenate(tokens), branches, examples, table, prompts, np.reshape(images, (-1, 2))]
         chunk.arrays = {name: np.asarray(array, DTYPES[name]) for name, array in zip(DTYPES, arrays, strict=True)}
         chunk.seen["added_ids"] = set(np.unique(arrays[0] & ~TRAINED_BIT).tolist()) & self.template.added_ids
         return chunk
+
+    def _account(self, file: str, from_table: bool, stamps: Stamps) -> Account:
+        images = self.template.images
+        add_image = partial(images.add, folder=Path(file).parent, stamps=stamps) if images else None
+        return Account(self.columns, self.ignored, from_table, self._as_released, add_image)
 
     def _parse(self, record: dict[str, Any], account: Account) -> tuple[Example, str]:
         """The example, and the label that the converter gave it for `max_per_label`."""
@@ -238,7 +254,7 @@ class RecordTokenizer:
         ids = (
             encoder.encode_prompt(example, notes) if self._is_templated(example) else encoder.encode_plain(example.text)
         )
-        if not ids:
+        if not len(ids):
             raise RecordError(NO_PROMPT)
         return [Branch(np.array(ids), np.zeros(len(ids), bool))]
 
@@ -264,7 +280,7 @@ class RecordTokenizer:
                 question = Question(example.messages[:turn], example.tools, example.messages[turn], text)
                 with suppress(RecordError):
                     fields = fields_of(question, *self._render(question, encoder, []))
-        return json.dumps([*fields, record], default=str).encode()
+        return json.dumps([*fields, record], default=_as_text if encoded[0].ids.min() < 0 else str).encode()
 
     def _is_document(self, example: Example) -> bool:
         return self.splits_documents and isinstance(example, str)
@@ -294,6 +310,16 @@ class RecordTokenizer:
             # --columns applies to what the converter returns, so there is no mapping to advise.
             names = (key for key in plain_keys(unread) if not account.ignores(key))
             account.unused_keys.update(dict.fromkeys((("record", key) for key in names), ""))
+
+
+def split_trained(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of tokens that were read from the cache, and whether each is trained."""
+    trained = tokens >= TRAINED_BIT
+    return tokens ^ trained * TRAINED_BIT, trained
+
+
+def _as_text(value: Any) -> str:
+    return as_url(value) if isinstance(value, bytes) else str(value)
 
 
 def _find_unread_keys(

@@ -71,6 +71,8 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     _in_worker.function = function
     # The tokenizers library's own threads do not survive a fork, and each core has a worker already.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):  # Nor do torch's, which an image processor uses.
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

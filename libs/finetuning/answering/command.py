@@ -30,6 +30,7 @@ from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
 from libs.generation import Rewards
 from libs.parallel import Mesh
+from libs.training.flags.chat import ImageFlags
 from libs.training.run.file import STAMP_KEY
 from libs.training.run.metrics import Row
 
@@ -46,7 +47,10 @@ def run_generate(flags: GenerateFlags) -> None:
     with mesh.main_first():  # Rank 0 downloads the models, and the other ranks then find them in the cache.
         source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
         other = ModelSource.open(flags.baseline, None, flags.trust_remote_code) if flags.baseline else None
+    source.read_images_with(ImageFlags(fetch_images=flags.fetch_images))  # The split needs the run's own processor.
     records, options = _records(source, flags)
+    for each in filter(None, (source, other)):
+        each.read_images_with(flags)
     model = _respondent(flags.checkpoint, source, records, options, flags)
     baseline = _respondent(str(flags.baseline), other, records, options, flags) if other else None
     _skip_together([model, baseline] if baseline else [model])
@@ -147,6 +151,7 @@ def _stamp(
         "dtype": str(flags.dtype_on(mesh.device)).removeprefix("torch."),
         "prompts": prompts.hexdigest()[:16],
     }
+    settings |= flags.model_dump(include={"processor_kwargs"}) if flags.processor_kwargs else {}
     names = {"checkpoint": flags.checkpoint, "baseline": flags.baseline, "records": len(model.prompts)}
     return names | {"settings": settings, "reward_code": fingerprint_files(rewards.source_files())}
 

@@ -8,10 +8,10 @@ from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, Posit
 from libs.data.chat.conversation import AnswerTurn
 from libs.finetuning.rewarding import RewardFlags
 from libs.training import ComputeFlags
-from libs.training.flags.chat import RecordFlags
+from libs.training.flags.chat import ImageFlags, RecordFlags
 
 
-class AnswerFlags(ComputeFlags):
+class AnswerFlags(ImageFlags, ComputeFlags):
     checkpoint: str
     """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name."""
     temperature: NonNegativeFloat = 0.0

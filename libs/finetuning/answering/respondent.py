@@ -13,7 +13,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from libs.data import ChatOptions, Prompt
+from libs.data.chat.conversation import image_keys
 from libs.data.chat.parsing.keys import Account
+from libs.data.chat.rendering.renderer import in_parts
 from libs.data.chat.schemas import open_record
 from libs.errors import printable
 from libs.finetuning.answering.flags import GenerateFlags
@@ -116,7 +118,8 @@ class Respondent:
             return {"plain_text": True}
         open_record(prompt.record, account := Account(ignored=[key.lower() for key in self.options.ignore_keys]))
         variables = {**self.options.chat_template_kwargs, **account.template_kwargs}
-        row: Row = {"messages": prompt.messages, "tools": prompt.tools, "chat_template_kwargs": variables}
+        messages = [in_parts(each, self.source.images) if image_keys([each]) else each for each in prompt.messages]
+        row: Row = {"messages": messages, "tools": prompt.tools, "chat_template_kwargs": variables}
         if any(answer.message != {"role": "assistant", "content": answer.text} for answer in group):
             row["answers"] = [for_history(dict(answer.message or {}), prompt.messages) for answer in group]
         return {key: value for key, value in row.items() if value}

@@ -31,6 +31,8 @@ class Choice:
     def __init__(self, request: Request, template: ChatTemplate, body: CompletionBody | ChatBody) -> None:
         self.request, self._template, self._body = request, template, body
         self.prompt: list[int] = request.prompt  # The generator puts an array in its place.
+        if images := template.images:
+            self.prompt = [images.token_id if each < 0 else each for each in self.prompt]
         self._tokenizer = template.tokenizer.backend_tokenizer
         self.tokens: list[Token] = []
         """The answer so far. It ends with the stop token, or with the token that completes a stop string."""

@@ -117,6 +117,8 @@ class Endpoint:
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise ApiError(f"This request asks for over {MAX_CHOICES:,} answers. Send fewer prompts at once.", "prompt")
         prompts = [self._encode(each, "prompt") if isinstance(each, str) else each for each in body.prompt]
+        if any(each < 0 for prompt in prompts for each in prompt):  # That would name an image of another request.
+            raise ApiError("A token id cannot be negative.", "prompt")
         scores_prompt = body.echo and body.logprobs is not None
         requests = self._requests(body, prompts, body.max_tokens or 1, top=body.logprobs or 0, echo=scores_prompt)
         return Call(self.generator, self.name, body, [TextChoice(each, self.template, body) for each in requests])
@@ -135,6 +137,7 @@ class Endpoint:
         try:
             messages, tools = read_chat(body, template)
             prompt = self._encode(template.render(messages, tools, prompt=True), "messages")
+            prompt = list(map(int, template.keyed(prompt, messages)))
         except RecordError as error:  # Its advice is about flags for training data.
             raise ApiError(f"The conversation cannot be used: {str(error).split('. ')[0]}.", "messages") from None
         limit = next(iter(limits), None) or self.context_length
@@ -179,7 +182,9 @@ class Endpoint:
 def read_chat(body: ChatBody, template: ChatTemplate) -> tuple[list[Message], Tools]:
     """The messages and tools as training would read them. A `RecordError` says what `template` would leave out."""
     fields = {"messages": body.messages, "tools": body.tools if body.tool_choice == "auto" else []}
-    chat = parse_conversation(fields, ("messages",), {}, Account(), needs_answer=False)
+    chat = parse_conversation(
+        fields, ("messages",), {}, Account(add_image=template.images and template.images.add), needs_answer=False
+    )
     if not all(isinstance(tool_name(tool), str) for tool in chat.tools or ()):
         raise RecordError('every tool must be a "function" with a "name"')
     for what, is_used, is_rendered in (

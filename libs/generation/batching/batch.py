@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import count
+from functools import partial
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,8 @@ class _Sequence:
     """Of those tokens, then of the later ones, and then a few more."""
     state_row: int
     drafter: Drafter
+    shift: int = 0
+    """What its images add to the positions after them, under multi-axis RoPE."""
 
 
 class Batch:
@@ -155,6 +158,8 @@ class Batch:
             )  # type: ignore[arg-type]
         if nodes:
             self._compute(nodes, _shared(spans), spans, states, scoring)
+        for sequence in entering:
+            sequence.shift = int(self._shifts(sequence.node)[-1])
         for sequence in entering if self.cache.states else ():
             held = states[sequence.node].held if sequence.node in states else saved.get(sequence.node, {})
             for key, buffer in self.cache.states.items():
@@ -172,12 +177,25 @@ class Batch:
     ) -> None:
         """Run the tokens of `nodes`, parents first, in passes of about equal size."""
         slots, positions, first, _ = _shared({node: spans[node] for node in nodes})
-        table = np.stack([np.concatenate([node.ids for node in nodes]), positions, slots, first, 0 * first])
+        all_ids, model = np.concatenate([node.ids for node in nodes]), self.runner.model
+        encoded = model.vision.encode(all_ids, model.tower) if all_ids.min() < 0 else {}
+        shifted = positions + np.concatenate([self._shifts(node)[node.start : -1] for node in nodes])
+        table = np.stack([all_ids, shifted, positions, slots, first, 0 * first])
         stops, keys = np.cumsum([len(node.ids) for node in nodes]).tolist(), send(shared, self._device)
         passes = max(1, round(stops[-1] / (_SCORED_TOKENS if scoring else self._limits.prefill_tokens)))
-        for tokens in np.array_split(np.arange(stops[-1]), passes):
-            start, stop = int(tokens[0]), int(tokens[-1]) + 1
-            ids, *columns = (send(row[start:stop], self._device) for row in table)
+        cuts = np.cumsum([0, *map(len, np.array_split(all_ids, passes))])
+        for _, own in model.vision.images.spans(all_ids) if encoded else ():  # An image stays in one pass.
+            cuts[(own[0] < cuts) & (cuts <= own[-1])] = own[-1] + 1
+
+        def keys_of(start: int, at: int) -> np.ndarray:
+            below = (shared[2] <= first[start + at]) & (first[start + at] < shared[3])
+            return shared[0, below & (shared[1] <= positions[start + at])]
+
+        for start, stop in pairwise(np.unique(cuts).tolist()):
+            ids, position_ids, *columns = (send(row[start:stop], self._device) for row in table)
+            images = None
+            if all_ids[start:stop].min() < 0:
+                images = model.vision.place(*table[:2, start:stop], encoded, partial(keys_of, start))
             layout = Layout(*columns, ids.new_zeros(len(ids), 0), keys, static=False)  # type: ignore[call-arg, misc]
             runs = [
                 (slice(max(end - len(node.ids) - start, 0), end - start), states[node])
@@ -185,11 +203,17 @@ class Batch:
                 if start < end < stop + len(node.ids)
             ]
             targets = None if scoring else ids.new_zeros(1)
-            logits = self.runner.logits(Pass(self.runner.model, self.cache, ids, layout, runs, targets))
+            logits = self.runner.logits(Pass(model, self.cache, ids, layout, runs, targets, position_ids, images))
             for each in scoring:
                 rows = np.flatnonzero(np.isin(slots[start:stop], each.slots))
                 following = [each.ids[position + 1] for position in positions[start + rows]]
                 each.request.prompt_tokens += scored(logits[send(rows, self._device)], following, each.request.top)
+
+    def _shifts(self, node: Node) -> np.ndarray:
+        """[node.stop + 1] What images add to the position of each token up to the node's end, and of the next."""
+        if (vision := getattr(self.runner.model, "vision", None)) is None or not vision.shifted:
+            return np.zeros(node.stop + 1, np.int64)
+        return vision.shifts(np.concatenate([*(each.ids for each in node.path()), [0]]))
 
     def _decode(self) -> list[Request]:
         drafts = self._drafts()
@@ -217,14 +241,22 @@ class Batch:
             size, width = 1 << (size - 1).bit_length(), _rounded_up(width)
             shared = np.pad(shared, ((0, 0), (0, _rounded_up(shared.shape[1]) - shared.shape[1])))
         own, ids = np.zeros((size, width), np.int64), np.zeros(size, np.int64)
-        table = np.zeros((steps, 5, size), np.int64)  # A Layout's first four fields, and the rows of the states.
+        table = np.zeros(
+            (steps, 6, size), np.int64
+        )  # A Layout's first four fields, the states' rows, RoPE's positions.
         table[:, 2], table[:, 3] = -1, 1
         for row, (n, each, j) in enumerate(rows):
             position, ids[row] = len(each.ids) - 1 + j, drafts[each][j - 1] if j else each.ids[-1]
             mine = each.slots[depths[n] : position + steps]
             own[row, : len(mine)], table[:, 1, row] = mine, each.slots[position : position + steps]
-            table[:, (0, 2, 3, 4), row] = position, n, position + 1 - depths[n], each.state_row
-        table[:, ::3, : len(rows)] += np.arange(steps)[:, None, None]
+            table[:, (0, 2, 3, 4, 5), row] = (
+                position,
+                n,
+                position + 1 - depths[n],
+                each.state_row,
+                position + each.shift,
+            )
+        table[:, (0, 3, 5), : len(rows)] += np.arange(steps)[:, None, None]
 
         draws = [(each.request, len(each.request.tokens) + j) for _, each, j in rows]
         sampler = Sampler(draws + draws[:1] * (size - len(rows)), self._vocabulary, self._device)
@@ -241,9 +273,10 @@ class Batch:
         return [each.request for each in order]
 
     def _step(self, ids: Tensor, table: Tensor, own: Tensor, shared: Tensor, *sampling: Any) -> tuple[Tensor, ...]:
-        positions, slots, sequences, lengths, state_rows = table.unbind()
+        positions, slots, sequences, lengths, state_rows, position_ids = table.unbind()
         layout, model = Layout(positions, slots, sequences, lengths, own, shared, self.runner.static), self.runner.model
-        return choose(model.kernels, self.runner.logits(Pass(model, self.cache, ids, layout, state_rows)), *sampling)
+        row = Pass(model, self.cache, ids, layout, state_rows, position_ids=position_ids)
+        return choose(model.kernels, self.runner.logits(row), *sampling)
 
     def _drafts(self) -> dict[_Sequence, list[int]]:
         most = self._limits.rows_with_drafts // len(self.running) - 1

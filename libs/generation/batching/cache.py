@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from libs.kernels.decode_attention import op as decode_attention
+from libs.models.images.placing import Placed
 
 _Key = tuple[int, str, int]  # A layer's index, the kind of state, and its number in the layer.
 
@@ -107,8 +108,12 @@ class Pass:
         layout: decode_attention.Layout,
         recurrences: Sequence[tuple[slice, States]] | Tensor,
         targets: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        images: Placed | None = None,
     ) -> None:
-        self.input_ids, self.position_ids, self.targets = input_ids, layout.positions, targets
+        """`position_ids` are for RoPE, if images have shifted them from the layout's positions."""
+        self.input_ids, self.targets, self.images = input_ids, targets, images
+        self.position_ids = layout.positions if position_ids is None else position_ids
         self._model, self._cache, self._layout, self._recurrences, self._calls = model, cache, layout, recurrences, 0
         rotary = getattr(getattr(model, "body", None), "rotary_emb", None)
         self.inv_freq: Any = getattr(rotary, "inv_freq", None)
@@ -151,7 +156,10 @@ class Pass:
         features = (option is not None for option in options)
         run = self._model.kernels.pick(decode_attention.OP, dtype, heads, kv_heads, size, value_size, *features)
         scale = size**-0.5 if scale is None else scale
-        return run(q, k, v, *cache.layers[self._calls - 1], self._layout, scale, *options).to(self._model.dtype)
+        out = run(q, k, v, *(stored := cache.layers[self._calls - 1]), self._layout, scale, *options)
+        if self.images:
+            out = self.images.attend(out, q, *(x.transpose(0, 1) for x in stored), scale=scale, window=window)
+        return out.to(self._model.dtype)
 
     def mix(self, mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> Tensor:
         if not isinstance(rows := self._recurrences, Tensor):

@@ -15,8 +15,8 @@ _PAYS, _STEPS_BETWEEN_TRIES = 0.15, 16
 
 class Drafter:
     def __init__(self, ids: Sequence[int]) -> None:
-        self.text = "".join(map(chr, ids))
-        """One character for each token, so that searching runs in C."""
+        self.text = "".join(chr(max(each, 0)) for each in ids)
+        """One character for each token, an image's being 0, so that searching runs in C."""
         self._share, self._rested = 0.5, 0
 
     def propose(self, others: Iterable[str], most: int, least_match: int) -> list[int]:

@@ -75,7 +75,7 @@ def export_trained(
             stored = {base.names.whole(name): tensor for name, tensor in adapter.items()}
             write_adapter(model, str(base.folder.resolve()) if is_local else base.name, stored, target, bool(packed))
             if base.is_multimodal:
-                _aim_at_language_model(base, target)
+                _aim_at_whole_model(base, target, model.tower is not None)
             copy_base_files(base, target, skip=["config.json", *[GENERATION_CONFIG] * model.classifier])
             if not model.classifier:
                 edit_generation_config(base, target, stop_token_id, {}, {})
@@ -125,12 +125,12 @@ def _name_padding_token(tokenizer: Any, folder: Path) -> None:
         config["pad_token"] = config.get("pad_token") or tokenizer.pad_token
 
 
-def _aim_at_language_model(base: Pretrained, folder: Path) -> None:
+def _aim_at_whole_model(base: Pretrained, folder: Path, with_tower: bool) -> None:
     """Make the adapter's config fit the whole multimodal model, whose other towers also have a q_proj, say."""
     with editing_json(folder / ADAPTER_CONFIG) as config:
         for key in ("target_modules", "target_parameters"):
             config[key] = config.get(key) and [base.names.whole(target) for target in config[key]]
-        config["exclude_modules"] = base.names.other_towers()
+        config["exclude_modules"] = None if with_tower else base.names.other_towers()  # Then the names are whole.
 
 
 def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor], folder: Path) -> None:

@@ -12,6 +12,7 @@ from libs.models.moe.experts import Experts
 from libs.models.nf4.layers import NF4Linear, NF4Module, pack_module
 from libs.models.nf4.packing import dequantize, quantize
 from libs.models.pretrained import Pretrained
+from libs.models.stored.multimodal import TOWER
 
 Read = Callable[[str, tuple[slice, ...]], Tensor]
 
@@ -19,7 +20,7 @@ Read = Callable[[str, tuple[slice, ...]], Tensor]
 def quantizable(model: Any) -> list[str]:
     """The weights that transformers quantizes with bitsandbytes, and also the stacks of routed experts.
 
-    Those are the linear layers, but for the head, tied weights, and what the model's class keeps in fp32.
+    Those are the linear layers, but for the head, the tower, tied weights, and what the model's class keeps in fp32.
     """
     from transformers.pytorch_utils import Conv1D
     from transformers.quantizers.quantizers_utils import should_convert_module
@@ -30,6 +31,8 @@ def quantizable(model: Any) -> list[str]:
     for path, module in model.named_modules():
         if isinstance(module, Experts):
             names += [f"{path}.{name}" for name in module.layout.names]
+        elif path.startswith(TOWER):
+            continue
         elif type(module) in (nn.Linear, Conv1D) and ".lora_" not in path and uses[module.weight] == 1:
             names += [f"{path}.weight"] * should_convert_module(path.replace(".base_layer", ""), skipped)
     return names

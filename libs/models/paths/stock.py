@@ -1,5 +1,6 @@
 """The stock path: transformers' own forward, on one sequence at a time. It is slow, and right for any causal model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ from torch import Tensor, nn
 
 from libs.data.forest import Forest, branch_of_tokens, tokens_of_branch
 
+Stock = Callable[[Tensor], tuple[Callable[..., Any], dict[str, Tensor]]]
+"""For a sequence's ids, gives transformers' model and its arguments."""
+
 
 def run_each_alone(
-    model: Any, head: nn.Module, forest: Forest, output: str, temperature: float, earlier: Tensor, *, in_step: bool
+    model: Stock, head: nn.Module, forest: Forest, output: str, temperature: float, earlier: Tensor, *, in_step: bool
 ) -> Tensor:
     """What `CausalLM.forward` returns for `output`, from one pass through `model` for each branch of `forest`.
 
@@ -36,7 +40,7 @@ def run_each_alone(
     for branch in range(int(passes)):
         # A rank that is out of branches runs a dummy one, and selects nothing from it. That empty result still joins
         # the others, so that the collectives of the backward pass match too.
-        ids = forest.input_ids[tokens_of_branch(forest, branch)] if branch < branches else forest.input_ids[:1]
+        ids = forest.input_ids[tokens_of_branch(forest, branch)] if branch < branches else forest.input_ids[:1] * 0
         mine = owners == branch
         result = _run(model, head, torch.cat([earlier, ids]), output)
         result = result.index_select(0, forest.position_ids[wanted[mine]] + len(earlier))
@@ -53,11 +57,12 @@ def run_each_alone(
     return joined.index_select(0, owners.argsort(stable=True).argsort())
 
 
-def _run(model: Any, head: nn.Module, ids: Tensor, output: str) -> Tensor:
+def _run(model: Stock, head: nn.Module, ids: Tensor, output: str) -> Tensor:
     """ids: [length] -> the logits, or the head's input or output, for at least those tokens."""
     if len(ids) == 1:  # Some models take a single token for a step of generation, which runs other code.
         ids = ids.repeat(2)
     seen: dict[str, Tensor] = {}
+    forward, arguments = model(ids)
     with head.register_forward_hook(lambda _, args, result: seen.update(hidden=args[0], scores=result)):
-        logits = model(input_ids=ids[None], use_cache=False).logits
+        logits = forward(**arguments, use_cache=False).logits
     return seen.get(output, logits).flatten(0, -2)

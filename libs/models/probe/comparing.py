@@ -1,6 +1,5 @@
 """Comparing a packed row with transformers' own forward on each of its sequences alone."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from libs.data.forest import Branch, Forest
 from libs.kernels import Kernels
 from libs.kernels.delta_rule import Chunks
+from libs.models.images.placing import Placed
 from libs.models.layers import Row, run_body
 from libs.models.paths.delta_net import delta_net
 from libs.models.paths.mixers import Sequences
@@ -21,6 +21,9 @@ from libs.models.probe.skeleton import body_name
 from libs.models.probe.twin import VOCABULARY
 
 TOKENS = 12
+
+Recorded = dict[str, list[list[Tensor | None]]]
+"""For each module, each sequence, and each time that the module is called: [tokens of the sequence, ...]"""
 
 
 def agree(actual: Any, expected: Any, tolerance: float = 1e-4) -> bool:
@@ -45,30 +48,38 @@ def watching(model: nn.Module, names: Iterable[str], hook: Callable[..., Any]) -
 
 
 def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kernels) -> list[str]:
-    """Which of the modules `names`, and of the whole decoder, give other outputs in `patched` on a packed row.
-
-    Each module's output is replaced with the right one after it has been compared. So a wrong module does not put the
-    blame on later ones, and rounding errors do not grow from layer to layer.
-    """
+    """Which of the modules `names`, and of the whole decoder, give other outputs in `patched` on a packed row."""
     sequences = _forking_sequences()
-    forest, body = forest_of(sequences), body_name(twin)
-    # For each module, each sequence, and each time that the module is called: [tokens of the sequence, ...]
-    recorded: dict[str, list[list[Tensor | None]]] = defaultdict(lambda: [[] for _ in sequences])
+    recorded = record_alone(twin, names, sequences, lambda index: twin(sequences[index][None], use_cache=False))
+    return differing_when_packed(patched, recorded, forest_of(sequences), kernels)
+
+
+def record_alone(twin: Any, names: list[str], sequences: list[Tensor], run: Callable[[int], object]) -> Recorded:
+    """The outputs of the modules `names` and of the decoder, while `run(index)` puts each sequence through `twin`."""
+    recorded: Recorded = {name: [[] for _ in sequences] for name in [*names, body_name(twin)]}
 
     def record(index: int, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         hidden = _hidden_states(output, len(sequences[index]))
         recorded[name][index].append(None if hidden is None else hidden.clone())
 
-    for index, ids in enumerate(sequences):
-        with watching(twin, [*names, body], partial(record, index)):
-            twin(ids[None], use_cache=False)
+    for index in range(len(sequences)):
+        with watching(twin, recorded, partial(record, index)):
+            run(index)
+    return recorded
 
-    differing, masks = [], forest.branch_mask()
+
+def differing_when_packed(
+    patched: Any, recorded: Recorded, forest: Forest, kernels: Kernels, images: Placed | None = None
+) -> list[str]:
+    """Each module's output is replaced with the right one after it has been compared. So a wrong module does not put
+    the blame on later ones, and rounding errors do not grow from layer to layer."""
+    differing, masks, body = [], forest.branch_mask(), body_name(patched)
+    recorded = {name: list(map(list, calls)) for name, calls in recorded.items()}
 
     def correct(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         hidden = _hidden_states(output, len(forest))
         expected = [each for calls in recorded[name] if (each := calls.pop(0)) is not None]
-        if hidden is None or len(expected) < len(sequences):
+        if hidden is None or len(expected) < len(masks):
             differing.extend([name] * (name == body))
             return
         if not all(agree(hidden[mask], each, 2e-4) for mask, each in zip(masks, expected, strict=True)):
@@ -77,8 +88,8 @@ def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kern
             hidden[mask] = each
 
     decoder = patched.get_submodule(body)
-    with watching(patched, [*names, body], correct):
-        run_body(decoder, forest.input_ids, Row(decoder, forest, kernels), torch.float32)
+    with watching(patched, recorded, correct):
+        run_body(decoder, forest.input_ids, Row(decoder, forest, kernels, images=images), torch.float32)
     return list(dict.fromkeys(differing))
 
 

@@ -30,6 +30,7 @@ from libs.models.probe.head import logit_transform
 from libs.models.probe.matching import masked_attention, match_modules
 from libs.models.probe.skeleton import body_name, build_skeleton, layers_name
 from libs.models.probe.twin import VOCABULARY, build_twin
+from libs.models.stored.multimodal import is_headless
 
 Path = Literal["forest", "mixers", "stock"]
 
@@ -75,10 +76,12 @@ class Findings:
             model.set_submodule(name, stand_in(model.get_submodule(name), kernels))
 
 
-def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
-    """Find the fastest right way to train the model of `config`. Raises a `UserError` if there is none."""
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False), _quietly():
-        torch.default_generator.manual_seed(0)
+def probe(config: Any, seq_len: int, trust_remote_code: bool, obstacle: str | None = None) -> Findings:
+    """Find the fastest right way to train the model of `config`. Raises a `UserError` if there is none.
+
+    `obstacle` is a reason for the stock path that is known already.
+    """
+    with probing():
         skeleton = _decoder_skeleton(config, trust_remote_code)
         try:
             twin = build_twin(config, trust_remote_code)
@@ -87,6 +90,8 @@ def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
             return Findings(attention="eager", obstacle=str(error))
         try:
             _check_positions(twin, seq_len)
+            if obstacle:
+                raise NotImplementedError(obstacle)
             findings = _packing(twin, seq_len)
             scale, cap = logit_transform(skeleton, twin)
             return replace(findings, logit_scale=scale, logit_cap=cap)
@@ -102,14 +107,17 @@ def probe(config: Any, seq_len: int, trust_remote_code: bool) -> Findings:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def probing() -> Iterator[None]:
     """transformers' warnings about the twin, such as that it runs without GPU kernels, are not about the real model."""
     from transformers.utils import logging as their_logging
 
     level = their_logging.get_verbosity()
     their_logging.set_verbosity(logging.ERROR)
+    plain = torch.autocast("cpu", enabled=False)
     try:
-        yield
+        with torch.inference_mode(False), torch.no_grad(), plain, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
     finally:
         their_logging.set_verbosity(level)
         their_logging.warning_once.cache_clear()
@@ -121,9 +129,8 @@ def _decoder_skeleton(config: Any, trust_remote_code: bool) -> Any:
     name = f"This {config.model_type} model"
     if getattr(config, "is_encoder_decoder", False):
         raise UserError(f"{name} has an encoder and a decoder. Ladle trains decoder-only models.")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", ()
-    ):
+    has_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if not (has_class or is_headless(config)):
         raise UserError(f"{name} is not a causal language model in transformers. Use a decoder-only model.")
     try:
         return build_skeleton(config, trust_remote_code)

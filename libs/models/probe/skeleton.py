@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from libs.models.layers import ATTENTION_NAME, transformers_attention
 from libs.models.moe.deepseek import apply_mscale, apply_norm_topk_prob
+from libs.models.stored.multimodal import causal_class_of
 from libs.parallel import meta_parameters
 
 # The largest tensor that each function may really make. Buffers are seldom made empty, and seldom this large.
@@ -35,15 +36,17 @@ class _WithoutWeights(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager", auto_class: Any = None) -> Any:
+def build_skeleton(
+    config: Any, trust_remote_code: bool, attention: str | None = "eager", auto_class: Any = None
+) -> Any:
     """transformers' model for `config`, with fp32 parameters on the meta device and real buffers."""
-    from transformers import AttentionInterface, AutoModelForCausalLM
+    from transformers import AttentionInterface
 
     AttentionInterface.register(ATTENTION_NAME, transformers_attention)
     apply_mscale(config := copy.deepcopy(config))
     for mode in (_WithoutWeights(), nullcontext()):
         with meta_parameters(), mode:
-            model = (auto_class or AutoModelForCausalLM).from_config(
+            model = (auto_class or causal_class_of(config)).from_config(
                 copy.deepcopy(config),
                 dtype=torch.float32,
                 attn_implementation="eager" if attention == ATTENTION_NAME else attention,
@@ -53,7 +56,8 @@ def build_skeleton(config: Any, trust_remote_code: bool, attention: str = "eager
         held = [*model.buffers(), *(value for module in model.modules() for value in vars(module).values())]
         if not any(isinstance(value, Tensor) and value.is_meta for value in held):
             break  # Otherwise a large tensor was not a weight, and its values are needed.
-    model.config._attn_implementation = attention
+    if attention:  # Otherwise each part keeps what transformers chose for it.
+        model.config._attn_implementation = attention
     apply_norm_topk_prob(model)
     return model
 

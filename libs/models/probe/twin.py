@@ -53,19 +53,23 @@ def build_twin(config: Any, trust_remote_code: bool) -> Any:
             twin = build_skeleton(small_config(config, narrow), trust_remote_code)
             if sum(parameter.numel() for parameter in twin.parameters()) > _MOST_PARAMETERS:
                 raise NotImplementedError("it stays too large")
-            allocate(twin, torch.device("cpu"))
-            for parameter in twin.parameters():
-                if parameter.ndim < 2:
-                    parameter.uniform_(0.5, 1.5)
-                else:  # Uniform numbers are several times faster to draw than normal ones.
-                    bound = math.sqrt(3 / parameter.shape[-1])
-                    parameter.uniform_(-bound, bound)
+            randomize(twin)
             if not twin.eval()(torch.randint(VOCABULARY, (1, 4)), use_cache=False).logits.isfinite().all():
                 raise NotImplementedError("its output is not finite")
             return twin
         except Exception as error:  # Sizes that no longer fit each other can fail in any way.
             failures.append(first_line(error))
     raise NotImplementedError(f"the probe could not run a small copy of it ({failures[0]})")
+
+
+def randomize(model: torch.nn.Module) -> None:
+    allocate(model, torch.device("cpu"))
+    for parameter in model.parameters():
+        if parameter.ndim < 2:
+            parameter.uniform_(0.5, 1.5)
+        else:  # Uniform numbers are several times faster to draw than normal ones.
+            bound = math.sqrt(3 / parameter.shape[-1])
+            parameter.uniform_(-bound, bound)
 
 
 def small_config(config: Any, narrow: bool = True) -> Any:

@@ -1,6 +1,7 @@
 """The data flags that the fine-tuning recipes and their scripts share."""
 
 import json
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,21 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_v
 from libs.data.chat.options import ChatOptions
 from libs.training.flags.parsing import Flags
 from libs.training.flags.settings import TrainSettings
+
+
+class ImageFlags(Flags):
+    """The flags that decide how an image is found and prepared."""
+
+    processor_kwargs: dict[str, Any] | str = {}
+    """Settings for the model's AutoProcessor, as a JSON object or as name=value pairs. Most set the size of images,
+    and so their tokens: {"size": {"longest_edge": 1024}} for SmolVLM, max_pixels=500000 for Qwen."""
+    fetch_images: bool = False
+    """Download the images that are given as http or https URLs. By default such an image is an error."""
+
+    @field_validator("processor_kwargs", mode="before")
+    @classmethod
+    def _read_settings(cls, value: Any) -> Any:
+        return _from_pairs(value, _typed)
 
 
 class RecordFlags(Flags):
@@ -34,16 +50,8 @@ class RecordFlags(Flags):
 
     @field_validator("chat_template_kwargs", "columns", mode="before")
     @classmethod
-    def _from_pairs(cls, value: Any, info: ValidationInfo) -> Any:
-        if not isinstance(value, str):
-            return {} if value is None else value
-        if value.lstrip().startswith("{"):
-            return json.loads(value)
-        pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
-        if not all(name.strip() and equals for name, equals, _ in pairs):
-            raise ValueError("write name=value,name=value, or a JSON object")
-        convert = str if info.field_name == "columns" else _typed
-        return {name.strip(): convert(text.strip()) for name, _, text in pairs}
+    def _read_mappings(cls, value: Any, info: ValidationInfo) -> Any:
+        return _from_pairs(value, str if info.field_name == "columns" else _typed)
 
     def chat_options(self, data_path: str | None, **overrides: Any) -> ChatOptions:
         """The `ChatOptions` for `data_path`. Every flag that has the name of an option, such as `seq_len`, sets it."""
@@ -100,6 +108,17 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
         if self.activation_offload and not self.activation_checkpointing:
             return "--activation_offload needs --activation_checkpointing. Give both"
         return super().conflict()
+
+
+def _from_pairs(value: Any, convert: Callable[[str], Any]) -> Any:
+    if not isinstance(value, str):
+        return {} if value is None else value
+    if value.lstrip().startswith("{"):
+        return json.loads(value)
+    pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
+    if not all(name.strip() and equals for name, equals, _ in pairs):
+        raise ValueError("write name=value,name=value, or a JSON object")
+    return {name.strip(): convert(text.strip()) for name, _, text in pairs}
 
 
 def _typed(text: str) -> Any:

@@ -44,6 +44,9 @@ def device_memory(job: Job, pp_rank: int) -> Parts:
     if job.teacher:
         parts["teacher"] = _teacher(job, job.teacher)
     activations, lasting = _activations(job, pp_rank), _communication_buffers(job, share)
+    if (tower := job.shapes.tower).weights:
+        parts["weights"] += tower.weights * job.item * (not tower.trains)
+        activations += _image_activations(job)
     during_passes = parts | {"activations": activations, "buffers": lasting + _largest_temporary(job, share)}
     if job.micro_batches == 1 and job.sharding != "zero1" and not _uses_ddp(job):
         during_passes["gradients"] = 0  # With nothing to accumulate, they appear only as the activations are freed.
@@ -158,6 +161,15 @@ def _activations(job: Job, pp_rank: int) -> float:
     if share.last:  # The fused loss works out its gradients in the forward pass, and keeps them in fp32.
         total += waiting[-1] * (between_blocks + FP32 * (job.hidden_bytes / job.item + shapes.head.trained / job.tp))
     return total
+
+
+def _image_activations(job: Job) -> float:
+    """A frozen tower holds one block's for one image. One that trains keeps all, for a row that is full of images."""
+    tower = job.shapes.tower
+    block = tower.patches * tower.per_patch * job.item
+    # A recomputed block keeps only its input, which is about a sixteenth of that.
+    kept = block * tower.blocks * (1 / 16 if job.work.activation_checkpointing else 1)
+    return block + kept * max(1, job.tokens // tower.tokens) * tower.trains
 
 
 def _largest_temporary(job: Job, share: Share) -> float:

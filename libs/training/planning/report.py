@@ -45,6 +45,7 @@ def describe_plan(planner: Planner, settings: TrainSettings, batches: Batches | 
         f"layout: {_layout(job)}",
         f"tokens: {data}",
         f"micro-batches: {passes:,} a step on each rank, of up to {job.tokens:,} tokens",
+        *_images(job),
         *_rank_grid(job),
         "",
         f"{'GPU memory' if job.device.is_gpu else 'memory'} per rank:",
@@ -96,6 +97,17 @@ def advice_after_running_out(planner: Planner, settings: TrainSettings) -> str:
 
 def size(count: float) -> str:
     return f"{count / GIB:,.2f} GiB" if count >= GIB else f"{count / 2**20:,.1f} MiB"
+
+
+def _images(job: Job) -> list[str]:
+    if not (tower := job.shapes.tower).weights:
+        return []
+    when = "trains with the model" if tower.trains else "is frozen, and runs once for each image"
+    cost = f"{2 * tower.weights * tower.patches / 1e12:,.2f} TFLOP" + ", not in the time below" * (not tower.trains)
+    return [
+        f"images: up to {tower.tokens:,} tokens each. The tower has {round(tower.weights):,} parameters and {when}. "
+        f"Encoding one takes about {cost}"
+    ]
 
 
 def _device(job: Job, settings: TrainSettings) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from libs.models.images.tower import tower_blocks
 from libs.models.nf4.layers import unquantized
 from libs.models.nf4.model import quantizable
 from libs.models.nf4.packing import BYTES_PER_WEIGHT
@@ -82,6 +83,34 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Tower:
+    """A vision tower, for the largest image of the data. All zeros if there are no images."""
+
+    weights: float = 0
+    trains: bool = False
+    """If so, its weights are among the model's `others`. Otherwise each rank has all of them, beside the model."""
+    patches: float = 0
+    """What the tower's blocks run on, for one image."""
+    tokens: int = 1
+    """What the language model gets of that image."""
+    blocks: int = 0
+    per_patch: float = 0
+    """The elements that one block reads and writes for a patch."""
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        if not (vision := getattr(model, "vision", None)) or not (known := vision.images.known):
+            return cls()
+        tower, key = model.tower or vision.skeleton, max(known, key=lambda key: known[key].tokens)
+        config, blocks = tower.config.vision_config, tower_blocks(tower)
+        values = 3 * getattr(config, "patch_size", 16) ** 2 * getattr(config, "temporal_patch_size", 1)
+        patches = max(x.numel() for x in vision.images.inputs([key]).values()) / values
+        per_patch = sum(sum(p.shape) for p in blocks[0].parameters() if p.ndim == 2)
+        weights = sum(map(whole_size, tower.parameters()))
+        return cls(weights, model.tower is not None, patches, known[key].tokens, len(blocks), per_patch)
+
+
+@dataclass(frozen=True)
 class Shapes:
     blocks: list[Block]
     width: int
@@ -98,6 +127,7 @@ class Shapes:
     largest_weight: int
     heads: int
     kv_heads: int
+    tower: Tower
 
     @property
     def weights(self) -> Weights:
@@ -141,6 +171,7 @@ class Shapes:
             largest_weight=max(map(whole_size, model.parameters())),
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            tower=Tower.of(model),
         )
 
 

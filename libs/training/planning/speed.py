@@ -59,6 +59,8 @@ def _flops_per_token(job: Job, length: float) -> float:
     flops = training_flops(total.trained, total.frozen, attention_width=width, seq_len=round(length))
     forward = 2 * visited.total + 2 * width * length
     flops += forward * job.work.activation_checkpointing + (forward + 2 * head.total) * job.work.frozen_copies
+    if (tower := job.shapes.tower).trains:  # As if every token were an image's.
+        flops += 6 * tower.weights * tower.patches / tower.tokens
     if job.teacher:
         visited, width = _visited(job.teacher)
         flops += 2 * (visited + job.teacher.head).total + 2 * width * length

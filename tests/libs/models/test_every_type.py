@@ -163,4 +163,4 @@ def test_a_type_trains_with_transformers_gradient_or_is_refused_for_a_true_reaso
         actual = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         wanted = gradients.get(name, torch.zeros_like(parameter))
         assert (actual - wanted).norm() <= 1e-3 * wanted.norm() + 1e-6 * total, name
-    write_row(model_type, model.path, re.sub(r" \(.*", "", model._findings.obstacle or ""))
+    write_row(model_type, model.path, re.sub(r" \(.*", "", model.findings.obstacle or ""))

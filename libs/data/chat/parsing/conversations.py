@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from libs.data.chat.conversation import Conversation, Message, RecordError
-from libs.data.chat.parsing.keys import Account
-from libs.data.chat.parsing.messages import MessageParser, Turn, is_messages
+from libs.data.chat.parsing.keys import IMAGE_KEYS, Account
+from libs.data.chat.parsing.messages import MessageParser, Turn, is_messages, place_images
 from libs.data.chat.parsing.tools import ARROW_NULLS, CallParser, parse_tools, shows_arrow_nulls, without_arrow_nulls
 from libs.data.chat.parsing.values import (
     as_list,
@@ -82,6 +82,8 @@ def parse_conversation(
         account.notes.append("have a system prompt of their own, which they keep in place of --system")
 
     messages = [turn.message for turn in turns]
+    if (marks := account.take_images(fields)) or parser.expects_images:
+        place_images(messages, marks)
     if fields:
         missing = {name: name for name in ("system", "tools", "history")}
         missing["context"] = "system" if isinstance(opening, list) else context_field
@@ -136,7 +138,7 @@ def _prompt(value: Any, key: str, fields: dict[str, Any], parser: MessageParser,
         more = fields.pop(name, "")
         is_lines = isinstance(more, list) and all(isinstance(line, str) for line in more)
         texts.append("\n".join(more) if is_lines else parser.text(more, name))
-    if not any(text.strip() for text in texts):
+    if not any(text.strip() for text in texts) and not any(map(fields.get, IMAGE_KEYS)):
         raise RecordError(f'"{key}" is empty')
     return [Turn({"role": "user", "content": "\n\n".join(text for text in texts if text.strip())})]
 

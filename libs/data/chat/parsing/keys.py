@@ -5,14 +5,14 @@ what is left to `Account.unused`, which notes each key and, if the key looks imp
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
 
-from libs.data.chat.conversation import RecordError
-from libs.data.chat.parsing.values import as_switch, brief, decoded, plain_keys
+from libs.data.chat.conversation import RecordError, image_mark
+from libs.data.chat.parsing.values import as_switch, brief, decoded, json_list, plain_keys
 
 Level = Literal["record", "message", "content part", "tool call"]
 
@@ -24,7 +24,8 @@ _SWITCHES = {
     **dict.fromkeys(["loss_weight", "loss_scale", "loss_mask", "step_loss_mask"], True),
     **dict.fromkeys(["mask", "masked"], False),
 }
-_MEDIA_KEYS = frozenset(["image", "images", "audio", "audios", "video", "videos", "pixel_values"])
+IMAGE_KEYS = ("image", "images")
+_MEDIA_KEYS = frozenset([*IMAGE_KEYS, "audio", "audios", "video", "videos", "pixel_values"])
 
 # The patterns below only choose the advice for an unused key. They never change what is trained.
 _SOUNDS_LIKE = {
@@ -59,6 +60,8 @@ class Account:
     """Whether the record is a row of a CSV file or a sheet, where every value is a string."""
     as_released: bool = False
     """Whether to read the record as `reader_version` 1 did, for a run that began then."""
+    add_image: Callable[[Any], int] | None = None
+    """Checks an image, as the record gives it, and returns its key. None if the model sees no images."""
     system: str | None = field(default=None, kw_only=True)
     """The system prompt for a conversation that has none."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -136,16 +139,25 @@ class Account:
         if self.take_switches(keys) and len(keys) < count:
             self.notes.append("mark a message that is not the assistant's as trained, but only the assistant's are")
 
-    def refuse_media(self, keys: Mapping[str, Any]) -> None:
+    def take_images(self, keys: dict[str, Any]) -> list[str]:
+        """Removes "image" and "images", and returns the marks of their images."""
+        names = [key for key in IMAGE_KEYS if self.add_image and _has_content(keys.get(key))]
+        values = [json_list(value) or [value] for value in map(keys.pop, names)]
+        values = values[:1] if values[1:] == values[:1] else values  # Some data sets repeat one under the other key.
+        return [image_mark(self.add_image(each)) for value in values for each in value if self.add_image]
+
+    def refuse_media(self, keys: Mapping[str, Any], but_images: bool = False) -> None:
+        """With `but_images`, the caller goes on to take the images, if the model sees them."""
         for key in sorted(_MEDIA_KEYS & keys.keys()):
-            if isinstance(keys[key], str | bytes | list | dict) and keys[key] and keys[key] != "[]":
-                raise RecordError(
-                    f'it has "{key}", and Ladle trains on text only. To train on the text without it, '
-                    f"pass --ignore_keys {key}"
-                )
+            if _has_content(keys[key]) and not (but_images and self.add_image and key in IMAGE_KEYS):
+                why = "only conversations can have images" if self.add_image else "this model reads text only"
+                why = why if key in IMAGE_KEYS else "Ladle reads only text and image files"
+                raise RecordError(f'it has "{key}", and {why}. To use the text without it, pass --ignore_keys {key}')
 
     def unused(self, level: Level, keys: Mapping[str, Any], fields: Mapping[str, str] | None = None) -> None:
         """Notes `keys` as unused. `fields` is as in `advice`."""
+        if level == "record":
+            self.refuse_media(keys)
         for key, value in keys.items():
             if not self.unused_keys.get((level, key)):
                 self.unused_keys[level, key] = advice(level, key, value, fields or {})
@@ -174,7 +186,7 @@ def advice(level: Level, key: str, value: Any, fields: Mapping[str, str]) -> str
     if not value or isinstance(value, int | float) or value == "[]":
         return ""
     if "media" in kinds:
-        return "It may name an image, audio or video, and only the text is trained"
+        return f"It may name an image, audio or video. If the model has to see that image, pass --columns image={key}"
     is_text = isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
     for kind in kinds:
         if kind in fields and (is_text or kind not in ("reasoning", "context")):
@@ -190,6 +202,10 @@ def advice(level: Level, key: str, value: Any, fields: Mapping[str, str]) -> str
 @lru_cache(maxsize=1024)
 def _kinds(key: str) -> tuple[str, ...]:
     return tuple(kind for kind, pattern in _SOUNDS_LIKE.items() if pattern.search(key))
+
+
+def _has_content(value: Any) -> bool:
+    return isinstance(value, str | bytes | list | dict) and bool(value) and value != "[]"
 
 
 def _strict_switch(key: str, value: Any) -> bool:

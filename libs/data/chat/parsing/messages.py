@@ -1,14 +1,19 @@
 """Messages and their content parts, as OpenAI, ShareGPT, Anthropic, Gemini and LLaMA-Factory write them."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from libs.data.chat.conversation import JsonText, Message, RecordError, Untrained
+from libs.data.chat.conversation import JsonText, Message, RecordError, Untrained, image_mark
 from libs.data.chat.parsing.keys import REASONING_KEYS, Account, advice
 from libs.data.chat.parsing.tools import CALL_KEYS, CallParser, parse_tools
 from libs.data.chat.parsing.values import as_list, as_switch, as_text, brief, plain_keys
+from libs.data.images.files import source_of
+
+IMAGE_TAG = "<image>"
+"""Stands in a text for the next of the record's images."""
 
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -19,12 +24,14 @@ _ROLES = {
 _CONTENT_KEYS = ("content", "value", "parts")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("reasoning", "thinking")
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _CALL_TYPES = ("tool_call", "tool_use", "function_call")
 # Gemini's parts have no "type": the key that they have says what they are.
 _GEMINI_CALLS, _GEMINI_RESULTS = ("functioncall", "function_call"), ("functionresponse", "function_response")
 _PART_KEYS = (*CALL_KEYS, "text", "value", "content", "response")
 _TEXT_PART_KEYS = {"type", "text", "value", "cache_control", "annotations", "citations", "_meta"}
 _MEDIA_PAYLOADS = {"image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url", "source", "data"}
+_ANSWER_HAS_IMAGE = "an assistant message has an image, and a model can write only text"
 _MISSING_FROM_MESSAGE = {"reasoning": "reasoning", "tool_calls": "tool_calls", "tools": "tools"}
 
 
@@ -77,6 +84,8 @@ class MessageParser:
         self._account, self._calls = account, calls
         self.tools: list[dict[str, Any]] = []
         """Tool definitions that were inside messages, under the key of `--columns tools=KEY`."""
+        self.expects_images = False
+        """Whether a content part stands for one of the record's images."""
 
     def parse(self, raw: Any) -> list[Turn]:
         """Usually one turn. Anthropic and Gemini put tool results inside a user's message, and each becomes a turn."""
@@ -107,7 +116,10 @@ class MessageParser:
         if role == "assistant" and keys:
             self.add_reasoning(turn, account.take(keys, "reasoning"))
             self._take_reasoning(turn, keys)
+        marks = account.take_images(keys) if keys else []
         results = self._add_content(turn, content) if content is not None else []
+        if marks:
+            place_images([turn.message], marks)
         self.add_calls(turn, calls)
         if role != "assistant" and (len(turn.message) > 2):
             what = "tool calls" if "tool_calls" in turn.message else "reasoning"
@@ -218,6 +230,12 @@ class MessageParser:
                 inner = account.open(response, keep=_PART_KEYS)
                 results.append(self._result(inner, "id", "response"))
                 part |= inner
+            elif kind in _IMAGE_TYPES and account.add_image:
+                if turn.message["role"] == "assistant":
+                    raise RecordError(_ANSWER_HAS_IMAGE)
+                turn.add("content", image_mark(account.add_image(part)) if source_of(part) else IMAGE_TAG)
+                self.expects_images |= not source_of(part)
+                continue
             elif kind == "redacted_thinking":
                 account.notes.append("have encrypted reasoning (redacted_thinking), which was left out")
                 continue
@@ -252,6 +270,23 @@ class MessageParser:
                 return self.text(content, "content")
         text = json.dumps(content, ensure_ascii=False, default=str)
         return JsonText(text) if isinstance(content, dict | list) else text
+
+
+def place_images(messages: list[Message], marks: list[str]) -> None:
+    """Puts `marks` where the messages have tags, or else in front of the first question."""
+    asked = [message for message in messages if message["role"] != "assistant"]
+    if not asked:
+        raise RecordError(_ANSWER_HAS_IMAGE)
+    if not (tags := sum(message["content"].count(IMAGE_TAG) for message in asked)):
+        first = next((message for message in asked if message["role"] == "user"), asked[0])
+        first["content"] = "".join(marks) + first["content"]
+    elif tags != len(marks):
+        raise RecordError(f"it has {len(marks)} image(s), but its messages have places for {tags}")
+    else:
+        left = iter(marks)
+        for message in asked:
+            if IMAGE_TAG in message["content"]:
+                message["content"] = re.sub(IMAGE_TAG, lambda _: next(left), message["content"])
 
 
 def is_messages(value: Any, account: Account) -> bool:

@@ -28,7 +28,7 @@ _SHARED = "the shared messages"
 
 def parse_pair(record: Mapping[str, Any], account: Account, plain_text: bool) -> Pair:
     fields, mapped = open_record(record, account)
-    account.refuse_media(fields)
+    account.refuse_media(fields, but_images=True)
     answers = {side: read_cell(account.take(fields, "", *keys), account) for side, keys in SIDE_KEYS.items()}
     if answers["chosen"] is None and ends_with_answer(messages := read_cell(fields.get("messages"), account), account):
         is_whole = _opens_with_question(answers["rejected"], account)

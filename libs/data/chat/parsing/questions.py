@@ -19,7 +19,7 @@ def parse_question(
     record: Mapping[str, Any], account: Account, plain_text: bool, turn: AnswerTurn = "last"
 ) -> Question:
     fields, mapped = open_record(record, account)
-    account.refuse_media(fields)
+    account.refuse_media(fields, but_images=True)
     account.unnest(fields, _VERL_ANSWER)
     names = (
         _ANSWER_KEYS

@@ -12,7 +12,7 @@ TRAINED_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 """Lists of 0 and 1 that TRL, transformers and others write beside "input_ids". 1 means trained."""
 
 _IGNORE_INDEX = -100
-_ID_LIMIT = 2**31
+_ID_LIMIT = 2**30
 
 
 def parse_token_ids(keys: dict[str, Any]) -> Branch:

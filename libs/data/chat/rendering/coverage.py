@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-from libs.data.chat.conversation import Conversation, Message, RecordError
+from libs.data.chat.conversation import IMAGE_MARK, Conversation, Message, RecordError
 from libs.data.chat.rendering import probes
 from libs.data.chat.rendering.reasoning import CLOSE_TAG, inline_block, split_inline
 from libs.data.chat.rendering.renderer import Renderer
@@ -144,6 +144,8 @@ def _letters(text: str) -> str:
 
 def _describe(message: Message) -> tuple[_Shape, list[_Piece]]:
     role, texts, calls = message["role"], [message["content"]], message.get("tool_calls", ())
+    if "\ufffc" in texts[0]:
+        texts = IMAGE_MARK.split(texts[0])[::2]
     pieces: list[_Piece] = []
     form = ""
     if role == "assistant":

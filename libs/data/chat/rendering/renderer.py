@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from libs.data.chat.conversation import JsonText, Message, RecordError
+from libs.data.chat.conversation import IMAGE_MARK, JsonText, Message, RecordError, image_keys
 from libs.data.chat.rendering.probes import ANSWER, CALLER, REASONING, RESULT, TAG, TOOLS, USER, shared_start
 from libs.data.chat.rendering.reasoning import ReasoningFormat
+from libs.data.images.processor import Images, images_of
 from libs.errors import UserError
 
 if TYPE_CHECKING:
@@ -39,7 +40,10 @@ class Renderer:
     def __init__(self, tokenizer: "PreTrainedTokenizerFast", name: str, kwargs: Mapping[str, Any]) -> None:
         self.tokenizer, self.name, self.kwargs = tokenizer, name, kwargs
         self.added_ids = frozenset(tokenizer.added_tokens_decoder)
-        self._arguments_as_text = self._content_as_null = False
+        self.images = images_of(tokenizer)
+        self._arguments_as_text = self._content_as_null = self._content_as_parts = False
+        if self.images and ANSWER["content"] not in self.try_render([USER, ANSWER]):
+            self._content_as_parts = True  # Some multimodal templates read only lists of parts.
         answer_tail = self._text_after_answer()
         self.renders_calls = self._choose_call_form()
         self.reasoning = ReasoningFormat.find(lambda message: self.try_render([USER, message]))
@@ -53,7 +57,27 @@ class Renderer:
 
         Reasoning, tool calls and tool results are first put in the form that this template expects.
         """
-        return self._apply([self._adapt(message) for message in messages], tools, prompt)
+        text = self._apply([self._adapt(message) for message in messages], tools, prompt)
+        if not (keys := image_keys(messages)):
+            return text
+        if self.images is None:
+            raise RecordError("it has an image, and this model reads text only")
+        first, *rest = text.split(self.images.placeholder)
+        if len(rest) != len(keys):
+            raise RecordError(
+                f"it has {len(keys)} image(s), but the {self.name} and its text have {self.images.placeholder} "
+                f"{len(rest)} time(s). If the template leaves images out, give the processor's as --chat_template"
+            )
+        return first + "".join(self.images.text(key) + after for key, after in zip(keys, rest, strict=True))
+
+    def keyed(self, ids: Any, messages: Sequence[Message]) -> Any:
+        """`ids`, of a text that `messages` were rendered to, with each image's key as the id of its tokens."""
+        keys = image_keys(messages)
+        return self.images.keyed(ids, keys) if self.images and keys else ids
+
+    def prompt_ids(self, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None) -> list[int]:
+        """The ids that the model continues with its next turn."""
+        return list(map(int, self.keyed(self.ids_of(self.render(messages, tools, prompt=True)), messages)))
 
     @cached_property
     def turn_endings(self) -> tuple[str, ...]:
@@ -200,6 +224,8 @@ class Renderer:
         return message
 
     def _apply(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False) -> str:
+        if self.images:
+            messages = [in_parts(each) if self._content_as_parts or image_keys([each]) else each for each in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.kwargs
@@ -221,6 +247,19 @@ class Renderer:
         """The tokenizer's added tokens in `text`, in order, without those that are only whitespace."""
         added = [self.tokenizer.convert_ids_to_tokens(id_) for id_ in self.ids_of(text) if id_ in self.added_ids]
         return [token for token in added if token.strip() and token in text]
+
+
+def in_parts(message: Message, images: Images | None = None) -> Message:
+    """`message` with a list of parts as its content. With `images`, each image's part names its file."""
+
+    def image(key: str) -> dict[str, str]:
+        return {"type": "image"} | ({"path": str(images.known[int(key, 16)].source)} if images else {})
+
+    if not isinstance(message.get("content"), str):
+        return message
+    pieces = IMAGE_MARK.split(message["content"])  # Texts, with a key between each two.
+    parts = [image(text) if at % 2 else {"type": "text", "text": text} for at, text in enumerate(pieces)]
+    return message | {"content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
