@@ -222,7 +222,7 @@ def against_llama_cpp(bench: Bench) -> None:
             rounds = [{side: round(rate(), 1) for side, rate in sides.items()} for _ in range(work.rounds)]
             rates = {side: statistics.median(each[side] for each in rounds) for side in sides}
             ours, theirs = rates.values()
-            result = {"name": f"SmolLM2-135M-Instruct: {work.name}", "tokens_per_s": rates}
+            result: dict[str, Any] = {"name": f"SmolLM2-135M-Instruct: {work.name}", "tokens_per_s": rates}
             result |= {"speedup": round(ours / theirs, 2), "target": target}
             bench.save(result | {"details": {"llama_server_flags": flags, "rounds": rounds}})
 

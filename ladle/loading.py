@@ -86,7 +86,7 @@ def load(
     if fault := path_fault(path := os.fspath(path), is_written=False):
         raise UserError(f"The model's path {fault}.")
     device = choose_device(flags.device)
-    with opened(path, base_model and os.fspath(base_model), trust_remote_code) as source:
+    with opened(path, os.fspath(base_model) if base_model else None, trust_remote_code) as source:
         is_plain = source.kind in PRETRAINING or source.run_settings.get("plain_text", False)
         module = source.load(flags.kernels_on(device), flags.dtype_on(device))
         return Model(module, source.tokenizer, is_plain if plain_text is None else plain_text, source, Mesh(device))

@@ -53,7 +53,7 @@ class Single:
                 request.prompt_tokens += scored(next_logits(ids[:end]).float(), [ids[end]], request.top)
             logits = next_logits(ids).float()
             sampler = Sampler([(request, len(request.tokens))], logits.shape[1], kernels.device)
-            [[token]] = tokens_of([choose(kernels, logits, *sampler.noise(1), *sampler.settings)])
+            [[token]] = tokens_of([choose(kernels, logits, sampler.noise(1)[0], *sampler.settings)])
         request.add(self._together.broadcast(token) if self._together else token)
         return request
 

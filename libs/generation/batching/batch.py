@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from libs.generation.batching.cache import Cache, Pass, States
+from libs.generation.batching.cache import Cache, Pass
 from libs.generation.batching.drafts import Drafter
 from libs.generation.batching.tree import Node, Tree
 from libs.generation.runner import Runner, computing
@@ -25,6 +25,7 @@ from libs.generation.sampling import Request, Sampler, Token, choose, scored, to
 from libs.kernels.attention.visibility import send
 from libs.kernels.decode_attention.op import Layout
 from libs.kernels.matmul import fastest_matmuls
+from libs.models.paths.mixers import States
 
 
 @dataclass(frozen=True)
@@ -152,16 +153,18 @@ class Batch:
             if not request.tokens:
                 request.cached_tokens, request.prompt_tokens = len(sequence.ids) - computed, []
         nodes, states = [node for node in spans if node in needed], dict[Any, States]()
+
+        def state_after(node: Any) -> dict[Any, Tensor]:
+            return states[node].held if node in states else saved.get(node, {})
+
         for node in nodes:
-            states[node] = States.after(
-                states[node.parent].held if node.parent in states else saved.get(node.parent, {})
-            )  # type: ignore[arg-type]
+            states[node] = States.after(state_after(node.parent))
         if nodes:
             self._compute(nodes, _shared(spans), spans, states, scoring)
         for sequence in entering:
             sequence.shift = int(self._shifts(sequence.node)[-1])
         for sequence in entering if self.cache.states else ():
-            held = states[sequence.node].held if sequence.node in states else saved.get(sequence.node, {})
+            held = state_after(sequence.node)
             for key, buffer in self.cache.states.items():
                 buffer[sequence.state_row].copy_(held[key][0]) if held else buffer[sequence.state_row].zero_()
         for node in reversed(nodes) if self.cache.states else ():
@@ -196,7 +199,7 @@ class Batch:
             images = None
             if all_ids[start:stop].min() < 0:
                 images = model.vision.place(*table[:2, start:stop], encoded, partial(keys_of, start))
-            layout = Layout(*columns, ids.new_zeros(len(ids), 0), keys, static=False)  # type: ignore[call-arg, misc]
+            layout = Layout(*columns, ids.new_zeros(len(ids), 0), keys, static=False)  # type: ignore[arg-type, call-arg, misc]
             runs = [
                 (slice(max(end - len(node.ids) - start, 0), end - start), states[node])
                 for node, end in zip(nodes, stops, strict=True)

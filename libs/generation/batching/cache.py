@@ -9,13 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from libs.kernels.decode_attention import op as decode_attention
 from libs.models.images.placing import Placed
-
-_Key = tuple[int, str, int]  # A layer's index, the kind of state, and its number in the layer.
+from libs.models.paths.mixers import StateKey, States
 
 
 class Cache:
@@ -29,7 +27,7 @@ class Cache:
         self.layers: list[list[Tensor]] = []
         """The keys and the values, each [kv_heads, slots, d], of each call to attention. A looped model makes several
         calls to one module."""
-        self.states: dict[_Key, Tensor] = {}
+        self.states: dict[StateKey, Tensor] = {}
         """The recurrent states of the running sequences, each [rows, ...]. Row 0 is for padding."""
 
     @property
@@ -49,48 +47,6 @@ class Cache:
         for key, old in self.states.items() if rows > self.rows else ():
             self.states[key] = torch.cat([old, old.new_zeros(rows - self.rows, *old.shape[1:])])
         self.slots, self.rows = slots, rows
-
-
-class States:
-    """Stands in for transformers' cache in calls to recurrent layers. `read` gives a copy of a state to start from."""
-
-    def __init__(self, read: Callable[[_Key], Tensor | None]) -> None:
-        self._read = read
-        self.held: dict[_Key, Tensor] = {}
-
-    @staticmethod
-    def after(held: dict[_Key, Tensor]) -> "States":
-        return States(lambda key: held[key].clone() if key in held else None)
-
-    def _get(self, key: _Key) -> Tensor | None:
-        if key not in self.held and (state := self._read(key)) is not None:
-            self.held[key] = state  # A layer may update it in place.
-        return self.held.get(key)
-
-    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self._get((layer_idx, "conv", state_idx))
-
-    def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
-        """x: [rows, channels, length] -> the same, after the last inputs of the earlier call."""
-        earlier = self.get_conv_state(layer_idx, state_idx)
-        x = F.pad(x, (conv_kernel_size, 0)) if earlier is None else torch.cat([earlier, x], dim=-1)
-        self.held[layer_idx, "conv", state_idx] = x[..., -conv_kernel_size:].contiguous()
-        return x
-
-    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self._get((layer_idx, "recurrent", state_idx))
-
-    def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> None:
-        self.held[layer_idx, "recurrent", state_idx] = state
-
-    def is_recording_past(self, layer_idx: int) -> bool:
-        return False
-
-    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
-        return 0
-
-    def increase_count(self, layer_idx: int, state_idx: int = 0) -> None:
-        pass
 
 
 class Pass:

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from libs.models.paths.schedule import schedule
@@ -28,11 +29,13 @@ from libs.models.paths.schedule import schedule
 # What one more call of a mixer costs, in tokens of padding. A GPU does little in a small call but launch kernels.
 _CPU_CALL_COST, _GPU_CALL_COST = 64, 4096
 
+StateKey = tuple[int, str, int]  # A layer's index, the kind of state, and its number in the layer.
+
 
 def route_through_row(mixer: Any, continues: bool, is_delta_net: bool = False) -> None:
     """Make `mixer` hand its work to the `row` that it is called with.
 
-    `continues` says whether it works with `_States`, and `is_delta_net` whether `delta_net` can run in its place.
+    `continues` says whether it works with `States`, and `is_delta_net` whether `delta_net` can run in its place.
     """
     mixer.continues, mixer.is_delta_net = continues, is_delta_net
     mixer.forward = partial(_forward, mixer)
@@ -64,38 +67,50 @@ def _on_row(mixer: nn.Module, *args: Any, row: Any, **kwargs: Any) -> Any:
     return (mixed, *extra_outputs) if extra_outputs else mixed
 
 
-class _States:
-    """A stand-in for transformers' cache, for one call of one mixer. Unlike that cache, it keeps the autograd graph.
+class States:
+    """A stand-in for transformers' cache in calls to mixers. Unlike that cache, it keeps the autograd graph.
 
-    The call's `rows` sequences all start from the final state of the one sequence in `before`.
+    `read` gives the state to start from, or None at the start of a sequence. `held` has the latest states.
     """
 
-    def __init__(self, before: "_States | None", rows: int) -> None:
-        held = before._final if before else {}
-        self._first: dict[Any, Tensor] = {key: state.expand(rows, *state.shape[1:]) for key, state in held.items()}
-        self._final: dict[Any, Tensor] = {}
+    def __init__(self, read: Callable[[StateKey], Tensor | None]) -> None:
+        self._read = read
+        self.held: dict[StateKey, Tensor] = {}
+
+    @staticmethod
+    def after(held: dict[StateKey, Tensor], rows: int = 1) -> "States":
+        """For `rows` sequences that continue the one in `held`. They get copies, which a mixer may change in place."""
+        return States(lambda key: torch.cat([held[key]] * rows) if key in held else None)
+
+    def _get(self, key: StateKey) -> Tensor | None:
+        if key not in self.held and (state := self._read(key)) is not None:
+            self.held[key] = state
+        return self.held.get(key)
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self._first.get(("conv", state_idx))
+        return self._get((layer_idx, "conv", state_idx))
 
     def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int) -> Tensor:
         """x: [rows, channels, length] -> the same, after the last inputs of the earlier call."""
-        if (earlier := self.get_conv_state(layer_idx, state_idx)) is not None:
-            x = torch.cat([earlier, x], dim=-1)
-        self._final["conv", state_idx] = x[..., -conv_kernel_size:]
+        earlier = self.get_conv_state(layer_idx, state_idx)
+        x = F.pad(x, (conv_kernel_size, 0)) if earlier is None else torch.cat([earlier, x], dim=-1)
+        self.held[layer_idx, "conv", state_idx] = x[..., -conv_kernel_size:].contiguous()
         return x
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self._first.get(("recurrent", state_idx))
+        return self._get((layer_idx, "recurrent", state_idx))
 
     def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> None:
-        self._final["recurrent", state_idx] = state
+        self.held[layer_idx, "recurrent", state_idx] = state
 
     def is_recording_past(self, layer_idx: int) -> bool:
         return False
 
     def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
         return 0
+
+    def increase_count(self, layer_idx: int, state_idx: int = 0) -> None:
+        pass
 
 
 class Sequences:
@@ -134,11 +149,12 @@ class Sequences:
             return forward(input)
 
         continued = {call.after for call in self._calls}
-        states: dict[int | None, _States] = {}
+        states: dict[int | None, States] = {}
         for batch, (call, given) in enumerate(zip(self._calls, self._spread_out(x), strict=True)):
             cache = {}
             if call.after is not None or batch in continued:
-                cache["cache"] = states[batch] = _States(states.get(call.after), len(given))
+                before = {} if call.after is None else states[call.after].held
+                cache["cache"] = states[batch] = States.after(before, len(given))
             with _intercepting(linears, partial(linear, batch, given)):
                 outputs.append(run(given, **cache))
         mixed = torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, self._first)
