@@ -44,13 +44,15 @@ from libs.training import ComputeFlags
 _NEW_TOKENS = 96
 _QUESTIONS = 64
 _PAGE = 32
-# For each work, the goal against llama.cpp, and the flags with which its server was fastest.
+# For each work, the goal against llama.cpp, and the flags with which its server did best. The faster counts. Without
+# flash attention it was slower.
+_DRAFTS = "-np 1 --spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 _LLAMA_CPP = [
-    ("3x", "-np 8"),
-    ("4x", "-np 8"),
-    ("1.6x", "-np 32"),
-    ("1.1x", "-np 1"),
-    ("1.1x", "-np 1"),
+    ("3x", ["-np 16", "-np 32"]),
+    ("4x", ["-np 8", "-np 64"]),
+    ("1.6x", ["-np 32", "-np 64"]),
+    ("1.1x", [_DRAFTS.format(2, 3), _DRAFTS.format(3, 7)]),
+    ("1.1x", [_DRAFTS.format(2, 3)]),
 ]
 
 
@@ -214,22 +216,25 @@ def against_llama_cpp(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         options = ["--outtype", "bf16", "--outfile", gguf := f"{folder}/model.gguf"]
         subprocess.run([sys.executable, converter, source.base.folder, *options], check=True, capture_output=True)
-        for work, (target, flags) in zip(works, _LLAMA_CPP, strict=True):
-            sides = {
-                "ladle": partial(_rate, partial(ladle, generator), work),
-                "llama.cpp": partial(_served_rate, _llama_server(gguf, flags), work),
-            }
+        for work, (target, settings) in zip(works, _LLAMA_CPP, strict=True):
+            sides = {"ladle": partial(_rate, partial(ladle, generator), work)}
+            sides |= {flags: partial(_served_rate, _llama_server(gguf, flags), work) for flags in settings}
             rounds = [{side: round(rate(), 1) for side, rate in sides.items()} for _ in range(work.rounds)]
-            rates = {side: statistics.median(each[side] for each in rounds) for side in sides}
-            ours, theirs = rates.values()
-            result: dict[str, Any] = {"name": f"SmolLM2-135M-Instruct: {work.name}", "tokens_per_s": rates}
-            result |= {"speedup": round(ours / theirs, 2), "target": target}
-            bench.save(result | {"details": {"llama_server_flags": flags, "rounds": rounds}})
+            ours, *theirs = (statistics.median(each[side] for each in rounds) for side in sides)
+            bench.save(
+                {
+                    "name": f"SmolLM2-135M-Instruct: {work.name}",
+                    "tokens_per_s": {"ladle": ours, "llama.cpp": max(theirs)},
+                    "speedup": round(ours / max(theirs), 2),
+                    "target": target,
+                    "details": {"rounds": rounds},
+                }
+            )
 
 
 def _llama_server(gguf: str, flags: str) -> list[str]:
     context = 512 * int(flags.split()[1])  # Each slot holds the longest prompt and its answer.
-    return ["llama-server", "-m", gguf, "-t", str(torch.get_num_threads()), "-c", str(context), *flags.split()]
+    return ["llama-server", "-m", gguf, *f"-t {torch.get_num_threads()} -c {context} -fa on -cram 0 {flags}".split()]
 
 
 def _rate(side: Callable[[Work], int], work: Work) -> float:

@@ -18,6 +18,7 @@ from libs.generation.sampling import MOST_TOP, Request, Token
 from libs.generation.single import Single
 from libs.generation.snapshot import is_sharded, spare_bytes, weight_bytes
 from libs.parallel import Mesh
+from libs.parallel.host import release_threads
 
 _CPU_CACHE_BYTES = 4 * 2**30
 # While the model trains, the generator keeps its memory and its graphs only if they take less than this share of a GPU.
@@ -69,6 +70,7 @@ class Generator:
                 promised = (len(each.prompt) + len(each.tokens) + each.left - 1 for each in list(self._waiting))
                 self._engine.capacity = max([self._engine.capacity, *promised])
             self.model, self._runner, self._is_current = model, runner, True
+        release_threads()  # This may be a thread that only loads.
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
@@ -184,13 +186,17 @@ class Generator:
 
     async def _drive(self) -> None:
         """Step in another thread while there is work, so that the event loop stays free."""
-        while self.busy:
-            try:
-                error, told = None, await asyncio.wrap_future(self._worker.submit(self._step_on_device))
-            except Exception as raised:
-                error, told = raised, list(self._listeners)
-            for request in self._listeners.keys() & told:
-                self._listeners[request].put_nowait(error)
+        release_threads()
+        try:
+            while self.busy:
+                try:
+                    error, told = None, await asyncio.wrap_future(self._worker.submit(self._step_on_device))
+                except Exception as raised:
+                    error, told = raised, list(self._listeners)
+                for request in self._listeners.keys() & told:
+                    self._listeners[request].put_nowait(error)
+        finally:
+            self._worker.submit(release_threads)
 
     def _step_on_device(self) -> list[Request]:
         if self._runner.device.type == "cuda":

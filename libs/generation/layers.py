@@ -139,26 +139,34 @@ class _Attention(nn.Module):
 
     def __init__(self, original: Any, qkv: Linear, on_cpu: bool, packs: bool) -> None:
         super().__init__()
-        self.qkv, self.o_proj, self.q_norm, self.k_norm = qkv, original.o_proj, original.q_norm, original.k_norm
-        _replace_children(self, on_cpu, packs)
-        self._qkv, self._o = self.qkv.forward, self.o_proj.forward
         self._size, self._options = original.head_dim, {"scale": original.scale, "window": original.window}
         self._heads = [part.out_features // self._size for part in (original.q_proj, original.k_proj, original.v_proj)]
         self._kernels, self._interleaved = original.kernels, original.interleaved
-        self._is_plain = on_cpu and not original.interleaved and self.q_norm is None
+        self._is_plain = on_cpu and original.q_norm is None and not original.interleaved
+        if self._is_plain:
+            # With each pair side by side, RoPE is one complex product. The order in a head changes no score.
+            order = torch.arange(qkv.out_features).view(-1, 2, self._size // 2)
+            order = torch.cat([order[: -self._heads[2]].mT.flatten(), order[-self._heads[2] :].flatten()])
+            bias, b = (None if x is None else x[order] for x in (qkv.bias, qkv.b))
+            qkv = Linear(qkv.weight[order], bias, qkv.a, b)
+        self.qkv, self.o_proj, self.q_norm, self.k_norm = qkv, original.o_proj, original.q_norm, original.k_norm
+        _replace_children(self, on_cpu, packs)
+        self._qkv, self._o = self.qkv.forward, self.o_proj.forward
 
     def forward(self, hidden_states: Tensor, *_: Any, row: Any, **__: Any) -> tuple[Tensor, None]:
         qkv = self._qkv(hidden_states).view(-1, sum(self._heads), self._size)
-        if self._is_plain and not row.images:  # A CPU's cache is in fp32.
-            qkv, (cos, sin) = qkv.float(), row.rotation
-            qk = qkv[:, : -self._heads[2]]
-            torch.addcmul(qk.roll(self._size // 2, 2).mul_(sin), qk, cos, out=qk)
-            q, k, v = qkv.split_with_sizes(self._heads, 1)
-        else:
-            q, k, v = qkv.split_with_sizes(self._heads, 1)
+        qkv = qkv.float() if self._is_plain else qkv  # As a CPU's cache is.
+        q, k, v = qkv.split_with_sizes(self._heads, 1)
+        if not self._is_plain:
             if self.q_norm is not None:
                 q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
             q, k, v = layers.rotated(self._kernels, q, k, v, row, self._interleaved)
+        elif row.images:  # Images' positions are for heads in their original order.
+            q, k = (x.unflatten(2, (-1, 2)).mT.flatten(2) for x in (q, k))
+            q, k, v = layers.rotated(self._kernels, q, k, v, row, False)
+            q, k = (x.unflatten(2, (2, -1)).mT.flatten(2) for x in (q, k))
+        else:
+            qkv.view(torch.complex64)[:, : -self._heads[2]].mul_(row.rotation)
         return self._o(row.attend(self, q, k, v, **self._options).reshape(1, len(q), -1)), None
 
 

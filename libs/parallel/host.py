@@ -1,5 +1,6 @@
 """How much of this machine's memory, and how many of its cores, a rank may use."""
 
+import ctypes
 import os
 import re
 from pathlib import Path
@@ -17,6 +18,16 @@ def host_memory_bytes() -> int:
         if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
             limits.append(int(text))
     return min(limits)
+
+
+def release_threads() -> None:
+    """End the calling thread's OpenMP workers, before another thread computes. They restart when they are needed.
+
+    Each thread has workers of its own. While there are more than cores, GNU OpenMP puts them to sleep after every
+    operation, and waking them halves the speed of small operations.
+    """
+    if hasattr(process := ctypes.CDLL(None), "omp_pause_resource_all"):
+        process.omp_pause_resource_all(1)
 
 
 def use_share_of_cores() -> None:

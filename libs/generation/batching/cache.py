@@ -83,11 +83,10 @@ class Pass:
         return torch.arange(len(self.input_ids), device=self.input_ids.device) if self.targets is None else self.targets
 
     @cached_property
-    def rotation(self) -> tuple[Tensor, Tensor]:
-        """RoPE's factors for a head and for the head with its halves swapped, each [tokens, 1, head_dim]."""
+    def rotation(self) -> Tensor:
+        """[tokens, 1, head_dim / 2] RoPE's factors, as complex numbers."""
         angles = self.position_ids[:, None, None] * self.inv_freq.float()
-        cos, sin = angles.cos() * self.rope_scale, angles.sin() * self.rope_scale
-        return torch.cat([cos, cos], 2), torch.cat([-sin, sin], 2)
+        return torch.polar(torch.full_like(angles, self.rope_scale), angles)
 
     def attend(
         self,

@@ -8,7 +8,7 @@ guess counts only if that token equals it. The output is therefore the same as w
 from collections.abc import Iterable, Sequence
 
 # By the number of the sequence's last tokens that are found elsewhere: how many of those that follow there to try.
-_LENGTHS = {4: 7, 3: 5, 2: 3, 1: 1}
+_LENGTHS = {6: 7, 3: 3, 2: 3, 1: 1}
 # Below this share of right guesses, a sequence guesses only now and then, to see whether that has changed.
 _PAYS, _STEPS_BETWEEN_TRIES = 0.15, 16
 
