@@ -35,8 +35,8 @@ def train(settings: Settings) -> None:
         teacher = run.settings.load_teacher(source, mesh)
         logger.info("teacher: %s", teacher.describe())
         vocab_size = min(len(source.tokenizer), student.config.vocab_size)  # Models pad theirs to different sizes.
-        loss_fn = partial(distillation_loss, student=student, teacher=teacher, vocab_size=vocab_size, settings=settings)
-        loss_fn = with_balance_loss(loss_fn, student, settings)
+        loss = partial(distillation_loss, student=student, teacher=teacher, vocab_size=vocab_size, settings=settings)
+        loss_fn = with_balance_loss(loss, student, settings)
 
         engine = job.build_engine()
         schedule = Schedule.of(settings, settings.total_steps(batches))
@@ -50,7 +50,7 @@ def train(settings: Settings) -> None:
             evaluate(steps_done, dev_batches)
 
         for step, batch in run.steps():
-            metrics = {}
+            metrics: dict[str, float] = {}
             if rollouts:  # The student's answers take the place of the data's.
                 batch, (_, rows, metrics) = rollouts.step(batches, step)
                 run.log_completions(step, rows)
