@@ -8,6 +8,7 @@ import torch
 from pytest import approx
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig
 
+import ladle
 from libs.data import Prompt
 from libs.errors import UserError
 from libs.finetuning import ExportFlags, ModelSource, open_rewards, run_export
@@ -82,6 +83,15 @@ def test_an_adapter_gives_the_runs_scores_in_transformers_peft_and_merged(flags,
         assert error_of(scores) == approx(loss, rel=1e-5) and scores_of(run) == near(scores)
     with pytest.raises(UserError, match="is a reward model"):
         ModelSource.open(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"lora_rank": 2, "quantize": "nf4"}, {"smart_embedding": True, "dtype": "bfloat16"}])
+def test_a_run_from_python_with_other_flags_scores_as_it_was_evaluated(flags, tmp_path, options):
+    base = save_tiny_model(tmp_path / "base", hidden_size=64, intermediate_size=64)
+    own = {"base_model": base, "data_path": RECORDS, "dev_path": RECORDS, "activation_checkpointing": True}
+    run = ladle.train(**flags | own | options, output_dir=tmp_path / "run")
+    assert error_of(scores_of(run.folder)) == approx(run.metrics[-1]["eval_loss"], rel=2e-2 if "dtype" in options else 1e-4)
 
 
 def test_a_model_that_was_trained_on_plain_text_gets_plain_text(flags, tmp_path):
