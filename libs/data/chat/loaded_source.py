@@ -42,6 +42,7 @@ class LoadedSource:
         BadRecords(True, store.report["bad_count"], store.report["bad_examples"]).log()
         self.table.add([Finding("fate", "read", count=store.report["read"]), *store.findings])
         self.count(store.split, f"are long texts, split into rows of {self._limit}. Each row counts as one example")
+        self.count(np.flatnonzero(store.details.is_document), "are plain text, trained whole with no chat template")
         if len(ties := np.flatnonzero(self._is_tie)):
             text = f"{_TIES} ({self._share(store.details.length[ties].sum())})"
             self.table.add([Finding("left out", text, store.where(ties[0]), len(ties))])

@@ -20,6 +20,7 @@ from tests.launch import read_metrics
 from tests.recipes.grpo.cases import GRPO, prompts
 from tests.recipes.reward_model.cases import load_classifier, near, padded_scores, records_of, score_of
 from tests.recipes.sft_llama_fsdp.cases import call, write_records
+from tests.tiny_families import save_family
 from tests.tiny_models import save_tiny_model
 from tests.tiny_tokenizer import CHATML, VOCAB_SIZE, tiny_tokenizer
 
@@ -86,12 +87,24 @@ def test_an_adapter_gives_the_runs_scores_in_transformers_peft_and_merged(flags,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"lora_rank": 2, "quantize": "nf4"}, {"smart_embedding": True, "dtype": "bfloat16"}])
+@pytest.mark.parametrize(
+    "options", [{"lora_rank": 2, "quantize": "nf4"}, {"smart_embedding": True, "dtype": "bfloat16"}]
+)
 def test_a_run_from_python_with_other_flags_scores_as_it_was_evaluated(flags, tmp_path, options):
     base = save_tiny_model(tmp_path / "base", hidden_size=64, intermediate_size=64)
     own = {"base_model": base, "data_path": RECORDS, "dev_path": RECORDS, "activation_checkpointing": True}
     run = ladle.train(**flags | own | options, output_dir=tmp_path / "run")
-    assert error_of(scores_of(run.folder)) == approx(run.metrics[-1]["eval_loss"], rel=2e-2 if "dtype" in options else 1e-4)
+    assert error_of(scores_of(run.folder)) == approx(
+        run.metrics[-1]["eval_loss"], rel=2e-2 if "dtype" in options else 1e-4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_multimodal_base_exports_as_its_own_classifier(flags, tmp_path, family):
+    run, loss = train(flags, tmp_path, base_model=save_family(tmp_path / "base", family))
+    scores = padded_scores(load_classifier(run), run, CHATS)
+    assert error_of(scores) == approx(loss, rel=1e-4) and scores_of(run) == near(scores)
 
 
 def test_a_model_that_was_trained_on_plain_text_gets_plain_text(flags, tmp_path):
