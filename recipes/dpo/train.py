@@ -25,7 +25,7 @@ def train(settings: Settings) -> None:
         job = Finetuning(run, dropout=False)
         source, model = job.source, job.model
         objective = partial(kto_loss if settings.loss == "kto" else preference_loss, settings=settings)
-        balanced = with_balance_loss(objective, model, settings)
+        balanced: Callable[..., Any] = with_balance_loss(objective, model, settings)
 
         data = job.check(run.settings.load_data(source.tokenizer))
         batches, dev_batches = PairBatches.of(data, run.batching, run.settings.dev_batching(mesh))
