@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from libs.data import Branch, Forest, Prompt, RecordError, pack
-from libs.data.chat.conversation import Message
+from libs.data.chat.conversation import Message, image_keys
 from libs.data.chat.encoding import without_padding
 from libs.errors import UserError
 from libs.finetuning.contents import read_contents
@@ -154,6 +154,10 @@ class _PaddedScorer:
 
 
 def _conversation(prompt: Prompt, answer: Answer) -> list[Message]:
+    if image_keys(prompt.messages):
+        raise UserError(
+            f"{prompt.where}: it has an image, and a reward model reads only text. Write a reward function."
+        )
     *before, last = prompt.messages
     if last["role"] == "assistant" and "tool_calls" not in last:  # The prompt gave the start of the answer.
         return [*before, last | {"content": last["content"] + answer.text}]

@@ -65,9 +65,12 @@ class ModelSource:
         weights: bool = True,
         experts: ExpertAdapter | None = None,
         nf4: bool | None = None,
-        classifier: bool = False,
+        classifier: bool | None = False,
     ) -> None:
-        """`checkpoint` and `experts` go on top of `settings.base_model`. `nf4` takes the place of --quantize."""
+        """`checkpoint` and `experts` go on top of `settings.base_model`. `nf4` takes the place of --quantize.
+
+        With `classifier=None`, the files say whether this is a reward model.
+        """
         self.settings, self.checkpoint, self.experts = settings, checkpoint, experts
         self.run_dir: Path | None = None
         """The folder that `open` found the trained model in, if it is a local one."""
@@ -77,8 +80,6 @@ class ModelSource:
         """The opened run's `run_kind`."""
         self.record_input: Callable[[str, str], None] | None = None
         """In training, `Run.require_same`: it records the fingerprint of another model that the run depends on."""
-        self.classifier = classifier or settings.run_kind == "reward"
-        """Whether this is a reward model, which scores sequences and predicts no tokens."""
         self.reads_chats = True
         """False for a model that has no chat template of its own, or a reward model that is trained on plain text."""
         self._on_top: Mapping[str, Tensor] = {}
@@ -93,6 +94,10 @@ class ModelSource:
         if weights and nf4:
             require_bitsandbytes()
         self.base = self._open_base(weights)
+        if classifier is None:
+            classifier = self.adapter.has_score if self.adapter else is_classifier(self.base.whole_config.architectures)
+        self.classifier = classifier or settings.run_kind == "reward"
+        """Whether this is a reward model, which scores sequences and predicts no tokens."""
         self.nf4 = nf4 or bool(self.base.is_nf4 and self.lora and not settings.deepspeed_config)
         """Whether the frozen weights are kept in NF4."""
         if weights and (self.lora or settings.base_fingerprint):
@@ -149,14 +154,9 @@ class ModelSource:
         refused, unless `any_head` is set.
         """
         found = read_contents(str(path), base_model, trust_remote_code)
-        source = cls(
-            found.settings, found.checkpoint, weights=weights, experts=found.experts, classifier=found.kind == "reward"
-        )
-        if not found.checkpoint:
-            source.classifier = (
-                source.adapter.has_score if source.adapter else is_classifier(source.base.whole_config.architectures)
-            )
-        else:
+        classifier = found.kind == "reward" if found.checkpoint else None
+        source = cls(found.settings, found.checkpoint, weights=weights, experts=found.experts, classifier=classifier)
+        if found.checkpoint:
             source.reads_chats = not found.run_settings.get("plain_text")
         if source.classifier and not any_head:
             raise UserError(

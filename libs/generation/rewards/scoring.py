@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from libs.data import Prompt
+from libs.data.chat.conversation import image_keys
 from libs.errors import UserError
 from libs.generation.answers import Answer
 from libs.generation.rewards.builtin import BUILTIN
@@ -104,7 +105,8 @@ class Rewards:
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Refuse records that lack what a function needs, and warn of references that a built-in one cannot read."""
         for model in self._models.values() if prompts else ():  # This loads it, so that a fault shows now.
-            model.score([(prompts[0], _SAMPLE_ANSWER)])
+            with_image = (prompt for prompt in prompts if image_keys(prompt.messages))
+            model.score([(next(with_image, prompts[0]), _SAMPLE_ANSWER)])
         if not (prompts and self._functions):
             return
         unread: dict[str, list[tuple[str, str | None]]] = {name: [] for name in self._builtin}
