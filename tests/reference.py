@@ -75,7 +75,8 @@ def flags_of(recipe):
 
     before = set(sys.modules)
     with mock.patch.object(sys, "path", [str(recipe), *sys.path]):
-        text = help_text(runpy.run_path(str(recipe / "config.py"))["Settings"], [], "train.py", "")
+        # inspect remembers a file's module by name. Under another name than an earlier import's, docstrings are lost.
+        text = help_text(runpy.run_path(str(recipe / "config.py"), run_name="config")["Settings"], [], "train.py", "")
     for name in {file.stem for file in recipe.glob("*.py")} - before:  # Other recipes have modules of these names.
         sys.modules.pop(name, None)
     for flag, description in re.findall(r"^  (--\w+ \S+).*((?:\n {6}.*)*)", text.partition("\nflags")[2], re.MULTILINE):
