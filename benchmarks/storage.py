@@ -1,7 +1,8 @@
 """What reading from object storage costs a step, once the local cache is warm.
 
-Then no request is made, so a local folder stands in for the server. The share counts all of a batch's reading time,
-although training hides it in a thread that runs ahead.
+Then no request is made, so a local folder stands in for the server. The share is all the CPU time of reading a batch,
+which training spends in a thread that runs ahead, over the run's fastest step.
+Other load on the machine changes neither much.
 """
 
 import contextlib
@@ -30,9 +31,7 @@ def storage(bench: Bench) -> None:
         flags = {"device": "cpu", "train_steps": steps, "eval_interval": 0, "sample_tokens": 0, "val_fraction": 0}
         with contextlib.suppress(SystemExit):
             run_recipe("pretrain_gpt", flags | {"train_path": folder / "bucket", "output_dir": folder / "run"})
-        step_s = statistics.median(
-            row["step_s"] for row in read_metrics(folder / "run" / "metrics.jsonl") if "step_s" in row
-        )
+        step_s = min(row["step_s"] for row in read_metrics(folder / "run" / "metrics.jsonl") if "step_s" in row)
 
         for label, batching in _BATCHES.items():
             result: dict[str, float] = {}
@@ -40,9 +39,9 @@ def storage(bench: Bench) -> None:
                 batches, seconds = TokenData(path).batches(batching)[0], []
                 server.reads.clear()
                 for step in range(1, steps + 1):
-                    started = time.perf_counter()
+                    started = time.process_time()
                     batches[step]
-                    seconds.append(time.perf_counter() - started)
+                    seconds.append(time.process_time() - started)
                 result[side] = statistics.mean(seconds)
             del result["cold_s"]  # Without a network, that pass only fills the cache.
             share = {"step_s": step_s, "share": result["warm_s"] / step_s} if batching.ranks == 1 else {}
