@@ -9,6 +9,7 @@ from libs.errors import UserError
 from libs.finetuning.answering.file import read_rows
 from libs.finetuning.answering.summary import BASELINE, difference_of, summarize
 from libs.training.run.file import STAMP_KEY
+from libs.training.run.logs.samples import answer_texts
 from libs.training.run.metrics import Row
 
 _SHOWN_ROWS = 500
@@ -37,6 +38,7 @@ def render_answers(file: Path) -> bytes:
     return render_page(
         "answers.html",
         title=file.name,
+        answer_texts=answer_texts,
         stamp=stamp,
         summary=summary,
         sides=sides,

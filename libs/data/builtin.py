@@ -116,3 +116,8 @@ def _documented_functions(source: str) -> Iterator[tuple[str, str]]:
         code = textwrap.dedent("\n".join(line for line in kept if line.strip()))
         if len(code) <= _MAX_FUNCTION_CHARS:
             yield code, summary
+
+
+def blank_records() -> list[dict[str, int]]:
+    """For an environment or an agent that makes up its own tasks."""
+    return [{"index": index} for index in range(1000)]

@@ -12,7 +12,15 @@ from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.reference.pairs import with_reference
 from libs.finetuning.reference.swap import InitialWeights
 from libs.finetuning.reward_model import open_rewards
-from libs.finetuning.rewarding import RewardFlags, completion_rows, held_out_prompts, held_out_reward, sampling_for
+from libs.finetuning.rewarding import (
+    EpisodeFlags,
+    RewardFlags,
+    completion_rows,
+    episode_columns,
+    held_out_prompts,
+    held_out_reward,
+    sampling_for,
+)
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.setup import Finetuning
 from libs.finetuning.source import ModelSource
@@ -20,6 +28,7 @@ from libs.finetuning.talk import TalkFlags, run_chat
 from libs.finetuning.teacher import TeacherSettings
 
 __all__ = [
+    "EpisodeFlags",
     "ExportFlags",
     "FinetuneSettings",
     "Finetuning",
@@ -31,6 +40,7 @@ __all__ = [
     "build_engine",
     "completion_rows",
     "disable_dropout",
+    "episode_columns",
     "flags_without_effect_on_data",
     "held_out_prompts",
     "held_out_reward",

@@ -158,6 +158,8 @@ def _conversation(prompt: Prompt, answer: Answer) -> list[Message]:
         raise UserError(
             f"{prompt.where}: it has an image, and a reward model reads only text. Write a reward function."
         )
+    if answer.episode:
+        return [*(answer.episode.prompt or prompt.messages), *answer.episode.messages]
     *before, last = prompt.messages
     if last["role"] == "assistant" and "tool_calls" not in last:  # The prompt gave the start of the answer.
         return [*before, last | {"content": last["content"] + answer.text}]

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from libs.data import ChatData, ChatTemplate, Prompt
 from libs.data.chat.tokenizing import NO_PROMPT
 from libs.errors import UserError
 from libs.finetuning.positions import too_long_to_answer
 from libs.finetuning.source import ModelSource
-from libs.generation import Answer, Rewards, Sampling, answer_prompts
+from libs.generation import Answer, Episodes, Rewards, Sampling, answer_prompts
 from libs.generation.rewards.scoring import Score
 from libs.models import CausalLM
 from libs.parallel import Mesh
@@ -30,6 +30,45 @@ class RewardFlags(Flags):
     """The weight of each reward function in the sum, as 1,0.5. By default each has weight 1."""
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
     """The most tokens in a generated answer."""
+
+
+class EpisodeFlags(Flags):
+    """The flags that turn an answer into an episode of several turns."""
+
+    tools: list[str] = []
+    """Functions that the model may call, as FILE.py:f,FILE.py:g. Their type hints and docstrings describe them."""
+    environment: list[str] = []
+    """FILE.py:CLASS. Each episode gets a new instance: reset(**record) starts it, get_reward() may score it, and the
+    other public methods are tools. With several classes, a record's "environment" key names one."""
+    agent: str | None = None
+    """FILE.py:FUNCTION, an `async def f(client, **record) -> float`. It gets an openai.AsyncOpenAI whose calls are
+    the episode, and returns the reward."""
+    max_turns: PositiveInt = 10
+    """The most model calls in an episode. Each may have --max_new_tokens."""
+    tool_timeout: PositiveFloat = 60
+    """The seconds that a tool may take. After that, the model gets an error as the result."""
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment or self.agent)
+
+    @property
+    def writes_prompts(self) -> bool:
+        """Whether the user's code can give the prompt and the reward, so that the records and flags need not."""
+        return bool(self.environment or self.agent)
+
+    def open_episodes(self, timeout_minutes: float) -> Episodes:
+        limits = {"max_turns": self.max_turns, "tool_timeout": self.tool_timeout, "timeout_minutes": timeout_minutes}
+        return Episodes(self.tools, self.environment, self.agent, **limits)  # type: ignore[arg-type]
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | self._unused_by_episodes()
+
+    def _unused_by_episodes(self) -> dict[str, str]:
+        idle = {} if self.tools or self.environment else {"tool_timeout": "add --tools or --environment"}
+        idle |= {} if self.has_episodes else {"max_turns": "add --tools, --environment or --agent"}
+        idle |= dict.fromkeys(("tools", "environment") if self.agent else (), "an --agent calls its own tools")
+        return idle | ({"plain_text": "an episode needs the chat template"} if self.has_episodes else {})
 
 
 def sampling_for(source: ModelSource, data: ChatData | ChatTemplate, max_new_tokens: int, **options: Any) -> Sampling:
@@ -84,6 +123,17 @@ def completion_rows(
         row: dict[str, Any] = {"record": prompt.where, "prompt": prompt.messages[-1]["content"]}
         row |= {"reference": prompt.reference, "completions": [answer.text for answer in group]}
         row |= {"rewards": [score.total for score in scored], "stopped": [answer.stopped for answer in group]}
-        row |= {f"rewards/{name}": [score.by_name[name] for score in scored] for name in scored[0].by_name}
+        names = dict.fromkeys(name for score in scored for name in score.by_name)
+        row |= {f"rewards/{name}": [score.by_name.get(name) for score in scored] for name in names}
+        row |= episode_columns(group)
         rows.append({name: [score.extra.get(name) for score in scored] for name in scored[0].extra} | row)
     return rows
+
+
+def episode_columns(group: Sequence[Answer]) -> dict[str, Any]:
+    """For each episode of a group, its conversations and its counts. Empty for answers of one turn."""
+    if not (episodes := [answer.episode for answer in group if answer.episode]):
+        return {}
+    columns: dict[str, Any] = {"episodes": [each.records for each in episodes]}
+    columns |= {name: [each.counts[name] for each in episodes] for name in episodes[0].counts}
+    return columns | ({"prompt": opening[-1]["content"]} if (opening := episodes[0].prompt) else {})

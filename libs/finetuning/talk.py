@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,22 +23,21 @@ from libs.data.chat.conversation import Message, image_mark
 from libs.data.chat.shortening import count_chars, is_huge, token_limit
 from libs.errors import UserError, printable
 from libs.finetuning.answering.flags import AnswerFlags
-from libs.finetuning.answering.tools import (
-    describe_call,
-    for_history,
-    read_tools,
-    require_tool_template,
-    result_message,
-)
+from libs.finetuning.answering.tools import describe_call, read_tools, result_message
 from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
 from libs.generation import Generator, Request
 from libs.generation.decoding import answer_ids
+from libs.generation.episodes.calls import for_history, require_tool_template
+from libs.generation.episodes.tools import Toolbox
 from libs.generation.messages import parse_answer
 from libs.generation.runner import max_positions
+from libs.generation.user_code import UserCode
 from libs.parallel import Mesh
 
 logger = logging.getLogger(__name__)
+
+_TOOL_SECONDS, _MOST_TURNS = 60, 10
 
 
 class TalkFlags(AnswerFlags):
@@ -48,7 +48,8 @@ class TalkFlags(AnswerFlags):
     system: str | None = None
     """The system prompt. The default is the --system that a run was trained with, or else the chat template's."""
     tools: str | None = None
-    """A JSON file with a list of tool definitions. When the model calls a tool, you are asked to type its result."""
+    """Functions that the model may call, as FILE.py:f,FILE.py:g. Or a JSON file with a list of tool definitions: you
+    are then asked to type each call's result."""
     chat_template: str | None = None
     """Another chat template than the model's own: a Jinja file, a model's name or folder, or chatml (which supports
     tools)."""
@@ -60,7 +61,13 @@ def run_chat(flags: TalkFlags) -> None:
     """What `ladle chat` does."""
     if flags.prompt is not None and not flags.prompt.strip():
         raise UserError("--prompt is empty. Give a message, or leave the flag out to type messages.")
-    tools = read_tools(flags.tools) if flags.tools else None
+    tools, box = None, None
+    if flags.tools and ":" in flags.tools and not os.path.exists(flags.tools):
+        code = UserCode("--tools", _TOOL_SECONDS / 60)
+        box = Toolbox(dict(map(code.load, flags.tools.split(","))), "", None, code)
+        tools = box.schemas
+    elif flags.tools:
+        tools = read_tools(flags.tools)
     mesh = Mesh.from_env(flags.device)
     source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
     source.read_images_with(flags)
@@ -92,11 +99,26 @@ def run_chat(flags: TalkFlags) -> None:
             logger.warning("The model has %d positions, so this answer got %d tokens.", positions, len(done.ids))
         return for_history(parse_answer(tokenizer, prompt, done.ids, done.stopped, tools), messages)
 
+    def converse(messages: list[Message], can_ask: bool) -> None:
+        """Add the model's answer, after any calls and their results."""
+        for turn in count(1):
+            messages.append(answer(messages))
+            if not (calls := messages[-1].get("tool_calls")) or not (box or can_ask):
+                return
+            if box and turn == _MOST_TURNS:
+                return logger.warning("The model still calls tools after %d turns, so it was stopped.", turn)
+            for call in calls:
+                if box:
+                    messages.append(box.answer(call, _TOOL_SECONDS))
+                    logger.info("The model calls %s, which gives: %s", describe_call(call), messages[-1]["content"])
+                else:
+                    logger.info("The model calls %s. Type the result on one line.", describe_call(call))
+                    messages.append(result_message(call, _read_line("result")))
+
     system = flags.system if "system" in flags.model_fields_set else source.settings.system
     opening = [{"role": "system", "content": system}] if system else []
     if flags.prompt is not None:
-        answer([*opening, {"role": "user", "content": marks + flags.prompt}])
-        return
+        return converse([*opening, {"role": "user", "content": marks + flags.prompt}], can_ask=False)
     messages: list[dict[str, Any]] = list(opening)
     with suppress(EOFError):
         while True:
@@ -111,12 +133,7 @@ def run_chat(flags: TalkFlags) -> None:
                 continue
             messages.append({"role": "user", "content": marks + turn})
             marks = ""
-            messages.append(answer(messages))
-            while calls := messages[-1].get("tool_calls"):
-                for call in calls:
-                    logger.info("The model calls %s. Type the result on one line.", describe_call(call))
-                    messages.append(result_message(call, _read_line("result")))
-                messages.append(answer(messages))
+            converse(messages, can_ask=True)
 
 
 def _mark(source: ModelSource, name: str) -> str:

@@ -2,6 +2,7 @@
 
 from libs.generation.answers import Answer, answer_prompts
 from libs.generation.decoding import complete, generate
+from libs.generation.episodes.running import Episodes, episode_metrics
 from libs.generation.generator import Generator
 from libs.generation.rewards.scoring import Rewards
 from libs.generation.sampling import Completion, Request, Sampling, Token
@@ -9,6 +10,7 @@ from libs.generation.sampling import Completion, Request, Sampling, Token
 __all__ = [
     "Answer",
     "Completion",
+    "Episodes",
     "Generator",
     "Request",
     "Rewards",
@@ -16,5 +18,6 @@ __all__ = [
     "Token",
     "answer_prompts",
     "complete",
+    "episode_metrics",
     "generate",
 ]

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from libs.data import Branch
 from libs.data.chat.conversation import Message
 from libs.generation.decoding import complete
 from libs.generation.messages import Tools, parse_answer
@@ -10,28 +13,53 @@ from libs.generation.sampling import Completion, Sampling
 from libs.parallel import Mesh
 
 
+class Episode(NamedTuple):
+    """What an answer of several turns has besides the fields of `Answer`."""
+
+    branches: list[Branch]
+    """The sequences that the model read and wrote. There are several if the history was rewritten."""
+    records: list[dict[str, Any]]
+    """The conversations as fine-tuning records. A turn that a conversation only quotes has the "weight" 0."""
+    prompt: list[Message]
+    messages: list[Message]
+    """The last conversation from the model's first turn on, after `prompt`. It ends with a turn of the model."""
+    counts: dict[str, int]
+    rewards: dict[str, float | None]
+    """What the environment or the agent gave, under its name."""
+    environment: Any
+
+
 class Answer(NamedTuple):
-    """What follows one prompt."""
+    """What follows one prompt. For an episode, `ids` are those of all its turns, and `text` is the last turn's."""
 
     ids: list[int]
     """The tokens as they were sampled, including the stop token."""
     text: str
     """Those tokens as text, without special tokens."""
     stopped: bool
-    """False if the answer was cut off at the most tokens allowed."""
+    """False if the answer was cut off at the most tokens, or turns, allowed."""
     log_prob: float
     """The summed log-probability of the sampled tokens, at the sampling temperature. 0 for greedy decoding."""
     sampled: list[bool]
     """For each of `ids`, whether the model chose it. False marks what your code put in, such as a tool's result."""
     message: Message | None = None
     """The parsed answer, which rewards see. Without it, they see `text` as the content."""
+    log_probs: Sequence[float] = ()
+    """The sampler's log-probability of each sampled token."""
+    episode: Episode | None = None
+
+    def branches(self, prompt_ids: list[int]) -> list[Branch]:
+        """The sequences to train on. Their trained tokens, one branch after the other, are the sampled ones."""
+        if self.episode:
+            return self.episode.branches
+        return [Branch(np.array(prompt_ids + self.ids), np.array([False] * len(prompt_ids) + self.sampled))]
 
 
 def answer_of(completion: Completion, tokenizer: Any, prompt_ids: Sequence[int], tools: Tools) -> Answer:
     ids, stopped = completion.ids, completion.stopped
     text = tokenizer.decode(ids[: len(ids) - stopped], skip_special_tokens=True)
     message = parse_answer(tokenizer, prompt_ids, ids, stopped, tools)
-    return Answer(ids, text, stopped, completion.log_prob, [True] * len(ids), message)
+    return Answer(ids, text, stopped, completion.log_prob, [True] * len(ids), message, completion.log_probs)
 
 
 def answer_prompts(

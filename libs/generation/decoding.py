@@ -102,8 +102,9 @@ def _while_sharded(model: Any, request: Request, mesh: Mesh) -> Iterator[int]:
 
 
 def _completion(request: Request, place: int) -> Completion:
-    log_prob = sum(token.log_prob for token in request.tokens) if request.sampling.temperature else 0.0
-    return Completion(place, request.sample, request.ids, request.stopped, log_prob)
+    log_probs = [token.log_prob for token in request.tokens]
+    total = sum(log_probs) if request.sampling.temperature else 0.0
+    return Completion(place, request.sample, request.ids, request.stopped, total, log_probs)
 
 
 def _check_together(requests: list[Request], model: Any, mesh: Mesh | None) -> None:

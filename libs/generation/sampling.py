@@ -71,6 +71,8 @@ class Completion:
     """False if the sequence was cut off by `max_new_tokens` or by the model's last position."""
     log_prob: float = 0.0
     """The summed log-probability of `ids` at the sampling temperature, before top_k and top_p. 0 when greedy."""
+    log_probs: Sequence[float] = field(default=(), compare=False)
+    """Each token's own, as in `Token`."""
 
 
 class Token(NamedTuple):

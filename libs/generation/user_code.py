@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 _RETRY_PAUSES = (0.5, 2.0)
 _SECONDS_BEFORE_WARNING = 60
 _TIMER = signal.SIGVTALRM  # SIGALRM is left to the user's code.
-_FAILURES = (Exception, SystemExit)  # Code that runs a model's output can fail in any way.
+FAILURES = (Exception, SystemExit)  # Code that runs a model's output can fail in any way.
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 """How to read a setting of the process, and how to write it."""
 
@@ -99,13 +99,13 @@ class UserCode:
         if path and not path.is_file():
             raise UserError(f"{self._flag}: there is no file {where}.")
         try:
-            with self._isolated(0), self._timed(lambda: where, limit=float("inf")):  # It may download a model.
+            with self.isolated(0), self._timed(lambda: where, limit=float("inf")):  # It may download a model.
                 module = self._run_file(path) if path else importlib.import_module(where)
                 function = getattr(module, name, None)
-        except _FAILURES as error:
+        except FAILURES as error:
             raise UserError(f"{self._flag}: {where} cannot be imported: {describe_failure(error)}") from error
         if not callable(function):
-            own = (value for value in vars(module).values() if inspect.isfunction(value))
+            own = (value for value in vars(module).values() if inspect.isfunction(value) or inspect.isclass(value))
             names = ", ".join(value.__name__ for value in own if value.__module__ == module.__name__)
             fault = f'{where} has no function "{name}"' if name else "name the function too, as FILE.py:FUNCTION"
             raise UserError(f"{self._flag} {spec}: {fault}. The file defines: {names or 'no functions'}.")
@@ -116,26 +116,39 @@ class UserCode:
         """What each named call returns, or the exception of its last attempt. The async ones run at the same time."""
         results = self._attempt(calls, seed)
         for pause in _RETRY_PAUSES if retry else ():
-            if not (failed := {name: error for name, error in results.items() if isinstance(error, _FAILURES)}):
+            if not (failed := {name: error for name, error in results.items() if isinstance(error, FAILURES)}):
                 break
             time.sleep(pause)
             results |= self._attempt({name: calls[name] for name in failed}, seed)
             for name, error in failed.items():
-                if not isinstance(results[name], _FAILURES):
+                if not isinstance(results[name], FAILURES):
                     cause = describe_failure(error)
                     logger.warning("%s %s raised %s, and worked when tried again.", self._flag, name, cause)
         return results
 
-    def _attempt(self, calls: Mapping[str, Callable[[], Any]], seed: int) -> dict[str, Any]:
-        results, limit = {}, 60 * self._minutes
+    def call(self, name: str, function: Callable[[], Any]) -> Any:
+        """What `function` returns. A failure is a `UserError`."""
+        if isinstance(result := self.run({name: function}, 0)[name], BaseException):
+            raise UserError(f"{self._flag} {name} raised {describe_failure(result)}.") from result
+        return result
+
+    def attempt(self, name: str, function: Callable[[], Any], seed: int, seconds: float) -> Any:
+        """What `function` returns at its one try, or its exception, which may be that it took over `seconds`."""
+        try:
+            return self._attempt({name: function}, seed, seconds)[name]
+        except UserError:
+            return TimeoutError(f"timed out after {seconds:g} s")
+
+    def _attempt(self, calls: Mapping[str, Callable[[], Any]], seed: int, seconds: float = 0) -> dict[str, Any]:
+        results, limit = {}, seconds or 60 * self._minutes
         for name, call in calls.items():
-            with self._isolated(seed), self._timed(partial(str, name), limit):
+            with self.isolated(seed), self._timed(partial(str, name), limit):
                 try:
                     results[name] = call()
-                except _FAILURES as error:
+                except FAILURES as error:
                     results[name] = error
         if waiting := {name: result for name, result in results.items() if inspect.isawaitable(result)}:
-            with self._isolated(seed), self._timed(lambda: ", ".join(waiting), limit):
+            with self.isolated(seed), self._timed(lambda: ", ".join(waiting), limit):
                 self._wait(_collect(waiting, results))
         return results
 
@@ -178,26 +191,25 @@ class UserCode:
         self.files |= {Path(file): None for module in modules if (file := getattr(module, "__file__", None))}
 
     @contextmanager
-    def _isolated(self, seed: int) -> Iterator[None]:
-        """Inside, the user's settings apply and every random generator is seeded. Afterwards, nothing has changed."""
+    def isolated(self, seed: int, beside_ours: bool = False) -> Iterator[None]:
+        """Inside, the user's settings apply and every random generator is seeded. Afterwards, nothing has changed.
+
+        If their code runs in other threads `beside_ours`, only their working directory applies.
+        """
         ours = {setting: _read(setting) for setting in (*_OWN_SETTINGS, *_RUN_SETTINGS)}
-        generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        applied = _OWN_SETTINGS[:1] if beside_ours else _OWN_SETTINGS
         with ExitStack() as restore:
             restore.callback(_write, ours)
             # An alarm that was left set would go off in training.
             restore.callback(signal.setitimer, signal.ITIMER_REAL, *signal.getitimer(signal.ITIMER_REAL))
             restore.callback(random.setstate, random.getstate())
             restore.callback(np.random.set_state, np.random.get_state())
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            for generator in generators:
+            for generator in _torch_generators():
                 restore.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
-            _write(self._changed)
+            seed_generators(seed)
+            _write({each: value for each, value in self._changed.items() if each in applied})
             yield
-            self._changed = {each: now for each in _OWN_SETTINGS if (now := _read(each)) != ours[each]}
+            self._changed = {each: now for each in applied if (now := _read(each)) != ours[each]}
 
     @contextmanager
     def _timed(self, name: Callable[[], str], limit: float) -> Iterator[None]:
@@ -242,6 +254,25 @@ class UserCode:
             raise UserError(f"{late}. If it is only slow, raise --timeout_minutes.")
 
 
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    for generator in _torch_generators():
+        generator.manual_seed(seed)
+
+
+def _torch_generators() -> list[torch.Generator]:
+    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *on_gpu]
+
+
+def accepted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the keyword `arguments` that `function` takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
 def describe_failure(error: BaseException) -> str:
     """The error in the user's code, and the line that raised it."""
     return f"{type(error).__name__}: {error}{_place(traceback.extract_tb(error.__traceback__))}"
@@ -275,7 +306,7 @@ async def _collect(waiting: dict[str, Awaitable[Any]], results: dict[str, Any]) 
     async def collect(name: str) -> None:
         try:
             results[name] = await waiting[name]
-        except _FAILURES as error:
+        except FAILURES as error:
             results[name] = error
         del waiting[name]
 

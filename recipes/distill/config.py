@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from libs.data import ChatData
-from libs.finetuning import TeacherSettings
+from libs.finetuning import EpisodeFlags, TeacherSettings
 
 _BUILTIN_TASK_STEPS, _BUILTIN_TASK_NEW_TOKENS = 30, 16
 
 
-class Settings(TeacherSettings):
+class Settings(EpisodeFlags, TeacherSettings):
     """The flags for both models, LoRA, sharding and chat data are inherited. `train.py --help` lists them all."""
 
     data_path: str | None = None
@@ -36,7 +36,8 @@ class Settings(TeacherSettings):
     @model_validator(mode="before")
     @classmethod
     def _fit_builtin_task(cls, values: Any) -> Any:
-        samples_builtin_task = not values.get("data_path") and str(values.get("on_policy")) not in ("0", "0.0")
+        samples_builtin_task = not any(map(values.get, ("data_path", "environment", "agent")))
+        samples_builtin_task &= str(values.get("on_policy")) not in ("0", "0.0")
         return {"max_new_tokens": _BUILTIN_TASK_NEW_TOKENS} | values if samples_builtin_task else values
 
     @model_validator(mode="after")
@@ -45,6 +46,10 @@ class Settings(TeacherSettings):
             raise ValueError(f"--seq_len {self.seq_len} must have room for the prompt and --max_new_tokens")
         if self.on_policy and (self.overlong == "cut" or self.random_concat_ratio):
             raise ValueError("a prompt cannot be cut or joined to another. Remove --overlong and --random_concat_ratio")
+        if self.has_episodes and self.on_policy < 1:
+            raise ValueError(
+                "episodes need --on_policy 1. For stored ones, leave out --tools, --environment and --agent"
+            )
         if self.plain_text and self.on_policy < 1:
             raise ValueError('--plain_text is for --on_policy 1. To train on text as it is, give records a "text" key')
         return self
@@ -61,7 +66,8 @@ class Settings(TeacherSettings):
     def load_data(self, tokenizer: Any) -> ChatData:
         """The tokenized training and validation examples. They need answers unless the student samples them all."""
         kind = "prompts" if self.on_policy == 1 else "answers"
-        return ChatData(self.chat_options(self.data_path, kind=kind, keep_prompts=self.on_policy > 0), tokenizer)
+        options = {"kind": kind, "keep_prompts": self.on_policy > 0, "optional_prompt": self.writes_prompts}
+        return ChatData(self.chat_options(self.data_path, **options), tokenizer)
 
     def total_steps(self, batches: Sized) -> int:
         if self.data_path is None and not (self.train_steps or self.num_epochs):

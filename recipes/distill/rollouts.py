@@ -10,8 +10,8 @@ import numpy as np
 
 from config import Settings
 from libs.data import Batch, Branch, ChatData, Examples, Group, GroupBatches, pack_groups
-from libs.finetuning import Finetuning, sampling_for
-from libs.generation import Generator, answer_prompts
+from libs.finetuning import Finetuning, episode_columns, sampling_for
+from libs.generation import Episodes, Generator, episode_metrics
 from libs.parallel import Mesh, derive_seed
 
 
@@ -45,14 +45,17 @@ class HeldOut:
 class Rollouts:
     """Every rank must make the same calls, after `run.start`. The draws depend only on the seed and the step."""
 
-    def __init__(self, job: Finetuning, data: ChatData, settings: Settings, mesh: Mesh) -> None:
-        self._data, self._tokenizer, self._settings, self._mesh = data, job.source.tokenizer, settings, mesh
+    def __init__(self, job: Finetuning, data: ChatData, episodes: Episodes, settings: Settings, mesh: Mesh) -> None:
+        self._data, self._episodes, self._settings, self._mesh = data, episodes, settings, mesh
         self._sampling = sampling_for(job.source, data, settings.max_new_tokens, temperature=settings.temperature)
         self._generator = Generator(job.model, mesh)
 
     def step(self, order: GroupBatches, step: int) -> tuple[Batch, Rollout]:
         rollout = self._answer(order.examples, order.indices(step), derive_seed(self._settings.seed, step))
-        return pack_groups(rollout.groups, order.batching, self._settings.share_prefixes), rollout
+        # The loss is a mean over tokens, so a tree that is too large for one micro-batch can be split.
+        branches = [Group([branch]) for group in rollout.groups for branch in group.branches]
+        batch = pack_groups(branches, order.batching, self._settings.share_prefixes)
+        return replace(batch, examples=len(rollout.groups)), rollout
 
     def held_out(self, order: GroupBatches) -> HeldOut:
         """Every evaluation uses the same random numbers, so that only the weights differ."""
@@ -71,19 +74,21 @@ class Rollouts:
         if not prompts:
             return Rollout(groups, [], {})
         with self._generator.loaded():  # It takes the weights as they are now.
-            ids, sampling = [prompt.ids for prompt in prompts.values()], replace(self._sampling, seed=seed)
-            answers = [each for (each,) in answer_prompts(self._generator, self._tokenizer, ids, self._mesh, sampling)]
+            asked, sampling = list(prompts.values()), replace(self._sampling, seed=seed)
+            template, limit = self._data.template, settings.seq_len
+            found = self._episodes.answer(self._generator, template, asked, self._mesh, sampling, 1, limit)
+        answers = [each for (each,) in found]
 
         rows = []
         for (place, prompt), answer in zip(prompts.items(), answers, strict=True):
             # These are the ids that were sampled, so an answer that was cut off has no stop token.
-            sequence = np.array(prompt.ids + answer.ids)[: settings.seq_len]
-            groups[place] = Group([Branch(sequence, np.arange(len(sequence)) >= len(prompt.ids))])
+            branches = [Branch(each.ids[:limit], each.trained[:limit]) for each in answer.branches(prompt.ids)]
+            groups[place] = Group(branches or [Branch(np.zeros(2, int), np.zeros(2, bool))])
             row = {"record": prompt.where, "prompt": prompt.messages[-1]["content"], "completions": [answer.text]}
-            rows.append(row | {"rewards": [None], "stopped": [answer.stopped]})
+            rows.append(row | {"rewards": [None], "stopped": [answer.stopped]} | episode_columns([answer]))
         metrics = {
             "completion_tokens": fmean(len(answer.ids) for answer in answers),
             "truncated": fmean(not answer.stopped for answer in answers),
             "generate_s": time.perf_counter() - started,
         }
-        return Rollout(groups, rows, metrics)
+        return Rollout(groups, rows, metrics | episode_metrics(found))

@@ -20,16 +20,19 @@ logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
+    episodes = settings.open_episodes(settings.timeout_minutes)
     if settings.dry_run:
         settings.check_teacher()
         if settings.on_policy:
             logger.info("The plan is for the update. Sampling also needs the whole student on each rank, and a cache.")
         return plan_finetuning(settings, settings.load_data)
     mesh = Mesh.from_env(settings.device)
-    with Run(settings, mesh) as run:
+    with Run(settings, mesh, code=episodes.source_files()) as run:
         job = Finetuning(run, dropout=False)
         source, student = job.source, job.model
         data = job.check(run.settings.load_data(source.tokenizer))
+        if episodes:
+            episodes.check(data.template, data.prompts(data.train), settings.seq_len)
         batches, dev_batches = GroupBatches.of(data, run.batching, run.settings.dev_batching(mesh))
 
         teacher = run.settings.load_teacher(source, mesh)
@@ -41,7 +44,7 @@ def train(settings: Settings) -> None:
         engine = job.build_engine()
         schedule = Schedule.of(settings, settings.total_steps(batches))
         steps_done = run.start(engine, batches, schedule)
-        rollouts = Rollouts(job, data, run.settings, mesh) if settings.on_policy else None
+        rollouts = Rollouts(job, data, episodes, run.settings, mesh) if settings.on_policy else None
 
         def evaluate(step: int, held_out: GroupBatches) -> None:
             run.evaluate(step, rollouts.held_out(held_out) if rollouts else held_out, loss_fn)

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from libs.data import ChatData
-from libs.finetuning import FinetuneSettings, RewardFlags
+from libs.finetuning import EpisodeFlags, FinetuneSettings, RewardFlags
 
 _BUILTIN_TASK_STEPS, _BUILTIN_TASK_NEW_TOKENS = 30, 4
 
 
-class Settings(RewardFlags, FinetuneSettings):
+class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
     """The flags for the model, LoRA, sharding and chat data are inherited. `train.py --help` lists them all."""
 
     data_path: str | None = None
@@ -47,11 +47,11 @@ class Settings(RewardFlags, FinetuneSettings):
     @classmethod
     def _fit_builtin_task(cls, values: Any) -> Any:
         builtin = {"reward": ["exact"], "max_new_tokens": _BUILTIN_TASK_NEW_TOKENS}
-        return values if values.get("data_path") else builtin | values
+        return values if any(map(values.get, ("data_path", "environment", "agent"))) else builtin | values
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if not self.reward:
+        if not (self.reward or self.writes_prompts):
             raise ValueError("--reward is needed: exact, last_number, math, tool_calls, or FILE.py:FUNCTION")
         if self.deepspeed_config:
             raise ValueError("grpo does not run on DeepSpeed. Remove --deepspeed_config: --fsdp shards the model too")
@@ -79,7 +79,9 @@ class Settings(RewardFlags, FinetuneSettings):
 
     def load_data(self, tokenizer: Any) -> ChatData:
         """The tokenized training and validation prompts."""
-        return ChatData(self.chat_options(self.data_path, kind="prompts"), tokenizer)
+        return ChatData(
+            self.chat_options(self.data_path, kind="prompts", optional_prompt=self.writes_prompts), tokenizer
+        )
 
     def total_steps(self, batches: Sized) -> int:
         if self.data_path is None and not (self.train_steps or self.num_epochs):

@@ -31,33 +31,36 @@ def token_log_probs(model: nn.Module, micro_batch: MicroBatch, settings: Setting
 
 def policy_loss(model: nn.Module, micro_batch: MicroBatch, settings: Settings) -> Loss:
     forest = micro_batch["forest"]
-    sample_of, lengths = forest.trained_branches, forest.trained_counts  # [sampled tokens], [samples]
-    log_probs, advantages = token_log_probs(model, micro_batch, settings), micro_batch["advantage"][sample_of]
+    branch_of = forest.trained_branches  # [sampled tokens] A sample is one branch, unless it is an episode that forks.
+    log_probs, advantages = token_log_probs(model, micro_batch, settings), micro_batch["advantage"][branch_of]
     # In a batch's first update the model still is π_old. So that pass gives the old values, at no extra cost.
-    log_ratio = log_probs - micro_batch["memory"].setdefault("old_log_probs", log_probs.detach())
+    old_log_probs = micro_batch["memory"].setdefault("old_log_probs", log_probs.detach())
+    log_ratio, gap = log_probs - old_log_probs, old_log_probs - micro_batch["sampler_log_probs"]
 
     ratio = log_ratio.exp()
     if settings.loss == "gspo":  # Zheng et al., 2025: one ratio for a whole sample, the geometric mean of its tokens'.
-        ratio = (forest.sum_per_branch(log_ratio) / lengths).exp()[sample_of]
+        same = micro_batch["group_ids"][:, None] == micro_batch["group_ids"]  # [branches, branches]
+        sums, counts = ((same * each).sum(1) for each in (forest.sum_per_branch(log_ratio), forest.trained_counts))
+        ratio = (sums / counts.clamp(min=1)).exp()[branch_of]
     lowest, highest = settings.ratio_limits
     if settings.loss == "cispo":  # MiniMax, 2025: the ratio is only a weight, so a clipped token still has a gradient.
         losses = -ratio.detach().clamp(max=highest) * advantages * log_probs
     else:  # PPO's objective: a token stops learning once it has moved far enough in the wanted direction.
         losses = -torch.minimum(ratio * advantages, ratio.clamp(lowest, highest) * advantages)
 
-    metrics = {}
+    metrics = {"sampler_gap": per_token(gap.abs() / micro_batch["share_run"])}  # A mean over the tokens that are run.
     if settings.beta:
         # Schulman's k3 estimate of the KL divergence from the reference. The ratio makes its gradient unbiased.
         difference = micro_batch["reference"] - log_probs
         kl = (difference.exp() - difference - 1) * log_ratio.exp()
-        losses, metrics = losses + settings.beta * kl, {"kl": per_token(kl)}
+        losses, metrics = losses + settings.beta * kl, metrics | {"kl": per_token(kl)}
 
     # The engine divides by the whole step's tokens or samples, so no micro-batch size can change the result.
     match settings.loss:
         case "dapo" | "cispo":  # Yu et al., 2025: every token counts the same.
             loss = per_token(losses)
         case "grpo" | "gspo":  # Shao et al., 2024: every sample counts the same, however long it is.
-            loss = per_example(losses / lengths[sample_of])
+            loss = per_example(losses / micro_batch["length"][branch_of])
         case "dr_grpo":  # Liu et al., 2025: divide by a constant, so that no length is favoured.
             loss = per_example(losses / settings.max_new_tokens)
     return Loss(loss, metrics=metrics)

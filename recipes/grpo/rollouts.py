@@ -1,8 +1,4 @@
-"""From prompts to samples, and from scored samples to a training batch.
-
-`sample` is the only place that generates. To let the model call tools or play several turns, change that function:
-the README has an example.
-"""
+"""From scored samples to a training batch, and the figures that describe the samples."""
 
 import logging
 from collections import deque
@@ -15,20 +11,12 @@ import numpy as np
 
 from config import Settings
 from libs.data import Batch, Branch, Group, Prompt, pack_groups
-from libs.generation import Answer, Generator, Sampling, answer_prompts
+from libs.generation import Answer, episode_metrics
 from libs.parallel import Mesh
 
 logger = logging.getLogger(__name__)
 
 _WATCHED_STEPS = 5
-
-
-def sample(
-    generator: Generator, tokenizer: Any, prompts: Sequence[Prompt], mesh: Mesh, sampling: Sampling, count: int
-) -> list[list[Answer]]:
-    """`count` answers to each prompt. Every rank calls this, and gets all of them."""
-    ids, tools = [prompt.ids for prompt in prompts], [prompt.tools for prompt in prompts]
-    return answer_prompts(generator, tokenizer, ids, mesh, sampling, count, tools)
 
 
 def training_batch(
@@ -40,27 +28,41 @@ def training_batch(
 ) -> Batch:
     """The samples, on the ids that were sampled. Those of one prompt share it, so it is computed once in a pass."""
     samples = [
-        Group([_branch(prompt, answer)], {"advantage": [advantage]})
+        sample
         for prompt, group, values in zip(prompts, answers, advantages, strict=True)
         for answer, advantage in zip(group, values, strict=True)
         if answer.stopped or not settings.mask_truncated
+        for sample in _groups_of(prompt, answer, advantage, settings)
     ]
     # A sample with no advantage adds nothing to the policy's gradient. It is not run, but it still counts in the mean.
     has_other_terms = settings.beta or settings.balance_loss_weight
     useful = [each for each in samples if each.values["advantage"][0] or has_other_terms]
-    nothing = Group([Branch(np.zeros(2, int), np.zeros(2, bool))], {"advantage": [0.0]})
+    values: dict[str, Any] = {"advantage": [0.0], "length": [1], "sampler_log_probs": [np.zeros(0)]}
+    nothing = Group([Branch(np.zeros(2, int), np.zeros(2, bool))], values)
     batch = pack_groups(useful or [nothing], settings.batching(mesh), settings.share_prefixes)
+    branches = [branch for each in samples for branch in each.branches]
+    tokens = sum(int(branch.trained.sum()) for branch in branches)
+    share_run = batch.tokens / tokens if batch.tokens else 1.0
     return replace(
         batch,
-        micro_batches=[micro_batch | {"memory": {}} for micro_batch in batch.micro_batches],
-        tokens=sum(int(each.branches[0].trained.sum()) for each in samples),
-        input_tokens=sum(len(each.branches[0].ids) for each in samples),
+        micro_batches=[micro_batch | {"memory": {}, "share_run": share_run} for micro_batch in batch.micro_batches],
+        tokens=tokens,
+        input_tokens=sum(len(branch.ids) for branch in branches),
         examples=sum(map(len, answers)),
     )
 
 
-def _branch(prompt: Prompt, answer: Answer) -> Branch:
-    return Branch(np.array(prompt.ids + answer.ids), np.array([False] * len(prompt.ids) + answer.sampled))
+def _groups_of(prompt: Prompt, answer: Answer, advantage: float, settings: Settings) -> list[Group]:
+    """An episode's branches may go to different micro-batches, unless GSPO needs one ratio for them all."""
+    branches = answer.branches(prompt.ids)
+    ends = np.cumsum([branch.trained.sum() for branch in branches], dtype=int)
+    log_probs = np.split(np.array(answer.log_probs), ends[:-1])
+    size = max(1, len(branches)) if settings.loss == "gspo" and settings.updates_per_batch > 1 else 1
+    same: dict[str, Any] = {"advantage": [advantage] * size, "length": [sum(answer.sampled)] * size}
+    return [
+        Group(branches[at : at + size], same | {"sampler_log_probs": log_probs[at : at + size]})
+        for at in range(0, len(branches), size)
+    ]
 
 
 class Monitor:
@@ -71,8 +73,9 @@ class Monitor:
         self._warnings = {
             ("equal_rewards", 0.9): "In nearly every group, all samples get the same reward, so they teach nothing. "
             "The task may be too hard or too easy. Read completions.jsonl, and check the reward function.",
-            ("truncated", 0.5): f"Most samples are cut off at --max_new_tokens {settings.max_new_tokens}. Raise it, "
-            "unless you want the model to learn to stop sooner.",
+            ("truncated", 0.5): f"Most samples are cut off at --max_new_tokens {settings.max_new_tokens}"
+            f"{', --max_turns or --seq_len' * settings.has_episodes}. Raise it, unless you want the model to learn "
+            "to stop sooner.",
         }
 
     def metrics(self, answers: list[list[Answer]], rewards: list[list[float | None]]) -> dict[str, float]:
@@ -85,7 +88,7 @@ class Monitor:
             "completion_tokens": tokens / len(samples),
             "truncated": fmean(not answer.stopped for answer in samples),
             "entropy": -sum(answer.log_prob for answer in samples) / tokens,  # Estimated from the sampled tokens.
-        }
+        } | episode_metrics(answers)
         self._recent.append(metrics)
         for name, limit in list(self._warnings):
             if len(self._recent) == _WATCHED_STEPS and fmean(step[name] for step in self._recent) > limit:

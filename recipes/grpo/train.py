@@ -1,7 +1,8 @@
 """Train a model against reward functions with GRPO, DAPO, Dr. GRPO, CISPO or GSPO, whole or with LoRA.
 
 Each step samples several answers to each prompt, scores them, and moves the model towards the better answers of each
-group. One copy of the model both samples and trains. In both, a prompt is computed once for its whole group.
+group. An answer may be an episode of several turns, with tools. One copy of the model both samples and trains. In both,
+a prompt is computed once for its whole group.
 """
 
 import logging
@@ -12,6 +13,7 @@ from statistics import fmean
 
 import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
+from libs.errors import UserError
 from libs.finetuning import (
     Finetuning,
     InitialWeights,
@@ -22,30 +24,34 @@ from libs.finetuning import (
     sampling_for,
     with_balance_loss,
 )
-from libs.generation import Generator
+from libs.generation import Generator, episode_metrics
 from libs.parallel import Mesh, derive_seed
 from libs.training import Run, Schedule, main
 from losses import advantages_of, policy_loss, token_log_probs
-from rollouts import Monitor, sample, training_batch
+from rollouts import Monitor, training_batch
 
 logger = logging.getLogger(__name__)
 
 
 def train(settings: Settings) -> None:
     rewards = open_rewards(settings, weights=not settings.dry_run)
+    episodes = settings.open_episodes(settings.timeout_minutes)
+    if not (settings.reward or episodes.has_reward):
+        raise UserError("--reward is needed, since the environment has no get_reward().")
     if settings.dry_run:
         logger.info("The plan is for the update. Sampling also needs the whole model on each rank, and its cache.")
         return plan_finetuning(settings, settings.load_data)
     mesh = Mesh.from_env(settings.device)
-    with Run(settings, mesh, code=rewards.source_files()) as run:
+    with Run(settings, mesh, code=rewards.source_files() + episodes.source_files()) as run:
         job = Finetuning(run, dropout=False)
         source, model, tokenizer = job.source, job.model, job.source.tokenizer
         loss_fn = with_balance_loss(partial(policy_loss, settings=settings), model, settings)
 
         data = job.check(run.settings.load_data(tokenizer))
         train_prompts, dev_prompts = data.prompts(data.train), held_out_prompts(data, run.settings)
-        rewards.check(train_prompts)
-        rewards.check(dev_prompts)
+        for each in (train_prompts, dev_prompts):
+            rewards.check(each, episodes.has_environment)
+            episodes.check(data.template, each, settings.seq_len)
         order = data.train.batches(run.batching)  # Which prompts are in which step.
 
         engine = job.build_engine()
@@ -59,11 +65,12 @@ def train(settings: Settings) -> None:
         drawing = replace(greedy, temperature=settings.temperature, top_p=settings.top_p)
         score = partial(rewards.score, mesh=mesh, total_steps=schedule.total_steps)
         generator, monitor = Generator(model, mesh), Monitor(settings)
+        sample = partial(episodes.answer, generator, data.template, mesh=mesh, max_tokens=settings.seq_len)
 
         def evaluate(step: int) -> None:
             with generator.loaded():
-                answers = sample(generator, tokenizer, dev_prompts, mesh, greedy, 1)
-            metrics = score(dev_prompts, answers, step=step).metrics
+                answers = sample(dev_prompts, sampling=greedy, count=1)
+            metrics = score(dev_prompts, answers, step=step).metrics | episode_metrics(answers)
             run.log_evaluation(step, batches=None, **{f"eval_{name}": value for name, value in metrics.items()})
 
         if dev_prompts and run.needs_evaluation:
@@ -72,10 +79,11 @@ def train(settings: Settings) -> None:
         for step, _ in run.steps():
             # Sample. The draws depend only on the seed and the step, so a run that continues repeats them.
             prompts, started = [train_prompts[index] for index in order.indices(step)], time.perf_counter()
-            sampling = replace(drawing, seed=derive_seed(settings.seed, step))
+            sampling, prefilled = replace(drawing, seed=derive_seed(settings.seed, step)), generator.prefilled_tokens
             with generator.loaded():  # It takes the weights as they are now.
-                answers = sample(generator, tokenizer, prompts, mesh, sampling, settings.num_generations)
-            generate_s = time.perf_counter() - started
+                answers = sample(prompts, sampling=sampling, count=settings.num_generations)
+            prefilled = sum(mesh.gather(generator.prefilled_tokens - prefilled))
+            cost = {"prefilled_tokens": prefilled, "generate_s": time.perf_counter() - started}
 
             # Score, and compare each answer with the others to the same prompt.
             scores = score(prompts, answers, step=step)
@@ -95,7 +103,7 @@ def train(settings: Settings) -> None:
                 updates.append(engine.update(schedule(step)))
 
             means = {name: fmean(update[name] for update in updates) for name in updates[0]}
-            run.log(step, **scores.metrics | monitor.metrics(answers, totals) | means, generate_s=generate_s)
+            run.log(step, **scores.metrics | monitor.metrics(answers, totals) | means | cost)
             run.log_completions(step, completion_rows(prompts, answers, scores.groups))
             if dev_prompts and run.is_due(step, settings.eval_interval):
                 evaluate(step)

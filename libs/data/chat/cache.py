@@ -31,7 +31,7 @@ from typing import Any
 
 import numpy as np
 
-from libs.data.builtin import builtin_pairs, builtin_prompts, builtin_task
+from libs.data.builtin import blank_records, builtin_pairs, builtin_prompts, builtin_task
 from libs.data.chat.conversation import Prompt
 from libs.data.chat.items import Item, Skipped, read_items, with_numbers
 from libs.data.chat.report import Finding, Tally
@@ -53,7 +53,15 @@ _CHUNK_RECORDS, _CHUNK_CHARS = 256, 2**19
 _PROGRESS_SECONDS = 15
 _BUILTIN_FILE = "built-in task"
 _BUILTIN_TASKS: dict[str, Any] = {"answers": builtin_task, "prompts": builtin_prompts}
-_OPTIONS_IN_KEY = ("kind", "plain_text", "answer_turn", "last_turn_only", "skip_bad_records", "reader_version")
+_OPTIONS_IN_KEY = (
+    "kind",
+    "plain_text",
+    "answer_turn",
+    "last_turn_only",
+    "skip_bad_records",
+    "reader_version",
+    "optional_prompt",
+)
 
 
 class TokenizedChats:
@@ -62,7 +70,7 @@ class TokenizedChats:
     def __init__(self, tokenizer: RecordTokenizer, files: Sequence[Path]) -> None:
         self.files = [str(file) for file in files] or [_BUILTIN_FILE]
         self.kind, as_released = tokenizer.options.kind, tokenizer.options.reader_version == 1
-        task = _BUILTIN_TASKS.get(self.kind, builtin_pairs)
+        task = blank_records if tokenizer.options.optional_prompt else _BUILTIN_TASKS.get(self.kind, builtin_pairs)
         builtin = [] if files else [Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(task(), 1)]
         key = [[item.record.data for item in builtin], stamp_files(files), _key(tokenizer)]
         items = builtin or read_items(files, tokenizer.columns.values(), as_released, tokenizer.splits_documents)
@@ -128,10 +136,10 @@ class TokenizedChats:
         return int((self.first_trained[first : first + self.details.chosen_branches[index]] < seq_len).sum())
 
     def prompt(self, index: int) -> Prompt:
-        *fields, record = json.loads(
+        *fields, record, variables = json.loads(
             self._prompts[self._prompt_starts[index] :][: self.details.prompt_bytes[index]].tobytes()
         )
-        return Prompt._make([*fields, with_numbers(record, self.seen["text_keys"]), self.where(index)])
+        return Prompt._make([*fields, with_numbers(record, self.seen["text_keys"]), self.where(index), variables])
 
     def where(self, index: int) -> str:
         return f"{self.files[self.details.file[index]]}:{self.details.line[index]}"

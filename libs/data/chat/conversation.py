@@ -83,6 +83,8 @@ class Question(NamedTuple):
     """The prompt as the record wrote it, if that was a string and not a list of messages."""
     continues: bool = False
     """Whether the last message is the start of the assistant's turn, which the model continues."""
+    is_blank: bool = False
+    """Whether the record has no prompt, so that the message is only a placeholder."""
 
 
 class Prompt(NamedTuple):
@@ -104,3 +106,5 @@ class Prompt(NamedTuple):
     """The record as it is in the file."""
     where: str
     """The file and the line, for messages."""
+    template_kwargs: Mapping[str, Any] = {}
+    """The chat template's variables for this record."""

@@ -44,4 +44,6 @@ class ChatOptions:
     """Also keep each example's prompt and record, for `ChatData.prompts`. The kind "prompts" always does."""
     max_new_tokens: int = 0
     """For the kind "prompts": a prompt is too long unless this many more tokens fit in `seq_len`."""
+    optional_prompt: bool = False
+    """For the kind "prompts": a record may have none, because an environment or an agent writes it."""
     answer_turn: AnswerTurn = "last"

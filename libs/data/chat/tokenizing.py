@@ -199,7 +199,8 @@ class RecordTokenizer:
             return parse_pair(record, account, options.plain_text), str(label)
         if options.kind in _VERDICT_FIELDS:
             return parse_rated(record, account, options.plain_text, options.kind == "ratings"), str(label)
-        return parse_question(record, account, options.plain_text, options.answer_turn), str(label)
+        question = parse_question(record, account, options.plain_text, options.answer_turn, options.optional_prompt)
+        return question, str(label)
 
     def _encoder(self, account: Account) -> ChatEncoder:
         """A record's own template variables may change how turns start and end, so they need their own encoder."""
@@ -269,7 +270,8 @@ class RecordTokenizer:
         def fields_of(question: Question, branch: Branch) -> list[Any]:
             calls = [call["function"] for call in (question.reference or {}).get("tool_calls", ())]
             reference = encoder.reference_text(question)
-            return [branch.ids.tolist(), question.messages, question.tools, question.text, reference, calls]
+            messages = [{"role": "user", "content": ""}] if question.is_blank else question.messages
+            return [branch.ids.tolist(), messages, question.tools, question.text, reference, calls]
 
         fields = fields_of(example, encoded[0]) if isinstance(example, Question) else [[], [], None, None, None, []]
         if isinstance(example, Conversation):
@@ -280,7 +282,9 @@ class RecordTokenizer:
                 question = Question(example.messages[:turn], example.tools, example.messages[turn], text)
                 with suppress(RecordError):
                     fields = fields_of(question, *self._render(question, encoder, []))
-        return json.dumps([*fields, record], default=_as_text if encoded[0].ids.min() < 0 else str).encode()
+        return json.dumps(
+            [*fields, record, encoder.template.kwargs], default=_as_text if encoded[0].ids.min() < 0 else str
+        ).encode()
 
     def _is_document(self, example: Example) -> bool:
         return self.splits_documents and isinstance(example, str)

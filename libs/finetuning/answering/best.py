@@ -35,7 +35,8 @@ def write_best(rows: Iterable[Row], path: Path, min_reward: float | None) -> int
                 best = max(ended, key=lambda pair: pair[0], default=None)
                 if best and (min_reward is None or best[0] >= min_reward):
                     kept.append(best[0])
-                    print(json.dumps(training_record(row, best[1]), ensure_ascii=False), file=file)
+                    for answer in best[1] if row.get("episodes") else [best[1]]:
+                        print(json.dumps(training_record(row, answer), ensure_ascii=False), file=file)
         if not kept:
             raise UserError(
                 "--keep_best has nothing to write: every answer was cut off, got no reward, or is below --min_reward."

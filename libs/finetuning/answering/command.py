@@ -16,7 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from libs.data import ChatOptions, ChatTemplate, Prompt
+from libs.data.builtin import blank_records
 from libs.data.chat.items import Item
+from libs.data.chat.options import Kind
+from libs.data.files.records import Record
 from libs.data.files.sources import fingerprint_files
 from libs.errors import UserError
 from libs.finetuning.answering.best import require_free, write_best
@@ -26,9 +29,9 @@ from libs.finetuning.answering.records import Skipped, file_records, held_out_re
 from libs.finetuning.answering.respondent import CONTEXT_KEYS, Respondent
 from libs.finetuning.answering.summary import BASELINE, summarize
 from libs.finetuning.reward_model import open_rewards
-from libs.finetuning.rewarding import sampling_for
+from libs.finetuning.rewarding import EpisodeFlags, sampling_for
 from libs.finetuning.source import ModelSource
-from libs.generation import Rewards
+from libs.generation import Episodes, Rewards
 from libs.parallel import Mesh
 from libs.training.flags.chat import ImageFlags
 from libs.training.run.file import STAMP_KEY
@@ -37,12 +40,13 @@ from libs.training.run.metrics import Row
 logger = logging.getLogger(__name__)
 
 _SAMPLING = {"max_new_tokens", "temperature", "top_k", "top_p", "seed"}
+_BLANK_RECORDS = 100
 _OF_THE_RECORD = (STAMP_KEY, "record", "prompt", "reference", "skipped", *CONTEXT_KEYS)
 
 
 def run_generate(flags: GenerateFlags) -> None:
     """What `ladle generate` does."""
-    rewards = open_rewards(flags)
+    rewards, episodes = open_rewards(flags), flags.open_episodes(flags.timeout_minutes)
     mesh = Mesh.from_env(flags.device)
     with mesh.main_first():  # Rank 0 downloads the models, and the other ranks then find them in the cache.
         source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)
@@ -51,10 +55,12 @@ def run_generate(flags: GenerateFlags) -> None:
     records, options = _records(source, flags)
     for each in filter(None, (source, other)):
         each.read_images_with(flags)
-    model = _respondent(flags.checkpoint, source, records, options, flags)
-    baseline = _respondent(str(flags.baseline), other, records, options, flags) if other else None
+    model = _respondent(flags.checkpoint, source, records, options, flags, episodes)
+    baseline = _respondent(str(flags.baseline), other, records, options, flags, episodes) if other else None
     _skip_together([model, baseline] if baseline else [model])
-    rewards.check([prompt for prompt in model.prompts if isinstance(prompt, Prompt)])
+    rewards.check([prompt for prompt in model.prompts if isinstance(prompt, Prompt)], episodes.has_environment)
+    if not episodes and any(map(source.run_settings.get, ("tools", "environment", "agent"))):
+        logger.warning("This run trained on episodes. To evaluate those, give its --tools, --environment or --agent.")
 
     # The baseline answers first, into a file of its own. So the output's rows are complete when they are written.
     path = Path(flags.output_path).expanduser()
@@ -94,16 +100,26 @@ def _records(source: ModelSource, flags: GenerateFlags) -> tuple[list[Item | Ski
     options = flags.chat_options(None, keep_prompts=True, **{name: source.run_settings[name] for name in inherited})
     # A fine-tuning run's own records are read as it read them, so that the turns are those behind its eval_reward.
     is_training_data = not flags.data_path and kind_of_run(source) == "answers" and not options.plain_text
-    options = replace(options, kind="answers" if is_training_data else "prompts")
+    kind: Kind = "answers" if is_training_data else "prompts"
+    options = replace(options, kind=kind, optional_prompt=flags.writes_prompts)
     if data_path := flags.data_path or source.settings.dev_path:
         return file_records(data_path, options, flags.max_examples), options
+    holds_out_tasks = source.kind in ("grpo", "distill") and source.settings.val_set_size
+    if flags.writes_prompts and not holds_out_tasks:
+        blank = blank_records()[: flags.max_examples or _BLANK_RECORDS]
+        return [Item.of(Record(data, "built-in task", data["index"] + 1)) for data in blank], options
     if not source.settings.val_set_size:
         raise UserError(f"--data_path is needed: {flags.checkpoint} is not a run that held out examples.")
     return held_out_records(source, flags.max_examples), options
 
 
 def _respondent(
-    name: str, source: ModelSource, records: list[Item | Skipped], options: ChatOptions, flags: GenerateFlags
+    name: str,
+    source: ModelSource,
+    records: list[Item | Skipped],
+    options: ChatOptions,
+    flags: GenerateFlags,
+    episodes: Episodes,
 ) -> Respondent:
     template = source.template
     if flags.chat_template or flags.chat_template_kwargs:
@@ -112,7 +128,9 @@ def _respondent(
     if missing := {key.strip().lower() for key in dict(flags.columns).values()} - columns_seen:  # type: ignore[arg-type]
         raise UserError(f'--columns: no record has the key "{min(missing)}". Check its spelling.')
     sampling = sampling_for(source, template, **flags.model_dump(include=_SAMPLING))
-    return Respondent(name, source, prompts, sampling, replace(options, chat_template_kwargs=template.kwargs))
+    respondent = Respondent(name, source, prompts, sampling, template, options.plain_text, episodes)
+    episodes.check(template, [each for each in prompts if isinstance(each, Prompt)], respondent.max_tokens)
+    return respondent
 
 
 def _skip_together(respondents: list[Respondent]) -> None:
@@ -148,12 +166,16 @@ def _stamp(
         "checkpoint": model.source.fingerprint(),
         "baseline": baseline and baseline.source.fingerprint(),
         **flags.model_dump(include={*_SAMPLING, "num_samples", "answer_turn", "reward", "reward_weights"}),
+        **flags.model_dump(include=set(EpisodeFlags.model_fields) if flags.has_episodes else set()),
         "dtype": str(flags.dtype_on(mesh.device)).removeprefix("torch."),
         "prompts": prompts.hexdigest()[:16],
     }
     settings |= flags.model_dump(include={"processor_kwargs"}) if flags.processor_kwargs else {}
     names = {"checkpoint": flags.checkpoint, "baseline": flags.baseline, "records": len(model.prompts)}
-    return names | {"settings": settings, "reward_code": fingerprint_files(rewards.source_files())}
+    return names | {
+        "settings": settings,
+        "reward_code": fingerprint_files(rewards.source_files() + model.episodes.source_files()),
+    }
 
 
 def _joined(row: Row, of_baseline: Row) -> Row:

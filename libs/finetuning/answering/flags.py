@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from libs.data.chat.conversation import AnswerTurn
-from libs.finetuning.rewarding import RewardFlags
+from libs.finetuning.rewarding import EpisodeFlags, RewardFlags
 from libs.training import ComputeFlags
 from libs.training.flags.chat import ImageFlags, RecordFlags
 
@@ -34,7 +34,7 @@ class AnswerFlags(ImageFlags, ComputeFlags):
         return dict.fromkeys(changed, "add a --temperature above 0")
 
 
-class GenerateFlags(RewardFlags, RecordFlags, AnswerFlags):
+class GenerateFlags(EpisodeFlags, RewardFlags, RecordFlags, AnswerFlags):
     checkpoint: str
     """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name.
     For a run, --system, --columns, --ignore_keys and --plain_text default to the values that it was trained with."""
@@ -83,7 +83,7 @@ class GenerateFlags(RewardFlags, RecordFlags, AnswerFlags):
         return self
 
     def unused(self) -> dict[str, str]:
-        need_rewards = ["reward_weights", "timeout_minutes", "keep_best"]
+        need_rewards = ["reward_weights", *("timeout_minutes", "keep_best") * (not self.writes_prompts)]
         scoring = dict.fromkeys([] if self.reward else need_rewards, "add --reward")
         scoring |= {} if self.keep_best else {"min_reward": "add --keep_best"}
-        return self._unused_if_greedy("num_samples", "top_k") | scoring
+        return self._unused_if_greedy("num_samples", "top_k") | scoring | self._unused_by_episodes()

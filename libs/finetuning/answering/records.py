@@ -9,6 +9,7 @@ import logging
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from libs.finetuning.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_PROMPT = 2**19  # For a model whose config sets no limit.
+LONGEST_PROMPT = 2**19  # For a model whose config sets no limit.
 
 
 def file_records(data_path: str, options: ChatOptions, limit: int | None) -> list[Item | Skipped]:
@@ -50,7 +51,8 @@ def held_out_records(source: ModelSource, limit: int | None) -> list[Item | Skip
     stored = source.run_settings
     if stored.get("general_weight"):
         raise UserError(f"--data_path is needed: {source.run_dir} mixed its data with a --general_weight.")
-    options = {name: stored[name] for name in ("plain_text", "max_new_tokens") if name in stored}
+    options: dict[str, Any] = {name: stored[name] for name in ("plain_text", "max_new_tokens") if name in stored}
+    options["optional_prompt"] = bool(stored.get("environment") or stored.get("agent"))
     data = reload_split(source, kind=kind_of_run(source), keep_prompts=True, **options)
     assert data.dev is not None
     examples = data.dev.head(limit or len(data.dev))
@@ -75,7 +77,7 @@ def prompts_of(
     records: list[Item | Skipped], options: ChatOptions, source: ModelSource, template: ChatTemplate, name: str
 ) -> tuple[list[Prompt | Skipped], set[str]]:
     """Each record's prompt for the model `name`, and the keys from --columns that some record has."""
-    limit = max_positions(source.base) or _LONGEST_PROMPT
+    limit = max_positions(source.base) or LONGEST_PROMPT
     tokenizer = RecordTokenizer(replace(options, seq_len=limit), template)
     prompts: list[Prompt | Skipped] = []
     findings, columns_seen = Tally(), set()
@@ -92,7 +94,8 @@ def prompts_of(
         elif not chunk.candidates:
             prompts.append(Skipped(item.record.where, "it is marked as not to be trained on"))
         else:
-            prompt = Prompt._make([*json.loads(chunk.arrays["prompts"].tobytes()), item.record.where])
+            *fields, variables = json.loads(chunk.arrays["prompts"].tobytes())
+            prompt = Prompt._make([*fields, item.record.where, variables])
             if options.answer_turn == "tool_call" and not prompt.reference_calls:
                 prompts.append(Skipped(prompt.where, "it has no turn that calls a tool"))
             elif fault := _fault_of(prompt, source, tokenizer.token_limit):

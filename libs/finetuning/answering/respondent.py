@@ -12,19 +12,18 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from libs.data import ChatOptions, Prompt
+from libs.data import ChatTemplate, Prompt
 from libs.data.chat.conversation import image_keys
-from libs.data.chat.parsing.keys import Account
 from libs.data.chat.rendering.renderer import in_parts
-from libs.data.chat.schemas import open_record
 from libs.errors import printable
 from libs.finetuning.answering.flags import GenerateFlags
-from libs.finetuning.answering.records import Skipped
-from libs.finetuning.answering.tools import for_history
+from libs.finetuning.answering.records import LONGEST_PROMPT, Skipped
+from libs.finetuning.positions import max_positions
 from libs.finetuning.rewarding import completion_rows
 from libs.finetuning.source import ModelSource
-from libs.generation import Answer, Generator, Rewards, Sampling, complete
+from libs.generation import Answer, Episodes, Generator, Rewards, Sampling, complete
 from libs.generation.answers import answer_of
+from libs.generation.episodes.calls import for_history
 from libs.parallel import Mesh
 from libs.training.run.metrics import Row
 
@@ -44,11 +43,17 @@ class Respondent:
     source: ModelSource
     prompts: list[Prompt | Skipped]
     sampling: Sampling
-    options: ChatOptions
-    """How the prompts were rendered."""
+    template: ChatTemplate
+    plain_text: bool
+    episodes: Episodes
     new_tokens: int = 0
     seconds: float = 0.0
     """The time that `rows` has taken to generate its `new_tokens`, without loading the model or scoring."""
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest sequence of an episode."""
+        return max_positions(self.source.base) or LONGEST_PROMPT
 
     def rows(self, done: int, flags: GenerateFlags, rewards: Rewards, mesh: Mesh) -> Iterator[list[Row]]:
         """The rows after the first `done`, a few at a time. Every rank must iterate to the end, and gets them all.
@@ -98,15 +103,21 @@ class Respondent:
     ) -> tuple[dict[int, Row], float]:
         """The rows of the records in `batch`, and the seconds that generating took."""
         prompts = [prompt for index in batch if isinstance(prompt := self.prompts[index], Prompt)]
-        ids, samples, started = [prompt.ids for prompt in prompts], flags.num_samples, time.perf_counter()
-        found: dict[tuple[int, int], Answer] = {}
+        samples, started = flags.num_samples, time.perf_counter()
         generator.clear()  # What an earlier batch left would change the rounding too.
-        for each in complete(generator, ids, None, self.sampling, num_samples=samples, prompt_indices=batch):
-            prompt = prompts[each.prompt]
-            found[each.prompt, each.sample] = answer_of(each, self.source.tokenizer, prompt.ids, prompt.tools)
-            advance()
+        if self.episodes:
+            answers = self.episodes.answer(
+                generator, self.template, prompts, None, self.sampling, samples, self.max_tokens, batch, advance
+            )
+        else:
+            found: dict[tuple[int, int], Answer] = {}
+            ids = [prompt.ids for prompt in prompts]
+            for each in complete(generator, ids, None, self.sampling, num_samples=samples, prompt_indices=batch):
+                prompt = prompts[each.prompt]
+                found[each.prompt, each.sample] = answer_of(each, self.source.tokenizer, prompt.ids, prompt.tools)
+                advance()
+            answers = [[found[index, sample] for sample in range(samples)] for index in range(len(batch))]
         seconds = time.perf_counter() - started
-        answers = [[found[index, sample] for sample in range(samples)] for index in range(len(batch))]
         rows = completion_rows(prompts, answers, rewards.score(prompts, answers).groups)
         for row, prompt, group in zip(rows, prompts, answers, strict=True):
             row |= {"new_tokens": [len(answer.ids) for answer in group]} | self._for_training(prompt, group)
@@ -114,12 +125,12 @@ class Respondent:
 
     def _for_training(self, prompt: Prompt, group: list[Answer]) -> Row:
         """What else a row needs to become a training record: its whole context, and what the texts leave out."""
-        if self.options.plain_text and prompt.text is not None:
+        if self.plain_text and prompt.text is not None:
             return {"plain_text": True}
-        open_record(prompt.record, account := Account(ignored=[key.lower() for key in self.options.ignore_keys]))
-        variables = {**self.options.chat_template_kwargs, **account.template_kwargs}
+        if group[0].episode:  # The row already has the whole conversations.
+            return {"chat_template_kwargs": prompt.template_kwargs} if prompt.template_kwargs else {}
         messages = [in_parts(each, self.source.images) if image_keys([each]) else each for each in prompt.messages]
-        row: Row = {"messages": messages, "tools": prompt.tools, "chat_template_kwargs": variables}
+        row: Row = {"messages": messages, "tools": prompt.tools, "chat_template_kwargs": prompt.template_kwargs}
         if any(answer.message != {"role": "assistant", "content": answer.text} for answer in group):
             row["answers"] = [for_history(dict(answer.message or {}), prompt.messages) for answer in group]
         return {key: value for key, value in row.items() if value}

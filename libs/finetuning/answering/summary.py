@@ -72,6 +72,7 @@ def _figures(row: Row, side: str) -> dict[str, float]:
         for k in dict.fromkeys([*(k for k in (1, 2, 4, 5, 8, 10, 16, 32, 64, 100) if k < samples), samples]):
             if k <= len(first):
                 figures[f"pass@{k}"] = pass_at_k(len(first), sum(reward >= 1 for reward in first), k)
+    figures |= {name: fmean(row[side + name]) for name in ("turns", "tool_calls", "tool_errors") if side + name in row}
     return figures | {"truncated": 1 - fmean(row[f"{side}stopped"])}
 
 

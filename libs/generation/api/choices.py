@@ -6,7 +6,6 @@ has to hold back the text whose meaning later tokens could still change.
 
 import json
 import re
-import secrets
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
@@ -17,6 +16,7 @@ from libs.data.chat.conversation import Message
 from libs.generation import Request, Token
 from libs.generation.api.bodies import ChatBody, CompletionBody
 from libs.generation.messages import Tools, parse_answer
+from libs.parallel import derive_seed
 
 Json = dict[str, Any]
 
@@ -178,7 +178,8 @@ class ChatChoice(Choice):
         arguments = json.dumps(function["arguments"], ensure_ascii=False)
         call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
         # Mistral's templates insist on nine letters or digits.
-        return call | {"id": f"c{secrets.token_hex(4)}"} | ({"index": index} if self._body.stream else {})
+        identity = f"c{derive_seed(self.request.seed, index) % 16**8:08x}"
+        return call | {"id": identity} | ({"index": index} if self._body.stream else {})
 
     def _entry(self, token_id: int, log_prob: float) -> Json:
         word = self._spell(token_id)

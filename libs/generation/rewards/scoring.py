@@ -16,7 +16,7 @@ from libs.data.chat.conversation import image_keys
 from libs.errors import UserError
 from libs.generation.answers import Answer
 from libs.generation.rewards.builtin import BUILTIN
-from libs.generation.user_code import UserCode, describe_failure
+from libs.generation.user_code import UserCode, accepted, describe_failure
 from libs.parallel import Mesh, derive_seed
 
 logger = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class Rewards:
         code = [file for file in self._code.files if file.parent != Path(__file__).parent]
         return [*code, *(file for model in self._models.values() for file in model.files)]
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
+    def check(self, prompts: Sequence[Prompt], has_environments: bool = False) -> None:
         """Refuse records that lack what a function needs, and warn of references that a built-in one cannot read."""
         for model in self._models.values() if prompts else ():  # This loads it, so that a fault shows now.
             with_image = (prompt for prompt in prompts if image_keys(prompt.messages))
@@ -116,7 +116,9 @@ class Rewards:
                 if not _reads_reference(function, prompt):
                     unread[name].append((prompt.where, columns["reference"]))
         for name, function in self._functions.items():
-            given = _accepted(function, dict.fromkeys([*_ALWAYS_GIVEN, *self._columns]))
+            given = accepted(
+                function, dict.fromkeys([*_ALWAYS_GIVEN, *self._columns, *["environments"] * has_environments])
+            )
             try:
                 inspect.signature(function).bind(**given)
             except TypeError as error:
@@ -193,14 +195,22 @@ class Rewards:
             rewards[name] = _checked(name, result, items)
         for name in self._builtin:
             rewards[name] = [self._settled(name, *each) for each in zip(rewards[name], items, strict=True)]
+        own = [answer.episode.rewards if answer.episode else {} for _, answer in items]
+        for name in dict.fromkeys(name for each in own for name in each):  # An environment's or an agent's.
+            if name in self._weights:
+                raise UserError(
+                    f'A reward function and the episodes\' own reward are both called "{name}". Rename one.'
+                )
+            rewards[name] = _checked(name, [each.get(name) for each in own], items)
+        weights = self._weights | dict.fromkeys([name for name in rewards if name not in self._weights], 1.0)
 
         extra = {column: values for log in logs.values() for column, values in log.extra.items()}
         scores = []
         for index in range(len(items)):
-            by_name = {name: rewards[name][index] for name in self._weights}
-            given = [self._weights[name] * value for name, value in by_name.items() if value is not None]
-            own = {column: values[index] for column, values in extra.items() if len(values) == len(items)}
-            scores.append(Score(math.fsum(given) if given else None, by_name, own))
+            by_name = {name: rewards[name][index] for name in weights}
+            given = [weights[name] * value for name, value in by_name.items() if value is not None]
+            logged = {column: values[index] for column, values in extra.items() if len(values) == len(items)}
+            scores.append(Score(math.fsum(given) if given else None, by_name, logged))
         return scores, [pair for log in logs.values() for pair in log.metrics]
 
     def _call(self, name: str, items: list[_Item], state: Any, logs: dict[str, SimpleNamespace]) -> Any:
@@ -210,6 +220,10 @@ class Rewards:
         arguments = {column: [each.get(column) for each in columns] for column in names}
         arguments |= {"prompts": [], "completions": [], "completion_ids": [answer.ids for _, answer in items]}
         for prompt, answer in items:
+            if episode := answer.episode:
+                arguments["prompts"].append(episode.prompt)
+                arguments["completions"].append(episode.messages)
+                continue
             message = answer.message or {"role": "assistant", "content": answer.text}
             as_messages = prompt.text is None or name in self._need_messages
             arguments["prompts"].append(prompt.messages if as_messages else prompt.text)
@@ -219,20 +233,22 @@ class Rewards:
         function, log = self._functions[name], SimpleNamespace(extra={}, metrics=[])
         logs[name] = log  # This replaces what a failed attempt has logged.
         # Each entry is copied, so that a function that changes its arguments cannot change what is trained on.
-        copies = {column: list(map(copy.deepcopy, values)) for column, values in _accepted(function, arguments).items()}
-        hooks = {
+        copies = {column: list(map(copy.deepcopy, values)) for column, values in accepted(function, arguments).items()}
+        hooks: dict[str, Any] = {
             "trainer_state": copy.copy(state),
             "log_extra": lambda column, values: log.extra.update({column: list(values)}),
             "log_metric": lambda metric, value: log.metrics.append((metric, float(value))),
         }
-        return function(**copies, **_accepted(function, hooks))
+        environments = [answer.episode and answer.episode.environment for _, answer in items]
+        hooks |= {"environments": environments} if any(each is not None for each in environments) else {}
+        return function(**copies | accepted(function, hooks))
 
     def _alone(self, name: str, item: _Item, state: Any) -> Any:
         return self._code.run({name: partial(self._call, name, [item], state, {})}, 0, retry=False)[name]
 
     def _fails_on_strings(self, name: str, items: list[_Item], state: Any) -> bool:
         """Whether the function reads a string as messages, as in `completion[0]["content"]`."""
-        prompt = next((prompt for prompt, _ in items if prompt.text is not None), None)
+        prompt = next((prompt for prompt, answer in items if prompt.text is not None and not answer.episode), None)
         if prompt is None or name in self._need_messages:
             return False
         error = self._alone(name, (prompt, _SAMPLE_ANSWER), state)
@@ -275,12 +291,6 @@ def _columns_of(prompt: Prompt, builtin: bool) -> dict[str, Any]:
     own = {key: value for key, value in prompt.record.items() if key not in ("prompt", *_ALWAYS_GIVEN)}
     parsed = {"reference": prompt.reference, "reference_calls": prompt.reference_calls}
     return own | parsed if builtin and prompt.reference is not None else parsed | own
-
-
-def _accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
 
 
 def _checked(name: str, result: Any, items: list[_Item]) -> list[float | None]:

@@ -6,6 +6,7 @@ import ladle
 from libs.errors import UserError
 from tests.launch import read_metrics
 from tests.recipes.distill.cases import step_loss
+from tests.recipes.grpo.test_episodes import CODE as AGENT_CODE
 from tests.recipes.sft_llama_fsdp.cases import call, conversations, encode, write_records
 from tests.tiny_models import load_reference, save_tiny_model, tiny_model
 from tests.tiny_tokenizer import tiny_tokenizer
@@ -109,3 +110,13 @@ def test_the_plan_counts_the_teacher_whole_sharded_or_in_nf4_from_its_config_alo
     assert packed["memory_bytes"] == [pytest.approx(weights * (0.5 + 4 / 64), rel=0.02)]
     assert sharded["bytes_sent"]["dp"] == pytest.approx(2 * weights * 7 / 8, rel=0.01)
     assert not whole["fits"] and whole["suggestions"][0] == "--shard_teacher" and sharded["fits"]
+
+
+def test_every_turn_of_an_episode_is_distilled_once(flags, tmp_path):
+    (tmp_path / "code.py").write_text(AGENT_CODE)
+    data = write_records(tmp_path / "tasks.jsonl", [{"task": at, "log": str(tmp_path / "log")} for at in range(2)])
+    changes = {"data_path": data, "agent": f"{tmp_path}/code.py:agent", "seq_len": 160, "global_batch_size": 2}
+    call("train", **flags | changes, output_dir=tmp_path / "run")
+    calls = [each for line in (tmp_path / "log").read_text().splitlines() for each in json.loads(line)["calls"]]
+    assert read_metrics(tmp_path / "run", "tokens") == [sum(len(ids) for _, ids in calls)]
+    assert read_metrics(tmp_path / "run", "turns") == [4] and read_metrics(tmp_path / "run", "grad_norm")[0] > 0

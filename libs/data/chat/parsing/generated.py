@@ -16,6 +16,8 @@ def is_generated(record: Mapping[str, Any]) -> bool:
 
 def training_record(row: Mapping[str, Any], answer: Any, key: str = "completion") -> dict[str, Any]:
     """The record that trains `answer`, a text or a message, after the row's prompt. Earlier turns are not trained."""
+    if isinstance(answer, Mapping) and "messages" in answer:  # An episode's conversation.
+        return dict(answer) | {key: row[key] for key in ("chat_template_kwargs",) if row.get(key)}
     if row.get("plain_text"):
         return {"text": f"{row['prompt']}{answer}"}
     context = {name: row[name] for name in ("tools", "chat_template_kwargs") if row.get(name)}
@@ -23,9 +25,10 @@ def training_record(row: Mapping[str, Any], answer: Any, key: str = "completion"
 
 
 def answers_of(row: Mapping[str, Any], side: str = "") -> list[Any]:
-    """Each sample's message if it has reasoning or tool calls, or else its text. None if the sample was cut off."""
-    answers, stopped = (json_list(row.get(side + key)) for key in ("answers", "stopped"))
-    answers = answers or json_list(row.get(side + "completions"))
+    """Each sample's conversations if it is an episode, its message if that has reasoning or tool calls, or else its
+    text. None if the sample was cut off."""
+    episodes, answers, stopped = (json_list(row.get(side + key)) for key in ("episodes", "answers", "stopped"))
+    answers = episodes or answers or json_list(row.get(side + "completions"))
     if answers is None or stopped is None or len(answers) != len(stopped):
         raise RecordError(f'"{side}completions" and "{side}stopped" must be lists with one entry for each sample')
     return [answer if has_ended else None for answer, has_ended in zip(answers, stopped, strict=True)]
@@ -47,6 +50,10 @@ def open_generated(row: Mapping[str, Any], account: Account) -> dict[str, Any] |
         was_cut = answers and is_sampled
         account.left_out = f"{'were cut off at --max_new_tokens' if was_cut else 'have no answer'}, and were left out"
         return None
+    if is_sampled and row.get("episodes"):
+        if len(answers[0]) > 1:
+            raise RecordError("it is an episode of several conversations. Train on what --keep_best FILE writes")
+        return training_record(row, answers[0][0])
     if not (row.get("messages") or row.get("plain_text")):
         account.notes.append(
             "are from an earlier `ladle generate`, which kept only the prompt's last message. If there was a system "

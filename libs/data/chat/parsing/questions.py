@@ -1,5 +1,7 @@
 """Records to generate from: a prompt alone, or a training record, whose last answer becomes the reference."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +18,7 @@ _GOLD_KEYS = ("answer", "ground_truth", _VERL_ANSWER)  # Beside these, a "respon
 
 
 def parse_question(
-    record: Mapping[str, Any], account: Account, plain_text: bool, turn: AnswerTurn = "last"
+    record: Mapping[str, Any], account: Account, plain_text: bool, turn: AnswerTurn = "last", optional: bool = False
 ) -> Question:
     fields, mapped = open_record(record, account)
     account.refuse_media(fields, but_images=True)
@@ -30,6 +32,11 @@ def parse_question(
     answer_key = next((name for name in names if _is_answer(fields.get(name), account)), "")
     answers = [fields[answer_key]] if answer_key and (turn == "last" or "prompt" in fields) else []
     if (key := find_prompt(fields, mapped, answers, account)) is None:
+        if optional:  # The tokens stand for the record, which the validation split and the fingerprint go by.
+            digest = hashlib.sha256(json.dumps(record, default=str).encode()).hexdigest()[:12]
+            answer = as_text(fields.get(answer_key))
+            given = {"role": "assistant", "content": answer} if answer else None
+            return Question([{"role": "user", "content": digest}], None, given, None, is_blank=True)
         raise RecordError(
             f'it has no prompt: its keys are {brief(list(record))}. Use "prompt" or "messages", or name your own key '
             "with --columns prompt=KEY"

@@ -10,6 +10,7 @@ from libs.finetuning import TalkFlags, run_chat, talk
 from libs.finetuning.answering.tools import read_tools
 from libs.generation import Token
 from tests.launch import ROOT
+from tests.libs.generation.episodes.scripted import END
 from tests.tiny_tokenizer import tiny_tokenizer
 
 TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
@@ -61,3 +62,18 @@ def test_chat_refuses_a_huge_message_before_it_is_tokenized(inputs, monkeypatch)
     monkeypatch.setattr("sys.stdin", io.StringIO("word " * 6_000_000))
     with pytest.raises(UserError, match="30,000,000 characters"):
         run_chat(TalkFlags(checkpoint=str(inputs["base_model"])))
+
+
+def test_chat_calls_functions_itself(inputs, tmp_path, monkeypatch):
+    tokenizer, prompts = tiny_tokenizer(), []
+    answers = iter(['<tool_call>{"name": "add", "arguments": {"a": 20, "b": 3}}</tool_call>', "It is 23."])
+
+    def answer_ids(generator, request):
+        prompts.append(tokenizer.decode(request.prompt))
+        request.tokens, request.stopped = [Token(id_, 0.0, []) for id_ in tokenizer.encode(next(answers) + END)], True
+        yield from request.ids[:-1]
+
+    monkeypatch.setattr(talk, "answer_ids", answer_ids)
+    flags = {"checkpoint": str(inputs["base_model"]), "chat_template": "chatml", "prompt": "Add."}
+    run_chat(TalkFlags(**flags, tools="tests.libs.generation.episodes.test_tools:add"))
+    assert '"description": "Adds."' in prompts[0] and f"<|im_start|>tool\n23{END}" in prompts[1]

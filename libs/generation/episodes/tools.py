@@ -1,0 +1,138 @@
+"""The episode of `--tools` and `--environment`: the model calls tools until it answers without one, as in TRL."""
+
+import inspect
+import random
+import secrets
+import sqlite3
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from libs.data import Prompt, RecordError
+from libs.data.chat.conversation import Message
+from libs.errors import UserError
+from libs.generation.answers import Answer
+from libs.generation.episodes.scheduler import Seat
+from libs.generation.episodes.turns import OutOfRoom, Turns
+from libs.generation.messages import tool_name
+from libs.generation.user_code import UserCode, accepted
+
+Functions = Mapping[str, Callable[..., Any]]
+
+
+class Toolbox:
+    """The tools of one kind of episode. `make` gives a new environment, and is None if there is none."""
+
+    def __init__(self, functions: Functions, name: str, make: Callable[[], Any] | None, code: UserCode) -> None:
+        self._functions, self._name, self._make, self._code = functions, name, make, code
+        probe = code.call(name, make) if make else None
+        if make and not callable(getattr(probe, "reset", None)):
+            raise UserError(f"--environment {name} needs a method reset(self, **record).")
+        if twice := functions.keys() & _methods_of(probe).keys():
+            raise UserError(f'--tools and --environment {name} both have a tool called "{min(twice)}". Rename one.')
+        self.schemas = [_schema(*each) for each in {**functions, **_methods_of(probe)}.items()]
+        self.has_reward = hasattr(probe, "get_reward")
+        self._need_main_thread: set[str] = set()
+
+    def schemas_for(self, prompt: Prompt) -> list[dict[str, Any]] | None:
+        """A record that has tools of its own gets only those."""
+        if unknown := {*map(tool_name, prompt.tools or ())} - {*map(tool_name, self.schemas)}:
+            raise UserError(
+                f'{prompt.where} offers the tool "{min(unknown)}", which neither --tools nor --environment defines. '
+                "Define it, or pass --ignore_keys tools."
+            )
+        return prompt.tools or self.schemas or None
+
+    async def play(self, seat: Seat, prompt: Prompt, turns: Turns, seconds: float, tool_seconds: float) -> Answer:
+        """`seconds` limits each call of the environment that is no tool."""
+
+        async def require(function: Callable[[], Any]) -> Any:
+            if isinstance(result := await seat.call(function, seconds), BaseException):
+                raise result
+            return result
+
+        messages, schemas, errors = list(prompt.messages), self.schemas_for(prompt), 0
+        environment: Any = None
+        if self._make:
+            environment = await require(self._make)
+            observation = await require(partial(environment.reset, **accepted(environment.reset, prompt.record)))
+            if observation is not None:
+                messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _as_text(observation)}
+        every = {**self._functions, **_methods_of(environment)}
+        offered = {name: every[name] for name in map(tool_name, schemas or ())}
+        while True:
+            try:
+                turn = turns.ask(messages, schemas, turns.template)
+            except (OutOfRoom, RecordError):  # A template may refuse what the model wrote, such as two calls at once.
+                turns.ran_out = True
+                break
+            done = await seat.finish(turn.request)
+            messages.append(message := turns.record(turn, done.tokens, done.stopped))
+            if not (done.stopped and message.get("tool_calls")):
+                break
+            for call in message["tool_calls"] if turns.left else ():
+                result = await self._result(seat, call["function"], offered, tool_seconds)
+                messages.append(_message(call, result))
+                errors += isinstance(result, BaseException)
+        rewards = {self._name: await require(environment.get_reward)} if self.has_reward else {}
+        return turns.answer(rewards, errors, environment)
+
+    def answer(self, call: dict[str, Any], seconds: float) -> Message:
+        """The result of one of the model's calls, for a conversation that is no episode."""
+        name, function = call["function"]["name"], _bound(call["function"], self._functions)
+        return _message(call, self._code.attempt(name, function, secrets.randbits(62), seconds))
+
+    async def _result(self, seat: Seat, call: dict[str, Any], offered: Functions, seconds: float) -> Any:
+        name, function = call["name"], _bound(call, offered)
+        if name not in self._need_main_thread:
+            result = await seat.call(function, seconds)
+            # TRL runs tools in the main thread, so one may set an alarm, or use a connection that its file opened.
+            if not (isinstance(result, ValueError | sqlite3.ProgrammingError) and _wants_main_thread(str(result))):
+                return result
+            self._need_main_thread.add(name)
+        return await seat.in_main_thread(partial(self._code.attempt, name, function, random.getrandbits(62), seconds))
+
+
+def _bound(call: dict[str, Any], offered: Functions) -> Callable[[], Any]:
+    if call["name"] not in offered:
+        return partial(ValueError, f"Tool {call['name']} not found.")
+    return lambda: offered[call["name"]](**call["arguments"])
+
+
+def _message(call: dict[str, Any], result: Any) -> Message:
+    content = _as_text({"error": str(result)} if isinstance(result, BaseException) else result)
+    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
+
+
+def _wants_main_thread(message: str) -> bool:
+    return "only works in main thread" in message or "in that same thread" in message
+
+
+def _methods_of(environment: Any) -> Functions:
+    names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
+    return {
+        name: getattr(environment, name) for name in names if name[0] != "_" and name not in ("reset", "get_reward")
+    }
+
+
+def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    try:
+        schema = get_json_schema(function)
+    except Exception as error:
+        raise UserError(
+            f"The tool {name} cannot be described to the model: {error}. Give each argument a type, and a line under "
+            '"Args:" in the docstring.'
+        ) from None
+    return schema | {"function": schema["function"] | {"name": name}}
+
+
+def _as_text(result: Any) -> str:
+    """A list of typed parts gives its text, and anything else what `print` would."""
+    if result and isinstance(result, list) and all(isinstance(part, dict) and "type" in part for part in result):
+        if any(part["type"] in ("image", "audio", "video") for part in result):
+            raise UserError("A tool or an environment returned an image, audio or video. Episodes take only text.")
+        if all(part["type"] == "text" for part in result):
+            result = "".join(part["text"] for part in result)
+    return str(result).encode(errors="replace").decode()  # A tokenizer fails on half of a surrogate pair.
