@@ -28,7 +28,7 @@ def test_list_shows_each_recipe_with_its_presets_and_scripts(capsys):
     for name in RECIPES:
         presets = sorted(file.stem for file in (ROOT / "recipes" / name / "configs").glob("*.yaml"))
         assert f"presets: {', '.join(presets)} scripts: train" in entries[name]
-    assert entries["pretrain_gpt"].endswith("scripts: train, evaluate, export, prepare, sample")
+    assert entries["pretrain_gpt"].endswith("scripts: train, evaluate, export, inspect_data, prepare, sample")
 
 
 def test_a_folder_under_recipes_is_found_by_name_even_while_it_does_not_parse(tmp_path, capsys):
