@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # Tensors here are tiny, and pytest-xdist runs one worker to a core.
     torch.set_num_threads(1)
+    # A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

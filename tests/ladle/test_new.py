@@ -89,7 +89,7 @@ def run_mine(folder, files):
 @pytest.mark.parametrize("place", ["libs", "recipes/mine/libs"])
 def test_a_script_imports_the_users_own_libs_beside_ladles(place, tmp_path):
     result = run_mine(tmp_path, {f"{place}/mine.py": "WORD = 'found'"}).ok()
-    assert (result.stdout, result.stderr) == ("found\n", "")
+    assert (result.stdout, result.stderr) == ("found\n", "Loading PyTorch...\n")
 
 
 @pytest.mark.parametrize(("file", "advice"), [("__init__.py", "Delete that file"), ("data.py", "Rename yours")])
