@@ -49,7 +49,7 @@ def complete(
     }
     _check_together(list(places)[::num_samples], model, mesh)
     opened = model if isinstance(model, Generator) else Generator(model, mesh, cache_bytes)
-    return (_completion(request, places[request]) for request in opened.run(places))
+    return (completion_of(request, places[request]) for request in opened.run(places))
 
 
 def generate(
@@ -101,7 +101,7 @@ def _while_sharded(model: Any, request: Request, mesh: Mesh) -> Iterator[int]:
         yield request.tokens[-1].id
 
 
-def _completion(request: Request, place: int) -> Completion:
+def completion_of(request: Request, place: int) -> Completion:
     log_probs = [token.log_prob for token in request.tokens]
     total = sum(log_probs) if request.sampling.temperature else 0.0
     return Completion(place, request.sample, request.ids, request.stopped, total, log_probs)

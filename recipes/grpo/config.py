@@ -1,5 +1,6 @@
 """This recipe's flags."""
 
+import re
 from collections.abc import Sized
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ from libs.data import ChatData
 from libs.finetuning import EpisodeFlags, FinetuneSettings, RewardFlags
 
 _BUILTIN_TASK_STEPS, _BUILTIN_TASK_NEW_TOKENS = 30, 4
+_URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./~-]*)?", re.ASCII)
 
 
 class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
@@ -41,7 +43,16 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
     mask_truncated: bool = False
     """Do not train on samples that were cut off at --max_new_tokens."""
 
+    sampler_url: str | None = None
+    """Sample on this vLLM server, such as http://localhost:8000, one step ahead of training. It needs LoRA. The
+    server's key, if it has one, comes from the environment variable VLLM_API_KEY."""
+    sampler_timeout: PositiveFloat = 600
+    """The seconds to wait for one of the server's answers before asking again, and for a server that is down."""
+    max_sampler_ratio: Annotated[float, Field(ge=1)] = 2.0
+    """A token's loss is weighted by its probability in the trainer over that on the server, up to this limit."""
+
     run_kind = "grpo"
+    free_on_resume = FinetuneSettings.free_on_resume | {"sampler_url", "sampler_timeout"}
 
     @model_validator(mode="before")
     @classmethod
@@ -59,6 +70,10 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
             raise ValueError(f"--seq_len {self.seq_len} must have room for the prompt and --max_new_tokens")
         if self.overlong == "cut" or self.random_concat_ratio:
             raise ValueError("a prompt cannot be cut or joined to another. Remove --overlong and --random_concat_ratio")
+        if self.sampler_url is not None and not _URL.fullmatch(self.sampler_url):  # It is stored and logged.
+            raise ValueError("--sampler_url must be like http://HOST:PORT, with no password. Put a key in VLLM_API_KEY")
+        if self.sampler_url and not (self.lora_rank or self.lora_adapter):
+            raise ValueError("--sampler_url can send the server only a LoRA adapter. Add --lora_rank 16")
         return self
 
     def unused(self) -> dict[str, str]:
@@ -66,6 +81,8 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
             (self.updates_per_batch == 1, "clip_low", "the ratio is 1 unless --updates_per_batch is over 1"),
             (self.updates_per_batch == 1, "clip_high", "the ratio is 1 unless --updates_per_batch is over 1"),
             (self.loss == "cispo", "clip_low", "cispo clips the ratio only above"),
+            (not self.sampler_url, "sampler_timeout", "add --sampler_url"),
+            (not self.sampler_url, "max_sampler_ratio", "add --sampler_url"),
             (True, "lora_dropout", "GRPO trains with all dropout off"),
             (True, "last_turn_only", "only the sampled answer is trained"),
             (True, "eval_micro_batch_size", "evaluation generates, and sizes its own batches"),

@@ -1,7 +1,7 @@
 """The advantages, and the policy-gradient losses.
 
 All losses start from each sampled token's probability ratio, r = π(token) / π_old(token), where π_old is the model
-that drew the sample. They differ in how they limit that ratio, and in what they average over.
+before the batch's first update. They differ in how they limit that ratio, and in what they average over.
 """
 
 from collections.abc import Sequence
@@ -54,6 +54,10 @@ def policy_loss(model: nn.Module, micro_batch: MicroBatch, settings: Settings) -
         difference = micro_batch["reference"] - log_probs
         kl = (difference.exp() - difference - 1) * log_ratio.exp()
         losses, metrics = losses + settings.beta * kl, metrics | {"kl": per_token(kl)}
+    if settings.sampler_url:
+        # The server drew the token, with older weights and other kernels. The importance ratio π_old / π_server
+        # corrects for that. Truncating it (Ionides, 2008) keeps one rare token from taking over the step.
+        losses = losses * gap.exp().clamp(max=settings.max_sampler_ratio).to(losses.dtype)
 
     # The engine divides by the whole step's tokens or samples, so no micro-batch size can change the result.
     match settings.loss:

@@ -76,9 +76,13 @@ class Monitor:
             ("truncated", 0.5): f"Most samples are cut off at --max_new_tokens {settings.max_new_tokens}"
             f"{', --max_turns or --seq_len' * settings.has_episodes}. Raise it, unless you want the model to learn "
             "to stop sooner.",
+            ("sampler_gap", 0.5): "The samples' probabilities are far from the trainer's: see sampler_gap. Check that "
+            "the server still has this run's base model, or lower --learning_rate.",
         }
 
-    def metrics(self, answers: list[list[Answer]], rewards: list[list[float | None]]) -> dict[str, float]:
+    def metrics(
+        self, answers: list[list[Answer]], rewards: list[list[float | None]], updates: list[dict[str, float]]
+    ) -> dict[str, float]:
         samples = [answer for group in answers for answer in group]
         tokens = sum(sum(answer.sampled) for answer in samples)
         known = [[reward for reward in group if reward is not None] for group in rewards]
@@ -89,6 +93,7 @@ class Monitor:
             "truncated": fmean(not answer.stopped for answer in samples),
             "entropy": -sum(answer.log_prob for answer in samples) / tokens,  # Estimated from the sampled tokens.
         } | episode_metrics(answers)
+        metrics |= {name: fmean(update[name] for update in updates) for name in updates[0]}
         self._recent.append(metrics)
         for name, limit in list(self._warnings):
             if len(self._recent) == _WATCHED_STEPS and fmean(step[name] for step in self._recent) > limit:

@@ -12,13 +12,14 @@ from typing import Any
 
 from libs.data import ChatTemplate, Prompt, RecordError
 from libs.errors import UserError
-from libs.generation.answers import Answer, answer_prompts
+from libs.generation.answers import Answer, answer_of, answer_prompts
+from libs.generation.decoding import completion_of
 from libs.generation.episodes.calls import require_tool_template
-from libs.generation.episodes.scheduler import Scheduler, Seat
+from libs.generation.episodes.scheduler import Scheduler, Seat, Work, finish
 from libs.generation.episodes.tools import Toolbox
 from libs.generation.episodes.turns import Turns
 from libs.generation.generator import Generator
-from libs.generation.sampling import Sampling
+from libs.generation.sampling import Request, Sampling
 from libs.generation.user_code import FAILURES, UserCode, describe_failure
 from libs.parallel import Mesh, derive_seed
 
@@ -82,9 +83,13 @@ class Episodes:
                 if length >= max_tokens:
                     raise UserError(f"{prompt.where} has {length:,} tokens with the tools. Raise --seq_len.")
 
-    def answer(
+    def answer(self, *arguments: Any, **options: Any) -> list[list[Answer]]:
+        """The result of `answering`."""
+        return finish(self.answering(*arguments, **options))
+
+    def answering(
         self,
-        generator: Generator,
+        generator: Any,
         template: ChatTemplate,
         prompts: Sequence[Prompt],
         mesh: Mesh | None,
@@ -93,13 +98,14 @@ class Episodes:
         max_tokens: int,
         indices: Sequence[int] | None = None,
         advance: Callable[[], None] = lambda: None,
-    ) -> list[list[Answer]]:
+    ) -> Work[list[list[Answer]]]:
         """`count` answers to each prompt. All ranks of `mesh` pass the same prompts, and all get every answer.
 
         No sequence of an episode has over `max_tokens`. Without a `mesh`, `indices` are the prompts' places in a
-        longer list, which the draws depend on. `advance` is called after each episode.
+        longer list, which the draws depend on. `advance` is called after each episode. `generator` may be remote.
         """
-        if mesh and not self:
+        is_local = isinstance(generator, Generator)
+        if mesh and is_local and not self:
             ids, tools = [prompt.ids for prompt in prompts], [prompt.tools for prompt in prompts]
             return answer_prompts(generator, template.tokenizer, ids, mesh, sampling, count, tools)
         rank, ranks = (mesh.rank, mesh.world_size) if mesh else (0, 1)
@@ -109,17 +115,22 @@ class Episodes:
             for sample in range(count):
                 seed = derive_seed(sampling.seed, indices[at] if indices else at, sample)
                 start = partial(Turns, own, replace(sampling, seed=seed), self._max_turns, max_tokens)
-                plays.append(
-                    (Seat(f"An episode of {prompts[at].where}", seed), partial(self._play, prompts[at], start))
-                )
-        try:
-            with self._code.isolated(sampling.seed, beside_ours=True):
-                mine: Any = self._scheduler.run(generator, plays, advance)
-        except UserError as error:
-            if ranks == 1:
-                raise
-            mine = str(error)
-        list(generator.run([]))  # This rank's experts serve the ranks that are still generating.
+                single = partial(_play_one_turn, prompts[at], template, Request(prompts[at].ids, sampling, at, sample))
+                play = partial(self._play, prompts[at], start) if self else single
+                plays.append((Seat(f"An episode of {prompts[at].where}", seed), play))
+        with self._code.isolated(sampling.seed, beside_ours=True):
+            yield False
+            try:
+                mine: Any = yield from self._scheduler.run(generator, plays, advance)
+            except Exception as error:
+                mine = error
+            yield True  # The rest restores signal handlers, and talks to the other ranks.
+        if isinstance(mine, Exception):
+            if ranks == 1 or not isinstance(mine, UserError):
+                raise mine
+            mine = str(mine)
+        if is_local:
+            list(generator.run([]))  # This rank's experts serve the ranks that are still generating.
         results: list[Any] = (
             mesh.gather(mine if isinstance(mine, str) else list(map(_portable, mine))) if mesh else [mine]
         )
@@ -162,6 +173,10 @@ class Episodes:
         answer = await self._play(prompt, start, seat, again=False)
         logger.warning("%s raised %s, and worked when tried again.", seat.name, cause)
         return answer
+
+
+async def _play_one_turn(prompt: Prompt, template: ChatTemplate, request: Request, seat: Seat) -> Answer:
+    return answer_of(completion_of(await seat.finish(request), 0), template.tokenizer, prompt.ids, prompt.tools)
 
 
 def episode_metrics(answers: Sequence[Sequence[Answer]]) -> dict[str, float]:

@@ -11,20 +11,24 @@ import ctypes
 import inspect
 import threading
 import time
+import typing
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from libs.errors import UserError
-from libs.generation.generator import Generator
 from libs.generation.sampling import Request, Token
 from libs.generation.user_code import FAILURES, seed_generators
 from libs.parallel import derive_seed
+
+T = TypeVar("T")
+Work = typing.Generator[bool, None, T]
+"""A job that advances a little at each `next`. Once it yields True, only the thread that began it may continue it."""
 
 _PATIENCE_S, _PATIENCE_IF_SLOW_S = 1.0, 0.1
 _FREE_CPU_S = 0.05  # Waiting for this much computing is not counted: the generator could not have used the time.
@@ -79,12 +83,12 @@ class Scheduler:
     def __init__(self, timeout_minutes: float) -> None:
         self._minutes, self._was_slow = timeout_minutes, False
         # One loop for the whole run, because an async client is tied to the loop that it was first used on.
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=_spin, args=(self._loop,), name="episodes", daemon=True).start()
+        self._loop = start_loop("episodes")
         weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
 
-    def run(self, generator: Generator, plays: Sequence[tuple[Seat, Play]], advance: Callable[[], None]) -> list[Any]:
-        """Each play's result. An error in one cancels the others."""
+    def run(self, generator: Any, plays: Sequence[tuple[Seat, Play]], advance: Callable[[], None]) -> Work[list[Any]]:
+        """Each play's result. An error in one cancels the others. `generator` may be a `RemoteGenerator`."""
+        needs_main_thread = False
         events: SimpleQueue[tuple[Seat, Any, Future[Any]]] = SimpleQueue()
         tasks: dict[Seat, Future[Any]] = {}
         results: dict[Seat, Any] = {}
@@ -96,6 +100,7 @@ class Scheduler:
             tasks[seat].add_done_callback(lambda task: events.put((seat, None, task)))
 
         def receive(seconds: float) -> bool:
+            nonlocal needs_main_thread
             try:
                 seat, work, future = events.get(timeout=seconds)
             except Empty:
@@ -108,6 +113,7 @@ class Scheduler:
                     generator.submit(work)
                     requests[work] = seat, future
                 else:
+                    needs_main_thread = True
                     ready.append((seat, 0, lambda: future.set_result(work())))
             return True
 
@@ -117,6 +123,7 @@ class Scheduler:
         patience, last_event = _PATIENCE_IF_SLOW_S if self._was_slow else _PATIENCE_S, time.monotonic()
         try:
             while len(results) < len(plays):
+                yield needs_main_thread
                 if ready:
                     seat, turn_seed, wake = ready.popleft()
                     seed_generators(derive_seed(seat.seed, turn_seed))
@@ -151,6 +158,39 @@ class Scheduler:
                 task.cancel()
                 self._loop.call_soon_threadsafe(seat.leave)
         return [results[seat] for seat, _ in plays]
+
+
+def finish(work: Work[T]) -> T:
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value
+
+
+@contextmanager
+def meanwhile(work: Work[Any]) -> Iterator[None]:
+    """Begin `work`, and advance it in another thread while the block runs. Afterwards, `finish` it or close it."""
+    ended = threading.Event()
+
+    def advance() -> None:
+        while not (ended.is_set() or next(work)):
+            pass
+
+    next(work)
+    with ThreadPoolExecutor(1, "ahead") as pool:
+        advancing = pool.submit(advance)
+        try:
+            yield
+        finally:
+            ended.set()
+    advancing.result()
+
+
+def start_loop(name: str) -> asyncio.AbstractEventLoop:
+    """An event loop that runs in a thread of its own, until it is stopped."""
+    threading.Thread(target=_spin, args=(loop := asyncio.new_event_loop(),), name=name, daemon=True).start()
+    return loop
 
 
 def _spin(loop: asyncio.AbstractEventLoop) -> None:

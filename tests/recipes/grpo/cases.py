@@ -50,7 +50,9 @@ def advantages_by_formula(rewards):
     )
 
 
-def step_loss(model, old, reference, groups, loss="dapo", beta=0, mask_truncated=False, clip_low=0.2, clip_high=None):
+def step_loss(
+    model, old, reference, groups, loss="dapo", beta=0, mask_truncated=False, clip_low=0.2, clip_high=None, weight=None
+):
     high, per_sample = 1 + (clip_high or (4 if loss == "cispo" else clip_low)), []
     for group in groups:
         for ids, stopped, advantage in zip(
@@ -65,7 +67,8 @@ def step_loss(model, old, reference, groups, loss="dapo", beta=0, mask_truncated
             terms = -torch.min(ratio * advantage, ratio.clamp(1 - clip_low, high) * advantage)
             if loss == "cispo":
                 terms = -ratio.clamp(max=high).detach() * advantage * now
-            per_sample.append(terms + beta * ((first - now).exp() - (first - now) - 1) * (now - before).exp())
+            terms = terms + beta * ((first - now).exp() - (first - now) - 1) * (now - before).exp()
+            per_sample.append(terms * weight(group["prompt_ids"], ids, before) if weight else terms)
     zero, samples = 0 * sum(parameter.sum() for parameter in model.parameters()), GROUP * len(groups)
     if loss in ("grpo", "gspo"):
         return zero + sum(terms.mean() for terms in per_sample) / samples
