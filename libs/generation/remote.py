@@ -129,9 +129,8 @@ class RemoteGenerator:
                 except (_TryAgain, httpx2.RequestError) as fault:
                     what = str(fault) if isinstance(fault, _TryAgain) else f"did not answer ({fault!r})."
                 if (now := time.monotonic()) >= (deadline := min(deadline, now + self.patience)):
-                    raise self.error(
-                        what + f" Gave up after --sampler_timeout {self.patience:g}." * bool(self.patience)
-                    )
+                    waited = f" Gave up after --sampler_timeout {self.patience:g}." if self.patience else ""
+                    raise self.error(what + waited)
                 if now >= self._quiet_until:
                     self._quiet_until = now + 60
                     logger.warning("%s Trying again.", self.error(what))

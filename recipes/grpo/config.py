@@ -10,7 +10,7 @@ from libs.data import ChatData
 from libs.finetuning import EpisodeFlags, FinetuneSettings, RewardFlags
 
 _BUILTIN_TASK_STEPS, _BUILTIN_TASK_NEW_TOKENS = 30, 4
-_URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./~-]*)?", re.ASCII)
+_URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(?::(?P<port>\d{1,5}))?(/[\w./~-]*)?", re.ASCII)
 
 
 class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
@@ -70,7 +70,8 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
             raise ValueError(f"--seq_len {self.seq_len} must have room for the prompt and --max_new_tokens")
         if self.overlong == "cut" or self.random_concat_ratio:
             raise ValueError("a prompt cannot be cut or joined to another. Remove --overlong and --random_concat_ratio")
-        if self.sampler_url is not None and not _URL.fullmatch(self.sampler_url):  # It is stored and logged.
+        url = _URL.fullmatch(self.sampler_url or "")  # It is stored and logged, so it may hold no secret.
+        if self.sampler_url is not None and not (url and int(url["port"] or 0) < 2**16):
             raise ValueError("--sampler_url must be like http://HOST:PORT, with no password. Put a key in VLLM_API_KEY")
         if self.sampler_url and not (self.lora_rank or self.lora_adapter):
             raise ValueError("--sampler_url can send the server only a LoRA adapter. Add --lora_rank 16")

@@ -20,6 +20,7 @@ from tests.recipes.grpo.test_losses import assert_same_history
 from tests.recipes.sft_llama_fsdp.cases import BATCH, call, command_line, history_of, train_reference, write_records
 from tests.servers import ladle_serve
 from tests.tiny_models import load_reference, tiny_model
+from tests.tiny_tokenizer import tiny_tokenizer
 
 SCALE, CAP, KEY = 1.03, 1.02, "sk-not-for-the-logs"
 CODE = """
@@ -75,7 +76,7 @@ def by_formula(base, start, groups, updates_per_batch=1, **options):
     ("options", "ranks"),
     [
         ({}, 1),
-        ({"loss": "grpo", "beta": 0.2, "updates_per_batch": 2}, 2),
+        pytest.param({"loss": "grpo", "beta": 0.2, "updates_per_batch": 2}, 2, marks=pytest.mark.slow),
         pytest.param({"loss": "gspo", "updates_per_batch": 2}, 1, marks=pytest.mark.slow),
         pytest.param({"loss": "cispo", "beta": 0.2}, 3, marks=pytest.mark.slow),
     ],
@@ -172,6 +173,7 @@ def test_a_server_that_stays_down_costs_no_step_and_the_key_is_written_nowhere(
     [
         ({}, {"lora_rank": 0}, "only a LoRA adapter"),
         ({}, {"sampler_url": "http://me:secret@127.0.0.1"}, "^--sampler_url must be like http://HOST:PORT, with no"),
+        ({}, {"sampler_url": "http://127.0.0.1:99999"}, "must be like"),
         ({"key": KEY}, {}, "401.*Set VLLM_API_KEY"),
         ({"allows_adapters": False}, {}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
         ({"max_lora_rank": 1}, {}, "LoRA rank 2 is greater than max_lora_rank 1"),
@@ -192,8 +194,6 @@ def test_what_cannot_work_is_refused_before_the_data_is_read(remote, vllm, tmp_p
 
 
 def test_an_adapter_with_new_tokens_is_refused(remote, vllm, tmp_path):
-    from tests.tiny_tokenizer import tiny_tokenizer
-
     vllm.base.save_pretrained(tmp_path / "base")
     (tokenizer := copy.deepcopy(tiny_tokenizer())).add_tokens([f"<new{at}>" for at in range(300)])
     tokenizer.save_pretrained(tmp_path / "base")
@@ -225,6 +225,12 @@ def test_episodes_are_trained_on_the_ids_that_the_server_read_and_wrote(remote, 
     assert sum(read_metrics(run, "tokens")) == sum(len(ids) for body, ids in vllm.samples if is_sample(body))
     fresh, stale = read_metrics(run, "sampler_gap")
     assert fresh < 1e-4 < stale
+
+
+@pytest.mark.gpu
+def test_a_trainer_on_a_gpu_in_bf16_is_close_to_the_server(remote, vllm, tmp_path):
+    call("train", **remote | {"device": "cuda", "dtype": "bfloat16"}, sampler_url=vllm.url, output_dir=tmp_path)
+    assert read_metrics(tmp_path, "sampler_gap")[0] < 0.1 and min(read_metrics(tmp_path, "grad_norm")[:2]) > 0
 
 
 @pytest.mark.slow
