@@ -210,6 +210,13 @@ def test_a_server_that_computes_something_else_is_refused_before_the_first_step(
     assert max(body["max_tokens"] for body, _ in vllm.samples) == 24 and len(vllm.samples) == 1
 
 
+def test_a_server_that_comes_back_with_another_model_gets_a_warning(remote, vllm, tmp_path, caplog):
+    other = tiny_model(seed=1).eval()
+    vllm.fault = lambda body: setattr(vllm, "base", other) if is_sample(body) else None
+    call("train", **remote | {"global_batch_size": 1}, train_steps=7, sampler_url=vllm.url, output_dir=tmp_path)
+    assert caplog.text.count("still has this run's base model") == 1
+
+
 def test_top_p_at_temperature_one_works_with_the_default_of_vllm(remote, vllm, tmp_path):
     vllm.mode = "raw_logprobs"
     call("train", **remote | {"temperature": 1}, top_p=0.5, train_steps=1, sampler_url=vllm.url, output_dir=tmp_path)
@@ -236,7 +243,7 @@ def test_a_trainer_on_a_gpu_in_bf16_is_close_to_the_server(remote, vllm, tmp_pat
 @pytest.mark.slow
 def test_ladle_serve_gives_the_log_probabilities_of_the_trained_adapter(remote, tmp_path):
     remote |= {"output_dir": tmp_path / "run", "top_p": 0.9, "train_steps": 8, "val_set_size": 1}
-    with ladle_serve(remote["base_model"], "--adapter_dir", tmp_path, "--device", "cpu") as url:
+    with ladle_serve(remote["base_model"], "--adapter_dir", tmp_path, "--device", "cpu", "--dtype", "float32") as url:
         call("train", **remote, sampler_url=url, stop_after_steps=6)
         call("train", **remote, sampler_url=url)
     gaps = read_metrics(tmp_path / "run", "sampler_gap")
