@@ -63,7 +63,9 @@ def require_trained_tokens(
         stored = base.stored_as(f"{name}.weight")[0]
         known = [token for token in needed if token not in new_tokens]
         spare = [token for token in tokenizer.added_tokens_decoder if token not in new_tokens]
-        if untrained := [*_untrained(base, stored, known, spare), *(set(needed) & set(new_tokens))]:
+        # SmolVLM has learnt to write its stop token, although that token's embedding has hardly moved.
+        unwritten = _untrained(base, base.stored_as(f"{model.head_name}.weight")[0], known, spare, known)
+        if untrained := [*_untrained(base, stored, known, spare, unwritten), *(set(needed) & set(new_tokens))]:
             both = ",".join(name.rpartition(".")[2] for name in (model.embedding_name, model.head_name))
             raise UserError(
                 f"The chat template uses {', '.join(tokenizer.convert_ids_to_tokens(untrained))}, which "
@@ -72,15 +74,18 @@ def require_trained_tokens(
             )
 
 
-def _untrained(base: Pretrained, name: str, tokens: list[int], spare: list[int]) -> list[int]:
+def _untrained(base: Pretrained, name: str, tokens: list[int], spare: list[int], suspects: list[int]) -> list[int]:
     """The `tokens` whose rows in the matrix `name` were never trained.
 
-    Such a row has either decayed to nearly zero, or is nearly equal to the row of another unused token in `spare`.
+    Such a row has either decayed to nearly zero or, for one of the `suspects`, is nearly equal to the row of another
+    unused token in `spare`.
     """
     rows_stored = base.shapes[name][0]
     ids = [token for token in dict.fromkeys([*tokens, *spare[:256], rows_stored - 1]) if token < rows_stored]
     rows = torch.cat([base.read(name, (slice(token, token + 1),)) for token in ids]).float()
     typical = base.read(name, (slice(0, min(4096, rows_stored)),)).float().norm(dim=1).median()
     similarity = (F.normalize(rows) @ F.normalize(rows).T).fill_diagonal_(0).amax(1)
-    untrained = (rows.norm(dim=1) < 0.01 * typical) | (similarity > 0.999)
+    untrained = (rows.norm(dim=1) < 0.01 * typical) | (similarity > 0.999) & torch.tensor(
+        [token in suspects for token in ids]
+    )
     return [token for token, verdict in zip(ids, untrained.tolist(), strict=True) if verdict and token in tokens]

@@ -6,6 +6,7 @@ import io
 import os
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def source_of(value: Any) -> Any:
     return value or None
 
 
-def locate(value: Any, folder: Path | None, fetch: bool) -> Path | bytes:
+def locate(value: Any, folder: Path | None, fetch: Callable[[str], bytes] | None) -> Path | bytes:
     """An image's file or its content. Paths are relative to `folder`. Without one, no file may be read."""
     if isinstance(source := source_of(value), bytes):
         return source
@@ -54,7 +55,7 @@ def locate(value: Any, folder: Path | None, fetch: bool) -> Path | bytes:
     if re.match(r"(?i)https?://", source):
         if not fetch:
             raise RecordError(f"the image {brief(source)} is a URL. To download it, pass --fetch_images")
-        return _download(source)
+        return fetch(source)
     if folder is None:
         raise RecordError(f"the image {brief(source)} is not a data: URL. Send the image itself, in base64")
     return (folder / (unquote(source[7:]) if source.startswith("file://") else source)).absolute()
@@ -133,7 +134,7 @@ def name_of(source: Path | bytes) -> str:
     return f"the image {source}" if isinstance(source, Path) else "an embedded image"
 
 
-def _download(url: str) -> bytes:
+def download(url: str) -> bytes:
     from http.client import HTTPException
     from urllib.request import urlopen
 

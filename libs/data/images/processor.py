@@ -14,7 +14,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Images:
         self._waiting: dict[int, None] = {}
         self._ahead: dict[int, Future[dict[str, Any]]] = {}
         self._lock = threading.Lock()
+        self._download = lru_cache(4)(files.download)  # An image's questions usually follow one another.
 
     def __deepcopy__(self, memo: Any) -> "Images":
         return self  # A copy of the tokenizer sees the same images.
@@ -99,7 +100,7 @@ class Images:
 
         With `stamps`, the image is for a cache entry: it is given a file if it has none, which is noted there.
         """
-        source = files.locate(value, folder, self.fetch)
+        source = files.locate(value, folder, self._download if self.fetch else None)
         name = files.name_of(source)
         if stamps is not None:
             source = files.keep(files.read(source)) if isinstance(source, bytes) else source

@@ -14,13 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xxhash
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from libs.data.forest import Forest
 from libs.data.images.processor import Images
 from libs.errors import UserError
 from libs.kernels.attention.visibility import Visibility
+from libs.kernels.matmul import fastest_matmuls, uses_onednn
 from libs.models.images.cache import TowerCache
 from libs.models.images.placing import Placed, TwoWay
 from libs.models.images.tower import Encoded, build_tower, encode
@@ -36,6 +40,16 @@ class Verdict(NamedTuple):
     two_way: TwoWay = "never"
     obstacle: str | None = None
     """Why they need the stock path. None if they do not."""
+
+
+class _WideAttention(TorchFunctionMode):
+    """Where oneDNN multiplies fp32 matrices, a CPU's attention is twice as fast in fp32 as in 16 bits."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention or not uses_onednn(args[0]):
+            return func(*args, **kwargs or {})
+        wide, options = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, (args, kwargs))
+        return func(*wide, **options or {}).to(args[0].dtype)
 
 
 class Sight:
@@ -113,7 +127,8 @@ class Vision(Sight):
         if tower is not None:
             encoded = run(tower)
         else:  # Its weights have the compute type, and what is cached must not depend on the caller's modes.
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            plain, fast = torch.autocast(self._device.type, enabled=False), fastest_matmuls(self._device, self.frozen)
+            with torch.inference_mode(False), torch.no_grad(), plain, fast, _WideAttention():
                 encoded = run(self.frozen)
         if len(encoded["ids"]) != self.images.known[key].tokens:
             raise UserError(f"The processor of {self._base.name} gives images of one size different numbers of tokens.")
