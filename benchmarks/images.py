@@ -137,7 +137,11 @@ def _random_inputs(folder: Path, side: int) -> tuple[str, list[list[dict[str, An
         )
 
     tile, path = side // 2, folder / "model"
-    text = sizes(576, 1536, 30, 9) | {"model_type": "llama", "num_key_value_heads": 3, "vocab_size": 49280}
+    text = sizes(576, 1536, 30, 9) | {
+        "model_type": "llama",
+        "num_key_value_heads": 3,
+        "vocab_size": 49280 if side == 1024 else 512,
+    }
     path.mkdir()
     settings = {"image_processor_type": "Idefics3ImageProcessor", "max_image_size": {"longest_edge": tile}}
     (path / "preprocessor_config.json").write_text(json.dumps(settings))

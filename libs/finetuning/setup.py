@@ -59,13 +59,13 @@ class Finetuning:
             choose_experts(self.model)
         else:
             self.model, self._read = self.source.build(*options)
-        self._plan()
+        self._prepare()
+        run.plan(self.model)  # This chooses --micro_batch_size auto, which depends on what trains.
 
-    def _plan(self) -> None:
+    def _prepare(self) -> None:
         if not self._dropout:
             disable_dropout(self.model)
         logger.info("model: %s", self.model.describe())
-        self._run.plan(self.model)  # This chooses --micro_batch_size auto, which depends on what trains.
 
     def add_head(self, name: str, build: Callable[[int], nn.Module]) -> None:
         """Before `build_engine`: give the model a module of your own, such as `lambda width: nn.Linear(width, 1)`.
@@ -101,8 +101,9 @@ class Finetuning:
         if self.model.path != "stock" and self.model.vision.probe().obstacle:
             rebuilt, self._read = self.source.build(*self._options)
             self.model.__dict__ = vars(rebuilt)  # The recipe holds the model already.
+            self._prepare()
         self._run.settings = self._unplanned
-        self._plan()
+        self._run.plan(self.model)
 
     def build_engine(self) -> Engine:
         """Shard the model as the flags ask, load its weights, and give it an optimizer."""

@@ -85,7 +85,6 @@ def _untrained(base: Pretrained, name: str, tokens: list[int], spare: list[int],
     rows = torch.cat([base.read(name, (slice(token, token + 1),)) for token in ids]).float()
     typical = base.read(name, (slice(0, min(4096, rows_stored)),)).float().norm(dim=1).median()
     similarity = (F.normalize(rows) @ F.normalize(rows).T).fill_diagonal_(0).amax(1)
-    untrained = (rows.norm(dim=1) < 0.01 * typical) | (similarity > 0.999) & torch.tensor(
-        [token in suspects for token in ids]
-    )
+    is_copy = (similarity > 0.999) & torch.tensor([token in suspects for token in ids])
+    untrained = (rows.norm(dim=1) < 0.01 * typical) | is_copy
     return [token for token, verdict in zip(ids, untrained.tolist(), strict=True) if verdict and token in tokens]

@@ -26,6 +26,7 @@ _SWITCHES = {
 }
 IMAGE_KEYS = ("image", "images")
 _MEDIA_KEYS = frozenset([*IMAGE_KEYS, "audio", "audios", "video", "videos", "pixel_values"])
+_MEDIA_TYPES = (str, bytes, list, dict)
 
 # The patterns below only choose the advice for an unused key. They never change what is trained.
 _SOUNDS_LIKE = {
@@ -141,10 +142,12 @@ class Account:
 
     def take_images(self, keys: dict[str, Any]) -> list[str]:
         """Removes "image" and "images", and returns the marks of their images."""
-        names = [key for key in IMAGE_KEYS if self.add_image and _has_content(keys.get(key))]
-        values = [json_list(value) or [value] for value in map(keys.pop, names)]
+        if self.add_image is None:
+            return []
+        given = [keys.pop(key) for key in IMAGE_KEYS if isinstance(keys.get(key), _MEDIA_TYPES)]
+        values = [json_list(value) or [value] for value in given if _has_content(value)]
         values = values[:1] if values[1:] == values[:1] else values  # Some data sets repeat one under the other key.
-        return [image_mark(self.add_image(each)) for value in values for each in value if self.add_image]
+        return [image_mark(self.add_image(each)) for value in values for each in value]
 
     def refuse_media(self, keys: Mapping[str, Any], but_images: bool = False) -> None:
         """With `but_images`, the caller goes on to take the images, if the model sees them."""
@@ -205,7 +208,7 @@ def _kinds(key: str) -> tuple[str, ...]:
 
 
 def _has_content(value: Any) -> bool:
-    return isinstance(value, str | bytes | list | dict) and bool(value) and value != "[]"
+    return isinstance(value, _MEDIA_TYPES) and bool(value) and value != "[]"
 
 
 def _strict_switch(key: str, value: Any) -> bool:
