@@ -25,3 +25,13 @@ def pytest_runtest_setup(item):
 def _own_cache(tmp_path_factory):
     os.environ["LADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["WANDB_MODE"] = "offline"
+
+
+@pytest.fixture
+def encodings(monkeypatch):
+    """A list that grows whenever a vision tower, other than the probe's, runs."""
+    from libs.models.images import vision
+
+    calls, encode = [], vision.encode
+    monkeypatch.setattr(vision, "encode", lambda *args, **kwargs: calls.append(1) or encode(*args, **kwargs))
+    return calls

@@ -288,7 +288,7 @@ class ModelSource:
                 model = CausalLM(base.config, kernels, **options, obstacle=probe().obstacle)
             model.vision = Vision(base, images, probe, kernels.device, dtype, 1e9 * self.settings.image_cache_gb)
         if self.settings.train_vision or (self.adapter and self.adapter.adapts_tower(base)):
-            model.tower = build_tower(base.whole_config, trust)
+            model.add_tower(build_tower(base.whole_config, trust))
         if self.lora:  # An adapter for a multimodal model may name its targets in the whole model.
             add_lora(model, replace(self.lora, targets=tuple(map(base.text_name, self.lora.targets))))
         return model

@@ -124,6 +124,16 @@ class CausalLM(nn.Module):
         vars(original).update({name: getattr(self, name) for name in (*_CONTENTS, "training")})
         return original
 
+    def add_tower(self, tower: nn.Module) -> None:
+        """Make the vision tower a part of the model. Call it before `add_lora`."""
+
+        def ask_for_gradient(module: nn.Module, args: Any, embedded: torch.Tensor) -> torch.Tensor:
+            return embedded.requires_grad_() if torch.is_grad_enabled() else embedded
+
+        self.tower = tower
+        # FSDP2 reduces the first block's gradients earlier if its input has one. Ranks must agree, images or not.
+        self.get_submodule(self.embedding_name).register_forward_hook(ask_for_gradient)
+
     def stock_for(self, ids: torch.Tensor) -> tuple[Callable[..., Any], dict[str, torch.Tensor]]:
         """`stock` and its arguments for one sequence. With images, it is the whole multimodal model."""
         if self.vision is None or not (ids < 0).any():

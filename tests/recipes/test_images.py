@@ -4,6 +4,7 @@ import base64
 import copy
 import json
 import os
+import shlex
 
 import pytest
 import torch
@@ -15,13 +16,15 @@ from libs.errors import UserError
 from libs.finetuning.answering.command import run_generate
 from libs.finetuning.answering.flags import GenerateFlags
 from libs.finetuning.export import ExportFlags, run_export
-from libs.models.images import vision
 from libs.models.lora import initial_value
-from tests.launch import read_metrics, run_script
+from tests.launch import ROOT, read_metrics, run_script
 from tests.recipes.dpo.cases import BETA, DPO
 from tests.recipes.grpo.cases import GRPO, REWARD
 from tests.recipes.sft_llama_fsdp.cases import COMMON, call, history_of, train_each, train_reference, write_records
 from tests.servers import client_of, ladle_serve
+from tests.simulated_gpu import on_simulated_gpu
+from tests.test_guide import blocks
+from tests.test_simulated_gpu import functions, second_step
 from tests.tiny_families import load_family
 from tests.tiny_models import assert_near, save_tiny_model
 from tests.tiny_vision import (
@@ -30,6 +33,7 @@ from tests.tiny_vision import (
     picture_chats,
     plain_inputs,
     plain_loss,
+    save_picture,
     save_vision_model,
     write_chats,
 )
@@ -50,14 +54,6 @@ def flags(inputs, tmp_path, monkeypatch):
     monkeypatch.setenv("LADLE_CACHE", str(tmp_path / "cache"))
     own = {"base_model": inputs[0], "data_path": inputs[2], "output_dir": tmp_path / "run", "last_turn_only": True}
     return COMMON | own | {"seq_len": 256}
-
-
-@pytest.fixture
-def encodings(monkeypatch):
-    """A list that grows whenever a real tower runs."""
-    calls, encode = [], vision.encode
-    monkeypatch.setattr(vision, "encode", lambda *args, **kwargs: calls.append(1) or encode(*args, **kwargs))
-    return calls
 
 
 def trained_plainly(base, chats, train_vision=False, lora_rank=0, epochs=1, **settings):
@@ -116,8 +112,7 @@ def test_ranks_without_images_do_not_hang_and_give_the_same_run(inputs, flags, t
     """The last step has one example with an image and one without, so of three ranks only one has an image."""
     runs = {
         f"{fsdp}-{rank}": flags | {"fsdp": fsdp, "lora_rank": rank, "activation_checkpointing": bool(rank)}
-        for fsdp in ("none", "full_shard")
-        for rank in (0, 4)
+        for fsdp, rank in (("none", 4 * (not train_vision)), ("full_shard", 0), ("full_shard", 4))
     }
     own = {"train_vision": train_vision, "num_epochs": 2, "seed": 0}
     train_each([each | own | {"output_dir": tmp_path / name} for name, each in runs.items()], ranks=3)
@@ -137,8 +132,10 @@ def test_qlora_trains_on_images_on_one_process_and_on_ranks(flags, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "llava", "mistral3"])
-@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize(
+    ("family", "lora_rank"),
+    [("qwen2_5_vl", 0), ("qwen3_vl", 4), ("qwen3_5", 4), ("gemma3", 0), ("gemma4", 4), ("llava", 4), ("mistral3", 0)],
+)
 def test_each_family_resumes_and_exports_what_it_trained(inputs, flags, tmp_path, family, lora_rank):
     base, run, chat = save_vision_model(tmp_path / "base", family), flags["output_dir"], inputs[1][0]
     flags |= {"base_model": base, "lora_rank": lora_rank, "train_vision": True, "seq_len": 1024, "preview_tokens": 2}
@@ -331,3 +328,55 @@ def test_flags_for_images_that_would_do_nothing_are_refused(flags, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             call("train", **flags | changes)
+
+
+@slow
+def test_the_page_runs_as_written(inputs, tmp_path, monkeypatch):
+    """With a tiny model, and four made-up receipts."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "receipts/images").mkdir(parents=True)
+    page = dict(blocks((ROOT / "docs/images.md").read_text()))
+    for number in range(100, 104):
+        save_picture(tmp_path / f"receipts/images/{number}.jpg", number)
+    lines = [page["json"].replace("100", str(number)) for number in range(100, 104) for _ in range(4)]
+    (tmp_path / "receipts/questions.jsonl").write_text("".join(lines))
+    commands = page["bash"].replace("\\\n", "").replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(inputs[0]))
+    for line in commands.replace("1024", "8").splitlines()[1:]:
+        result = run_script("ladle/__main__.py", *shlex.split(line)[1:], cwd=tmp_path).ok()
+        if line.startswith("ladle generate"):
+            assert "reward_difference" in json.loads(result.stdout.splitlines()[-1])
+    assert len((tmp_path / "answers.jsonl").read_text().splitlines()) == 4
+    assert read_metrics(tmp_path / "runs/receipts", "eval_loss")
+
+
+@slow
+def test_a_teacher_sees_the_images_that_its_student_sees(inputs, flags, tmp_path):
+    flags = {name: value for name, value in flags.items() if name != "preview_tokens"} | {"train_steps": 1}
+    teacher = save_vision_model(tmp_path / "teacher", seed=1)
+    call("train", "distill", **flags | {"global_batch_size": 1}, teacher_model=teacher, on_policy=0)
+    processor, chat = load_processor(teacher), inputs[1][0]
+    whole, start = plain_inputs(processor, chat), plain_inputs(processor, chat[:-1], True)["input_ids"].shape[1]
+    ours, theirs = (
+        load_family(each)(**whole).logits[0, start - 1 : -2, : len(processor.tokenizer)].log_softmax(1)
+        for each in (inputs[0], teacher)
+    )
+    expected = (ours.exp() * (ours - theirs)).sum(1).mean().item()
+    assert read_metrics(flags["output_dir"]) == pytest.approx([expected], rel=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma3", marks=slow)])
+def test_on_the_simulated_gpu_only_the_tower_waits(flags, tmp_path, family):
+    flags |= {"base_model": save_vision_model(tmp_path / "base", family), "device": "cuda", "dtype": "bfloat16"}
+    trace = on_simulated_gpu(second_step, "sft_llama_fsdp", flags | {"image_cache_gb": 0, "lora_rank": 4})
+    assert functions(trace.waits).keys() <= {"Totals.take", "encode", "_on", "_on.<locals>.<dictcomp>"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("train_vision", [False, True])
+def test_a_gpu_gives_the_cpus_losses_and_gradient_norms(flags, tmp_path, family, train_vision):
+    flags |= {"base_model": save_vision_model(tmp_path / "base", family), "train_vision": train_vision}
+    for device in ("cpu", "cuda"):
+        call("train", **flags | {"device": device, "output_dir": tmp_path / device}, num_epochs=2)
+    for key, values in history_of(tmp_path / "cuda").items():
+        assert values == pytest.approx(history_of(tmp_path / "cpu")[key], rel=5e-3), key

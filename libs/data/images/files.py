@@ -47,7 +47,7 @@ def locate(value: Any, folder: Path | None, fetch: Callable[[str], bytes] | None
         return file_of(source)
     if not isinstance(source := os.fspath(source) if isinstance(source, Path) else source, str):
         raise RecordError(f"an image must be a path or the bytes of an image file, not {brief(value)}")
-    if start := _BASE64.match(source):
+    if start := _BASE64.match(source := source.strip()):
         try:
             return base64.b64decode(source[start.end() :])
         except ValueError:

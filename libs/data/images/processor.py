@@ -10,6 +10,7 @@ images and never those of different ones, without knowing about images.
 """
 
 import inspect
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -191,7 +192,7 @@ class Images:
             text, ids = made["text_replacement_offsets"][0][0]["replacement"], list(made["input_ids"][0])
             if self.processor.tokenizer.encode(text, add_special_tokens=False) != ids or self.token_id not in ids:
                 raise UserError(f"{self.folder}: its processor does more than to expand an image's placeholder.")
-            self._expansions[size] = text, ids.count(self.token_id)
+            self._expansions[size] = sys.intern(text), ids.count(self.token_id)
         return self._expansions[size]
 
     def _process(self, pictures: list[Any], text: str, **options: Any) -> dict[str, Any]:

@@ -70,6 +70,11 @@ class Placed:
         scale, dropout = options.pop("scale", None), options.pop("dropout", 0.0)
         if any(value is not None for value in options.values()):
             raise NotImplementedError("its attention among an image's tokens has a cap, sinks or chunks")
+        # The runs differ from row to row, so a compiled block that traced them would compile for each row.
+        redo = torch.compiler.disable(self._redo) if torch.compiler.is_compiling() else self._redo
+        return redo(out, q, k, v, window, scale=scale, dropout_p=dropout)
+
+    def _redo(self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
         pieces, done = [], 0
         for rows, keys in self._runs:
             count, mask = rows.stop - rows.start, None
@@ -78,7 +83,7 @@ class Placed:
                 mask = torch.ones(count, len(keys), dtype=torch.bool, device=keys.device)
                 mask = mask.triu(len(keys) - count - window + 1)
             own = (x.to(out.dtype).transpose(0, 1)[None] for x in (q[rows], k[keys], v[keys]))
-            seen = grouped_sdpa(*own, attn_mask=mask, scale=scale, dropout_p=dropout)  # type: ignore[misc]
+            seen = grouped_sdpa(*own, attn_mask=mask, **options)  # type: ignore[misc]
             pieces += [out[done : rows.start], seen[0].transpose(0, 1).to(out.dtype)]
             done = rows.stop
         return torch.cat([*pieces, out[done:]])

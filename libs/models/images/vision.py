@@ -94,8 +94,6 @@ class Vision(Sight):
     ) -> None:
         super().__init__(images)
         self._base, self.probe, self._device, self._dtype, self._cache_bytes = base, probe, device, dtype, cache_bytes
-        self.encodings = 0
-        """How often the tower has run."""
 
     def require_packed(self) -> TwoWay:
         if obstacle := self.probe().obstacle:
@@ -112,6 +110,8 @@ class Vision(Sight):
             run = partial(self._run, tower, key, self.images.take(key))
             keeps = tower is None and self._cache_bytes and isinstance(self.images.known[key].source, Path)
             encoded = self.note(key, self._cache.get(key, run) if keeps else run())
+            if self._device.type == "cuda" and encoded["ids"].is_cpu:  # So that the copy does not wait for the GPU.
+                encoded = {name: x.pin_memory() for name, x in encoded.items()}
             found[key] = {name: x.to(self._device, non_blocking=True) for name, x in encoded.items()}
         return found
 
@@ -122,7 +122,6 @@ class Vision(Sight):
         return Placed(ids, positions, self.images.spans(ids), encoded, self.require_packed(), keys_of)
 
     def _run(self, tower: Any, key: int, inputs: Callable[[], dict[str, Tensor]]) -> Encoded:
-        self.encodings += 1
         run = partial(encode, inputs=inputs(), token_id=self.images.token_id, device=self._device, dtype=self._dtype)
         if tower is not None:
             encoded = run(tower)

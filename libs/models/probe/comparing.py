@@ -54,12 +54,19 @@ def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kern
     return differing_when_packed(patched, recorded, forest_of(sequences), kernels)
 
 
-def record_alone(twin: Any, names: list[str], sequences: list[Tensor], run: Callable[[int], object]) -> Recorded:
-    """The outputs of the modules `names` and of the decoder, while `run(index)` puts each sequence through `twin`."""
+def record_alone(
+    twin: Any, names: list[str], sequences: list[Tensor], run: Callable[[int], object], shared: int = 0
+) -> Recorded:
+    """The outputs of the modules `names` and of the decoder, while `run(index)` puts each sequence through `twin`.
+
+    The `shared` first tokens of each take the first sequence's outputs, from which their rounding would drift apart.
+    """
     recorded: Recorded = {name: [[] for _ in sequences] for name in [*names, body_name(twin)]}
 
     def record(index: int, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         hidden = _hidden_states(output, len(sequences[index]))
+        if shared and index and hidden is not None:
+            hidden[:shared] = recorded[name][0][len(recorded[name][index])][:shared]  # type: ignore[index]
         recorded[name][index].append(None if hidden is None else hidden.clone())
 
     for index in range(len(sequences)):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from libs.data.forest import common_prefix
 from libs.data.images.processor import Images
 from libs.errors import UserError, first_line
 from libs.kernels import Kernels
@@ -34,14 +35,14 @@ def probe_images(
     """`config` and `findings` are the language model's."""
     from PIL import Image
 
-    images = copy.copy(images)
+    mark, images = images.placeholder, copy.copy(images)  # In this order, so that the two share one processor.
     images.known = {}  # The probe's own are no part of the data.
     noise = (np.random.default_rng(0).integers(256, size=(*size, 3), dtype="u1") for size in _SIZES)
     keys = [images.add(Image.fromarray(pixels)) for pixels in noise]
     try:
         with probing():
             twin = build_twin(config, trust_remote_code)
-            return _compare(twin, _tower_for(twin, whole_config, trust_remote_code), findings, images, keys)
+            return _compare(twin, _tower_for(twin, whole_config, trust_remote_code), findings, images, keys, mark)
     except UserError:
         raise
     except Exception as error:  # An unknown architecture can fail in any way.
@@ -65,8 +66,8 @@ def _tower_for(twin: Any, whole_config: Any, trust_remote_code: bool) -> Any:
     return tower.eval()
 
 
-def _compare(twin: Any, tower: Any, findings: Findings, images: Images, keys: list[int]) -> Verdict:
-    cpu, mark, layers = torch.device("cpu"), images.placeholder, str(layers_name(twin))
+def _compare(twin: Any, tower: Any, findings: Findings, images: Images, keys: list[int], mark: str) -> Verdict:
+    cpu, layers = torch.device("cpu"), str(layers_name(twin))
     inputs = [images.inputs(keys, f"a b {mark} {mark} c d"), images.inputs(keys[:1], f"a b {mark} e f g")]
     sequences = [torch.from_numpy(images.keyed(each["input_ids"][0].numpy(), keys)) for each in inputs]
     logits = []
@@ -76,7 +77,7 @@ def _compare(twin: Any, tower: Any, findings: Findings, images: Images, keys: li
             logits.append(whole(**inputs[index], use_cache=False).logits[0])
 
     blocks = [f"{layers}.{name}" for name, _ in twin.get_submodule(layers).named_children()]
-    recorded = record_alone(twin, blocks, sequences, run_alone)
+    recorded = record_alone(twin, blocks, sequences, run_alone, common_prefix(*(each.numpy() for each in sequences)))
     scale, cap = logit_transform(twin, twin)  # The twin has a lower cap than the model.
     ours = twin.get_output_embeddings()(recorded[body_name(twin)][0][0]) * scale
     if not agree(cap * (ours / cap).tanh() if cap else ours, logits[0]):

@@ -26,6 +26,7 @@ _SWITCHES = {
 }
 IMAGE_KEYS = ("image", "images")
 _MEDIA_KEYS = frozenset([*IMAGE_KEYS, "audio", "audios", "video", "videos", "pixel_values"])
+_MOST_IMAGES = 512
 _MEDIA_TYPES = (str, bytes, list, dict)
 
 # The patterns below only choose the advice for an unused key. They never change what is trained.
@@ -71,6 +72,7 @@ class Account:
     """Each key that was not used, with advice for the user, or "" if the key looks harmless."""
     template_keys: dict[tuple[str, str], str] = field(default_factory=dict)
     """The (role, key) of message keys that only a chat template could use, with the advice if it does not."""
+    images: int = 0
     columns_seen: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     """Sentences that complete "N example(s) ...", about a record that is trained."""
@@ -147,7 +149,15 @@ class Account:
         given = [keys.pop(key) for key in IMAGE_KEYS if isinstance(keys.get(key), _MEDIA_TYPES)]
         values = [json_list(value) or [value] for value in given if _has_content(value)]
         values = values[:1] if values[1:] == values[:1] else values  # Some data sets repeat one under the other key.
-        return [image_mark(self.add_image(each)) for value in values for each in value]
+        return [self.mark(each) for value in values for each in value]
+
+    def mark(self, image: Any) -> str:
+        """What stands in a message's text for an image, as the record gives it."""
+        assert self.add_image
+        self.images += 1
+        if self.images > _MOST_IMAGES:
+            raise RecordError(f"it has over {_MOST_IMAGES} images")
+        return image_mark(self.add_image(image))
 
     def refuse_media(self, keys: Mapping[str, Any], but_images: bool = False) -> None:
         """With `but_images`, the caller goes on to take the images, if the model sees them."""

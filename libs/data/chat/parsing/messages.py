@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from libs.data.chat.conversation import JsonText, Message, RecordError, Untrained, image_mark
+from libs.data.chat.conversation import JsonText, Message, RecordError, Untrained
 from libs.data.chat.parsing.keys import REASONING_KEYS, Account, advice
 from libs.data.chat.parsing.tools import CALL_KEYS, CallParser, parse_tools
 from libs.data.chat.parsing.values import as_list, as_switch, as_text, brief, plain_keys
@@ -233,7 +233,7 @@ class MessageParser:
             elif kind in _IMAGE_TYPES and account.add_image:
                 if turn.message["role"] == "assistant":
                     raise RecordError(_ANSWER_HAS_IMAGE)
-                turn.add("content", image_mark(account.add_image(part)) if source_of(part) else IMAGE_TAG)
+                turn.add("content", account.mark(part) if source_of(part) else IMAGE_TAG)
                 self.expects_images |= not source_of(part)
                 continue
             elif kind == "redacted_thinking":

@@ -125,6 +125,7 @@ def test_a_cut_never_goes_through_an_image(read, tmp_path):
     [
         (asked("gone.png"), "gone.png does not exist"),
         (asked("data.jsonl"), "is damaged"),
+        (asked(["cat.png"] * 513), "over 512 images"),
         (asked("."), "does not exist"),
         (asked("a\0b"), "does not exist"),
         (asked("data:image/png;base64,x"), "not valid base64"),

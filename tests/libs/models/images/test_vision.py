@@ -1,7 +1,11 @@
 """With images, each family gives the loss and the gradients of transformers' processor and forward pass."""
 
+import copy
+import json
+
 import pytest
 import torch
+from transformers import AutoConfig
 
 from libs.data import Batching, ChatData
 from libs.finetuning import FinetuneSettings, ModelSource
@@ -21,6 +25,7 @@ from tests.tiny_vision import (
     write_chats,
 )
 
+SLOW = ("idefics3", "gemma4")  # Other tests use the first, and the second differs from "gemma4-two_way" in one setting.
 TWO_WAY = {"gemma3": "always", "gemma4-two_way": "in windows"}
 
 
@@ -53,14 +58,14 @@ def assert_plain_loss_and_gradients(base, chats, source, model, batch):
             assert_near(parameter.grad, wanted, 2e-4, name)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_images_give_the_plain_loss_gradients_and_answers(tmp_path, family):
+@pytest.mark.parametrize("family", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAMILIES])
+def test_images_give_the_plain_loss_gradients_and_answers(tmp_path, family, encodings):
     base, chats = save_vision_model(tmp_path / "base", family), picture_chats(tmp_path)
     source, model, batch = opened(base, write_chats(tmp_path / "chats.jsonl", chats), train_vision=True)
     assert model.path != "stock" and model.vision.probe() == Verdict(TWO_WAY.get(family, "never"))
     assert batch.computed_tokens < batch.input_tokens
     assert_plain_loss_and_gradients(base, chats, source, model, batch)
-    assert model.vision.encodings == 3  # Of nine uses.
+    assert len(encodings) == 3  # Of nine uses.
     assert any(name.startswith("tower.") and p.grad is not None for name, p in model.named_parameters())
     assert_plain_answers(base, chats, source, model)
 
@@ -84,4 +89,46 @@ def assert_plain_answers(base, chats, source, model):
         logits[:, sorted(banned)] = -torch.inf
         assert request.ids == logits.argmax(1).tolist()
         assert_near(torch.tensor([token.log_prob for token in request.tokens]), logits.log_softmax(1).amax(1), 1e-4)
-    return generator
+
+
+_QWEN = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 1e6}
+# What differs from transformers' defaults in a published checkpoint: its config, its image processor, its processor.
+REAL = {
+    "qwen2_5_vl": (
+        {"text_config": _QWEN | {"num_hidden_layers": 36, "rope_parameters": _ROPE | {"mrope_section": [16, 24, 24]}}}
+        | {"vision_config": {"hidden_size": 1280, "out_hidden_size": 2048}},
+        {},
+        {},
+    ),
+    "qwen3_vl": ({"text_config": _QWEN, "vision_config": {"out_hidden_size": 2048}}, {"patch_size": 16}, {}),
+    "qwen3_5": ({"vision_config": {"out_hidden_size": 4096}}, {"patch_size": 16}, {}),
+    "gemma3": (
+        {"vision_config": {"image_size": 896, "patch_size": 14, "vision_use_head": False}},
+        {"size": {"height": 896, "width": 896}},
+        {},
+    ),
+    "gemma4-two_way": ({"vision_config": {}, "text_config": {"use_bidirectional_attention": "vision"}}, {}, {}),
+    "llava": (
+        {},
+        {"size": {"shortest_edge": 336}, "crop_size": 336},
+        {"patch_size": 14, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"},
+    ),
+    "mistral3": ({}, {"patch_size": 14}, {"patch_size": 14, "spatial_merge_size": 2}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", REAL)
+def test_a_family_takes_the_fast_path_at_its_real_size(tmp_path, family):
+    """The probe has to narrow such a model, which it need not do with a tiny one."""
+    tiny, (sizes, *settings) = AutoConfig.from_pretrained(save_vision_model(tmp_path, family)), REAL[family]
+    ids = {name: value for name, value in tiny.to_dict().items() if name.endswith(("token_id", "token_index"))}
+    AutoConfig.for_model(tiny.model_type, **copy.deepcopy(sizes), **ids).save_pretrained(tmp_path)
+    for name, own in zip(("preprocessor_config.json", "processor_config.json"), settings, strict=True):
+        stored = json.loads((tmp_path / name).read_text())
+        kept = {key: value for key, value in stored.items() if key.endswith(("_type", "_class", "_extractor"))}
+        (tmp_path / name).write_text(json.dumps(kept | own))
+    source = ModelSource(FinetuneSettings(base_model=str(tmp_path)), weights=False)
+    model = source.skeleton(Kernels("torch"), torch.float32, 2048)
+    assert model.path != "stock" and model.vision.probe() == Verdict(TWO_WAY.get(family, "never"))
