@@ -5,11 +5,14 @@ import copy
 import json
 import os
 import shlex
+from unittest import mock
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import ladle
 from libs.errors import UserError
@@ -364,11 +367,24 @@ def test_a_teacher_sees_the_images_that_its_student_sees(inputs, flags, tmp_path
     assert read_metrics(flags["output_dir"]) == pytest.approx([expected], rel=1e-3)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma3", marks=slow)])
+@slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_on_the_simulated_gpu_only_the_tower_waits(flags, tmp_path, family):
     flags |= {"base_model": save_vision_model(tmp_path / "base", family), "device": "cuda", "dtype": "bfloat16"}
-    trace = on_simulated_gpu(second_step, "sft_llama_fsdp", flags | {"image_cache_gb": 0, "lora_rank": 4})
-    assert functions(trace.waits).keys() <= {"Totals.take", "encode", "_on", "_on.<locals>.<dictcomp>"}
+
+    def step():
+        from transformers import Qwen3VLModel
+
+        positions = Qwen3VLModel.get_rope_index
+
+        def on_host(model, ids, **named):  # It makes a tensor from a list of tensors, which the simulation cannot.
+            return [x.to(ids.device) for x in positions(model, ids.cpu(), **tree_map_only(Tensor, Tensor.cpu, named))]
+
+        with mock.patch.object(Qwen3VLModel, "get_rope_index", on_host):
+            return second_step("sft_llama_fsdp", flags | {"image_cache_gb": 0, "lora_rank": 4})
+
+    waits = functions(place for place in on_simulated_gpu(step).waits if "images/tower.py" not in place)
+    assert waits == {"Totals.take": 1}
 
 
 @pytest.mark.gpu

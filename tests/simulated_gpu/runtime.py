@@ -166,8 +166,8 @@ def _sdpa(
     if not all(x.is_cuda for x in (k, v, attn_mask) if x is not None):
         raise RuntimeError(f"{place()} gives attention a tensor that is not on the GPU.")
     aten = torch.ops.aten
-    if attn_mask is None and is_causal and q.itemsize == 2:
-        return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, True, scale=scale)[0]
+    if attn_mask is None and (is_causal or enable_gqa) and q.itemsize == 2:
+        return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, q.new_full((), -torch.inf))
     return aten._scaled_dot_product_efficient_attention(q, k, v, attn_mask, True, dropout_p, is_causal, scale=scale)[0]

@@ -50,6 +50,9 @@ def check_logits(trained: Runnable, reference: Runnable, seq_len: int) -> None:
     affordable = _WORK // sum(parameter.numel() for parameter in reference.model.parameters())
     length = min(seq_len, _MAX_TOKENS, max(_MIN_TOKENS, affordable))
     input_ids = torch.randint(config.vocab_size, (length,), generator=torch.Generator().manual_seed(0))
+    if (whole := reference.model.config) is not config:  # It does not read a placeholder, such as an image's, as text.
+        placeholders = [value for name, value in vars(whole).items() if name.endswith(("_token_id", "_token_index"))]
+        input_ids[torch.tensor([token in placeholders for token in input_ids.tolist()])] = 0
 
     expected = _run(reference, input_ids)
     if not expected.isfinite().all():

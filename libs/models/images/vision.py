@@ -7,6 +7,7 @@ for it, and it is not even loaded while every image is in its cache. A tower tha
 import json
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -127,7 +128,8 @@ class Vision(Sight):
             encoded = run(tower)
         else:  # Its weights have the compute type, and what is cached must not depend on the caller's modes.
             plain, fast = torch.autocast(self._device.type, enabled=False), fastest_matmuls(self._device, self.frozen)
-            with torch.inference_mode(False), torch.no_grad(), plain, fast, _WideAttention():
+            wide = _WideAttention() if self._device.type == "cpu" else nullcontext()
+            with torch.inference_mode(False), torch.no_grad(), plain, fast, wide:
                 encoded = run(self.frozen)
         if len(encoded["ids"]) != self.images.known[key].tokens:
             raise UserError(f"The processor of {self._base.name} gives images of one size different numbers of tokens.")
