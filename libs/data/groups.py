@@ -64,12 +64,13 @@ class GroupBatches:
         self.examples: Any = examples if hasattr(examples, "pack") else _Groups(examples, share_prefixes)
         self.batching, supplies, size = batching, self.examples.supplies, batching.global_batch_size
         # An image is computed once for its examples in a step. So a shuffle moves them in runs of a few.
-        shares_images = batching.shuffle and self.examples.images and _has_repeats(self.examples.image_keys)
+        keys = examples.image_keys if batching.shuffle and self.examples.images else np.zeros(0)
+        shares_images = len(np.unique(keys[keys != 0])) < np.count_nonzero(keys)
         self._run = next(run for run in (4, 2, 1) if run == 1 or (shares_images and size % run == 0 and size > run))
         self._places = None
         if self._run > 1:
-            parts = np.split(np.arange(len(self.examples)), np.cumsum([each.size for each in supplies])[:-1])
-            places = [_in_runs(part, self.examples.image_keys[part], self._run, batching.seed) for part in parts]
+            parts = np.split(np.arange(len(keys)), np.cumsum([each.size for each in supplies])[:-1])
+            places = [_in_runs(part, keys[part], self._run, batching.seed) for part in parts]
             supplies = [each._replace(size=len(own)) for each, own in zip(supplies, places, strict=True)]
             self._places = np.concatenate(places)
         self.order = Order(supplies, replace(batching, global_batch_size=size // self._run), length=self._run)
@@ -103,10 +104,6 @@ class GroupBatches:
             indices[sources == source] = phase.positions(source, indices[sources == source])
         indices += np.cumsum([0, *(source.size for source in phase.mix)])[sources]
         return indices.tolist() if self._places is None else [at for at in self._places[indices].tolist() if at >= 0]
-
-
-def _has_repeats(keys: np.ndarray) -> bool:
-    return len(np.unique(keys[keys != 0])) < np.count_nonzero(keys)
 
 
 def _in_runs(indices: np.ndarray, keys: np.ndarray, run: int, seed: int) -> np.ndarray:

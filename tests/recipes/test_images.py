@@ -369,7 +369,7 @@ def test_a_teacher_sees_the_images_that_its_student_sees(inputs, flags, tmp_path
 
 @slow
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
-def test_on_the_simulated_gpu_only_the_tower_waits(flags, tmp_path, family):
+def test_on_the_simulated_gpu_only_transformers_code_waits(flags, tmp_path, family):
     flags |= {"base_model": save_vision_model(tmp_path / "base", family), "device": "cuda", "dtype": "bfloat16"}
 
     def step():
@@ -384,7 +384,9 @@ def test_on_the_simulated_gpu_only_the_tower_waits(flags, tmp_path, family):
             return second_step("sft_llama_fsdp", flags | {"image_cache_gb": 0, "lora_rank": 4})
 
     waits = functions(place for place in on_simulated_gpu(step).waits if "images/tower.py" not in place)
-    assert waits == {"Totals.take": 1}
+    assert waits.pop("Totals.take") == 1
+    # Qwen3-VL's own code indexes with a boolean mask, twice in each of the two layers that get further features.
+    assert waits == ({"run_body": 4, "ParallelModel.forward_backward": 6} if family == "qwen3_vl" else {})
 
 
 @pytest.mark.gpu

@@ -120,7 +120,9 @@ def decode(data: bytes, name: str) -> Any:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
             with suppress(ImageCms.PyCMSError):
-                image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), 0, "RGB")
+                image = ImageCms.profileToProfile(
+                    image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+                )
         return image.convert("RGB")
     except (RecordError, Image.DecompressionBombError):
         raise too_large from None

@@ -183,7 +183,11 @@ def read_chat(body: ChatBody, template: ChatTemplate) -> tuple[list[Message], To
     """The messages and tools as training would read them. A `RecordError` says what `template` would leave out."""
     fields = {"messages": body.messages, "tools": body.tools if body.tool_choice == "auto" else []}
     chat = parse_conversation(
-        fields, ("messages",), {}, Account(add_image=template.images and template.images.add), needs_answer=False
+        fields,
+        ("messages",),
+        {},
+        Account(add_image=template.images.add if template.images else None),
+        needs_answer=False,
     )
     if not all(isinstance(tool_name(tool), str) for tool in chat.tools or ()):
         raise RecordError('every tool must be a "function" with a "name"')

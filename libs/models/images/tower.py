@@ -60,7 +60,7 @@ def _stop(**arguments: Any) -> None:
 
 def tower_blocks(tower: nn.Module) -> list[nn.Module]:
     """The members of the longest list of modules."""
-    return list(max((each for each in tower.modules() if isinstance(each, nn.ModuleList)), key=len))
+    return max((list(each) for each in tower.modules() if isinstance(each, nn.ModuleList)), key=len)
 
 
 def encode(tower: Any, inputs: dict[str, Tensor], token_id: int, device: torch.device, dtype: torch.dtype) -> Encoded:
