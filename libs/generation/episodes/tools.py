@@ -1,9 +1,11 @@
 """The episode of `--tools` and `--environment`: the model calls tools until it answers without one, as in TRL."""
 
+import copy
 import inspect
 import random
+import re
 import secrets
-import sqlite3
+import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -46,16 +48,17 @@ class Toolbox:
     async def play(self, seat: Seat, prompt: Prompt, turns: Turns, seconds: float, tool_seconds: float) -> Answer:
         """`seconds` limits each call of the environment that is no tool."""
 
-        async def require(function: Callable[[], Any]) -> Any:
-            if isinstance(result := await seat.call(function, seconds), BaseException):
+        async def require(name: str, function: Callable[[], Any]) -> Any:
+            if isinstance(result := await self._run(seat, name, function, seconds), BaseException):
                 raise result
             return result
 
         messages, schemas, errors = list(prompt.messages), self.schemas_for(prompt), 0
         environment: Any = None
         if self._make:
-            environment = await require(self._make)
-            observation = await require(partial(environment.reset, **accepted(environment.reset, prompt.record)))
+            environment = await require("__init__", self._make)
+            record = accepted(environment.reset, prompt.record)
+            observation = await require("reset", partial(environment.reset, **record))
             if observation is not None:
                 messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _as_text(observation)}
         every = {**self._functions, **_methods_of(environment)}
@@ -71,10 +74,11 @@ class Toolbox:
             if not (done.stopped and message.get("tool_calls")):
                 break
             for call in message["tool_calls"] if turns.left else ():
-                result = await self._result(seat, call["function"], offered, tool_seconds)
+                function = call["function"]
+                result = await self._run(seat, function["name"], _bound(function, offered), tool_seconds)
                 messages.append(_message(call, result))
                 errors += isinstance(result, BaseException)
-        rewards = {self._name: await require(environment.get_reward)} if self.has_reward else {}
+        rewards = {self._name: await require("get_reward", environment.get_reward)} if self.has_reward else {}
         return turns.answer(rewards, errors, environment)
 
     def answer(self, call: dict[str, Any], seconds: float) -> Message:
@@ -82,12 +86,12 @@ class Toolbox:
         name, function = call["function"]["name"], _bound(call["function"], self._functions)
         return _message(call, self._code.attempt(name, function, secrets.randbits(62), seconds))
 
-    async def _result(self, seat: Seat, call: dict[str, Any], offered: Functions, seconds: float) -> Any:
-        name, function = call["name"], _bound(call, offered)
+    async def _run(self, seat: Seat, name: str, function: Callable[[], Any], seconds: float) -> Any:
+        """What the user's `function` returns, or its exception."""
         if name not in self._need_main_thread:
             result = await seat.call(function, seconds)
-            # TRL runs tools in the main thread, so one may set an alarm, or use a connection that its file opened.
-            if not (isinstance(result, ValueError | sqlite3.ProgrammingError) and _wants_main_thread(str(result))):
+            # TRL runs this code in the main thread, so it may set an alarm, or use a connection that its file opened.
+            if not _wants_main_thread(result):
                 return result
             self._need_main_thread.add(name)
         return await seat.in_main_thread(partial(self._code.attempt, name, function, random.getrandbits(62), seconds))
@@ -96,7 +100,8 @@ class Toolbox:
 def _bound(call: dict[str, Any], offered: Functions) -> Callable[[], Any]:
     if call["name"] not in offered:
         return partial(ValueError, f"Tool {call['name']} not found.")
-    return lambda: offered[call["name"]](**call["arguments"])
+    # A copy, because a tool that sorts a list in place would change the model's turn in the history.
+    return lambda: offered[call["name"]](**copy.deepcopy(call["arguments"]))
 
 
 def _message(call: dict[str, Any], result: Any) -> Message:
@@ -104,8 +109,10 @@ def _message(call: dict[str, Any], result: Any) -> Message:
     return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": content}
 
 
-def _wants_main_thread(message: str) -> bool:
-    return "only works in main thread" in message or "in that same thread" in message
+def _wants_main_thread(result: Any) -> bool:
+    """A library such as Math-Verify raises an error of its own from Python's, so the causes count too."""
+    text = "".join(traceback.format_exception(result, limit=0)) if isinstance(result, Exception) else ""
+    return bool(re.search(r"^(ValueError: signal only works in main|sqlite3\.\w+: .* in that same thread)", text, re.M))
 
 
 def _methods_of(environment: Any) -> Functions:
@@ -130,7 +137,7 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 def _as_text(result: Any) -> str:
     """A list of typed parts gives its text, and anything else what `print` would."""
-    if result and isinstance(result, list) and all(isinstance(part, dict) and "type" in part for part in result):
+    if isinstance(result, list) and result and all(isinstance(part, dict) and "type" in part for part in result):
         if any(part["type"] in ("image", "audio", "video") for part in result):
             raise UserError("A tool or an environment returned an image, audio or video. Episodes take only text.")
         if all(part["type"] == "text" for part in result):

@@ -11,6 +11,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -92,9 +94,12 @@ class Turns:
         counts = {"turns": len(self._turns), "tool_calls": calls, "tool_errors": tool_errors}
         prompt, written, text = [], [{"role": "assistant", "content": ""}], ""
         if self._turns:
-            last = self._turns[-1]
-            start = next(at for at, each in enumerate([*last.messages, last.message]) if self._wrote(each))
-            prompt, written = last.messages[:start], [*last.messages[start:], last.message]
+            first, last = self._turns[0], self._turns[-1]
+            # A worked example in the prompt may say just what the model says.
+            given = sum(takewhile(bool, map(eq, first.messages, last.messages)))
+            whole = [*last.messages, last.message]
+            start = next(at for at in range(given, len(whole)) if self._wrote(whole[at]))
+            prompt, written = whole[:start], whole[start:]
             text = self.template.tokenizer.decode(last.ids[: len(last.ids) - last.stopped], skip_special_tokens=True)
         episode = Episode(
             [_as_branch(turns) for turns in branches],

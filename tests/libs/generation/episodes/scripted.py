@@ -41,7 +41,7 @@ class Scripted:
         return iter(requests)
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, separators=',:')}</tool_call>{END}"
 
 

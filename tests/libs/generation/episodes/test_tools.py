@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -191,6 +192,51 @@ def test_tools_that_need_the_main_thread_or_meddle_work_and_change_nothing(tmp_p
     [answer], _ = play(in_turn(call("query"), call("alarm"), call("meddle"), DONE), tools=[query, alarm, meddle])
     assert results(answer) == ["7", "set", "None"]
     assert (os.getcwd(), torch.get_default_dtype()) == (here, torch.float32)
+
+
+def test_an_environment_may_need_the_main_thread_and_a_library_may_hide_that():
+    def with_alarm(value):
+        try:
+            signal.signal(signal.SIGALRM, lambda *_: None)
+        except ValueError as error:
+            raise RuntimeError("Threads are not supported.") from error
+        return value
+
+    class Timed:
+        def reset(self):
+            return with_alarm(" Now.")
+
+        def check(self):
+            """Checks."""
+            return with_alarm("fine")
+
+        def get_reward(self):
+            return with_alarm(3)
+
+    [answer], _ = play(in_turn(call("check"), DONE), environments=[Timed])
+    assert (answer.episode.prompt[0]["content"], results(answer)) == ("Go. Now.", ["fine"])
+    assert answer.episode.rewards == {"Timed": 3}
+
+
+def test_a_tool_may_return_an_array_and_change_its_arguments():
+    def order(items: list[int]):
+        """Sorts.
+
+        Args:
+            items: The numbers.
+        """
+        items.sort()
+        return np.array(items)
+
+    [answer], _ = play(in_turn(call("order", items=[2, 1]), DONE), tools=[order])
+    assert results(answer) == ["[1 2]"]
+    assert answer.episode.messages[0]["tool_calls"][0]["function"]["arguments"] == {"items": [2, 1]}
+
+
+def test_a_worked_example_stays_in_the_prompt_though_the_model_says_the_same():
+    messages = [{"role": role, "content": text} for role, text in (("user", "A?"), ("assistant", "No"), ("user", "B?"))]
+    [answer], _ = play(lambda _: f"No{END}", [prompt()._replace(messages=messages)], tools=[add])
+    assert (answer.episode.prompt, answer.episode.messages) == (messages, [messages[1]])
 
 
 def test_an_environment_that_fails_once_is_started_again_and_one_that_keeps_failing_is_named(caplog):
