@@ -16,7 +16,10 @@ MAX_CHOICES = 1024
 _NEUTRAL = {
     **{"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "logit_bias": {}},
     **{"best_of": 1, "suffix": "", "parallel_tool_calls": True, "response_format": {"type": "text"}, "store": False},
+    **{"service_tier": "auto", "modalities": ["text"]},
 }
+# The client's own labels, and its hints for OpenAI's cache. They change no answer at OpenAI either.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention")
 
 _TopCount = Annotated[int, Field(ge=0, le=20)]
 
@@ -41,7 +44,7 @@ class Body(pydantic.BaseModel):
         """A null counts as a parameter that was left out."""
         try:
             given = pydantic.TypeAdapter(dict[str, Any]).validate_json(text)
-            given = {name: value for name, value in given.items() if value is not None}
+            given = {name: value for name, value in given.items() if value is not None and name not in _LABELS}
             for name, neutral in _NEUTRAL.items():
                 if given.pop(name, neutral) != neutral:
                     raise ApiError(f"{name} is not supported. Leave it out, or send {json.dumps(neutral)}.", name)
@@ -72,8 +75,6 @@ class _Generating(Body):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
-    user: str | None = None
-    """The client's own label, which has no effect at OpenAI either."""
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
