@@ -122,6 +122,7 @@ PLANNED = {
         ("dpo", {}),
         ("distill", {"on_policy": 0.9, "teacher_quantize": "nf4"}),
         ("grpo", {"lora_rank": 4, "beta": 0.1}),
+        ("grpo", {"agent": "tests.libs.generation.episodes.test_agent:three_calls"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )

@@ -4,7 +4,10 @@ import openai
 import pytest
 
 from libs.errors import UserError
+from tests.launch import read_metrics
 from tests.libs.generation.episodes.scripted import END, assert_trains_each_call_once, call, in_turn, play, prompt
+from tests.recipes.sft_llama_fsdp.cases import call as run_recipe
+from tests.tiny_models import save_tiny_model
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
 
@@ -17,6 +20,23 @@ async def say(client, *messages, **options):
     return (await client.chat.completions.create(model="any", messages=messages, **options)).choices[0].message
 
 
+async def three_calls(client):
+    """The second call extends the first, and the third forks."""
+    first = await say(client, user("Plan."))
+    second = await say(client, user("Plan."), first, user("Go on."))
+    await say(client, user("Plan. Be brief."))
+    return len(second.content)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_trainer_gives_every_turn_the_samplers_log_probabilities(tmp_path):
+    flags = {"base_model": save_tiny_model(tmp_path / "base"), "device": "cuda", "dtype": "float32", "val_set_size": 0}
+    flags |= {"agent": f"{__name__}:three_calls", "max_new_tokens": 8, "train_steps": 2, "output_dir": tmp_path / "run"}
+    run_recipe("train", "grpo", **flags)
+    assert read_metrics(tmp_path / "run", "turns") == [3, 3] and min(read_metrics(tmp_path / "run", "grad_norm")) > 0
+    assert max(read_metrics(tmp_path / "run", "sampler_gap")) < 1e-3
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_turn_that_is_sent_back_keeps_its_sampled_ids(stream):
     async def agent(client, question):
@@ -26,7 +46,7 @@ def test_a_turn_that_is_sent_back_keeps_its_sampled_ids(stream):
                 async with client.chat.completions.stream(model="m", messages=messages, tools=TOOLS) as events:
                     message = (await events.get_final_completion()).choices[0].message
             else:
-                message = await say(client, *messages, tools=TOOLS, temperature=0)
+                message = await say(client, *messages, tools=TOOLS, temperature=0, metadata={"run": "a"}, user="b")
             if not message.tool_calls:
                 return len(message.content)
             messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "3"}]
