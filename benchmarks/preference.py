@@ -1,8 +1,9 @@
-"""A reward model and KTO against TRL: SmolLM2 in fp32 on a CPU, and Llama-3.2-1B's shape in bf16 on a GPU.
+"""A reward model and KTO against TRL: SmolLM2 on a CPU, and Llama-3.2-1B's shape on a GPU.
 
 As in post_training.py, Ladle's side is the recipe's own train.py. TRL runs without activation checkpointing, on the
 same ids sorted by length. On a CPU it takes the fewest sequences in a pass that it allows, two, which is its fastest
-setting and its smallest. For KTO it computes the reference log-probabilities beforehand.
+setting and its smallest. For KTO it computes the reference log-probabilities beforehand. Both sides compute in the
+type that `--dtype auto` picks.
 
 The CPU parts read preference/dpo_en_demo.json and preference/instruction-data-with-preference.json from the folder
 that LADLE_BENCH_DATA names.
@@ -13,6 +14,7 @@ import random
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -36,22 +38,23 @@ from benchmarks.sft import _SMOLLM2
 from libs.data import ChatData, ChatOptions
 from libs.kernels.matmul import fastest_matmuls
 from libs.models import Pretrained
+from libs.training import choose_dtype
 from libs.training.run.metrics import read_metrics
 from libs.training.run.origin import Origin
 
-_BATCH = 16
+_PAIRS, _ANSWERS = 16, 8
 _LEARNING_STEPS, _LEARNING_BATCH, _LEARNING_RATE, _HELD_OUT = 16, 8, 5e-5, 100
 
 
 def reward_model(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        name, model, pairs = _inputs(bench, folder)
-        work = _work(bench, folder, _save_classifier(model, f"{folder}/classifier"), pairs, on_cpu=1)
+        name, model, pairs = _inputs(bench, folder, _PAIRS)
+        work = _work(bench, folder, _save_classifier(model, f"{folder}/classifier"), pairs, _PAIRS, on_cpu=1)
         bench.compare(
-            f"A reward model, {name}: a step of {_BATCH} pairs",
+            f"A reward model, {name}: a step of {_PAIRS} pairs",
             {"ladle": partial(ladle_reward, work), "trl": partial(trl_reward, work)},
             steps=work.steps - 1,
-            tolerance=5e-2 if bench.device.type == "cuda" else 1e-3,
+            tolerance=1e-3 if _dtype(bench.device) == "float32" else 5e-2,
             target="1.8x, in 0.6 of the memory",
         )
 
@@ -59,15 +62,15 @@ def reward_model(bench: Bench) -> None:
 def kto(bench: Bench) -> None:
     """Each pair gives one answer, good and bad in turn, so no prompt is shared."""
     with tempfile.TemporaryDirectory() as folder:
-        name, model, pairs = _inputs(bench, folder)
+        name, model, pairs = _inputs(bench, folder, _ANSWERS)
         answers = [
             {key: value for key, value in pair.items() if key not in ("chosen", "rejected")}
             | {"completion": pair["rejected" if at % 2 else "chosen"], "label": not at % 2}
             for at, pair in enumerate(pairs)
         ]
-        work = _work(bench, folder, model, answers, on_cpu=2)
+        work = _work(bench, folder, model, answers, _ANSWERS, on_cpu=2)
         bench.compare(
-            f"KTO, {name}: the reference pass and {work.steps} steps of {_BATCH} answers",
+            f"KTO, {name}: the reference pass and {work.steps} steps of {_ANSWERS} answers",
             {"ladle": partial(ladle_kto, work), "trl": partial(trl_kto, work)},
             steps=1,
             tolerance=5e-2,  # TRL's KL term is over a micro-batch. tests/recipes/dpo compares the losses exactly.
@@ -78,7 +81,7 @@ def kto(bench: Bench) -> None:
 def reward_learning(bench: Bench) -> None:
     """The held-out accuracy after a short run in bf16, with the same head, pairs, order and optimizer on both sides."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        _, model, pairs = _inputs(bench, folder) if bench.toy else ("", _SMOLLM2, _instruction_pairs())
+        _, model, pairs = _inputs(bench, folder, _PAIRS) if bench.toy else ("", _SMOLLM2, _instruction_pairs())
         steps, held_out = (2, 8) if bench.toy else (_LEARNING_STEPS, _HELD_OUT)
         Path(folder, "dev.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs[:held_out]))
         _write(folder, pairs[held_out:][: steps * _LEARNING_BATCH])
@@ -91,7 +94,7 @@ def reward_learning(bench: Bench) -> None:
 
 def ladle_reward(work: Work, report: Report) -> None:
     report_each_loss(report)
-    _run_recipe("reward_model", work, global_batch_size=_BATCH)
+    _run_recipe("reward_model", work, global_batch_size=_PAIRS, dtype=_dtype(work.device))
 
 
 def ladle_kto(work: Work, report: Report) -> None:
@@ -110,11 +113,11 @@ def ladle_kto(work: Work, report: Report) -> None:
 
     Origin.require_same_data = before_reference  # type: ignore[method-assign, assignment]
     report_each_loss(after_step)
-    _run_recipe("dpo", work, global_batch_size=_BATCH, loss="kto")
+    _run_recipe("dpo", work, global_batch_size=_ANSWERS, loss="kto", dtype=_dtype(work.device))
 
 
 def trl_reward(work: Work, report: Report) -> None:
-    trainer = _reward_trainer(work, _BATCH)
+    trainer = _reward_trainer(work, _PAIRS)
     trainer.log = lambda logs, *_: report(logs["loss"])
     with fastest_matmuls(work.device, trainer.model):
         trainer.train()
@@ -126,8 +129,8 @@ def trl_kto(work: Work, report: Report) -> None:
 
     model, tokenizer = _peer_model(work)
     examples, rows = ChatData(ChatOptions(str(work.data), seq_len=work.seq_len, kind="labels"), tokenizer).train, []
-    for start in range(0, len(examples), _BATCH):
-        groups = [examples.pair(*each) for each in examples.partners(list(range(start, start + _BATCH)))]
+    for start in range(0, len(examples), _ANSWERS):
+        groups = [examples.pair(*each) for each in examples.partners(list(range(start, start + _ANSWERS)))]
         for group in sorted(groups, key=lambda group: len(group.branches[0].ids)):
             (ids, trained, _), (other, other_trained, _) = group.branches
             parts = {
@@ -145,8 +148,7 @@ def trl_kto(work: Work, report: Report) -> None:
             if self.state.global_step == work.steps:
                 report(logs["loss"])
 
-    options = {"precompute_ref_log_probs": True, "max_length": None, "pad_to_multiple_of": None}
-    arguments, dataset = KTOConfig(**_peer_arguments(work, _BATCH), **options), Dataset.from_list(rows)
+    arguments, dataset = KTOConfig(**_arguments(work, _ANSWERS), precompute_ref_log_probs=True), Dataset.from_list(rows)
     report(0.5)
     with fastest_matmuls(work.device, model):
         Trainer(model, args=arguments, train_dataset=dataset, processing_class=tokenizer).train()
@@ -173,7 +175,7 @@ def _reward_trainer(work: Work, batch: int, **options: Any) -> Any:
     from trl import RewardConfig, RewardTrainer
 
     model = AutoModelForSequenceClassification.from_pretrained(work.model, dtype=torch.float32).to(work.device)
-    arguments = RewardConfig(**_peer_arguments(work, batch) | options, max_length=None, pad_to_multiple_of=None)
+    arguments = RewardConfig(**_arguments(work, batch) | options)
     dataset, tokenizer = _pairs_for_trl(work.data, work, batch), Pretrained(work.model).tokenizer()
     return RewardTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
 
@@ -188,21 +190,26 @@ def _pairs_for_trl(path: Path, work: Work, batch: int) -> Any:
     return Dataset.from_list([{"chosen_ids": chosen, "rejected_ids": rejected} for chosen, rejected in sides])
 
 
-def _inputs(bench: Bench, folder: str) -> tuple[str, str, list[Any]]:
-    """A name, the model and the pairs. On a CPU, a step of the shortest pairs comes first, as a cheap warm-up."""
+def _inputs(bench: Bench, folder: str, batch: int) -> tuple[str, str, list[Any]]:
+    """A name, the model and the pairs. On a CPU, a step of one-word pairs allocates the optimizer's state first."""
     if bench.toy or bench.device.type == "cuda":
-        text, steps = _RandomText(bench), 2 if bench.toy else 8
-        pairs = [
-            {"prompt": text(320), "chosen": text(160, 480), "rejected": text(160, 480)} for _ in range(steps * _BATCH)
-        ]
+        text, count = _RandomText(bench), batch * (2 if bench.toy else 8)
+        pairs = [{"prompt": text(320), "chosen": text(160, 480), "rejected": text(160, 480)} for _ in range(count)]
         return "Llama-3.2-1B's shape", _save_random_llama(bench, f"{folder}/model"), pairs
     path = data_file("preference/dpo_en_demo.json", "data/dpo_en_demo.json of hiyouga/LLaMA-Factory")
-    data = ChatData(
-        ChatOptions(str(path), seq_len=1024, kind="ratings", overlong="cut"), Pretrained(_SMOLLM2).tokenizer()
-    )
-    pairs = [record for record in json.loads(path.read_bytes()) if _fits(data, record)]
-    shortest = sorted(pairs[_BATCH:], key=lambda record: len(str(record)))
-    return "SmolLM2-135M-Instruct on dpo_en_demo.json", _SMOLLM2, shortest[:_BATCH] + pairs[:_BATCH]
+    data = ChatData(ChatOptions(kind="ratings"), Pretrained(_SMOLLM2).tokenizer())
+    pairs = list(islice(filter(partial(_fits, data), json.loads(path.read_bytes())), batch))
+    tiny = [{"system": "Agree.", "prompt": str(index), "chosen": "Yes", "rejected": "No"} for index in range(batch)]
+    return f"SmolLM2-135M-Instruct in {_dtype(bench.device)} on dpo_en_demo.json", _SMOLLM2, tiny + pairs
+
+
+def _dtype(device: torch.device) -> str:
+    return str(choose_dtype("auto", device)).removeprefix("torch.")
+
+
+def _arguments(work: Work, batch: int) -> dict[str, Any]:
+    own = {"bf16": _dtype(work.device) == "bfloat16", "max_length": None, "pad_to_multiple_of": None}
+    return _peer_arguments(work, batch) | own
 
 
 def _instruction_pairs() -> list[Any]:
@@ -217,9 +224,9 @@ def _instruction_pairs() -> list[Any]:
     return pairs
 
 
-def _work(bench: Bench, folder: str, model: str, records: list[Any], on_cpu: int) -> Work:
+def _work(bench: Bench, folder: str, model: str, records: list[Any], batch: int, on_cpu: int) -> Work:
     sizes = (8, 4 * on_cpu) if bench.device.type == "cuda" else (1, on_cpu)
-    return Work(model, _write(folder, records), bench.device, len(records) // _BATCH, 1024, *sizes)
+    return Work(model, _write(folder, records), bench.device, len(records) // batch, 1024, *sizes)
 
 
 def _save_classifier(model: str, folder: str) -> str:
