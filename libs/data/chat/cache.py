@@ -136,10 +136,9 @@ class TokenizedChats:
         return int((self.first_trained[first : first + self.details.chosen_branches[index]] < seq_len).sum())
 
     def prompt(self, index: int) -> Prompt:
-        *fields, record, variables = json.loads(
-            self._prompts[self._prompt_starts[index] :][: self.details.prompt_bytes[index]].tobytes()
-        )
-        return Prompt._make([*fields, with_numbers(record, self.seen["text_keys"]), self.where(index), variables])
+        stored = self._prompts[self._prompt_starts[index] :][: self.details.prompt_bytes[index]]
+        prompt = Prompt.parse(stored.tobytes(), self.where(index))
+        return prompt._replace(record=with_numbers(prompt.record, self.seen["text_keys"]))
 
     def where(self, index: int) -> str:
         return f"{self.files[self.details.file[index]]}:{self.details.line[index]}"

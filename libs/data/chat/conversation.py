@@ -1,5 +1,6 @@
 """The form that every fine-tuning record is parsed into, whichever way its file wrote it."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -107,4 +108,9 @@ class Prompt(NamedTuple):
     where: str
     """The file and the line, for messages."""
     template_kwargs: Mapping[str, Any] = {}
-    """The chat template's variables for this record."""
+    """All the chat template's variables, if the record sets any."""
+
+    @classmethod
+    def parse(cls, stored: bytes, where: str) -> "Prompt":
+        fields = json.loads(stored)
+        return cls._make([*fields[:7], where, *(fields[7:] or [{}])])

@@ -282,9 +282,9 @@ class RecordTokenizer:
                 question = Question(example.messages[:turn], example.tools, example.messages[turn], text)
                 with suppress(RecordError):
                     fields = fields_of(question, *self._render(question, encoder, []))
-        return json.dumps(
-            [*fields, record, encoder.template.kwargs], default=_as_text if encoded[0].ids.min() < 0 else str
-        ).encode()
+        # These bytes are in the data's fingerprint, so a record without variables must keep those of earlier releases.
+        own = [] if encoder is self._plain_encoder else [encoder.template.kwargs]
+        return json.dumps([*fields, record, *own], default=_as_text if encoded[0].ids.min() < 0 else str).encode()
 
     def _is_document(self, example: Example) -> bool:
         return self.splits_documents and isinstance(example, str)

@@ -4,7 +4,6 @@ Training data is shuffled, and loses the records that do not fit. Here every rec
 the output belongs to record N, and two models with different tokenizers can be compared record by record.
 """
 
-import json
 import logging
 from dataclasses import replace
 from itertools import islice
@@ -94,8 +93,7 @@ def prompts_of(
         elif not chunk.candidates:
             prompts.append(Skipped(item.record.where, "it is marked as not to be trained on"))
         else:
-            *fields, variables = json.loads(chunk.arrays["prompts"].tobytes())
-            prompt = Prompt._make([*fields, item.record.where, variables])
+            prompt = Prompt.parse(chunk.arrays["prompts"].tobytes(), item.record.where)
             if options.answer_turn == "tool_call" and not prompt.reference_calls:
                 prompts.append(Skipped(prompt.where, "it has no turn that calls a tool"))
             elif fault := _fault_of(prompt, source, tokenizer.token_limit):

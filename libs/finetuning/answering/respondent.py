@@ -127,10 +127,11 @@ class Respondent:
         """What else a row needs to become a training record: its whole context, and what the texts leave out."""
         if self.plain_text and prompt.text is not None:
             return {"plain_text": True}
+        variables = prompt.template_kwargs or self.template.kwargs
         if group[0].episode:  # The row already has the whole conversations.
-            return {"chat_template_kwargs": prompt.template_kwargs} if prompt.template_kwargs else {}
+            return {"chat_template_kwargs": variables} if variables else {}
         messages = [in_parts(each, self.source.images) if image_keys([each]) else each for each in prompt.messages]
-        row: Row = {"messages": messages, "tools": prompt.tools, "chat_template_kwargs": prompt.template_kwargs}
+        row: Row = {"messages": messages, "tools": prompt.tools, "chat_template_kwargs": variables}
         if any(answer.message != {"role": "assistant", "content": answer.text} for answer in group):
             row["answers"] = [for_history(dict(answer.message or {}), prompt.messages) for answer in group]
         return {key: value for key, value in row.items() if value}
