@@ -138,7 +138,7 @@ class Vision(Sight):
     @cached_property
     def skeleton(self) -> Any:
         """The frozen tower, on the meta device until an image needs it."""
-        with torch.random.fork_rng(devices=[]):
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):  # A generator may be the first to ask.
             return build_tower(self._base.whole_config, self._base.trust_remote_code).requires_grad_(False).eval()
 
     @cached_property
