@@ -45,6 +45,7 @@ def ladle(work: Work, side: int, cache: Path, report: Report) -> None:
         "lora_rank": _RANK,
         "dtype": _dtype(side),
     }
+    flags["preview_tokens"] = 0
     _run_recipe(
         "sft_llama_fsdp", work, global_batch_size=_BATCH, output_dir=tempfile.mkdtemp(dir=cache.parent), **flags
     )
