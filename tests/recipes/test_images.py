@@ -262,6 +262,10 @@ def test_generate_answers_the_held_out_images_and_writes_rows_that_train(inputs,
         assert row["messages"] == chats[line - 1][:-1]
 
 
+def test_a_generator_may_be_the_first_to_load_the_tower_in_16_bits(inputs):
+    assert len(ladle.load(inputs[0], dtype="bfloat16").generate([inputs[1][0][:-1]], 1)) == 1
+
+
 def test_python_takes_pil_images_and_paths(inputs):
     base, chats, _ = inputs
     image, words = chats[0][0]["content"]

@@ -100,6 +100,14 @@ def test_lora_that_leaves_untrained_template_tokens_frozen_is_refused(tmp_path, 
         require_trained_tokens(load_patched(folder, lora), Pretrained(folder), tokenizer, [1, 2], 2)
 
 
+def test_a_token_that_the_head_has_learnt_counts_as_trained_although_its_embedding_is_like_another(tmp_path):
+    folder = save_tiny_model(tmp_path, "mistral")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][1:3] = tensors["model.embed_tokens.weight"][0]
+    save_file(tensors, folder / "model.safetensors")
+    require_trained_tokens(load_patched(folder, Lora(4, 8)), Pretrained(folder), tiny_tokenizer(), [1, 2], 2)
+
+
 @pytest.mark.parametrize("lora", [None, Lora(4, 8), Lora(4, 8, targets=EVERYTHING)])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_added_tokens_start_at_the_mean_and_are_exported(tmp_path, family, lora):
