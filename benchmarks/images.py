@@ -37,7 +37,7 @@ def ladle(work: Work, side: int, cache: Path, report: Report) -> None:
 
     def log_and_report(run: Run[Any], step: int, **metrics: Any) -> None:
         log(run, step, **metrics)
-        report(metrics["loss"])
+        report(metrics["loss"] if step > 1 else 0)  # The warm-up has too few tokens to compare in bf16.
 
     Run.log = log_and_report  # type: ignore[method-assign, assignment]
     flags = {
@@ -59,7 +59,7 @@ def trl(work: Work, side: int, report: Report) -> None:
 
     class Trainer(SFTTrainer):
         def log(self, logs: dict[str, float], *args: Any) -> None:
-            report(logs["loss"])
+            report(logs["loss"] if self.state.global_step > 1 else 0)
 
     def turn(role: str, text: str) -> list[dict[str, str]]:
         return [{"role": role, "content": text}]

@@ -169,6 +169,7 @@ def test_a_model_whose_images_fail_the_probe_takes_the_stock_path(inputs, flags,
     assert rows[0]["completions"] == [plain_answer(model, inputs[0], inputs[1][0])]
 
 
+@slow
 def test_the_cache_outlives_a_run_is_keyed_by_what_decides_it_and_keeps_its_limit(inputs, flags, tmp_path, encodings):
     def encoded(**changes):
         before = len(encodings)

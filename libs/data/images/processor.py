@@ -66,6 +66,10 @@ class Images:
     def __deepcopy__(self, memo: Any) -> "Images":
         return self  # A copy of the tokenizer sees the same images.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self.folder, self.token_id, self.kwargs, self._trust_remote_code, self.fetch
+        return Images, arguments, {"known": self.known}  # So that the tokenizer can still be pickled.
+
     @cached_property
     def processor(self) -> Any:
         return self.load_processor(self.folder, self.kwargs)

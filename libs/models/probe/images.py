@@ -35,8 +35,8 @@ def probe_images(
     """`config` and `findings` are the language model's."""
     from PIL import Image
 
-    mark, images = images.placeholder, copy.copy(images)  # In this order, so that the two share one processor.
-    images.known = {}  # The probe's own are no part of the data.
+    mark, processor, images = images.placeholder, images.processor, copy.copy(images)
+    images.processor, images.known = processor, {}  # The probe's own are no part of the data.
     noise = (np.random.default_rng(0).integers(256, size=(*size, 3), dtype="u1") for size in _SIZES)
     keys = [images.add(Image.fromarray(pixels)) for pixels in noise]
     try:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import pickle
 import threading
 from collections import Counter
 from functools import partial
@@ -110,6 +111,11 @@ def test_equal_images_share_tokens_and_different_ones_never_do(read, tmp_path):
     assert len(Forest.of([cat, alike])) == len(Forest.of([cat, dog]))
 
 
+def test_a_tokenizer_that_has_seen_images_can_be_pickled(read):
+    data = read([asked("cat.png")])
+    assert pickle.loads(pickle.dumps(data.template.tokenizer)).images.known == data.images.known
+
+
 def test_a_cut_never_goes_through_an_image(read, tmp_path):
     messages = [question("Hi", tmp_path / "cat.png"), answer("hi"), question(ASK, tmp_path / "dog.png"), answer(SAY)]
     (whole,) = read([{"messages": messages}]).train[0]
@@ -202,6 +208,7 @@ def test_a_held_out_split_shares_no_image_with_training(read, album, tmp_path, c
     assert "1 of the examples in --dev_path have an image that is also trained on" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_epoch_has_every_example_once_and_keeps_those_of_an_image_together(read, album):
     data = read(album[:-1])
     batches, keys = data.train.batches(Batching(16, 16, 128)), keys_of(data.train)
