@@ -64,6 +64,8 @@ def resolve_settings(settings: TrainSettings, folder: RunFolder, mesh: Mesh) -> 
                     "checkpoints as --init_from, with another --output_dir."
                 )
             resolved["skip_steps"] = ",".join(filter(None, (skipped, settings.skip_steps)))
+        if settings.stop_after_steps in parse_steps(skipped):
+            raise UserError(f"--stop_after_steps: {folder.path} skips the steps {skipped}. Stop after another.")
         refuse_changed_maths(settings.model_copy(update=resolved), stored, folder.path)
     new_stamp = {"recipe": settings.folder.name, "id": uuid.uuid4().hex[:12], "data_parallel_ranks": mesh.dp.size}
     if model_code := _code_checksums(settings, ())["code"].get("model.py"):

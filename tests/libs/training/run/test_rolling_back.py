@@ -32,6 +32,12 @@ def test_what_is_due_at_a_skipped_step_is_done_after_the_next(tmp_path):
     assert read_metrics(tmp_path, "eval_loss") == [9, 7, 6, 5] and saved(tmp_path) == {"step-3", "step-4", "step-5"}
 
 
+def test_a_stop_at_a_step_that_the_run_remembers_as_skipped_is_refused(tmp_path):
+    train(tmp_path, [9, 8, 7, 6, 5, 4], skip_steps="3-4", stop_after_steps=2)
+    with pytest.raises(UserError, match=r"--stop_after_steps: .* skips the steps 3-4"):
+        train(tmp_path, [9, 8, 7, 6, 5, 4], stop_after_steps=4)
+
+
 def test_skip_steps_that_no_checkpoint_precedes_are_refused_untouched(tmp_path):
     train(tmp_path / "run", stop_after_steps=2)
     with pytest.raises(UserError, match="no checkpoint from before step 1"):
