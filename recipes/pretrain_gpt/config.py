@@ -169,17 +169,19 @@ class Settings(PretrainSettings):
         ratios = {"embedding.weight": self.embedding_lr_ratio, "lm_head.weight": self.head_lr_ratio}
         return {name: ratio for name, ratio in ratios.items() if ratio != 1}
 
-    def with_scaled_rate(self) -> Self:
-        """The settings for the optimizer. Call this on `run.settings`, which has the global batch size."""
-        if not self.scale_learning_rate:
-            return self
-        assert self.d_model and self.num_layers and self.global_batch_size
+    def rate_scale(self, step_tokens: int) -> float:
+        assert self.d_model and self.num_layers
         # Muon's update has a spectral norm of rate × √width, and the layers' updates add up as √layers. So a step
         # changes the output equally at any size if the rate falls with both. The best rate grows as √batch on a fixed
         # number of tokens, and hardly at all over a fixed number of steps. The fourth root lies between the two.
         size = (self.d_model / 768) * (self.num_layers / 12)
-        batch = self.global_batch_size * self.seq_len / 2**18
-        rate = self.learning_rate * batch**0.25 / size**0.5
+        return (step_tokens / 2**18) ** 0.25 / size**0.5 if self.scale_learning_rate else 1.0
+
+    def with_scaled_rate(self) -> Self:
+        """The settings for the optimizer. Call this on `run.settings`, which has the global batch size."""
+        if not self.scale_learning_rate:
+            return self
+        rate = self.learning_rate * self.rate_scale(self.batch_size_on(1) * self.seq_len)
         logger.info("learning rate: %g, which this size and batch scale to %.3g", self.learning_rate, rate)
         return self.model_copy(update={"learning_rate": rate})
 

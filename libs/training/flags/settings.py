@@ -352,6 +352,10 @@ class TrainSettings(Flags):
         size = self.batch_size_on(mesh.dp.size)
         return Batching(size, self.micro_batch_size, self.seq_len, self.seed, self.shuffle, mesh.dp.rank, mesh.dp.size)
 
+    def rate_scale(self, step_tokens: int) -> float:
+        """What the recipe multiplies --learning_rate by, if a step has this many tokens."""
+        return 1.0
+
     def total_steps(self, batches: Sized) -> int:
         return self.train_steps or max(1, round((self.num_epochs or 1) * len(batches)))
 

@@ -95,6 +95,9 @@ def branch_point(source: Checkpoint, settings: TrainSettings, batches: Batches) 
         flags = TrainSettings.model_construct(**before)
         point["position"] = earlier.order.position(source.step)._asdict()
         point["lr_factor"] = Schedule.of(flags, max(source.step, flags.total_steps(earlier)))(source.step)
+    if point["lr_factor"]:  # Another size of step may move the peak, and the user has not asked for that jump.
+        then, now = before["global_batch_size"] * before["seq_len"], settings.batch_size_on(1) * settings.seq_len
+        point["lr_factor"] *= settings.rate_scale(then) / settings.rate_scale(now)
     return {name: value for name, value in point.items() if value is not None} | {"step": source.step}
 
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from libs.errors import UserError
@@ -38,3 +39,15 @@ def test_a_speedrun_that_began_without_scaling_continues_and_branches_without_it
     train(run, *flags, "--stop_after_steps", 3).ok()
     train(tmp_path / "branch", *flags, "--init_from", run, "--stop_after_steps", 4).ok()
     assert read_metrics(run, "lr") + read_metrics(tmp_path / "branch", "lr") == [2e-3] * 4
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 16), (16, 1)])
+def test_a_speedrun_branch_with_another_batch_moves_to_its_rate_without_a_jump(train, tmp_path, before, after):
+    flags = ("--config", "speedrun", "--lr_scheduler", "constant", "--warmup_steps", 4, "--val_fraction", 0.2)
+    train(tmp_path / "run", *flags, "--global_batch_size", before, "--train_steps", 5).ok()
+    flags += ("--global_batch_size", after, "--train_steps", 13, "--init_from", tmp_path / "run")
+    train(tmp_path / "branch", *flags, "--stop_after_steps", 7).ok()
+    train(tmp_path / "branch", *flags).ok()
+    rates = np.array(read_metrics(tmp_path / "branch", "lr")) / read_metrics(tmp_path / "run", "lr")[-1]
+    assert np.abs(np.diff(rates, prepend=1)).max() < 0.26
+    assert rates[-1] == pytest.approx((after / before) ** 0.25, abs=0.06)
