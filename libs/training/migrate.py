@@ -4,10 +4,11 @@ Nothing on the disk is rewritten. Each function takes values as they were read, 
 """
 
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from libs.data import Batching, GroupBatches, TokenBatches, TokenData
+from libs.data import Batching, ChatOptions, Examples, GroupBatches, TokenBatches, TokenData
 from libs.data.order import Position
 from libs.errors import UserError
 
@@ -79,6 +80,12 @@ def earlier_batches(flags: dict[str, Any], fingerprint: str | None, now: TokenBa
     batches: TokenBatches | GroupBatches
     if isinstance(now, GroupBatches):
         batches = GroupBatches(now.examples, batching)
+        if batches.fingerprint != fingerprint and isinstance(now.examples, Examples) and now.examples.read_with:
+            # Reading sets the template on the tokenizer, which the new run goes on using.
+            names = flags.keys() & {each.name for each in fields(ChatOptions)} - {"chat_template"}
+            with suppress(UserError):
+                found = now.examples.read_with({name: flags[name] for name in names})
+                batches = GroupBatches(found, batching) if found.fingerprint == fingerprint else batches
     else:
         random_windows = flags.get("random_windows", False)
         batches = TokenBatches(now.mix, batching, now.tokenizer, random_windows=random_windows)

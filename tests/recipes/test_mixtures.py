@@ -11,7 +11,8 @@ import pytest
 
 from libs.data import Examples
 from libs.errors import UserError
-from libs.training import TorchEngine, open_checkpoint
+from libs.training import TorchEngine, open_checkpoint, read_run_file
+from libs.training.checkpoints.checkpoint import write_manifest
 from tests.launch import ROOT, read_metrics, run_script
 from tests.recipes.sft_llama_fsdp.cases import call
 from tests.tiny_models import save_tiny_model
@@ -135,7 +136,9 @@ def test_a_released_checkpoint_gets_its_cursors(tmp_path, sample):
     assert len(after) == 18 and not before & after and max(len(cursor["stretches"]) for cursor in cursors) == 2
 
 
-def test_a_fine_tuning_branch_with_other_weights_and_batch_repeats_no_example(tmp_path, monkeypatch):
+@pytest.fixture
+def examples(tmp_path, monkeypatch):
+    """Each step's examples, from a.jsonl and b.jsonl."""
     for name in "ab":
         texts = (json.dumps({"text": f"{name} " * (2 * count + (name == "a"))}) for count in range(1, 13))
         (tmp_path / f"{name}.jsonl").write_text("\n".join(texts))
@@ -146,8 +149,16 @@ def test_a_fine_tuning_branch_with_other_weights_and_batch_repeats_no_example(tm
         return pack(self, indices, batching)
 
     monkeypatch.setattr(Examples, "pack", recording)
+    return examples
+
+
+@pytest.fixture
+def flags(tmp_path):
     flags = {"base_model": save_tiny_model(tmp_path / "base"), "val_set_size": 0, "preview_tokens": 0, "seq_len": 128}
-    flags |= {"share_prefixes": False, "dtype": "float32", "device": "cpu"}
+    return flags | {"share_prefixes": False, "dtype": "float32", "device": "cpu"}
+
+
+def test_a_fine_tuning_branch_with_other_weights_and_batch_repeats_no_example(tmp_path, examples, flags):
     a, b, first = tmp_path / "a.jsonl", tmp_path / "b.jsonl", tmp_path / "first"
     call("train", **flags, data_path=f"{a},{b}", global_batch_size=4, train_steps=2, output_dir=first)
     flags |= {"init_from": first, "data_path": f"{b}:1,{a}:1", "global_batch_size": 6}
@@ -156,6 +167,21 @@ def test_a_fine_tuning_branch_with_other_weights_and_batch_repeats_no_example(tm
     call("train", **flags, train_steps=4, output_dir=tmp_path / "second")
     assert list(map(len, examples)) == [4, 4, 6, 6] and len({ids for step in examples for ids in step}) == 20
     assert sum(read_metrics(tmp_path / "second", f"epochs/{name}")[-1] for name in "ab") == pytest.approx(20 / 12)
+
+
+def test_a_fine_tuning_checkpoint_without_cursors_gets_them_from_its_own_mix(tmp_path, examples, flags, caplog):
+    a, b, first = tmp_path / "a.jsonl", tmp_path / "b.jsonl", tmp_path / "first"
+    call("train", **flags, data_path=f"{a}:3,{b}:1", global_batch_size=4, train_steps=2, output_dir=first)
+    stored = open_checkpoint(first)
+    position = stored.run_state.pop("position")
+    write_manifest(stored)
+    flags |= {"init_from": first, "global_batch_size": 6, "train_steps": 3}
+    call("train", **flags, data_path=a, output_dir=tmp_path / "second")
+    assert read_run_file(tmp_path / "second")[1]["start"]["position"] == position
+    assert len({ids for step in examples for ids in step}) == 14
+    assert "not found" not in caplog.text and "from the beginning" not in caplog.text
+    call("train", **flags | {"val_set_size": 2}, data_path=a, output_dir=tmp_path / "third")
+    assert "Reading a from the beginning" in caplog.text
 
 
 @pytest.mark.parametrize("recipe", ["picotron_tp", pytest.param("pretrain_gpt", marks=pytest.mark.slow)])

@@ -68,7 +68,11 @@ class ChatData:
         self._count_overlap(records, dev_records)
 
         self.train = self._weighted(self._chained(self._examples(records, train_sources)), sources)
-        self.train = replace(self.train, store_names=source_names(sources))
+        self.train = replace(
+            self.train,
+            store_names=source_names(sources),
+            read_with=lambda changes: ChatData(replace(options, **changes), tokenizer, convert).train,
+        )
         self.dev = self._examples(dev_records, len(self._sources)) if len(dev_records) else None
         if self.dev and len(dev_sources) > 1:
             self.dev = replace(self.dev, names=dict(enumerate(source_names(dev_sources), train_sources)))

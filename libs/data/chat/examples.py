@@ -56,6 +56,8 @@ class Examples:
     """Short names of the first stores, as in the metric epochs/NAME."""
     add_values: Callable[[Group], Group] = lambda pair: pair
     """Adds values to each pair's `Group`. They appear in its micro-batch too."""
+    read_with: Callable[[dict[str, Any]], "Examples"] | None = None
+    """Gives the training examples that the same tokenizer makes with these changes to the `ChatOptions`."""
 
     def __len__(self) -> int:
         return len(self.lengths)

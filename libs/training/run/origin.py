@@ -208,6 +208,13 @@ class Origin:
             read = [position.cursors.get(key, {}).get("epochs", 0) for key in phase.keys]
             shown = (f"{source.name} {epochs:.3f}" for source, epochs in zip(phase.mix, read, strict=True))
             logger.info("Epochs that the earlier run has read: %s", ", ".join(shown))
+            new = [one.name for one, key in zip(phase.mix, phase.keys, strict=True) if key not in position.cursors]
+            if isinstance(batches, GroupBatches) and new and position.cursors.keys() - set(phase.keys):
+                logger.warning(
+                    "Reading %s from the beginning. A file counts as a new source if other examples of it are dropped "
+                    "or held out, so the earlier run may have trained on some, also among those now held out.",
+                    ", ".join(new),
+                )
         return batches.order
 
     def _unwanted_step(self, checkpoint: Checkpoint) -> int | None:
