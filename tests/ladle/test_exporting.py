@@ -58,6 +58,13 @@ def test_a_full_fine_tune_is_averaged_and_other_models_are_refused_by_name(tmp_p
     assert not (tmp_path / "refused").exists()
 
 
+def test_a_run_that_continued_with_other_sharding_is_averaged(tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    finetune(tmp_path, base, fsdp="shard_grad_op", stop_after_steps=1)
+    run, listed = finetune(tmp_path, base)
+    assert_is_the_mean(exported(listed, tmp_path / "mean", average=True), run)
+
+
 @pytest.mark.parametrize("case", ["embedding", "experts", "continued"])
 def test_adapters_are_averaged_by_what_they_add_to_the_weights(tmp_path, case):
     if case == "experts":

@@ -17,7 +17,7 @@ from libs.training.flags.settings import TrainSettings
 from libs.training.run.kind import open_checkpoint_of
 
 # Runs may differ in how they trained and on what. Any other setting may change what their weights mean.
-_MAY_DIFFER = {*TrainSettings.model_fields, "train_path", "anneal_path", "data_path"}
+_MAY_DIFFER = {*TrainSettings.model_fields, "train_path", "anneal_path", "choice_path", "data_path"}
 
 
 class AverageFlags(Flags):
@@ -50,7 +50,9 @@ class Average(Checkpoint):
         parts = sorted((open_checkpoint_of(path, *kinds) for path in paths.split(",")), key=lambda part: part.step)
         last = parts[-1]
         for part in parts:
-            names = sorted((part.settings.keys() | last.settings.keys()) - _MAY_DIFFER)
+            # One run is one model, though it may have continued on another layout, or in a release with more flags.
+            compared = set() if part.run_dir == last.run_dir else part.settings.keys() | last.settings.keys()
+            names = sorted(compared - _MAY_DIFFER)
             differing = [f"--{name}" for name in names if part.settings.get(name) != last.settings.get(name)]
             if differing or part.weights().keys() != last.weights().keys():
                 what = ", ".join(differing) or "the weights that they trained"
