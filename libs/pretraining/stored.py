@@ -67,17 +67,20 @@ class Exported(nn.Module):
         **_: Any,
     ) -> Tensor:
         if isinstance(documents, ForestMask):
-            forest = documents.forest
+            forest, places = _merged(documents.forest)
         else:
             starts = documents.segments[1:, 0] if documents else len(input_ids)
             parts = np.split(input_ids.flatten().cpu().numpy(), starts)
             forest = Forest.of([Branch(ids, np.zeros(0, bool)) for ids in parts], share_prefixes=False)
-        forest, (scored,) = forest.to(input_ids.device), torch.where(targets.flatten() >= 0)
+            places = torch.arange(len(forest))
+        forest, places = forest.to(input_ids.device), places.to(input_ids.device)
+        (scored,) = torch.where(targets.flatten() >= 0)
         values = torch.zeros(targets.numel(), device=targets.device)
         if len(scored):
-            owners = branch_of_tokens(forest)[scored]
+            positions, ascending = places[scored].sort(stable=True)
+            scored, owners = scored[ascending], branch_of_tokens(forest)[positions]
             order = owners.argsort(stable=True)  # A forest lists its trained tokens branch after branch.
-            wanted: dict[str, Any] = {"target_positions": scored, "target_ids": targets.flatten()[scored]}
+            wanted: dict[str, Any] = {"target_positions": positions, "target_ids": targets.flatten()[scored]}
             forest = replace(
                 forest,
                 **wanted,
@@ -87,3 +90,15 @@ class Exported(nn.Module):
             )
             values[scored[order]] = self.model(forest, "log_probs")
         return values.view_as(targets) if log_probs else -values.sum()
+
+
+def _merged(forest: Forest) -> tuple[Forest, Tensor]:
+    """`forest` with all common prefixes shared, and each of its tokens' place there.
+
+    A question's last token comes once for each choice, because a recipe's model takes one target for a position.
+    """
+    paths, places = forest.branch_mask().nonzero()[:, 1], torch.empty_like(forest.input_ids)
+    sequences = forest.input_ids[paths].split(forest.branch_lengths.tolist())
+    merged = Forest.of([Branch(ids.numpy(), np.zeros(0, bool)) for ids in sequences])
+    places[paths] = merged.branch_mask().nonzero()[:, 1]
+    return merged, places

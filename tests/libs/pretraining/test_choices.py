@@ -92,6 +92,17 @@ def test_scores_equal_lm_evaluation_harnesss_in_all_three_layouts(tmp_path):
     assert [json.loads(line)["largest_gap"] < 1e-5 for line in lines] == [True] * 3
 
 
+def test_an_exported_model_computes_no_token_for_mmlus_letters(tmp_path):
+    ((prompt, _, _),) = read(tmp_path, MMLU | {"choices": list("1234")})
+    save_tiny_model(tmp_path / "model", vocab_size=257)
+    model = Exported(Pretrained(tmp_path / "model"), Kernels("torch"), torch.float32, 128)
+    choices, sizes = Choices(str(tmp_path / "set.jsonl")), []
+    model.model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    choices.prepare(ByteTokenizer(), 128, Mesh(torch.device("cpu")))
+    found = choices.log_probs(lambda batch, f: [f(model, micro) for micro in batch.micro_batches])
+    assert sizes == [len(f"{prompt} ")] and len(set(found)) == 4
+
+
 def test_scoring_and_a_sliding_window_run_on_the_simulated_gpu(tmp_path):
     records = write_arc(tmp_path / "arc.jsonl")
     save_tiny_model(tmp_path / "model", vocab_size=257)
