@@ -158,7 +158,7 @@ class RemoteFile:
             try:
                 return request(fsspec.filesystem(protocol, **_OPTIONS[protocol]))
             except ImportError:
-                raise UserError(f'{self}: reading it needs s3fs or gcsfs. Run: pip install "ladle[remote]"') from None
+                raise UserError(f"{self}: reading it needs s3fs or gcsfs. Run: pip install s3fs gcsfs") from None
             except Exception as error:  # The clients' errors share no base class.
                 if isinstance(error, UserError) or (isinstance(error, FileNotFoundError) and not retry_seconds):
                     raise
