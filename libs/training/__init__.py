@@ -3,7 +3,7 @@
 from libs.training.checkpoints.average import Average, AverageFlags
 from libs.training.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from libs.training.checkpoints.final_model import verify_model
-from libs.training.engine import Engine, TorchEngine
+from libs.training.engine import Engine
 from libs.training.evaluation import evaluated_batches, group_log_probs, mean_loss, with_progress
 from libs.training.flags.chat import ChatFlags, ChatTrainSettings
 from libs.training.flags.compute import ComputeFlags
@@ -22,6 +22,7 @@ from libs.training.run.metrics import perplexity
 from libs.training.run.run import Run
 from libs.training.run.summary import count_parameters
 from libs.training.schedule import Schedule
+from libs.training.torch_engine import TorchEngine
 from libs.training.zero.engine import ZeroEngine
 
 __all__ = [
