@@ -26,7 +26,7 @@ def run_child(words: Sequence[str], scratch: Path) -> dict[str, str]:
     """Returns what the child told its caller, or raises its error. It can import the modules in `scratch`."""
     told, log = scratch / "told.jsonl", scratch / "output"
     told.touch()
-    folders = filter(None, [IN_CHECKOUT and str(ROOT), str(scratch), os.environ.get("PYTHONPATH")])
+    folders = filter(None, [str(ROOT) if IN_CHECKOUT else None, str(scratch), os.environ.get("PYTHONPATH")])
     variables = {FACTS_VARIABLE: str(told), "PYTHONPATH": os.pathsep.join(folders), "PYTHONUNBUFFERED": "1"}
     # A file and not a pipe, so that the child can still log and save after this process has been killed.
     with log.open("ab") as writer, log.open("rb") as reader:

@@ -15,7 +15,8 @@ class Parser(argparse.ArgumentParser):
     """Takes no abbreviated flags, and raises a `UserError` where argparse would exit."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, allow_abbrev=False, **options)
+        super().__init__(*args, **options)
+        self.allow_abbrev = False
         self._negative_number_matcher = re.compile(r"-\.?\d")  # Before Python 3.14, argparse takes -1e-5 for a flag.
 
     def error(self, message: str) -> NoReturn:
