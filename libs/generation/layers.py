@@ -124,7 +124,7 @@ class _RMSNorm(nn.Module):
         # x / sqrt(mean(x²) + eps) = x * sqrt(width) / hypot(|x|, sqrt(width * eps))
         self.weight = original.weight
         root = len(self.weight) ** 0.5
-        self._gain, self._floor = original._gain().float() * root, torch.tensor(root * original.eps**0.5)
+        self._gain, self._floor = original.gain().float() * root, torch.tensor(root * original.eps**0.5)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         total = x if residual is None else x + residual

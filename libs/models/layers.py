@@ -202,7 +202,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of `x`; or, with a residual, the norm of their sum and the sum."""
-        gain = self._gain()
+        gain = self.gain()
         if residual is None:
             normed, total = self.kernels.rms_norm(x, gain, self.eps), x
         else:
@@ -217,14 +217,14 @@ class RMSNorm(nn.Module):
     def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
         return self.kernels.rms_norm(x, gain, self.eps)
 
-    def _gain(self) -> Tensor:
+    def gain(self) -> Tensor:
         return self.weight
 
 
 class OffsetRMSNorm(RMSNorm):
     """A norm whose weight is stored as its difference from 1."""
 
-    def _gain(self) -> Tensor:
+    def gain(self) -> Tensor:
         return 1 + self.weight.float()
 
 

@@ -92,8 +92,8 @@ class Combined(ParallelModel):
             if parameter.grad is not None:
                 local(parameter.grad).mul_(self.mesh.ep_replicas.size / self.mesh.dp_cp.size)
 
-    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
-        self._passes._watch_backward(on_pass, on_gradient)
+    def watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+        self._passes.watch_backward(on_pass, on_gradient)
 
     def forward_only(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective

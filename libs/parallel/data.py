@@ -101,8 +101,8 @@ class _Replicated(ParallelModel):
             _zero_that_uses(missed).backward()
             self._only_syncing = False
 
-    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
-        super()._watch_backward(on_pass, lambda parameter: None if self._only_syncing else on_gradient(parameter))
+    def watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+        super().watch_backward(on_pass, lambda parameter: None if self._only_syncing else on_gradient(parameter))
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self.wrapped.no_sync()
@@ -191,7 +191,7 @@ class _Sharded(ParallelModel):
             self.mesh.barrier()
             self.module._get_fsdp_state()._root_post_backward_final_callback()
 
-    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+    def watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
         self._on_pass, self._on_gradient = on_pass, on_gradient
 
     def _reduce_every_gradient(self, group: Any, reduce: Callable[..., None], *args: Any) -> None:

@@ -47,7 +47,7 @@ class ParallelModel:
                 if loss.requires_grad:  # A loss function may return a constant for a padding micro-batch.
                     loss.backward()
 
-    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+    def watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
         """For the engine: report each backward pass on this rank, and then each parameter that the pass reaches.
 
         `on_pass` gets a scalar that is 0 if the pass is only padding.

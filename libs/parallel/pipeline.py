@@ -108,10 +108,10 @@ class Pipeline(ParallelModel):
                 if hasattr(module, "reshard"):  # FSDP2 keeps weights gathered for a backward pass.
                     module.reshard()  # type: ignore[operator]
 
-    def _watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
+    def watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
         self._on_pass = on_pass
         for stage in self._distributed:
-            stage._watch_backward(on_pass, on_gradient)
+            stage.watch_backward(on_pass, on_gradient)
 
     def _run(
         self, micro_batches: Sequence[dict[str, Any]], loss_fn: LossFunction, objective: Objective, training: bool

@@ -41,7 +41,7 @@ class Muon(Optimizer):
         self._owners: Owners | None = None
         self._named: dict[str, Tensor] = {}
 
-    def _share_work(self, named: Mapping[str, Tensor], mesh: Mesh) -> None:
+    def share_work(self, named: Mapping[str, Tensor], mesh: Mesh) -> None:
         """`named` has this rank's trained parameters. From now on, all ranks must step together."""
         own = {parameter for group in self.param_groups for parameter in group["params"]}
         self._named = {name: parameter for name, parameter in named.items() if parameter in own}

@@ -70,9 +70,9 @@ def build_optimizer(
 
 def share_work(optimizer: Optimizer, named: Mapping[str, Tensor], mesh: Mesh) -> None:
     """If `optimizer` is or has a Muon, divide its matrices among the ranks. Every rank must call this."""
-    for part in optimizer._parts if type(optimizer) is _Joint else [optimizer]:
+    for part in optimizer.parts if type(optimizer) is _Joint else [optimizer]:
         if isinstance(part, Muon) and mesh.world_size > 1:
-            part._share_work(named, mesh)
+            part.share_work(named, mesh)
 
 
 class _Joint(Optimizer):
@@ -80,13 +80,13 @@ class _Joint(Optimizer):
 
     def __init__(self, *parts: Optimizer) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
-        self._parts = parts
+        self.parts = parts
         for part in parts:
             self.state.update(part.state)
             part.state = self.state
 
     def step(self) -> None:  # type: ignore[override]
-        for part in self._parts:
+        for part in self.parts:
             part.step()
 
 
@@ -125,6 +125,6 @@ class WholeMatrices(_Joint):
                 kept[key] = value
 
     def _step_only(self, group: dict[str, Any], parameters: list[Any], state: Any) -> None:
-        (optimizer,) = self._parts
+        (optimizer,) = self.parts
         optimizer.param_groups, optimizer.state = [group | {"params": parameters}], state
         optimizer.step()

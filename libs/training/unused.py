@@ -20,7 +20,7 @@ class UnusedParameters:
         self._trained, self._mesh = trained, mesh
         self._passes: list[tuple[Tensor | None, set[int]]] = []
         """For each pass, its loss and the ids of the parameters that it reached."""
-        parallel._watch_backward(self._start_pass, self._note)
+        parallel.watch_backward(self._start_pass, self._note)
 
     def clear(self) -> None:
         self._passes = []
