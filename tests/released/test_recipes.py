@@ -190,6 +190,16 @@ def test_a_mix_that_the_release_stopped_continues_with_its_short_steps(train, re
     assert len(set(read_metrics(whole, "tokens"))) == 2
 
 
+def test_a_released_fine_tune_gets_exact_cursors_under_other_weights(train, releases, inputs, tmp_path):
+    mix, released = "{chats}:{0},{general}:1", releases(PROMISED).run_script
+    flags = ["--preview_tokens", 0, "--data_path"]
+    train(released, "sft_lora", tmp_path / "run", *flags, mix.format(3, **inputs), "--stop_after_steps", 2)
+    train(run_script, "sft_lora", tmp_path / "next", *flags, mix.format(1, **inputs), "--init_from", tmp_path / "run")
+    start = read_run_file(tmp_path / "next")[1]["start"]["position"]["cursors"]
+    assert [cursor["stretches"][0]["draws"] for cursor in start.values()] == [6, 2]
+    assert open_checkpoint(tmp_path / "next").run_state["position"]["cursors"].keys() == start.keys()
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_the_other_scripts_give_the_released_results(
     script, on_todays_libs, released_run, released_result, inputs, tmp_path
