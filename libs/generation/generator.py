@@ -40,7 +40,7 @@ class Generator:
         self._runner: Any = None
         self._engine: Any = None
         self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(1, "generator")
-        self._listeners: dict[Request, asyncio.Queue[Exception | None]] = {}
+        self._listeners: dict[Request, asyncio.Event] = {}
         self._driver: asyncio.Task[None] | None = None
         self.load()
 
@@ -84,9 +84,10 @@ class Generator:
                 cache, total = self._engine.cache, torch.cuda.get_device_properties(self._runner.device).total_memory
                 size = cache.slots * cache.token_bytes + cache.rows * cache.state_bytes
                 keeps = size + sum(x.nbytes for x in self._runner.copies) <= _KEPT_SHARE * total
-            self.clear()
-            if not keeps:
-                self._runner = self._engine = None
+            with self._lock:
+                self._end_all(UserError("A request was still running at the end of `with generator.loaded()`."))
+                if not keeps:
+                    self._runner = self._engine = None
 
     def clear(self) -> None:
         """Empty the cache."""
@@ -120,17 +121,17 @@ class Generator:
         """End `request`. The next step frees its place."""
         request.done = True
         if request in self._listeners:
-            self._listeners[request].put_nowait(None)
+            self._listeners[request].set()
 
     def step(self) -> list[Request]:
         """Do the next piece of work, and return the requests that got tokens. An error ends every request."""
         with self._lock:
+            if not self.busy:
+                return []
             try:
                 return self._engine.step()
-            except BaseException:
-                self._engine.clear()
-                while self._waiting:
-                    self._waiting.popleft().done = True
+            except BaseException as error:
+                self._end_all(error)
                 raise
             finally:
                 self.prefilled_tokens += self._engine.prefilled
@@ -149,6 +150,8 @@ class Generator:
                 self.submit(request)
             while pending:
                 for request in [each for each in (self.step() if self.busy else pending) if each in pending]:
+                    if request.error:
+                        raise request.error
                     if request.done:
                         del pending[request]
                     if request.done or every_token:
@@ -161,18 +164,20 @@ class Generator:
     async def stream(self, request: Request) -> AsyncGenerator[list[Token]]:
         """Yield the new tokens as they come. Closing the stream cancels the request."""
         self.submit(request)
-        signals = self._listeners[request] = asyncio.Queue()
+        changed = self._listeners[request] = asyncio.Event()
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         sent, done = 0, False
         try:
             while not done:
-                if error := await signals.get():
-                    raise error
+                await changed.wait()
+                changed.clear()
                 done, new = request.done, request.tokens[sent:]  # In this order, since the next step is running.
                 sent += len(new)
                 if new:
                     yield new
+            if request.error:
+                raise request.error
         finally:
             del self._listeners[request]
             self.cancel(request)
@@ -189,19 +194,29 @@ class Generator:
         release_threads()
         try:
             while self.busy:
-                try:
-                    error, told = None, await asyncio.wrap_future(self._worker.submit(self._step_on_device))
-                except Exception as raised:
-                    error, told = raised, list(self._listeners)
-                for request in self._listeners.keys() & told:
-                    self._listeners[request].put_nowait(error)
+                advanced = await asyncio.wrap_future(self._worker.submit(self._step_on_device))
+                for request in self._listeners.keys() & advanced:
+                    self._listeners[request].set()
+        except Exception as error:
+            with self._lock:
+                self._end_all(error)
         finally:
+            for changed in self._listeners.values():  # An error, or another caller's steps, may have ended them.
+                changed.set()
             self._worker.submit(release_threads)
 
     def _step_on_device(self) -> list[Request]:
-        if self._runner.device.type == "cuda":
-            torch.cuda.set_device(self._runner.device)  # A new thread starts on the first GPU.
+        if (device := self.model.kernels.device).type == "cuda":
+            torch.cuda.set_device(device)  # A new thread starts on the first GPU.
         return self.step()
+
+    def _end_all(self, error: BaseException) -> None:
+        """Empty the cache, and end every request with `error`. The caller holds the lock."""
+        if self._engine is not None:
+            self._engine.clear()
+        while self._waiting:
+            if not (request := self._waiting.popleft()).done:
+                request.error, request.done = error, True  # In this order, since a stream may be looking.
 
     def _make_room(self, tokens: int) -> None:
         if self._is_current and (tokens := min(tokens, self._runner.positions or tokens)) > self._engine.capacity:

@@ -106,6 +106,8 @@ class Request:
     done: bool = field(default=False, init=False)
     stopped: bool = field(default=False, init=False)
     """Whether it ended with a stop token."""
+    error: BaseException | None = field(default=None, init=False)
+    """What ended it early, if anything did. `run` and `stream` raise it."""
     left: int = field(default=0, init=False)
     """How many more tokens it may get."""
 

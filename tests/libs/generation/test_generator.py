@@ -187,6 +187,48 @@ def test_an_error_reaches_every_stream_and_the_generator_goes_on(model, monkeypa
     assert [each.ids for each in asyncio.run(both())] == completed(model, PROMPTS[:2], None, Sampling(3))
 
 
+def test_a_slow_reader_gets_the_error_and_not_an_answer_that_seems_whole(model, monkeypatch):
+    generator = Generator(model)
+
+    async def read():
+        async for _ in generator.stream(Request(PROMPTS[0], Sampling(10**6))):
+            await asyncio.sleep(0.05)  # More tokens come in the meantime.
+            monkeypatch.setattr(batch.Batch, "_step", lambda *_: 1 / 0)
+            await generator._driver
+
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(read())
+
+
+@pytest.mark.parametrize("cancelled", [True, False])
+def test_requests_end_when_the_weights_are_given_up(model, cancelled):
+    generator, request = Generator(model), Request(PROMPTS[0], Sampling(10**6))
+
+    async def main():
+        with generator.loaded():
+            task = asyncio.create_task(generator.finish(request))
+            await asyncio.sleep(0.02)
+            if cancelled:
+                generator.cancel(request)
+        await asyncio.wait_for(generator._driver, 5)
+        return await asyncio.gather(task, return_exceptions=True)
+
+    [result] = asyncio.run(main())
+    assert (result is request if cancelled else isinstance(result, UserError)) and not generator.busy
+
+
+def test_a_stream_ends_although_another_caller_ran_its_steps(model):
+    generator = Generator(model)
+
+    async def main():
+        task = asyncio.create_task(generator.finish(Request(PROMPTS[0], Sampling(2))))
+        await asyncio.sleep(0)
+        answered(generator, PROMPTS[1], Sampling(30))
+        return await asyncio.wait_for(task, 5)
+
+    assert asyncio.run(main()).ids == completed(model, PROMPTS[:1], None, Sampling(2))[0]
+
+
 def test_a_request_is_refused_or_cut_off_at_the_size_of_the_cache(model):
     generator = Generator(model, cache_bytes=21 * TOKEN_BYTES)
     with pytest.raises(UserError, match="has 21 tokens, and the cache holds 20"):
