@@ -177,8 +177,8 @@ class ChatChoice(Choice):
     def _call(self, index: int, function: Json) -> Json:
         arguments = json.dumps(function["arguments"], ensure_ascii=False)
         call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-        # Mistral's templates insist on nine letters or digits.
-        identity = f"c{derive_seed(self.request.seed, index) % 16**8:08x}"
+        # Mistral's templates insist on nine letters or digits. With one seed, each turn still needs ids of its own.
+        identity = f"c{derive_seed(self.request.seed, len(self.prompt), index) % 16**8:08x}"
         return call | {"id": identity} | ({"index": index} if self._body.stream else {})
 
     def _entry(self, token_id: int, log_prob: float) -> Json:

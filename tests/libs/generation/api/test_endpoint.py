@@ -95,6 +95,15 @@ def test_a_stream_adds_up_to_the_parsed_message(text, body, content, reasoning, 
     assert whole["prompt_token_ids"] == chunks[0]["prompt_token_ids"]
 
 
+def test_calls_in_a_conversation_with_one_seed_have_different_ids():
+    messages, ids = [*QUESTION], set()
+    for _ in range(3):
+        [choice] = asyncio.run(call_of(CALL, messages=messages, tools=TOOLS, seed=0).response())["choices"]
+        ids.add(identity := choice["message"]["tool_calls"][0]["id"])
+        messages += [choice["message"], {"role": "tool", "tool_call_id": identity, "content": "Nothing."}]
+    assert len(ids) == 3
+
+
 def test_text_is_streamed_before_the_answer_ends():
     _, chunks = both_ways("<think>\nFirst this.\n</think>\n\nThen the whole answer, slowly.", tools=TOOLS)
     early = [chunk["choices"][0]["delta"] for chunk in chunks[:-2]]
