@@ -147,7 +147,7 @@ def hold(bench: Bench) -> None:
             await asyncio.sleep((cpu_seconds() - before) / share - samples[-1][0] if share < 1 else 0)
         return samples
 
-    # The key-value cache is small enough to fill at once. torch's own cache of bf16 kernels takes minutes to fill.
+    # The key-value cache is small enough to fill at once. So is the server's cache of bf16 kernels.
     with _random_model(tiny=True) as folder, _serving(folder, "--cache_gib", "0.002") as (client, server):
         samples = asyncio.run(run(client, server))
     by_minute = {int(at // 60): round(mib, 1) for at, mib in samples if at < seconds}

@@ -30,6 +30,9 @@ from libs.training.flags.chat import ImageFlags
 logger = logging.getLogger(__name__)
 
 _MOST_POSITIONS = 2**17  # For a model whose config sets no limit.
+# oneDNN, and torch in front of it, each keep a CPU kernel for the last 1,024 shapes, which is about 800 MiB. A server
+# sees new shapes for ever, but reuses few: about 50 in a prefill, and 5 for each number of rows in a decode step.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192", "LRU_CACHE_CAPACITY": "192"}
 
 
 class ServeFlags(ImageFlags, ComputeFlags):
@@ -58,7 +61,7 @@ class ServeFlags(ImageFlags, ComputeFlags):
 
 def run_serve(flags: ServeFlags) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise UserError("ladle serve needs FastAPI and uvicorn. Install them with: pip install 'ladle[serve]'")
+        raise UserError("ladle serve needs FastAPI and uvicorn. Install them with: pip install fastapi uvicorn")
     import uvicorn
 
     from ladle.serving.app import build_app
@@ -69,6 +72,7 @@ def run_serve(flags: ServeFlags) -> None:
     adapters = Path(flags.adapter_dir).expanduser().resolve() if flags.adapter_dir else None
     if adapters and not adapters.is_dir():
         raise UserError(f"--adapter_dir {flags.adapter_dir} is not a folder.")
+    os.environ.update(_KERNEL_CACHES | os.environ)  # They are read at the first matmul.
     device = choose_device(flags.device)
 
     def endpoint_of(name: str, source: ModelSource) -> Endpoint:

@@ -15,6 +15,8 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from ladle.serving.command import ServeFlags, run_serve
+from libs.errors import UserError
 from tests.generating import greedy
 from tests.launch import run_script
 from tests.servers import client_of, ladle_serve, post
@@ -148,6 +150,13 @@ def test_an_open_address_without_a_key_and_a_busy_port_are_refused_before_the_mo
     assert "needs --api_key" in refusal("--host", "0.0.0.0")
     assert "empty" in refusal("--api_key", "")
     assert "Address already in use" in refusal("--port", httpx.URL(url).port)
+
+
+def test_the_kernel_caches_are_bounded_before_the_model_opens_unless_the_user_has_set_them(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "5000"})
+    with pytest.raises(UserError, match="needs --api_key"):
+        run_serve(ServeFlags(checkpoint="unread", host="0.0.0.0", device="cpu"))
+    assert os.environ["LRU_CACHE_CAPACITY"] == "5000" and int(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"]) < 256
 
 
 def test_a_key_is_required_and_adapters_load_only_from_their_folder(model, tmp_path):
