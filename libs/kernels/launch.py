@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from triton.runtime.jit import JITFunction
 
+LEAST_SHARED_MEMORY = 99 * 1024
+"""That of an RTX 3090 or 4090, an A10 or an L4."""
+
 
 def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Runs `kernel[grid](*args, **options)` on the device of the first argument. An empty grid does nothing."""
@@ -59,12 +62,19 @@ def tile_for(table: Mapping[int, tuple[int, ...]], columns: int) -> tuple[int, .
 
 def multiprocessors(x: Tensor) -> int:
     """The GPU's number of multiprocessors. On a CPU it is 2, so that tests still exercise a kernel's tile loop."""
-    return _multiprocessors(x.get_device()) if x.is_cuda else 2
+    return _properties(x.get_device()).multi_processor_count if x.is_cuda else 2
+
+
+def shared_memory(x: Tensor) -> int:
+    """The bytes of shared memory that one program may have. ROCm does not say, and has 64 KiB."""
+    if not x.is_cuda:
+        return LEAST_SHARED_MEMORY
+    return getattr(_properties(x.get_device()), "shared_memory_per_block_optin", 2**16)
 
 
 @functools.cache
-def _multiprocessors(index: int) -> int:
-    return torch.cuda.get_device_properties(index).multi_processor_count
+def _properties(index: int) -> Any:
+    return torch.cuda.get_device_properties(index)
 
 
 def _interpret(kernel: JITFunction, grid: tuple[int, ...], args: tuple[Any, ...], options: Any) -> None:

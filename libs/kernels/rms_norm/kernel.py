@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.launch import as_rows, launch, multiprocessors, power_of_two, tile_for
+from libs.kernels.launch import as_rows, launch, multiprocessors, power_of_two, shared_memory, tile_for
 from libs.kernels.op import custom_op
 
 # A tile's columns -> (its rows, warps). Backward's table adds (pipeline stages, programs per multiprocessor).
 _FORWARD_TILES = {128: (16, 4), 1024: (2, 4), 2048: (1, 4), 4096: (1, 8), 8192: (1, 16)}
 _BACKWARD_TILES = {128: (16, 8, 4, 2), 1024: (2, 4, 3, 4), 2048: (1, 4, 4, 2), 4096: (2, 16, 3, 1), 8192: (1, 16, 3, 1)}
-_SHARED_MEMORY = 96 * 1024  # Every GPU since Ampere gives a program at least this much.
+_STAGE_BYTES, _SUM_BYTES = 96 * 1024, 32 * 1024  # The most shared memory for loading ahead, and for the sums.
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -119,7 +119,7 @@ def _backward(
     columns = power_of_two(width)
     tile_rows, warps, stages, occupancy = tile_for(_BACKWARD_TILES, columns)
     tile_bytes = tile_rows * columns * x.element_size() * (2 if dtotal is None else 3)
-    stages = min(stages, 1 + _SHARED_MEMORY // tile_bytes)
+    stages = min(stages, 1 + min(_STAGE_BYTES, shared_memory(x) - _SUM_BYTES) // tile_bytes)
     programs = min(-(-rows // tile_rows), occupancy * multiprocessors(x))
     partial = rstd.new_empty(programs, width) if wants_dweight else None
     launch(

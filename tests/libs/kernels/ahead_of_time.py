@@ -60,7 +60,10 @@ def build(capability, function, *args):
             assert compiled.metadata.num_warps * target.warp_size <= 1024, compiled.name
             assert compiled.metadata.shared <= SHARED_MEMORY[capability], compiled.name
 
-    with mock.patch("torch.version.hip", "7.0" if rocm else None):
+    with (
+        mock.patch("torch.version.hip", "7.0" if rocm else None),
+        mock.patch("libs.kernels.launch.LEAST_SHARED_MEMORY", SHARED_MEMORY[capability]),
+    ):
         intercept(compile_instead, function, *args)
     return list(builds.values())
 

@@ -8,6 +8,7 @@ from triton.runtime.jit import JITFunction
 from libs.kernels.attention.copies import Copies
 from libs.kernels.cross_entropy import op as cross_entropy
 from libs.kernels.decode_attention import op as decode_attention
+from libs.kernels.divergence import op as divergence
 from libs.kernels.expert_mlp import launch as expert_launch
 from libs.kernels.expert_mlp import op as expert_mlp
 from libs.kernels.likeliest import op as likeliest
@@ -136,7 +137,9 @@ def test_in_float32_the_largest_tiles_fit_the_smallest_shared_memory():
 
 def test_these_calls_launch_every_kernel():
     launched = set()
-    for call in (*CALLS.values(), experts()):
+    models = (each for width in (1536, 3584) for each in (meta(TOKENS, width), meta(151936, width), 1.0, None))
+    distilling = divergence.OP.triton, *models, meta(TOKENS).detach(), 1.0, 151936  # test_divergence.py builds it.
+    for call in (*CALLS.values(), experts(), distilling):
         intercept(lambda kernel, *_: launched.add(kernel.fn), *call)
     files = (file for file in (ROOT / "libs").rglob("*.py") if "\n@triton.jit" in file.read_text())
     modules = [import_module(".".join(file.relative_to(ROOT).with_suffix("").parts)) for file in files]
