@@ -1,7 +1,8 @@
 """The flags that every fine-tuning recipe has: which model to start from, LoRA, and how to shard it."""
 
+from collections.abc import Sized
 from dataclasses import replace
-from typing import Annotated, Literal, Self, cast
+from typing import Annotated, ClassVar, Literal, Self, cast
 
 from pydantic import (
     Field,
@@ -80,6 +81,8 @@ class FinetuneSettings(ImageFlags, ChatTrainSettings):
 
     _gives_quantize: bool = False
 
+    builtin_task_steps: ClassVar[int | None] = None
+    """The default length of a run without --data_path. None is one epoch."""
     resolved_later = ChatTrainSettings.resolved_later | {"quantize"}
     alternatives = (
         *ChatTrainSettings.alternatives,
@@ -173,6 +176,11 @@ class FinetuneSettings(ImageFlags, ChatTrainSettings):
         """The path of the JSON file that --deepspeed_config names."""
         shipped = {file.stem: str(file) for file in self.folder.glob("configs/*.json")}
         return shipped.get(self.deepspeed_config or "", self.deepspeed_config)
+
+    def total_steps(self, batches: Sized) -> int:
+        if self.builtin_task_steps and self.data_path is None and not (self.train_steps or self.num_epochs):
+            return self.builtin_task_steps
+        return super().total_steps(batches)
 
     def dev_batching(self, mesh: Mesh) -> Batching:
         """How to split the validation data into batches."""

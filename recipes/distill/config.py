@@ -1,6 +1,5 @@
 """This recipe's flags."""
 
-from collections.abc import Sized
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
@@ -8,7 +7,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from libs.data import ChatData
 from libs.finetuning import EpisodeFlags, TeacherSettings
 
-_BUILTIN_TASK_STEPS, _BUILTIN_TASK_NEW_TOKENS = 30, 16
+_BUILTIN_TASK_NEW_TOKENS = 16
 
 
 class Settings(EpisodeFlags, TeacherSettings):
@@ -32,6 +31,7 @@ class Settings(EpisodeFlags, TeacherSettings):
     """The most tokens in a sampled answer."""
 
     run_kind = "distill"
+    builtin_task_steps = 30
 
     @model_validator(mode="before")
     @classmethod
@@ -68,8 +68,3 @@ class Settings(EpisodeFlags, TeacherSettings):
         kind = "prompts" if self.on_policy == 1 else "answers"
         options = {"kind": kind, "keep_prompts": self.on_policy > 0, "optional_prompt": self.writes_prompts}
         return ChatData(self.chat_options(self.data_path, **options), tokenizer)
-
-    def total_steps(self, batches: Sized) -> int:
-        if self.data_path is None and not (self.train_steps or self.num_epochs):
-            return _BUILTIN_TASK_STEPS
-        return super().total_steps(batches)

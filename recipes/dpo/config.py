@@ -1,14 +1,11 @@
 """This recipe's flags."""
 
-from collections.abc import Sized
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from libs.data import ChatData
 from libs.finetuning import FinetuneSettings
-
-_BUILTIN_TASK_STEPS = 24
 
 
 class Settings(FinetuneSettings):
@@ -41,6 +38,7 @@ class Settings(FinetuneSettings):
     began."""
 
     run_kind = "dpo"
+    builtin_task_steps = 24
     sequences_per_example: ClassVar[int] = 2  # For --dry_run: a micro-batch always holds both answers of a pair.
 
     @model_validator(mode="after")
@@ -74,8 +72,3 @@ class Settings(FinetuneSettings):
     def load_data(self, tokenizer: Any) -> ChatData:
         """The tokenized training and validation examples."""
         return ChatData(self.chat_options(self.data_path, kind="labels" if self.loss == "kto" else "pairs"), tokenizer)
-
-    def total_steps(self, batches: Sized) -> int:
-        if self.data_path is None and not (self.train_steps or self.num_epochs):
-            return _BUILTIN_TASK_STEPS
-        return super().total_steps(batches)

@@ -1,4 +1,4 @@
-"""Show the pairs as training will see it, without loading any weights.
+"""Show the pairs as training will see them, without loading any weights.
 
 This prints a few pairs with their trained tokens marked, the lengths of the pairs, and a table of what was
 read, trained and left out. It takes train.py's presets, and train.py's flags for the tokenizer, the data and the

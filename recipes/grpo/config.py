@@ -1,7 +1,6 @@
 """This recipe's flags."""
 
 import re
-from collections.abc import Sized
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -9,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from libs.data import ChatData
 from libs.finetuning import EpisodeFlags, FinetuneSettings, RewardFlags
 
-_BUILTIN_TASK_STEPS, _BUILTIN_TASK_NEW_TOKENS = 30, 4
+_BUILTIN_TASK_NEW_TOKENS = 4
 _URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(?::(?P<port>\d{1,5}))?(/[\w./~-]*)?", re.ASCII)
 
 
@@ -52,6 +51,7 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
     """A token's loss is weighted by its probability in the trainer over that on the server, up to this limit."""
 
     run_kind = "grpo"
+    builtin_task_steps = 30
     free_on_resume = FinetuneSettings.free_on_resume | {"sampler_url", "sampler_timeout"}
 
     @model_validator(mode="before")
@@ -100,8 +100,3 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
         return ChatData(
             self.chat_options(self.data_path, kind="prompts", optional_prompt=self.writes_prompts), tokenizer
         )
-
-    def total_steps(self, batches: Sized) -> int:
-        if self.data_path is None and not (self.train_steps or self.num_epochs):
-            return _BUILTIN_TASK_STEPS
-        return super().total_steps(batches)

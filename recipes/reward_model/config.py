@@ -1,6 +1,5 @@
 """This recipe's flags."""
 
-from collections.abc import Sized
 from typing import Any, ClassVar, Self
 
 from pydantic import NonNegativeFloat, model_validator
@@ -8,8 +7,6 @@ from pydantic import NonNegativeFloat, model_validator
 from libs.data import ChatData
 from libs.errors import UserError
 from libs.finetuning import FinetuneSettings
-
-_BUILTIN_TASK_STEPS = 24
 
 
 class Settings(FinetuneSettings):
@@ -25,6 +22,7 @@ class Settings(FinetuneSettings):
     """For pairs: the weight of (chosen score + rejected score)², which keeps the scores around 0. Try 0.01."""
 
     run_kind = "reward"  # This gives the model the head `score`, in place of the one that predicts tokens.
+    builtin_task_steps = 24
     sequences_per_example: ClassVar[int] = 2  # For --dry_run: a micro-batch always holds both answers of a pair.
 
     @model_validator(mode="after")
@@ -46,8 +44,3 @@ class Settings(FinetuneSettings):
         if self.center_weight and data.forms != {"pair"}:
             raise UserError("--center_weight would have no effect: it is for pairs.")
         return data
-
-    def total_steps(self, batches: Sized) -> int:
-        if self.data_path is None and not (self.train_steps or self.num_epochs):
-            return _BUILTIN_TASK_STEPS
-        return super().total_steps(batches)

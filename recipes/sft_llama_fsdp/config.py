@@ -1,6 +1,5 @@
 """This recipe's flags."""
 
-from collections.abc import Sized
 from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -8,7 +7,6 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from libs.finetuning import FinetuneSettings, RewardFlags
 from original_flags import Nyt10Flags
 
-_BUILTIN_TASK_STEPS = 20
 _SCORING = ("reward_weights", "max_new_tokens", "answer_turn")
 
 
@@ -36,6 +34,7 @@ class Settings(RewardFlags, FinetuneSettings):
     a tool. tool_call leaves out the conversations that call none."""
 
     run_kind = "sft"
+    builtin_task_steps = 20
     originals = {"nyt10": Nyt10Flags}
     not_stored = FinetuneSettings.not_stored | {"eval_only"}
     free_on_resume = FinetuneSettings.free_on_resume | {
@@ -61,8 +60,3 @@ class Settings(RewardFlags, FinetuneSettings):
     @property
     def asks_about_relations(self) -> bool:
         return self.relation_prompt != "listed" or self.max_per_relation is not None
-
-    def total_steps(self, batches: Sized) -> int:
-        if self.data_path is None and not (self.train_steps or self.num_epochs):
-            return _BUILTIN_TASK_STEPS
-        return super().total_steps(batches)
