@@ -15,7 +15,7 @@ MAX_CHOICES = 1024
 # Clients send these by default. Each is accepted only with the value that changes nothing.
 _NEUTRAL = {
     **{"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0, "logit_bias": {}},
-    **{"best_of": 1, "suffix": "", "parallel_tool_calls": True, "response_format": {"type": "text"}, "store": False},
+    **{"best_of": 1, "suffix": "", "response_format": {"type": "text"}, "store": False},
     **{"service_tier": "auto", "modalities": ["text"]},
 }
 # The client's own labels, and its hints for OpenAI's cache. They change no answer at OpenAI either.
@@ -98,6 +98,8 @@ class ChatBody(_Generating):
     messages: Annotated[list[Any], Field(min_length=1, max_length=4096)]
     tools: Annotated[list[Any], Field(max_length=1024)] = []
     tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    """If false, only the first of an answer's calls is sent, as in vLLM."""
     max_tokens: pydantic.PositiveInt | None = None
     max_completion_tokens: pydantic.PositiveInt | None = None
     logprobs: bool = False

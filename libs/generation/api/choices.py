@@ -167,6 +167,7 @@ class ChatChoice(Choice):
                 text = doubtful.split(text.rstrip("\ufffd"), maxsplit=1)[0].rstrip()
             delta |= {key: new} if (new := self._unsent(key, text)) else {}
         if self.finish_reason and (calls := message.get("tool_calls")):
+            calls = calls if self._body.parallel_tool_calls else calls[:1]
             delta["tool_calls"] = [self._call(index, call["function"]) for index, call in enumerate(calls)]
             delta |= {} if delta.get("content") else {"content": None}
             self.finish_reason = "tool_calls" if self.finish_reason == "stop" else self.finish_reason

@@ -19,7 +19,7 @@ try:
     import httpx2
     import openai.resources  # Otherwise the first episode would wait for this import.
 except ImportError:
-    raise UserError('--agent needs the openai package. Install it with: pip install ".[serve]"') from None
+    raise UserError("--agent needs the openai package. Install it with: pip install openai") from None
 
 
 async def play_agent(seat: Seat, prompt: Prompt, turns: Turns, name: str, agent: Callable[..., Any]) -> Answer:

@@ -72,6 +72,7 @@ def both_ways(text, **body):
         (f"I will look.\n{CALL}\n{CALL}", {"tools": TOOLS}, "I will look.", "", 2, "tool_calls"),
         (f"<think>\nLook.\n</think>\n\n{CALL}", {"tools": TOOLS}, None, "Look.", 1, "tool_calls"),
         ('It is {"a": 1} <b>.', {"tools": TOOLS}, 'It is {"a": 1} <b>.', "", 0, "stop"),
+        (f"{CALL}\n{CALL}", {"tools": TOOLS, "parallel_tool_calls": False}, None, "", 1, "tool_calls"),
         (CALL, {"tools": TOOLS, "tool_choice": "none"}, CALL, "", 0, "stop"),
         ("One. Two. Three.", {"stop": [". Th", "ee"]}, "One. Two", "", 0, "stop"),
         ("One<|im_start|>Two", {"stop": "<|im_start|>"}, "One", "", 0, "stop"),
