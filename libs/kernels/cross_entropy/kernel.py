@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.cross_entropy.shards import merge_shards
+from libs.kernels.cross_entropy.softmax import merge_shards
 from libs.kernels.launch import launch
 from libs.kernels.tanh import tanh
 

@@ -5,14 +5,14 @@ incoming gradient is known only in the backward pass. So forward computes just t
 op.py's loop again with the incoming gradients as loss weights. That takes four matmuls instead of three.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from libs.kernels.cross_entropy.op import IGNORED, loss_and_gradients, plain_logits, scaled
+from libs.kernels.cross_entropy.op import IGNORED, input_gradients, loss_and_gradients, operator_options, plain_logits
 from libs.kernels.cross_entropy.op import example as loss_example
 from libs.kernels.op import Op, Random
 
@@ -25,29 +25,16 @@ def reference(
     return -losses.view(targets.shape)
 
 
-def _apply(
-    use_triton: bool,
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    logit_scale: float,
-    logit_cap: float | None = None,
-    vocab_start: int = 0,
-    vocab_size: int | None = None,
-    group: dist.ProcessGroup | None = None,
-) -> Tensor:
-    if vocab_size is None and group is None:
-        vocab_size = weight.shape[0]
-    logit_cap = None if logit_cap is None else float(logit_cap)
-    options = (float(logit_scale), logit_cap, vocab_start, vocab_size, None if group is None else group.group_name)
+def _apply(use_triton: bool, hidden: Tensor, weight: Tensor, targets: Tensor, *head: Any) -> Tensor:
     rows, flat_targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten().long()
-    return _LinearLogProbs.apply(rows, weight, flat_targets, use_triton, *options).view(targets.shape)
+    return _LinearLogProbs.apply(rows, weight, flat_targets, use_triton, *operator_options(*head)).view(targets.shape)
 
 
 class _LinearLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, use_triton: bool, *options: Any) -> Tensor:
         ctx.save_for_backward(hidden, weight, targets)
+        ctx.dtypes, ctx.rows = (hidden.dtype, weight.dtype), weight.shape[0]
         ctx.use_triton, ctx.options = use_triton, options
         _, losses, *_ = loss_and_gradients(hidden, weight, targets, None, *options, False, False, use_triton)
         return torch.where(targets == IGNORED, 0, -losses)
@@ -60,13 +47,7 @@ class _LinearLogProbs(torch.autograd.Function):
         _, _, dhidden, dweight, factor = loss_and_gradients(
             hidden, weight, targets, -dlog_probs, *ctx.options, wants_dhidden, wants_dweight, ctx.use_triton
         )
-        if len(dweight) > len(weight):  # It is padded to an aligned size.
-            dweight = dweight[: len(weight)]
-        return (
-            scaled(dhidden, factor, hidden.dtype, ctx.use_triton) if wants_dhidden else None,
-            scaled(dweight, factor, weight.dtype, ctx.use_triton) if wants_dweight else None,
-            *[None] * (2 + len(ctx.options)),
-        )
+        return input_gradients(ctx, dhidden, dweight, factor)
 
 
 def example(random: Random, *shape_class: Any) -> tuple[Any, ...]:
@@ -74,12 +55,4 @@ def example(random: Random, *shape_class: Any) -> tuple[Any, ...]:
     return hidden, weight, targets, logit_scale, logit_cap
 
 
-def pytorch(*args: Any) -> Tensor:
-    return _apply(False, *args)
-
-
-def triton(*args: Any) -> Tensor:
-    return _apply(True, *args)
-
-
-OP = Op("linear_log_probs", reference, pytorch, triton, example)
+OP = Op("linear_log_probs", reference, partial(_apply, False), partial(_apply, True), example)

@@ -7,6 +7,7 @@ PyTorch paths share this loop and differ only in the softmax step.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,59 +52,28 @@ def reference(
     return (losses if target_weights is None else losses * target_weights.flatten()).sum()
 
 
-def pytorch(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    target_weights: Tensor | None,
-    logit_scale: float,
-    logit_cap: float | None = None,
-    vocab_start: int = 0,
-    vocab_size: int | None = None,
-    group: dist.ProcessGroup | None = None,
-) -> Tensor:
-    if torch.compiler.is_compiling() and group is None and targets.numel() * weight.shape[0] <= _CPU_CHUNK:
-        # These logits would be one chunk anyway, and the compiler can fuse the formula.
-        return reference(hidden, weight[:vocab_size], targets.long(), target_weights, logit_scale, logit_cap)
-    return _apply(
-        False, hidden, weight, targets, target_weights, logit_scale, logit_cap, vocab_start, vocab_size, group
-    )
-
-
-def triton(*args: Any) -> Tensor:
-    return _apply(True, *args)
+def operator_options(
+    scale: float, cap: float | None, vocab_start: int = 0, vocab_size: int | None = None, group: Any = None
+) -> tuple[float, float | None, int, int | None, str | None]:
+    """A head's options as `loss_and_gradients` takes them. An operator can be given a process group only by name."""
+    group_name = None if group is None else group.group_name
+    return float(scale), None if cap is None else float(cap), vocab_start, vocab_size, group_name
 
 
 def _apply(
-    use_triton: bool,
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    target_weights: Tensor | None,
-    logit_scale: float,
-    logit_cap: float | None = None,
-    vocab_start: int = 0,
-    vocab_size: int | None = None,
-    group: dist.ProcessGroup | None = None,
+    use_triton: bool, hidden: Tensor, weight: Tensor, targets: Tensor, target_weights: Tensor | None, *head: Any
 ) -> Tensor:
-    if vocab_size is None and group is None:
-        vocab_size = weight.shape[0]
+    options = operator_options(*head)
+    logit_scale, logit_cap, _, vocab_size, group_name = options
+    may_fuse = torch.compiler.is_compiling() and not use_triton and group_name is None
+    if may_fuse and targets.numel() * weight.shape[0] <= _CPU_CHUNK:
+        # These logits would be one chunk anyway, and the compiler can fuse the formula.
+        return reference(hidden, weight[:vocab_size], targets.long(), target_weights, logit_scale, logit_cap)
     # Inside a Function grad mode is always off, and needs_input_grad does not know about no_grad.
-    training = torch.is_grad_enabled()
-    return LinearCrossEntropy.apply(
-        hidden.reshape(-1, hidden.shape[-1]),
-        weight,
-        targets.flatten().long(),
-        None if target_weights is None else target_weights.flatten(),
-        float(logit_scale),
-        None if logit_cap is None else float(logit_cap),
-        vocab_start,
-        vocab_size,
-        None if group is None else group.group_name,
-        training and hidden.requires_grad,
-        training and weight.requires_grad,
-        use_triton,
-    )
+    wants = [torch.is_grad_enabled() and each.requires_grad for each in (hidden, weight)]
+    rows, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten().long()
+    target_weights = None if target_weights is None else target_weights.flatten()
+    return LinearCrossEntropy.apply(rows, weight, targets, target_weights, *options, *wants, use_triton)
 
 
 class LinearCrossEntropy(torch.autograd.Function):
@@ -117,16 +87,22 @@ class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dweight, factor = ctx.saved_tensors
-        factor = factor * dloss
-        wants_dhidden, wants_dweight = ctx.needs_input_grad[:2]
-        dhidden = scaled(dhidden, factor, ctx.dtypes[0], ctx.use_triton) if wants_dhidden else None
-        if len(dweight) > ctx.rows:  # Slice only if padded: autograd copies a view, but adds into a whole tensor.
-            dweight = dweight[: ctx.rows]
-        dweight = scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None
-        return dhidden, dweight, *[None] * (len(ctx.needs_input_grad) - 2)
+        return input_gradients(ctx, dhidden, dweight, factor * dloss)
 
 
-def scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
+def input_gradients(ctx: Any, dhidden: Tensor, dweight: Tensor, factor: Tensor) -> tuple[Tensor | None, ...]:
+    """What backward returns for the results of `loss_and_gradients`. `ctx` has dtypes, rows and use_triton."""
+    wants_dhidden, wants_dweight, *others = ctx.needs_input_grad
+    if len(dweight) > ctx.rows:  # Slice only if padded: autograd copies a view, but adds into a whole tensor.
+        dweight = dweight[: ctx.rows]
+    return (
+        _scaled(dhidden, factor, ctx.dtypes[0], ctx.use_triton) if wants_dhidden else None,
+        _scaled(dweight, factor, ctx.dtypes[1], ctx.use_triton) if wants_dweight else None,
+        *[None] * len(others),
+    )
+
+
+def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype, use_triton: bool) -> Tensor:
     """`gradient * factor` in `dtype`. Multiplying first lets a loss scale lift small values into float16's range."""
     if torch.compiler.is_compiling():
         return (gradient * factor).to(dtype)
@@ -179,6 +155,8 @@ def loss_and_gradients(
         from libs.kernels.cross_entropy.kernel import softmax_step  # type: ignore[no-redef]
 
     group = None if group_name is None else dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+    if vocab_size is None and group is None:
+        vocab_size = weight.shape[0]
     outputs = empty_outputs(hidden, weight, wants_dhidden, wants_dweight, use_triton)
     loss, all_losses, all_dhidden, dweight, factor = outputs
     factor.fill_(logit_scale)
@@ -311,4 +289,4 @@ def example(
     return hidden, weight, targets, target_weights, 0.25, 3.0 if capped else None
 
 
-OP = Op("linear_cross_entropy", reference, pytorch, triton, example)
+OP = Op("linear_cross_entropy", reference, partial(_apply, False), partial(_apply, True), example)

@@ -4,7 +4,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from libs.kernels.cross_entropy.shards import merge_shards
 from libs.kernels.op import accumulation_dtype
 
 
@@ -50,3 +49,12 @@ def softmax_step(
         if wide is not logits:
             logits.copy_(wide)
     return losses
+
+
+def merge_shards(log_sum: Tensor, target_logit: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor]:
+    """Each row's log-sum-exp and target logit over the whole vocabulary. A shard without the target gives 0 for it."""
+    mine = torch.stack([log_sum, target_logit])
+    shards = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(shards, mine, group=group)
+    log_sums, target_logits = torch.stack(shards).unbind(1)
+    return log_sums.logsumexp(0), target_logits.sum(0)

@@ -48,7 +48,7 @@ def copies(kv_heads, head_dim):
 
 def loss(width, vocab_size, cap=None):
     targets = meta(TOKENS, dtype=torch.long)
-    return cross_entropy.triton, meta(TOKENS, width), meta(vocab_size, width), targets, None, 1.0, cap
+    return cross_entropy.OP.triton, meta(TOKENS, width), meta(vocab_size, width), targets, None, 1.0, cap
 
 
 def decoding(heads, kv_heads, size, value_size, window=None, chunk=None, softcap=None, sinks=None):
@@ -104,7 +104,7 @@ def test_kernels_build_with_wide_loads_and_no_spills(call, capability):
         assert kernel.has_16_byte_loads, kernel.name
         if not call.startswith("decoding"):
             assert kernel.two_byte_accesses <= call.startswith("loss"), kernel.name  # it reads one target logit
-        elif kernel.name != "_merge_kernel":
+        else:
             assert kernel.uses_tensor_cores and not kernel.has_2_byte_accesses, kernel.name
 
 
