@@ -14,13 +14,12 @@ The grids depend only on shapes, and lengths are read on the device, so a CUDA g
 # Triton reads a kernel's annotations as its own types, so kernels have none but tl.constexpr.
 # mypy: allow-untyped-defs
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from libs.kernels.decode_attention.op import Layout, Options, store
 from libs.kernels.launch import launch, multiprocessors, power_of_two
 from libs.kernels.tanh import tanh
 
@@ -180,19 +179,12 @@ def _own_kernel(
 
 
 def decode_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    layout: Any,  # op.py's Layout
-    scale: float,
-    window: int | None,
-    chunk: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, layout: Layout, *options: *Options
 ) -> Tensor:
     """q: [rows, heads, d] -> [rows, heads, d_v]. The last stride of the cache must be 1."""
+    scale, window, chunk, softcap, sinks = options
+    if not layout.own.shape[1]:  # In a prefill, the first launch would read new tokens while it stores them.
+        store(k, v, keys, values, layout)
     q, k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (q, k, v))
     (rows, heads, size), (_, kv_heads, value_size) = q.shape, v.shape
     tokens, width = layout.shared.shape[1], layout.own.shape[1]
@@ -208,19 +200,19 @@ def decode_attention(
     parts = shared_parts + (own_parts if own_parts > 1 else 0)
     outputs = q.new_empty(rows, heads, parts, padded_v, dtype=torch.float32)
     lse, out = q.new_empty(rows, heads, parts, dtype=torch.float32), q.new_empty(rows, heads, value_size)
-    options = parts, float(scale), window, chunk, None if softcap is None else float(softcap)
+    scalars = parts, float(scale), window, chunk, None if softcap is None else float(softcap)
     sizes = {"GROUP": group, "D": size, "D_V": value_size, "PADDED": padded, "PADDED_V": padded_v, "KEYS": tile}
     launch(
         _shared_kernel, (query_tiles, kv_heads, shared_parts), q, k, v, keys, values, outputs, lse,
         layout.positions, layout.slots, layout.sequences, layout.shared,
-        *(x.stride()[:2] for x in (q, k, v, keys, values)), rows, tokens, *options,
+        *(x.stride()[:2] for x in (q, k, v, keys, values)), rows, tokens, *scalars,
         **sizes, QUERIES=tile, WIDEN=q.is_cpu, num_warps=4, num_stages=2,
     )  # fmt: skip
     for programs, attends, merges in [(own_parts, 1, 0), (1, 0, 1)] if own_parts > 1 else [(1, 1, 1)]:
         launch(
             _own_kernel, (rows, kv_heads, programs), q, keys, values, outputs, lse, out,
             None if sinks is None else sinks.contiguous(), layout.positions, layout.lengths, layout.own,
-            *(x.stride()[:2] for x in (q, keys, values)), width, attends, merges, *options,
+            *(x.stride()[:2] for x in (q, keys, values)), width, attends, merges, *scalars,
             **sizes, QUERIES=max(16, power_of_two(group)), WIDEN=q.is_cpu, num_warps=4, num_stages=2,
         )  # fmt: skip
     return out

@@ -24,6 +24,9 @@ from libs.kernels.op import Op, Random, accumulation_dtype
 # A prefill's rows are taken this many at a time, each tile with only the keys that it sees.
 _CPU_TILE, _GPU_TILE = 64, 256
 
+Options = tuple[float, int | None, int | None, float | None, Tensor | None]
+"""A layer's scale, window, chunk, softcap and sinks, as `ForestAttention` describes them."""
+
 
 class _Tile(NamedTuple):
     rows: slice
@@ -130,23 +133,10 @@ def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, layout: Layout) ->
 
 
 def reference(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    layout: Layout,
-    scale: float,
-    window: int | None,
-    chunk: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, layout: Layout, *options: *Options
 ) -> Tensor:
-    """q: [rows, heads, d]; k, v: [rows, kv_heads, d] -> [rows, heads, d_v]. `keys` and `values` are the cache.
-
-    A row sees the last `window` positions, and only those in its own block of `chunk` positions. Scores become
-    `softcap * tanh(score / softcap)`. `sinks`: [heads] is one more score in each softmax, with a value of zero.
-    """
+    """q: [rows, heads, d]; k, v: [rows, kv_heads, d] -> [rows, heads, d_v]. `keys` and `values` are the cache."""
+    scale, window, chunk, softcap, sinks = options
     store(k, v, keys, values, layout)
     slots = torch.cat([layout.shared[0].expand(len(q), -1), layout.own], 1)
     k, v = (x[:, slots].repeat_interleave(q.shape[1] // len(x), 0) for x in (keys, values))
@@ -159,19 +149,10 @@ def reference(
 
 
 def pytorch(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    layout: Layout,
-    scale: float,
-    window: int | None,
-    chunk: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, layout: Layout, *options: *Options
 ) -> Tensor:
     """On a CPU this is fastest in fp32, where sparse operations read the own tokens from their slots with no copy."""
+    scale, window, chunk, softcap, sinks = options
     store(k, v, keys, values, layout)
     plain = q.is_cpu and softcap is None and sinks is None and q.shape[2] == v.shape[2] and not layout.own.shape[1]
     plain &= not uses_onednn(q)  # Flash attention makes many small matmuls, and each call to oneDNN has a fixed cost.
@@ -184,25 +165,15 @@ def pytorch(
             outputs.append(out[0].transpose(0, 1))
         else:
             with torch.autocast(q.device.type, enabled=False):  # In 16 bits, a large score would lose its fraction.
-                outputs.append(_attend(q[rows], k, v, keys, values, layout, bias, scale, window, chunk, softcap, sinks))
+                outputs.append(_attend(q[rows], k, v, keys, values, layout, bias, options))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    layout: Layout,
-    bias: Tensor,
-    scale: float,
-    window: int | None,
-    chunk: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, layout: Layout, bias: Tensor, options: Options
 ) -> Tensor:
     """One softmax over the shared tokens `k` and `v`, the own tokens and the sinks."""
+    scale, window, chunk, softcap, sinks = options
     (kv_heads, count, size), wide, stop = k.shape, accumulation_dtype(q.dtype), bias.shape[1]
     # The query heads that share a key head become the rows of one matmul: [kv_heads, rows, group, d].
     q = (q.to(wide) * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1).contiguous()
@@ -228,9 +199,8 @@ def _attend(
     out = torch.bmm(weights.flatten(1, 2)[..., :count], v).unflatten(1, q.shape[1:3])
     if sparse is not None:
         weights, table = weights.take(sparse.places), values.flatten(0, 1)
-        out += F.embedding_bag(sparse.columns, table, sparse.starts, mode="sum", per_sample_weights=weights).view_as(
-            out
-        )
+        own = F.embedding_bag(sparse.columns, table, sparse.starts, mode="sum", per_sample_weights=weights)
+        out += own.view_as(out)
     elif count < stop:
         out += weights[..., count:stop] @ values[:, slots]
     return out.transpose(0, 1).flatten(1, 2)
@@ -243,8 +213,6 @@ def _capped(scores: Tensor, softcap: float | None) -> Tensor:
 def triton(*args: Any) -> Tensor:
     from libs.kernels.decode_attention.kernel import decode_attention
 
-    if not args[5].own.shape[1]:  # The kernel's first launch would read new tokens while it stores them.
-        store(*args[1:6])
     return decode_attention(*args)
 
 
