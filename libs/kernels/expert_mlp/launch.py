@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from libs.kernels.expert_mlp.kernel import down_backward_kernel, linear_kernel, up_kernel, weight_gradient_kernel
+from libs.kernels.expert_mlp.layer import Layer, empty_stacks
 from libs.kernels.launch import launch, power_of_two
 
 
@@ -96,48 +97,48 @@ class Groups(NamedTuple):
         return out
 
 
-def forward(
-    hidden: Tensor, routing: Tensor, gate_ups: list[Tensor], downs: list[Tensor], groups: Groups, keep: bool
-) -> tuple[Tensor, Tensor]:
-    """The output and, if `keep` is set, the sorted gate and up projections. Each weight list is [frozen, trained]."""
-    tiles, (_, width, inner), top_k = tiles_for(hidden), downs[0].shape, routing.shape[1]
-    gate_up = hidden.new_empty(routing.numel() if keep else 0, 2 * inner)
+def forward(layer: Layer, keep: bool) -> list[Tensor]:
+    order, offsets, hidden, routing, gate_up, down, trained = layer
+    tiles, (frozen, width, inner), top_k = tiles_for(hidden), down.shape, routing.shape[1]
+    trained_gate_up, trained_down = empty_stacks(down, len(trained) // 3)
+    if trained:
+        halves = trained_gate_up.view(-1, inner, width).unbind()
+        slots = [*halves[0::2], *halves[1::2], *trained_down.unbind()]
+        torch._foreach_copy_(slots, trained[0::3] + trained[1::3] + trained[2::3])
+    groups = Groups(order, offsets, frozen)
+    projected = hidden.new_empty(routing.numel() if keep else 0, 2 * inner)
     activation = hidden.new_empty(routing.numel(), inner)
     groups.run(
-        up_kernel, tiles.up, 2 * inner, hidden, routing, gate_up, activation, *gate_ups,
+        up_kernel, tiles.up, 2 * inner, hidden, routing, projected, activation, gate_up.contiguous(), trained_gate_up,
         WIDTH=width, INNER=inner, TOP_K=top_k, KEEP=keep,
     )  # fmt: skip
-    return groups.linear(tiles.down, activation, downs, top_k, transpose=True), gate_up
+    out = groups.linear(tiles.down, activation, [down.contiguous(), trained_down], top_k, transpose=True)
+    return [out, projected, trained_gate_up, trained_down]
 
 
-def backward(
-    grad: Tensor,
-    hidden: Tensor,
-    routing: Tensor,
-    gate_up: Tensor,
-    gate_ups: list[Tensor],
-    downs: list[Tensor],
-    groups: Groups,
-    inputs: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of hidden and routing (empty unless `inputs` is set), then the trained experts' gradients."""
-    tiles, (_, width, inner), top_k = tiles_for(hidden), downs[0].shape, routing.shape[1]
-    grad_gate_up = torch.empty_like(gate_up)
+def backward(layer: Layer, grad: Tensor, projected: Tensor, inputs: bool, frozen: int) -> list[Tensor]:
+    """Here `layer.trained` has the two stacks that `forward` returned."""
+    order, offsets, hidden, routing, gate_up, down, trained = layer
+    tiles, (stacked, width, inner), top_k = tiles_for(hidden), down.shape, routing.shape[1]
+    gate_up, down = gate_up.contiguous(), down.contiguous()
+    trained_gate_up, trained_down = trained if frozen == stacked else [gate_up, down]
+    groups = Groups(order, offsets, frozen)
+    grad_gate_up = torch.empty_like(projected)
     activation = hidden.new_empty(routing.numel(), inner)
     partial = routing.new_empty(*routing.shape, -(-inner // tiles.down_backward.BLOCK_N), dtype=torch.float32)
-    groups._replace(first_expert=0 if inputs else groups.frozen).run(
+    groups._replace(first_expert=0 if inputs else frozen).run(
         down_backward_kernel, tiles.down_backward, inner,
-        grad, routing, gate_up, grad_gate_up, partial, activation, *downs,
+        grad, routing, projected, grad_gate_up, partial, activation, down, trained_down,
         WIDTH=width, INNER=inner, TOP_K=top_k,
     )  # fmt: skip
     if inputs:
-        grad_hidden = groups.linear(tiles.up_backward, grad_gate_up, gate_ups, top_k, transpose=False)
+        grad_hidden = groups.linear(tiles.up_backward, grad_gate_up, [gate_up, trained_gate_up], top_k, transpose=False)
         grad_routing = partial.sum(2).to(routing.dtype)
     else:
         grad_hidden, grad_routing = hidden.new_empty(0), routing.new_empty(0)
-    return (
+    return [
         grad_hidden,
         grad_routing,
         groups.weight_gradient(tiles.weight_gradient, grad_gate_up, hidden, top_k, gather_left=False),
         groups.weight_gradient(tiles.weight_gradient, grad, activation, top_k, gather_left=True),
-    )
+    ]

@@ -76,17 +76,8 @@ class _Linear(torch.autograd.Function):
         return grad_x, None, grad_trained, *[None] * 6
 
 
-def _empty_product(
-    x: Tensor,
-    frozen: Tensor,
-    trained: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    top_k: int,
-    gather: bool,
-    transposed: bool,
-    use_triton: bool,
-) -> Tensor:
+def _empty_product(x: Tensor, frozen: Tensor, trained: Tensor, order: Tensor, offsets: Tensor, *options: Any) -> Tensor:
+    top_k, gather, transposed, _ = options
     return x.new_empty(order.shape[0] // (1 if gather else top_k), frozen.shape[2 if transposed else 1])
 
 

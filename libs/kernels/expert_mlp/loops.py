@@ -7,17 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from libs.kernels.expert_mlp.layer import Layer, empty_stacks
 from libs.kernels.matmul import uses_onednn
 from libs.kernels.op import accumulation_dtype
 
 # oneDNN compiles a kernel for each matmul shape. Unless each expert's number of rows is rounded up, a pass has more
 # shapes than oneDNN's cache holds, and compiling takes a fifth of the time.
 _ONEDNN_ROW_MULTIPLE = 16
-
-
-def empty_stacks(down: Tensor, experts: int, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
-    _, width, inner = down.shape
-    return down.new_empty(experts, 2 * inner, width, dtype=dtype), down.new_empty(experts, width, inner, dtype=dtype)
 
 
 def spans(offsets: Tensor, like: Tensor, first: int = 0) -> Iterator[tuple[int, slice, slice]]:
@@ -32,10 +28,9 @@ def spans(offsets: Tensor, like: Tensor, first: int = 0) -> Iterator[tuple[int, 
             yield expert, slice(start, end), slice(start, end + (start - end) % multiple)
 
 
-def _experts_with_rows(
-    gate_up: Tensor, down: Tensor, trained: list[Tensor], offsets: Tensor, first: int = 0
-) -> Iterator[tuple[int, slice, slice, list[Tensor], Tensor]]:
+def _experts_with_rows(layer: Layer, first: int = 0) -> Iterator[tuple[int, slice, slice, list[Tensor], Tensor]]:
     """`spans`, followed by the expert's gate_up (whole or halved) and its down."""
+    _, offsets, _, _, gate_up, down, trained = layer
     for expert, own, rows in spans(offsets, down, first):
         if expert < len(down):
             yield expert, own, rows, [gate_up[expert]], down[expert]
@@ -45,22 +40,13 @@ def _experts_with_rows(
             yield expert, own, rows, halves, last
 
 
-def forward(
-    hidden: Tensor,
-    routing: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    trained: list[Tensor],
-    order: Tensor,
-    offsets: Tensor,
-    keep: bool,
-) -> tuple[Tensor, Tensor]:
+def forward(layer: Layer, keep: bool) -> list[Tensor]:
     """Computes one expert at a time, so that its rows stay in the CPU's cache from the gather to the scatter."""
-    inner = down.shape[2]
+    order, hidden, routing, inner = layer.order, layer.hidden, layer.routing, layer.down.shape[2]
     tokens, weights = order // routing.shape[1], routing.flatten()[order, None]
     projected = hidden.new_empty(len(order) if keep else 0, 2 * inner)
     out = torch.zeros_like(hidden, dtype=accumulation_dtype(hidden.dtype))
-    for _, own, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets):
+    for _, own, rows, firsts, last in _experts_with_rows(layer):
         x = hidden.index_select(0, tokens[rows])
         both = projected[rows] if keep else x.new_empty(len(x), 2 * inner)  # Later experts overwrite the extra rows.
         for matrix, part in zip(firsts, both.chunk(len(firsts), 1), strict=True):
@@ -68,23 +54,11 @@ def forward(
         activation = F.silu(both[:, :inner]).mul_(both[:, inner:]).mul_(weights[rows])
         result = torch.mm(activation, last.T, out=x)[: own.stop - own.start]
         out.index_add_(0, tokens[own], result.to(out.dtype))
-    return out.to(hidden.dtype), projected
+    return [out.to(hidden.dtype), projected, *empty_stacks(layer.down, 0)]
 
 
-def backward(
-    grad: Tensor,
-    hidden: Tensor,
-    routing: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    trained: list[Tensor],
-    projected: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    inputs: bool,
-    frozen: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The first `frozen` experts get no weight gradient."""
+def backward(layer: Layer, grad: Tensor, projected: Tensor, inputs: bool, frozen: int) -> list[Tensor]:
+    order, offsets, hidden, routing, _, down, _ = layer
     wide = accumulation_dtype(hidden.dtype)
     tokens, weights = order // routing.shape[1], routing.flatten()[order, None]
     grad_hidden = hidden.new_zeros(hidden.shape if inputs else 0, dtype=wide)
@@ -93,7 +67,7 @@ def backward(
     for idle in (offsets[frozen:].diff() == 0).nonzero().flatten().tolist():
         grad_gate_up[idle] = grad_down[idle] = 0
 
-    for expert, own, rows, firsts, last in _experts_with_rows(gate_up, down, trained, offsets, 0 if inputs else frozen):
+    for expert, own, rows, firsts, last in _experts_with_rows(layer, 0 if inputs else frozen):
         grad_out, count = grad.index_select(0, tokens[rows]), own.stop - own.start
         grad_out[count:] = 0  # The extra rows belong to other experts, and must add nothing to this gradient.
         gate, up = projected[rows].chunk(2, 1)
@@ -116,4 +90,4 @@ def backward(
             for index, (matrix, part) in enumerate(zip(firsts, grad_both.chunk(len(firsts), 1), strict=True)):
                 grad_out.addmm_(part, matrix, beta=index)
             grad_hidden.index_add_(0, tokens[own], grad_out[:count].to(wide))
-    return grad_hidden.to(hidden.dtype), grad_routing, grad_gate_up.to(wide), grad_down.to(wide)
+    return [grad_hidden.to(hidden.dtype), grad_routing, grad_gate_up.to(wide), grad_down.to(wide)]

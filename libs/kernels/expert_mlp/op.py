@@ -9,6 +9,7 @@ separate matrices, so that each can be its own fp32 parameter. Expert ids number
 separate ones. Below, a "row" is one pair of a token and an expert that it chose.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from libs.kernels.expert_mlp import loops
+from libs.kernels.expert_mlp.layer import Layer, empty_stacks
 from libs.kernels.op import Op, Random, accumulation_dtype, custom_op
 
 
@@ -31,14 +33,6 @@ def reference(
         weight = (routing * (expert_ids == expert)).sum(1, keepdim=True)
         out = out + weight * ((F.silu(hidden @ gate.T) * (hidden @ up.T)) @ last.T)
     return out
-
-
-def pytorch(*tensors: Tensor) -> Tensor:
-    return _apply(False, *tensors)
-
-
-def triton(*tensors: Tensor) -> Tensor:
-    return _apply(True, *tensors)
 
 
 def example(
@@ -58,150 +52,89 @@ def example(
     )
 
 
-OP = Op("expert_mlp", reference, pytorch, triton, example)
-
-
 def _apply(use_triton: bool, *tensors: Tensor) -> Tensor:
     hidden, expert_ids, routing, gate_up, down, *trained = tensors
     if trained and (gate_up.requires_grad or down.requires_grad):  # Every expert trains, so one stack can hold them.
         gate_up = torch.cat([gate_up, torch.cat([torch.stack(trained[0::3]), torch.stack(trained[1::3])], 1)])
         down, trained = torch.cat([down, torch.stack(trained[2::3])]), []
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return _ExpertMLP.apply(use_triton, keep, hidden, expert_ids, routing, gate_up, down, *trained)
+    return _ExpertMLP.apply(use_triton, keep, expert_ids, hidden, routing, gate_up, down, *trained)
+
+
+OP = Op("expert_mlp", reference, partial(_apply, False), partial(_apply, True), example)
 
 
 class _ExpertMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, use_triton: bool, keep: bool, *tensors: Tensor) -> Tensor:
-        hidden, expert_ids, routing, gate_up, down, *trained = tensors
-        out, projected, order, offsets, *stacks = _forward(
-            hidden, expert_ids, routing, gate_up.to(hidden.dtype), down.to(hidden.dtype), trained, keep, use_triton
-        )
+    def forward(ctx: Any, use_triton: bool, keep: bool, expert_ids: Tensor, *tensors: Tensor) -> Tensor:
+        hidden, routing, gate_up, down, *trained = tensors
+        order, offsets, out, projected, *stacks = _forward(expert_ids, list(tensors), keep, use_triton)
         ctx.use_triton, ctx.inputs = use_triton, hidden.requires_grad or routing.requires_grad
         ctx.stacks_train = gate_up.requires_grad or down.requires_grad
+        ctx.frozen = 0 if ctx.stacks_train else down.shape[0]
         # Backward casts fp32 stacks again. Saving the cast would keep a second copy of most of the model in memory.
         matrices = stacks if use_triton else trained
-        ctx.save_for_backward(hidden, routing, gate_up, down, projected, order, offsets, *matrices)
+        ctx.save_for_backward(projected, order, offsets, hidden, routing, gate_up, down, *matrices)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, routing, gate_up, down, projected, order, offsets, *matrices = ctx.saved_tensors
-        grad_hidden, grad_routing, grad_gate_up, grad_down = _backward(
-            grad, hidden, routing, gate_up.to(hidden.dtype), down.to(hidden.dtype), projected, order, offsets,
-            matrices, ctx.inputs, ctx.stacks_train, ctx.use_triton,
-        )  # fmt: skip
+        gradients = _backward(grad, list(ctx.saved_tensors), ctx.inputs, ctx.frozen, ctx.use_triton)
+        grad_hidden, grad_routing, grad_gate_up, grad_down = gradients
         if not ctx.inputs:
             grad_hidden = grad_routing = None
         if ctx.stacks_train:
-            return None, None, grad_hidden, None, grad_routing, grad_gate_up, grad_down
+            return None, None, None, grad_hidden, grad_routing, grad_gate_up, grad_down
         pairs = zip(grad_gate_up.unbind(), grad_down.unbind(), strict=True)
         grad_trained = [matrix for both, last in pairs for matrix in (*both.chunk(2), last)]
-        return None, None, grad_hidden, None, grad_routing, None, None, *grad_trained
+        return None, None, None, grad_hidden, grad_routing, None, None, *grad_trained
 
 
-def _forward_shapes(
-    hidden: Tensor,
-    expert_ids: Tensor,
-    routing: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    trained: list[Tensor],
-    keep: bool,
-    use_triton: bool,
-) -> tuple[Tensor, ...]:
-    return (
-        hidden.new_empty(hidden.shape),
-        hidden.new_empty(routing.numel() if keep else 0, gate_up.shape[1]),
+def _forward_shapes(expert_ids: Tensor, tensors: list[Tensor], keep: bool, use_triton: bool) -> list[Tensor]:
+    hidden, routing, gate_up, down, *trained = tensors
+    return [
         hidden.new_empty(routing.numel(), dtype=torch.int64),
         hidden.new_empty(down.shape[0] + len(trained) // 3 + 1, dtype=torch.int32),
-        *loops.empty_stacks(down, len(trained) // 3 if use_triton else 0),
-    )
+        hidden.new_empty(hidden.shape),
+        hidden.new_empty(routing.numel() if keep else 0, gate_up.shape[1]),
+        *empty_stacks(down, len(trained) // 3 if use_triton else 0, hidden.dtype),
+    ]
 
 
-def _backward_shapes(
-    grad: Tensor,
-    hidden: Tensor,
-    routing: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    projected: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    trained: list[Tensor],
-    inputs: bool,
-    stacks_train: bool,
-    use_triton: bool,
-) -> tuple[Tensor, ...]:
-    wide = accumulation_dtype(hidden.dtype)
-    return (
+def _backward_shapes(grad: Tensor, saved: list[Tensor], inputs: bool, frozen: int, use_triton: bool) -> list[Tensor]:
+    _, _, offsets, hidden, routing, _, down = saved[:7]
+    return [
         hidden.new_empty(hidden.shape if inputs else 0),
         routing.new_empty(routing.shape if inputs else 0),
-        *loops.empty_stacks(down, offsets.shape[0] - 1 - (0 if stacks_train else down.shape[0]), wide),
-    )
+        *empty_stacks(down, offsets.shape[0] - 1 - frozen, accumulation_dtype(hidden.dtype)),
+    ]
 
 
 @custom_op("expert_mlp", _forward_shapes)
-def _forward(
-    hidden: Tensor,
-    expert_ids: Tensor,
-    routing: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    trained: list[Tensor],
-    keep: bool,
-    use_triton: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the output, then what backward needs: the projections, the sort order and offsets, and stacks.
+def _forward(expert_ids: Tensor, tensors: list[Tensor], keep: bool, use_triton: bool) -> list[Tensor]:
+    """Returns the sort's order and offsets, the output, the sorted gate and up projections, and two stacks.
 
-    The stacks are copies of `trained` for the Triton path. The projections are empty unless `keep` is set.
+    The projections are empty unless `keep` is set. The stacks are the Triton path's copies of the separate experts.
     """
-    hidden, routing = hidden.contiguous(), routing.contiguous()
+    down, *trained = tensors[3:]
     order, offsets = sort_by_expert(expert_ids, len(down) + len(trained) // 3)
-    trained_gate_up, trained_down = loops.empty_stacks(down, len(trained) // 3 if use_triton else 0)
-    if not use_triton:
-        out, projected = loops.forward(hidden, routing, gate_up, down, trained, order, offsets, keep)
-        return out, projected, order, offsets, trained_gate_up, trained_down
-
-    from libs.kernels.expert_mlp import launch as expert_mlp_triton
-
-    if trained:
-        halves = trained_gate_up.view(-1, *trained[0].shape).unbind()
-        slots = [*halves[0::2], *halves[1::2], *trained_down.unbind()]
-        torch._foreach_copy_(slots, trained[0::3] + trained[1::3] + trained[2::3])
-    gate_ups, downs = [gate_up.contiguous(), trained_gate_up], [down.contiguous(), trained_down]
-    groups = expert_mlp_triton.Groups(order, offsets, len(down))
-    out, projected = expert_mlp_triton.forward(hidden, routing, gate_ups, downs, groups, keep)
-    return out, projected, order, offsets, trained_gate_up, trained_down
+    return [order, offsets, *_path(use_triton).forward(Layer.of(order, offsets, *tensors), keep)]
 
 
 @custom_op("expert_mlp_backward", _backward_shapes)
-def _backward(
-    grad: Tensor,
-    hidden: Tensor,
-    routing: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    projected: Tensor,
-    order: Tensor,
-    offsets: Tensor,
-    trained: list[Tensor],
-    inputs: bool,
-    stacks_train: bool,
-    use_triton: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of hidden and routing (empty unless `inputs` is set), then the trained experts' gradients."""
-    grad, hidden, routing = grad.contiguous(), hidden.contiguous(), routing.contiguous()
-    frozen = 0 if stacks_train else len(down)
+def _backward(grad: Tensor, saved: list[Tensor], inputs: bool, frozen: int, use_triton: bool) -> list[Tensor]:
+    """The gradients of hidden and routing (empty unless `inputs` is set), then of the experts from `frozen` on."""
+    projected, *tensors = saved
+    return _path(use_triton).backward(Layer.of(*tensors), grad.contiguous(), projected, inputs, frozen)
+
+
+def _path(use_triton: bool) -> Any:
+    """The module whose `forward` and `backward` do the work."""
     if not use_triton:
-        return loops.backward(grad, hidden, routing, gate_up, down, trained, projected, order, offsets, inputs, frozen)
+        return loops
+    from libs.kernels.expert_mlp import launch
 
-    from libs.kernels.expert_mlp import launch as expert_mlp_triton
-
-    gate_up, down = gate_up.contiguous(), down.contiguous()
-    gate_ups, downs = ([gate_up] * 2, [down] * 2) if stacks_train else ([gate_up, trained[0]], [down, trained[1]])
-    groups = expert_mlp_triton.Groups(order, offsets, frozen)
-    return expert_mlp_triton.backward(grad, hidden, routing, projected, gate_ups, downs, groups, inputs)
+    return launch
 
 
 def sort_by_expert(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
