@@ -5,7 +5,7 @@ from the smallest and largest `subtree_end` in each block of keys, so the CPU ca
 One compilation serves every row length.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from libs.kernels.attention.visibility import Visibility, send
+from libs.kernels.launch import power_of_two, shared_memory
 
 _BLOCK = 128
 # Each combination of heads, options, gradient mode and frozen projections compiles once. torch's limit is 8.
@@ -26,19 +27,18 @@ _TILE_BYTES = 2**14
 
 
 class FlexPlan:
-    """The lists of one row's partly and fully visible blocks, on the device."""
+    """The lists of one row's partly and fully visible blocks, on the device and under `BlockMask`'s names for them."""
 
     def __init__(self, visibility: Visibility, device: torch.device) -> None:
         partial, full = _classify_blocks(visibility)
         self.limited = bool(visibility.earliest.any())
         self.visibility = visibility.to(device)
-        self.lists = [
-            send(array[None, None], device)
-            for blocks in (partial, full, partial.T, full.T)
-            for array in _counts_and_indices(blocks)
-        ]
-        for tensor in self.lists:
-            torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.dim())))
+        self.lists: dict[str, Tensor] = {}
+        for name, blocks in ("kv", partial), ("full_kv", full), ("q", partial.T), ("full_q", full.T):
+            counts, indices = blocks.sum(axis=1), np.argsort(~blocks, axis=1, kind="stable")
+            for field, array in ("num_blocks", counts), ("indices", indices):
+                tensor = self.lists[f"{name}_{field}"] = send(np.ascontiguousarray(array, np.int32)[None, None], device)
+                torch._dynamo.maybe_mark_dynamic(tensor, list(range(2, tensor.dim())))
 
     def __call__(
         self,
@@ -66,7 +66,7 @@ def attend(
     position_ids: Tensor,
     subtree_end: Tensor,
     earliest: Tensor,
-    lists: Sequence[Tensor],
+    lists: dict[str, Any],
     limited: bool,
     scale: float,
     softcap: float | None,
@@ -82,19 +82,7 @@ def attend(
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score if softcap is None else torch.tanh(score / softcap) * softcap
 
-    block_mask = BlockMask(
-        seq_lengths=(q.shape[0], k.shape[0]),
-        kv_num_blocks=lists[0],
-        kv_indices=lists[1],
-        full_kv_num_blocks=lists[2],
-        full_kv_indices=lists[3],
-        q_num_blocks=lists[4],
-        q_indices=lists[5],
-        full_q_num_blocks=lists[6],
-        full_q_indices=lists[7],
-        BLOCK_SIZE=(_BLOCK, _BLOCK),
-        mask_mod=visible,
-    )
+    block_mask = BlockMask(seq_lengths=(q.shape[0], k.shape[0]), BLOCK_SIZE=(_BLOCK, _BLOCK), mask_mod=visible, **lists)
     q, k, v = q[None].transpose(1, 2), k[None].transpose(1, 2), v[None].transpose(1, 2)
     aux = None if sinks is None else AuxRequest(lse=True)
     output: Any = flex_attention(
@@ -108,11 +96,8 @@ def attend(
 
 def _tiles(q: Tensor, v: Tensor) -> dict[str, int] | None:
     """Smaller tiles than torch's own, where those would not fit in the card's shared memory."""
-    if not q.is_cuda:
-        return None
-    head_bytes = q.itemsize << (max(q.shape[-1], v.shape[-1]) - 1).bit_length()
-    shared = getattr(torch.cuda.get_device_properties(q.device), "shared_memory_per_block_optin", 2**16)  # Not on ROCm.
-    if head_bytes * _ROWS_OF_OWN_TILES <= shared:
+    head_bytes = q.itemsize * power_of_two(max(q.shape[-1], v.shape[-1]))
+    if not q.is_cuda or head_bytes * _ROWS_OF_OWN_TILES <= shared_memory(q):
         return None
     rows = max(16, min(64, _TILE_BYTES // head_bytes))
     blocks = ("fwd_BLOCK_M", "fwd_BLOCK_N", "bwd_BLOCK_M1", "bwd_BLOCK_N1", "bwd_BLOCK_M2", "bwd_BLOCK_N2")
@@ -135,8 +120,3 @@ def _classify_blocks(visibility: Visibility) -> tuple[np.ndarray, np.ndarray]:
     some &= np.minimum.reduceat(earliest, starts)[:, None] <= np.maximum.reduceat(positions, starts)
     full &= np.maximum.reduceat(earliest, starts)[:, None] <= np.minimum.reduceat(positions, starts)
     return some & ~full, full
-
-
-def _counts_and_indices(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    indices = np.argsort(~blocks, axis=1, kind="stable")
-    return blocks.sum(axis=1, dtype=np.int32), np.ascontiguousarray(indices, dtype=np.int32)

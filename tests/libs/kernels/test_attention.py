@@ -256,7 +256,8 @@ def test_flex_blocks_give_the_same_mask_as_the_rule(window, chunk):
         chunks = forest.position_ids // (chunk or len(forest))
         rule &= chunks[query] == chunks
         listed = []
-        for counts, indices in zip(plan.lists[::2], plan.lists[1::2], strict=True):
+        for name in "kv", "full_kv", "q", "full_q":
+            counts, indices = plan.lists[f"{name}_num_blocks"], plan.lists[f"{name}_indices"]
             used = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
             listed.append(torch.zeros_like(used).scatter(1, indices[0, 0].long(), used))
         partial, full, partial_by_key, full_by_key = listed
