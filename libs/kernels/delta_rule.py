@@ -30,7 +30,8 @@ class Chunks:
         depths: list[dict[int, np.ndarray]] = []
         for tokens in sequences:
             for depth, start in enumerate(range(0, len(tokens), size)):
-                depths += [{}] * (depth == len(depths))
+                if depth == len(depths):
+                    depths.append({})
                 depths[depth][int(tokens[: start + size][-1])] = tokens[: start + size]
 
         self.counts = [len(chunks) for chunks in depths]

@@ -19,15 +19,11 @@ _CUBIC = 0.044715 * _LINEAR
 _CHUNK_ELEMENTS = 2**17
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(F.gelu(x, approximate="tanh"), weight, bias)
-
-
-def pytorch(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     # Only for fp32. In 16 bits, each of _GeluLinear's many small operations would add a rounding error.
     in_fp32 = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if torch.compiler.is_compiling() or not (x.is_cpu and in_fp32):
-        return reference(x, weight, bias)
+        return F.linear(F.gelu(x, approximate="tanh"), weight, bias)
     return _GeluLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], len(weight))
 
 

@@ -105,7 +105,7 @@ class Kernels:
 
     def gelu_linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """linear(gelu(x), weight, bias), with GPT-2's tanh GELU. It has no Triton kernel."""
-        return gelu.pytorch(x, weight, bias)
+        return gelu.gelu_linear(x, weight, bias)
 
     def linear_cross_entropy(
         self,
@@ -234,13 +234,9 @@ def _is_out_of_memory(error: BaseException | None) -> bool:
     """Only torch's GPU allocator has a class for this. Drivers raise RuntimeError, and compilers wrap any error."""
     if error is None:
         return False
-    phrases = ("out of memory", "allocate memory", "alloc_failed")
-    named = any(phrase in str(error).lower() for phrase in phrases)
-    return (
-        named
-        or isinstance(error, (torch.OutOfMemoryError, MemoryError))
-        or _is_out_of_memory(error.__cause__ or error.__context__)
-    )
+    named = any(phrase in str(error).lower() for phrase in ("out of memory", "allocate memory", "alloc_failed"))
+    cause = error.__cause__ or error.__context__
+    return named or isinstance(error, (torch.OutOfMemoryError, MemoryError)) or _is_out_of_memory(cause)
 
 
 def _head_input(operation: str, hidden: Tensor, targets: Tensor) -> Tensor:

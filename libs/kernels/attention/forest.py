@@ -108,24 +108,16 @@ class ForestAttention:
         # The plan differs from row to row, so a compiled block that traced it would compile for each row.
         attend = torch.compiler.disable(self._attend) if torch.compiler.is_compiling() else self._attend
         options = {"softcap": softcap or None, "sinks": sinks, "dropout": dropout or None}
-        return attend(q, k, v, scale, window, chunk, **{name: x for name, x in options.items() if x is not None})
+        return attend(q, k, v, scale, (window, chunk), **{name: x for name, x in options.items() if x is not None})
 
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float | None,
-        window: int | None,
-        chunk: int | None,
-        **options: Any,
-    ) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, reach: _Reach, **options: Any) -> Tensor:
         """`options` has only those of softcap, sinks and dropout that are in use."""
         device = q.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else q.dtype
         q, k, v = (x.to(dtype) if x.stride(-1) == 1 else x.to(dtype).contiguous() for x in (q, k, v))
         scale = q.shape[-1] ** -0.5 if scale is None else scale
-        reach = (window if window and window < self._depth else None, chunk if chunk and chunk < self._depth else None)
+        window, chunk = (limit if limit and limit < self._depth else None for limit in reach)
+        reach = window, chunk  # A limit that no sequence of the row reaches needs no plan of its own.
         with torch.autocast(device, enabled=False):
             return self._run(self._choose(q, k, v, reach, options), q, k, v, reach, scale=scale, **options)
 

@@ -45,9 +45,6 @@ class Tiles:
         self._keys = send(np.concatenate(keys_of_tiles), device) if gathers else None
         self._masks: dict[torch.dtype, list[Tensor | None]] = {}
 
-    def __len__(self) -> int:
-        return len(self._tiles)
-
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float, dropout: float = 0.0) -> Tensor:
         # Gather once and split. If each tile took a slice, backward would allocate a row of zeros for each.
         if self._keys is not None:

@@ -6,7 +6,7 @@ from libs.data.forest import Branch, Forest
 from libs.errors import UserError
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
-from libs.kernels.attention.tiles import Tiles
+from libs.kernels.attention.tiles import Tiles, cut
 from libs.kernels.attention.varlen import copied_keys
 from libs.kernels.attention.visibility import Visibility, positions_of
 
@@ -221,7 +221,7 @@ def test_positions_follow_from_the_segments():
 
 def test_short_branches_under_a_long_prefix_take_few_calls():
     forest = fan(300, 32, 20)
-    assert len(Tiles(Visibility.of(forest.segments), CPU)) <= 8
+    assert len(list(cut(Visibility.of(forest.segments)))) <= 8
 
 
 def test_padding_row_attends_to_itself(cpu_path):
