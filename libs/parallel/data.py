@@ -11,7 +11,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -54,15 +54,13 @@ def data_parallel(
 class _Replicated(ParallelModel):
     """DDP. Its forward pass is the whole loss function, which can therefore use the model itself in any way."""
 
-    wrapped: DistributedDataParallel
-
     def __init__(self, module: nn.Module, mesh: Mesh) -> None:
         super().__init__(module, mesh)
         self.gradient_divisor = mesh.dp_cp.size
         # Its successor, `forward_sync_buffers`, is not in torch 2.11.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
         keeps_buckets = mesh.device.type == "cpu" and mesh.dp_cp.size > 2
-        self.wrapped = DistributedDataParallel(
+        self._ddp = DistributedDataParallel(
             _Caller(module, keeps_buckets),
             process_group=mesh.dp_cp.group,
             # Every rank fills its own copy, from the seed or from a file.
@@ -90,13 +88,13 @@ class _Replicated(ParallelModel):
 
         for index, micro_batch in enumerate(micro_batches):
             self._reached.clear()
-            with self.accumulating(last=index == len(micro_batches) - 1):
-                self.wrapped(instead=partial(loss_of, micro_batch)).backward()
+            with nullcontext() if index == len(micro_batches) - 1 else self._ddp.no_sync():
+                self._ddp(partial(loss_of, micro_batch)).backward()
 
         # DDP waits for a gradient for every parameter in the last pass. Give zeros to those that it did not reach.
         # Unlike find_unused_parameters, this costs nothing when there are none.
         missed = [parameter for parameter in self._trained if id(parameter) not in self._reached]
-        if missed and not self.wrapped.find_unused_parameters:
+        if missed and not self._ddp.find_unused_parameters:
             self._only_syncing = True
             _zero_that_uses(missed).backward()
             self._only_syncing = False
@@ -104,12 +102,9 @@ class _Replicated(ParallelModel):
     def watch_backward(self, on_pass: Callable[[Tensor], None], on_gradient: Callable[[Tensor], None]) -> None:
         super().watch_backward(on_pass, lambda parameter: None if self._only_syncing else on_gradient(parameter))
 
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self.wrapped.no_sync()
-
 
 class _Caller(nn.Module):
-    """What DDP wraps: it calls the model, or another function `instead`."""
+    """What DDP wraps. It has the model's parameters, and its forward pass is whatever function it is given."""
 
     def __init__(self, module: nn.Module, finds_unused: bool) -> None:
         super().__init__()
@@ -117,8 +112,8 @@ class _Caller(nn.Module):
         # DDP prints a warning if it looks for unused parameters and finds none. This empty one is for it to find.
         self.unused = nn.Parameter(torch.empty(0, device="cpu")) if finds_unused else None
 
-    def forward(self, *args: Any, instead: Callable[[], Tensor] | None = None, **kwargs: Any) -> Any:
-        return instead() if instead else self.module(*args, **kwargs)
+    def forward(self, function: Callable[[], Tensor]) -> Tensor:
+        return function()
 
 
 def _zero_that_uses(parameters: Sequence[Tensor]) -> Tensor:

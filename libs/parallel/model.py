@@ -31,8 +31,6 @@ class ParallelModel:
     def __init__(self, module: nn.Module, mesh: Mesh) -> None:
         self.module = module
         """The model itself. Its parameters' names are a checkpoint's keys, so no layout may change them."""
-        self.wrapped = module
-        """The module to call for a forward pass of your own. Under DDP it is the wrapper that syncs gradients."""
         self.mesh = mesh
         self._on_pass: Callable[[Tensor], None] = lambda _: None
 
@@ -42,7 +40,7 @@ class ParallelModel:
         """Leave the gradients of all `micro_batches` in the parameters, reduced over the ranks."""
         for index, micro_batch in enumerate(micro_batches):
             with self.accumulating(last=index == len(micro_batches) - 1):
-                loss = objective(loss_fn(self.wrapped, micro_batch))
+                loss = objective(loss_fn(self.module, micro_batch))
                 self._on_pass(loss)
                 if loss.requires_grad:  # A loss function may return a constant for a padding micro-batch.
                     loss.backward()
