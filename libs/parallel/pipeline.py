@@ -84,10 +84,10 @@ class Pipeline(ParallelModel):
         dtype: torch.dtype,
         distribute: Callable[[nn.Module, nn.Module], ParallelModel],
     ) -> None:
-        super().__init__(_union(list(stages.values())), mesh)
         self._engine, self._width, self._dtype = engine, width, dtype
         self._runners = [_StageRunner(stage, module, dtype) for stage, module in stages.items()]
         self._distributed = [distribute(runner.module, runner) for runner in self._runners]
+        super().__init__(_union(list(stages.values())), mesh)  # After FSDP2 has replaced the parameters.
         self.gradient_divisor = self._distributed[0].gradient_divisor
         self._schedule: Any = None
         self._schedule_fits: tuple[Any, ...] = ()
@@ -220,10 +220,13 @@ class _WithLoss(torch.autograd.Function):
 
 
 def _union(modules: list[nn.Module]) -> nn.Module:
-    """One tree with all the stages' submodules, each under the name that it has in the whole model."""
+    """One tree with all the stages' submodules and parameters, each under the name that it has in the whole model."""
     if len(modules) == 1:
         return modules[0]
     union = nn.Module()
+    for module in modules:
+        for name, parameter in module.named_parameters(recurse=False):
+            union.register_parameter(name, parameter)
     children = [dict(module.named_children()) for module in modules]
     for name in dict.fromkeys(name for named in children for name in named):
         union.add_module(name, _union([named[name] for named in children if name in named]))

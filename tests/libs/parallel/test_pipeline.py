@@ -1,9 +1,12 @@
 from itertools import product
 
 import pytest
+import torch
+from torch import nn
 
-from libs.parallel import split_layers
+from libs.parallel import Combined, Mesh, split_layers
 from libs.parallel.pipeline import schedule_length
+from tests.launch import on_ranks
 
 
 @pytest.mark.parametrize(
@@ -26,3 +29,18 @@ def test_schedules_are_filled_up_only_as_far_as_torch_demands():
     assert [schedule_length("afab", n, 4) for n in (1, 5)] == [1, 5]
     assert [schedule_length("1f1b", n, 4) for n in (1, 4, 5)] == [4, 4, 5]
     assert [schedule_length("interleaved", n, 4) for n in (3, 8, 9, 10, 13)] == [3, 8, 10, 10, 15]
+
+
+def test_a_rank_with_several_stages_has_the_parameters_that_are_in_no_submodule():
+    def names():
+        mesh = Mesh.from_env("cpu", pp=2)
+        stages = {stage: nn.Module() for stage in split_layers(4, 4)[mesh.pp.rank :: 2]}
+        for stage, module in stages.items():
+            module.layers = nn.ModuleDict({str(stage.index): nn.Linear(2, 2, bias=False)})
+            if stage.first:
+                module.positions = nn.Parameter(torch.zeros(3, 2))
+        options = {"fsdp": False, "pp_engine": "interleaved", "dtype": torch.float32, "width": 2, "tied": None}
+        return sorted(dict(Combined(stages, lambda _: [], mesh, **options).module.named_parameters()))
+
+    expected = [["layers.0.weight", "layers.2.weight", "positions"], ["layers.1.weight", "layers.3.weight"]]
+    assert on_ranks(2, names) == expected
