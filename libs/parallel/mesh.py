@@ -12,7 +12,7 @@ import resource
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -241,8 +241,8 @@ def _agree_on_attempt(store: Any, rank: int, world_size: int) -> int:
 
 def _allow_more_open_files() -> None:
     """A gloo group opens a socket to each of its ranks, and the usual soft limit is only 1,024 open files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < hard:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # The system may refuse its own hard limit, if that is "unlimited".
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 

@@ -108,6 +108,17 @@ def test_gpu_ranks_join_over_nccl_alone_and_may_open_many_sockets():
     assert on_ranks(2, run) == [("nccl", 2048)] * 2
 
 
+def test_ranks_join_where_the_limit_on_open_files_cannot_be_raised():
+    def run():
+        with (
+            mock.patch("resource.getrlimit", return_value=(256, 2**63 - 1)),
+            mock.patch("resource.setrlimit", side_effect=ValueError("current limit exceeds maximum limit")),
+        ):
+            return Mesh.from_env("cpu").world_size
+
+    assert on_ranks(2, run) == [2, 2]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("env", "threads"), [({}, "4"), ({"OMP_NUM_THREADS": "1"}, "1")])
 def test_offloading_under_torchrun_uses_a_share_of_the_cores_unless_told_otherwise(tmp_path, env, threads):
