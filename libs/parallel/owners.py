@@ -133,7 +133,11 @@ def _box_of(tensor: Tensor) -> _Box:
 
 
 def _team_of(rank: int, boxes: dict[int, _Box]) -> dict[int, _Box]:
-    """The holders that share an owner with `rank`: equally many replicas of each piece."""
+    """The ranks among which the owner of `rank`'s matrix is chosen, with their pieces. Empty if `rank` has no piece.
+
+    Say ranks 0 and 2 hold a matrix's top half, and 1 and 3 its bottom half. All four are then one team. With
+    MOST_REPLICAS = 1, the teams would be ranks 0 and 1, and ranks 2 and 3, and each team would do the work once.
+    """
     holders = defaultdict(list)
     for holder, box in boxes.items():
         if all(stop > start for start, stop in box):  # FSDP2 can leave a rank no rows of a small matrix.
