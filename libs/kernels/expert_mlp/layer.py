@@ -1,6 +1,6 @@
 """The tensors that both paths of the expert MLP compute from. op.py gives their shapes."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ class Layer(NamedTuple):
     trained: list[Tensor]
 
     @classmethod
-    def of(cls, *tensors: Tensor) -> Self:
+    def of(cls, *tensors: Tensor) -> "Layer":
         """Takes the fields as a flat list, as an operator must, and casts the stacks to the compute type."""
         order, offsets, hidden, routing, gate_up, down, *trained = tensors
         gate_up, down = gate_up.to(hidden.dtype), down.to(hidden.dtype)
