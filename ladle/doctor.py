@@ -201,9 +201,7 @@ def _attention(dtype: torch.dtype, device: torch.device, share_prefixes: bool) -
     def example(random: Random) -> tuple[Tensor, ...]:
         return tuple(random(len(forest), 2, 64, dtype=dtype) for _ in "qkv")
 
-    self_check(
-        ForestAttention(forest.segments, forest.position_ids, forest.subtree_end), reference, example, (), device
-    )
+    self_check(ForestAttention(forest.segments, device), reference, example, (), device)
     return f"agrees in {_name(dtype)}"
 
 

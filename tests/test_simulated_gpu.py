@@ -152,7 +152,7 @@ def test_attention_is_flash_attention_unless_most_tokens_are_shared(head_dim, sh
         forest = Forest.of([Branch([0] * shared + [n] * (512 - shared), [True] * 512) for n in range(1, 9)]).to("cuda")
         x = torch.empty(len(forest), 4, head_dim, dtype=torch.bfloat16, device="cuda")
         with recording() as trace:
-            ForestAttention(forest.segments, forest.position_ids, forest.subtree_end)(x, x, x)
+            ForestAttention(forest.segments, forest.position_ids.device)(x, x, x)
         return trace
 
     assert any(expected in each.name for each in on_simulated_gpu(attend).launches)

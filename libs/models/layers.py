@@ -102,7 +102,7 @@ class Row:
         self.position_ids = forest.position_ids  # [tokens]
         self.kept: Tensor | None = None
         """The only positions whose final hidden state is wanted; None for all."""
-        self._attention = ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, kernels=kernels)
+        self._attention = ForestAttention(forest.segments, forest.position_ids.device, kernels=kernels)
         self._segments, self._cache = forest.segments, cache
         self._sequences: dict[bool, Sequences] = {}
         self._kernels, self._chunks = kernels, functools.cache(lambda: Chunks(root_to_leaf(forest.segments)))

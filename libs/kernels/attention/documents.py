@@ -41,6 +41,6 @@ class DocumentMask:
         `options` are those of `ForestAttention`, such as `window`.
         """
         if self._attention is None:
-            self._attention = ForestAttention.on(q.device, self.segments, kernels)
+            self._attention = ForestAttention(self.segments, q.device, kernels)
         attended = self._attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), dropout=dropout, **options)
         return attended.unflatten(0, q.shape[:2])

@@ -55,35 +55,21 @@ _MOST_STORED_PAIRS = 2**26
 class ForestAttention:
     """One row's attention. The plan is made at the first call, and every layer reuses it.
 
-    `segments` is [segments, 3]: each segment's start, stop and subtree end. `position_ids` and `subtree_end` are
-    [tokens], on the model's device. If `kernels` is given, the two CUDA paths are used only if `--kernels` allows them
-    and they pass the self-check.
+    `segments` is [segments, 3]: each segment's start, stop and subtree end. If `kernels` is given, the two CUDA paths
+    are used only if `--kernels` allows them and they pass the self-check.
     """
 
-    def __init__(
-        self,
-        segments: np.ndarray,
-        position_ids: Tensor,
-        subtree_end: Tensor,
-        *,
-        kernels: Kernels | None = None,
-    ) -> None:
+    def __init__(self, segments: np.ndarray, device: torch.device, kernels: Kernels | None = None) -> None:
         self._segments = segments
-        self._device = position_ids.device
+        self._device = device
         self._kernels = kernels
-        self._fused = position_ids.is_cuda
+        self._fused = device.type == "cuda"
         positions = positions_of(segments)
         self._depth = int(positions.max()) + 1
         self._shallow = self._depth <= 4 * _SHALLOW_ROW and positions.mean() <= _SHALLOW_ROW
         self._copied_keys: dict[_Reach, int] = {}
         self._plans: dict[tuple[_Path, _Reach], Callable[..., Tensor]] = {}
         self._stored_pairs: dict[tuple[_Reach, bool], int] = {}
-
-    @classmethod
-    def on(cls, device: torch.device, segments: np.ndarray, kernels: Kernels | None = None) -> "ForestAttention":
-        """For a caller that has only the `segments`."""
-        position_ids, subtree_end, _ = Visibility.of(segments).to(device)
-        return cls(segments, position_ids, subtree_end, kernels=kernels)
 
     def __call__(
         self,
@@ -187,7 +173,7 @@ def _check(name: str, path: _Path, segments: list[tuple[int, int, int]]) -> Op:
 
     def run(path: _Path, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, softcap: Any, sinks: Any) -> Tensor:
         options = {key: x for key, x in (("softcap", softcap), ("sinks", sinks)) if x is not None}
-        return ForestAttention.on(q.device, row)._run(path, q, k, v, reach, scale=q.shape[-1] ** -0.5, **options)
+        return ForestAttention(row, q.device)._run(path, q, k, v, reach, scale=q.shape[-1] ** -0.5, **options)
 
     def example(
         random: Random, dtype: torch.dtype, heads: int, kv_heads: int, size: int, value_size: int, *switches: bool

@@ -72,7 +72,7 @@ def each_branch_alone(forest, q, k, v, scale, window, chunk=None, softcap=None, 
 
 
 def attention_of(forest, **options):
-    return ForestAttention(forest.segments, forest.position_ids, forest.subtree_end, **options)
+    return ForestAttention(forest.segments, forest.position_ids.device, **options)
 
 
 def check(forest, heads, dtype=torch.float64, tolerance=1e-12, kernels=None, attend=None, **options):

@@ -32,7 +32,7 @@ ROWS = {
 @pytest.mark.parametrize("name", ROWS)
 @pytest.mark.parametrize("reach", [(None, None), (4096, None), (None, 8192)], ids=["all", "window", "chunk"])
 def test_plans_take_a_few_hundred_bytes_for_each_token(name, reach):
-    attention = ForestAttention(ROWS[name], *Visibility.of(ROWS[name]).to(torch.device("cpu"))[:2])
+    attention = ForestAttention(ROWS[name], torch.device("cpu"))
     q = torch.empty(TOKENS, 1, 16, dtype=torch.bfloat16)
     fused = ["flex", *["varlen"] * (copied_keys(Visibility.of(ROWS[name], *reach)) <= TOKENS)]
     attention._plan("flex", reach)  # Its imports are not part of a plan.

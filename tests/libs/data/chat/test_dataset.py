@@ -80,7 +80,7 @@ def test_packed_steps_give_the_loss_and_gradients_of_one_example_at_a_time():
             passes.add(len(batch.micro_batches))
             for forest in (micro_batch["forest"] for micro_batch in batch.micro_batches):
                 assert len(forest) <= micro * 48
-                attend = ForestAttention(forest.segments, forest.position_ids, forest.subtree_end)
+                attend = ForestAttention(forest.segments, forest.position_ids.device)
                 output = model(forest.input_ids[None], position_ids=forest.position_ids[None], attend=attend)
                 log_probs = output.logits[0].log_softmax(-1)[forest.target_positions, forest.target_ids]
                 loss -= (log_probs * forest.target_counts).sum()
