@@ -187,7 +187,10 @@ class CausalLM(nn.Module):
         if self.path == "stock" and isinstance(output, str):
             if row is not None:
                 raise ValueError("A model on the stock path runs transformers' own attention, so it takes no `row`.")
-            earlier = cache.extend(self, forest.input_ids)[0][: -len(forest)] if cache else forest.input_ids[:0]
+            earlier = forest.input_ids[:0]
+            if cache is not None:  # It keeps only the ids, and the whole sequence runs again.
+                cache.begin_pass(len(forest))
+                earlier = cache.extend(self, forest.input_ids)[0][: -len(forest)]
             result = run_each_alone(
                 self.stock_for, head, forest, output, temperature, earlier, in_step=self._is_sharded()
             )

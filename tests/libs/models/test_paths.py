@@ -15,6 +15,7 @@ from libs.errors import UserError
 from libs.generation import generate
 from libs.kernels import Kernels
 from libs.models import CausalLM
+from libs.models.layers import KeyValueCache
 from libs.models.paths.schedule import schedule
 from libs.models.probe import twin
 from libs.parallel import Mesh, optimize_blocks
@@ -118,6 +119,15 @@ def test_greedy_generation_is_transformers_on_every_path(pairs, path):
         assert token == reference(torch.tensor([ids])).logits[0, -1].argmax()
         ids.append(token)
     assert len(ids) == 17
+
+
+@pytest.mark.parametrize("path", ["forest", "mixers", "stock"])
+@torch.no_grad()
+def test_a_call_with_a_cache_continues_the_earlier_calls_on_every_path(pairs, path):
+    (model, reference), ids, cache = pairs[path], np.arange(10, 22), KeyValueCache()
+    parts = [Forest.of([Branch(part, part < 0)]) for part in np.split(ids, [9, 10])]
+    logits = torch.cat([model(part, "all_logits", cache) for part in parts])
+    assert_near(logits, reference(torch.from_numpy(ids)[None]).logits[0])
 
 
 def test_a_mixers_linear_layers_see_each_token_of_the_row_once(pairs):
