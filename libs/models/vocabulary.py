@@ -57,20 +57,20 @@ def require_trained_tokens(
         )
     # The head matters only for the stop token. A token that is never predicted has an untrained row in any head.
     written = [token for token in token_ids if token == stop_token_id]
-    for name, needed in ((model.embedding_name, token_ids), (model.head_name, written)):
+    for name, needed in zip(model.table_names, (token_ids, written), strict=False):  # A classifier has one table.
         if any(parameter.requires_grad for parameter in model.get_submodule(name).parameters()):
             continue
         stored = base.stored_as(f"{name}.weight")[0]
         known = [token for token in needed if token not in new_tokens]
         spare = [token for token in tokenizer.added_tokens_decoder if token not in new_tokens]
         # SmolVLM has learnt to write its stop token, although that token's embedding has hardly moved.
-        unwritten = _untrained(base, base.stored_as(f"{model.head_name}.weight")[0], known, spare, known)
+        unwritten = _untrained(base, base.stored_as(f"{model.table_names[-1]}.weight")[0], known, spare, known)
         if untrained := [*_untrained(base, stored, known, spare, unwritten), *(set(needed) & set(new_tokens))]:
-            both = ",".join(name.rpartition(".")[2] for name in (model.embedding_name, model.head_name))
+            tables = ",".join(name.rpartition(".")[2] for name in model.table_names)
             raise UserError(
                 f"The chat template uses {', '.join(tokenizer.convert_ids_to_tokens(untrained))}, which "
                 f"{base.name} was never trained on, and LoRA leaves their embeddings frozen. Train "
-                f"those too with --lora_targets all-linear,{both}, or start from an instruction-tuned model."
+                f"those too with --lora_targets all-linear,{tables}, or start from an instruction-tuned model."
             )
 
 

@@ -100,6 +100,17 @@ def test_lora_that_leaves_untrained_template_tokens_frozen_is_refused(tmp_path, 
         require_trained_tokens(load_patched(folder, lora), Pretrained(folder), tokenizer, [1, 2], 2)
 
 
+def test_lora_on_a_reward_model_needs_only_the_embedding_to_be_trained(tmp_path):
+    folder = save_tiny_model(tmp_path, "mistral")
+    model = load_patched(folder, Lora(4, 8), classifier=True)
+    require_trained_tokens(model, Pretrained(folder), tiny_tokenizer(), [1, 2], 2)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][1] = 0
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(UserError, match="all-linear,embed_tokens, or"):
+        require_trained_tokens(model, Pretrained(folder), tiny_tokenizer(), [1, 2], 2)
+
+
 def test_a_token_that_the_head_has_learnt_counts_as_trained_although_its_embedding_is_like_another(tmp_path):
     folder = save_tiny_model(tmp_path, "mistral")
     tensors = load_file(folder / "model.safetensors")
