@@ -123,12 +123,13 @@ class MoeLM(CausalLM):
             base.require_parameter(name, shape)
         empty = {name: parameter for name, parameter in self.named_parameters() if parameter.is_meta}
         allocate(self, device)
-        layers = dict(self._experts.values())
+        layers, routers = dict(self._experts.values()), {layer.router for layer in self.mixture.layers.values()}
         for name, parameter in empty.items():
             path = f"{name.partition('.experts.')[0]}.experts"
             if trained and adapter_key(name) in trained:
-                value = trained[adapter_key(name)]  # Experts compute in `dtype`, and routers and norms in fp32.
-                parameter.copy_(round_unbiased(name, value, self.dtype) if "expert" in name else value)
+                value = trained[adapter_key(name)]  # Routers and norms compute in fp32, and the rest in `dtype`.
+                in_fp32 = name.rpartition(".")[0] in routers or (value.ndim == 1 and path not in layers)
+                parameter.copy_(value if in_fp32 else round_unbiased(name, value, self.dtype))
             elif path in layers:
                 for piece, value in layers[path].values(name[len(path) + 1 :], partial(_read_expert, base, path)):
                     piece.copy_(value)

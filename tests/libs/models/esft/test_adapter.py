@@ -12,6 +12,7 @@ from libs.kernels import Kernels
 from libs.models import (
     AdapterOrigin,
     ExpertAdapter,
+    ExpertConfig,
     MoeLM,
     Pretrained,
     export_model,
@@ -95,6 +96,18 @@ def test_a_merged_model_with_trained_routers_gives_the_adapters_loss_in_plain_tr
     merged = load_reference(merge(tmp_path / "adapter", base, tmp_path / "merged"))
     assert_near(model(Forest.of(branches)), reference_loss(merged, branches))
     assert_same_weights(applied(tmp_path / "adapter", base), model)
+
+
+def test_small_updates_outside_the_experts_survive_loading_in_bfloat16(tmp_path):
+    base = Pretrained(save_tiny_moe(tmp_path, dtype=torch.bfloat16))
+    attention, router = "model.layers.1.self_attn.o_proj.weight", "model.layers.1.mlp.gate.weight"
+    weights = {name: base.read_parameter(name).float() * 1.001 for name in (attention, router)}
+    model = MoeLM(base.config, Kernels("torch"), dtype=torch.bfloat16, seq_len=256)
+    model.select(ExpertConfig(**SOME, non_expert_modules=True))
+    model.load(base, torch.device("cpu"), weights)
+    growth = model.get_parameter(attention).bfloat16().float() / base.read_parameter(attention)
+    assert growth.mean().item() == pytest.approx(1.001, abs=4e-4)
+    assert torch.equal(model.get_parameter(router), weights[router])
 
 
 def test_a_large_adapter_is_written_as_several_files(trained, tmp_path, monkeypatch):
