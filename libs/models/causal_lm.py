@@ -27,8 +27,9 @@ from libs.models.moe.mixture import Mixture, Route
 from libs.models.nf4.layers import unquantized
 from libs.models.paths.stock import run_each_alone
 from libs.models.probe import Path, probe
-from libs.models.probe.skeleton import body_name, build_skeleton, layers_name, name_of
+from libs.models.probe.skeleton import build_skeleton
 from libs.models.projections import is_whole
+from libs.models.structure import body_name, layers_name, name_of
 
 Output = Literal["loss", "log_probs", "logits", "all_logits", "hidden", "scores"]
 

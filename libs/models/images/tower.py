@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from libs.data.images.processor import Images
-from libs.models.probe.skeleton import body_name, build_skeleton
-from libs.models.stored.multimodal import auto_class_of, body_and_head, parts_beside
+from libs.models.probe.skeleton import build_skeleton
+from libs.models.stored.multimodal import auto_class_of, parts_beside
+from libs.models.structure import body_and_head, body_of
 
 Encoded = dict[str, Tensor]
 """What the language model is given for one image. Each entry has a row for each of the image's tokens:
@@ -105,7 +106,7 @@ def _on(inputs: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> 
 def made_whole(tower: Any, language_model: Any) -> Iterator[Any]:
     """transformers' own multimodal model: `tower`, for a moment with the body and the head of `language_model`."""
     hollow = [tower.get_submodule(name) for name in tower.slots]
-    real = [language_model.get_submodule(body_name(language_model)), language_model.get_output_embeddings()]
+    real = [body_of(language_model), language_model.get_output_embeddings()]
     tower.config.get_text_config()._attn_implementation = language_model.config._attn_implementation  # For its masks.
     try:
         for name, module in zip(tower.slots, real, strict=True):

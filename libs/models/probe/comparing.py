@@ -1,7 +1,7 @@
 """Comparing a packed row with transformers' own forward on each of its sequences alone."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,8 @@ from libs.models.layers import Row, run_body
 from libs.models.paths.delta_net import delta_net
 from libs.models.paths.mixers import Sequences
 from libs.models.paths.schedule import root_to_leaf
-from libs.models.probe.skeleton import body_name
 from libs.models.probe.twin import VOCABULARY
+from libs.models.structure import body_name, body_of
 
 TOKENS = 12
 
@@ -39,12 +39,10 @@ def forest_of(sequences: Iterable[Tensor]) -> Forest:
 @contextmanager
 def watching(model: nn.Module, names: Iterable[str], hook: Callable[..., Any]) -> Iterator[None]:
     """Calls `hook(name, module, args, kwargs, output)` whenever one of the named modules returns."""
-    handles = [model.get_submodule(name).register_forward_hook(partial(hook, name), with_kwargs=True) for name in names]
-    try:
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(hook, name), with_kwargs=True))
         yield
-    finally:
-        for handle in handles:
-            handle.remove()
 
 
 def modules_that_differ(twin: Any, patched: Any, names: list[str], kernels: Kernels) -> list[str]:
@@ -78,8 +76,11 @@ def record_alone(
 def differing_when_packed(
     patched: Any, recorded: Recorded, forest: Forest, kernels: Kernels, images: Placed | None = None
 ) -> list[str]:
-    """Each module's output is replaced with the right one after it has been compared. So a wrong module does not put
-    the blame on later ones, and rounding errors do not grow from layer to layer."""
+    """The modules whose outputs in `patched`, on `forest`, are not the `recorded` ones.
+
+    Each module's output is replaced with the right one after it has been compared. So a wrong module does not put the
+    blame on later ones, and rounding errors do not grow from layer to layer.
+    """
     differing, masks, body = [], forest.branch_mask(), body_name(patched)
     recorded = {name: list(map(list, calls)) for name, calls in recorded.items()}
 
@@ -94,7 +95,7 @@ def differing_when_packed(
         for mask, each in zip(masks, expected, strict=True):
             hidden[mask] = each
 
-    decoder = patched.get_submodule(body)
+    decoder = body_of(patched)
     with watching(patched, recorded, correct):
         run_body(decoder, forest.input_ids, Row(decoder, forest, kernels, images=images), torch.float32)
     return list(dict.fromkeys(differing))
@@ -115,7 +116,7 @@ def mixers_are_delta_nets(patched: Any, kernels: Kernels) -> bool:
 
 def _mixers_agree(patched: Any, kernels: Kernels, forest: Forest, shortcut: Callable[..., Tensor]) -> bool:
     """Compares `shortcut`, which has the arguments of `Row.mix`, with each mixer's own code on whole sequences."""
-    body, whole = patched.get_submodule(body_name(patched)), Sequences(forest.segments, kernels.device, call_cost=0)
+    body, whole = body_of(patched), Sequences(forest.segments, kernels.device, call_cost=0)
     verdicts: dict[type, bool] = {}
 
     def results(mix: Callable[..., Tensor], mixer: nn.Module, run: Callable[..., Tensor], x: Tensor) -> list[Tensor]:

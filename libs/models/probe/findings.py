@@ -28,9 +28,10 @@ from libs.models.paths.mixers import route_through_row
 from libs.models.probe.comparing import TOKENS, agree, mixers_are_delta_nets, mixers_continue, modules_that_differ
 from libs.models.probe.head import logit_transform
 from libs.models.probe.matching import masked_attention, match_modules
-from libs.models.probe.skeleton import body_name, build_skeleton, layers_name
+from libs.models.probe.skeleton import build_skeleton
 from libs.models.probe.twin import VOCABULARY, build_twin
 from libs.models.stored.multimodal import is_headless
+from libs.models.structure import body_name, children_of, layers_name
 
 Path = Literal["forest", "mixers", "stock"]
 
@@ -152,8 +153,8 @@ def _packing(twin: Any, seq_len: int) -> Findings:
     kernels, layers = Kernels("torch", torch.device("cpu")), layers_name(twin)
     if layers is None or not body_name(twin):
         raise NotImplementedError("it is not a list of blocks followed by a head")
-    blocks = [f"{layers}.{name}" for name, _ in twin.get_submodule(layers).named_children()]
-    parts = [f"{block}.{name}" for block in blocks for name, _ in twin.get_submodule(block).named_children()]
+    blocks = children_of(layers, twin)
+    parts = [part for block in blocks for part in children_of(block, twin)]
 
     def with_applied(findings: Findings) -> Any:
         patched = copy.deepcopy(twin, {id(parameter): parameter for parameter in twin.parameters()})

@@ -12,20 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from libs.models.probe.comparing import agree
-from libs.models.probe.skeleton import body_name
 from libs.models.probe.twin import VOCABULARY
+from libs.models.structure import body_of
 
 _TOKENS = 4
 
 
 def logit_transform(skeleton: Any, twin: Any) -> tuple[float, float | None]:
     """`scale` and `cap`, where the logits are cap * tanh(scale * head(hidden) / cap), or scale * head(hidden)."""
-    head, body = skeleton.get_output_embeddings(), skeleton.get_submodule(body_name(skeleton))
+    head, body = skeleton.get_output_embeddings(), body_of(skeleton)
     refusal = NotImplementedError("its logits are more than a linear layer's output, scaled or capped")
     if not isinstance(head, nn.Linear) or body is skeleton:
         raise refusal
     input_ids = torch.randint(VOCABULARY, (1, _TOKENS))
-    outputs = copy.copy(twin.get_submodule(body_name(twin))(input_ids=input_ids, use_cache=False))
+    outputs = copy.copy(body_of(twin)(input_ids=input_ids, use_cache=False))
     stub = nn.Linear(head.in_features, VOCABULARY, bias=head.bias is not None)
 
     def run(size: float) -> tuple[Tensor, Tensor]:

@@ -22,8 +22,8 @@ from libs.models.images.vision import Sight, Verdict
 from libs.models.probe.comparing import agree, differing_when_packed, forest_of, record_alone
 from libs.models.probe.findings import Findings, probing
 from libs.models.probe.head import logit_transform
-from libs.models.probe.skeleton import body_name, layers_name
 from libs.models.probe.twin import build_twin, randomize
+from libs.models.structure import body_name, children_of, layers_name
 
 _OUTPUT_WIDTH = re.compile(r"(out|text)_hidden_size|(projection|output)_dim")
 _SIZES = ((128, 32), (32, 96))  # Most processors give such thin images few tokens.
@@ -36,7 +36,7 @@ def probe_images(
     from PIL import Image
 
     mark, processor, images = images.placeholder, images.processor, copy.copy(images)
-    images.processor, images.known = processor, {}  # The probe's own are no part of the data.
+    images.processor, images.known = processor, {}  # The probe's own images are no part of the data.
     noise = (np.random.default_rng(0).integers(256, size=(*size, 3), dtype="u1") for size in _SIZES)
     keys = [images.add(Image.fromarray(pixels)) for pixels in noise]
     try:
@@ -67,7 +67,7 @@ def _tower_for(twin: Any, whole_config: Any, trust_remote_code: bool) -> Any:
 
 
 def _compare(twin: Any, tower: Any, findings: Findings, images: Images, keys: list[int], mark: str) -> Verdict:
-    cpu, layers = torch.device("cpu"), str(layers_name(twin))
+    cpu, blocks = torch.device("cpu"), children_of(str(layers_name(twin)), twin)
     inputs = [images.inputs(keys, f"a b {mark} {mark} c d"), images.inputs(keys[:1], f"a b {mark} e f g")]
     sequences = [torch.from_numpy(images.keyed(each["input_ids"][0].numpy(), keys)) for each in inputs]
     logits = []
@@ -76,7 +76,6 @@ def _compare(twin: Any, tower: Any, findings: Findings, images: Images, keys: li
         with made_whole(tower, twin) as whole:
             logits.append(whole(**inputs[index], use_cache=False).logits[0])
 
-    blocks = [f"{layers}.{name}" for name, _ in twin.get_submodule(layers).named_children()]
     recorded = record_alone(twin, blocks, sequences, run_alone, common_prefix(*(each.numpy() for each in sequences)))
     scale, cap = logit_transform(twin, twin)  # The twin has a lower cap than the model.
     ours = twin.get_output_embeddings()(recorded[body_name(twin)][0][0]) * scale

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from libs.kernels import Kernels
 from libs.models.layers import ATTENTION_NAME, STAND_INS, Row
 from libs.models.probe.comparing import TOKENS, agree, forest_of, watching
-from libs.models.probe.skeleton import body_name
 from libs.models.probe.twin import CHUNK, VOCABULARY, WINDOW
+from libs.models.structure import body_of
 
 
 def match_modules(twin: Any, seq_len: int, kernels: Kernels) -> dict[str, type[nn.Module]]:
@@ -29,7 +29,7 @@ def match_modules(twin: Any, seq_len: int, kernels: Kernels) -> dict[str, type[n
         twin.train()(input_ids[None], position_ids=position_ids[None], use_cache=False)
 
     twin.config._attn_implementation = ATTENTION_NAME
-    row = Row(twin.get_submodule(body_name(twin)), forest_of([input_ids]), kernels)
+    row = Row(body_of(twin), forest_of([input_ids]), kernels)
     row.position_ids = position_ids
     matches = {}
     for name, (args, kwargs, output) in calls.items():

@@ -1,4 +1,4 @@
-"""A skeleton is transformers' model for a config, with shapes in place of weights. This file builds and reads one."""
+"""A skeleton is transformers' model for a config, with shapes in place of weights."""
 
 import copy
 import math
@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from libs.models.layers import ATTENTION_NAME, transformers_attention
@@ -60,27 +60,3 @@ def build_skeleton(
         model.config._attn_implementation = attention
     apply_norm_topk_prob(model)
     return model
-
-
-def layers_name(model: nn.Module) -> str | None:
-    """The name of the list of blocks: of the outermost lists of modules, the one with the most weight tensors."""
-    lists: dict[str, int] = {}
-    for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and not name.startswith(tuple(f"{outer}." for outer in lists)):
-            lists[name] = len(list(module.parameters()))
-    # A vision tower's blocks are not the language model's.
-    body = f"{body_name(model)}."
-    return max(lists, key=lambda name: (name.startswith(body), lists[name]), default=None)
-
-
-def body_name(model: Any) -> str:
-    """The name of the decoder without its head: the innermost transformers model that holds the token embedding."""
-    from transformers import PreTrainedModel
-
-    embedding = model.get_input_embeddings()
-    holders = [n for n, m in model.named_modules() if isinstance(m, PreTrainedModel) and embedding in m.modules()]
-    return holders[-1]
-
-
-def name_of(module: nn.Module, model: nn.Module) -> str:
-    return next(name for name, candidate in model.named_modules() if candidate is module)

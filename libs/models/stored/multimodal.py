@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from libs.models.structure import body_and_head
+
 TOWER = "tower."
 
 
@@ -134,16 +136,6 @@ def parts_beside(model: Any, body: str) -> list[str]:
         prefixes = (".".join(name.split(".")[:count]) for count in range(1, name.count(".") + 2))
         parts.append(next(prefix for prefix in prefixes if not body.startswith(f"{prefix}.")))
     return [part for part in dict.fromkeys(parts) if part != body]
-
-
-def body_and_head(model: Any) -> tuple[str, str]:
-    """The names of the innermost transformers model that holds the embedding, and of the head."""
-    from transformers import PreTrainedModel
-
-    names = {module: name for name, module in model.named_modules()}
-    embedding = names[model.get_input_embeddings()]
-    bodies = (n for module, n in names.items() if isinstance(module, PreTrainedModel) and embedding.startswith(f"{n}."))
-    return max(bodies, key=len), names[model.get_output_embeddings()]
 
 
 def _replace_prefix(name: str, prefixes: dict[str, str]) -> str:
