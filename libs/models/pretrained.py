@@ -80,6 +80,11 @@ class Pretrained:
         return self.whole_config.dtype or torch.float32
 
     @property
+    def location(self) -> str:
+        """What an adapter records of its base: the absolute path, or the name on the Hub."""
+        return str(self.folder.resolve()) if Path(self.name).expanduser().exists() else self.name
+
+    @property
     def is_multimodal(self) -> bool:
         return self.config is not self.whole_config
 
@@ -164,6 +169,10 @@ class Pretrained:
         if conversion := self._conversion_of(name):
             return conversion.read(self.names.whole(name), slices, self.read)
         return self.read(self.stored_as(name)[0], slices)
+
+    def find_parameter(self, name: str) -> Tensor | None:
+        """`read_parameter(name)`, or None if the files do not hold it."""
+        return None if self.parameter_shape(name) is None else self.read_parameter(name)
 
     def to_stored(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         """The reverse of `read_parameter`: splits or joins parameters as the files do. Others pass unchanged."""

@@ -39,10 +39,8 @@ def weight_reader(
         sources[name] = name.replace(".base_layer", "")
         base.require_parameter(sources[name], None if name.startswith(grown) else shape)
     for name, buffer in model.named_buffers():
-        if name in trained:
-            buffer.copy_(trained[name])
-        elif base.parameter_shape(name) is not None:
-            buffer.copy_(base.read_parameter(name))
+        if (value := trained[name] if name in trained else base.find_parameter(name)) is not None:
+            buffer.copy_(value)
 
     def read(name: str, slices: tuple[slice, ...]) -> Tensor:
         if name in trained:

@@ -48,8 +48,7 @@ class AdapterOrigin:
         cls, base: Pretrained, chat_template: str | None = None, stop_token_id: int | Sequence[int] | None = None
     ) -> Self:
         ids = as_ids(stop_token_id)
-        name = str(base.folder.resolve()) if Path(base.name).expanduser().exists() else base.name
-        return cls(name, _fingerprint(base), chat_template, ids if len(ids) > 1 else next(iter(ids), None))
+        return cls(base.location, _fingerprint(base), chat_template, ids if len(ids) > 1 else next(iter(ids), None))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

@@ -4,10 +4,10 @@ import logging
 import os
 from pathlib import Path
 
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 from libs.models.download import ADAPTER_CONFIG
 from libs.models.export.allowed import MODELFILE, TOKENIZER_FILES, WEIGHT_FILES, ready_to_send
-from libs.models.pretrained import GENERATION_CONFIG, first_line
+from libs.models.pretrained import GENERATION_CONFIG
 
 logger = logging.getLogger(__name__)
 

@@ -1,14 +1,14 @@
 """Checking that transformers finds every tensor that it needs in an export, in the right shape, and no other."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 from libs.models.classifier import classifier_skeleton, is_classifier
-from libs.models.pretrained import Pretrained, first_line
+from libs.models.pretrained import Pretrained
+from libs.models.probe.findings import probing
 from libs.models.stored.multimodal import build_whole
 
 
@@ -47,28 +47,13 @@ def _load_shapes(model: Pretrained) -> tuple[str, dict[str, Any]]:
     tensors = {name: torch.empty(shape, device="meta") for name, shape in model.shapes.items()}
     options = {"device_map": "meta", "use_kernels": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        with _quiet(), torch.random.fork_rng(devices=[]):
+        with probing():
             build = classifier_skeleton if is_classifier(model.whole_config.architectures) else build_whole
             built = build(model.whole_config, model.trust_remote_code)
             _, report = type(built).from_pretrained(None, config=model.whole_config, state_dict=tensors, **options)
     except Exception as error:  # Each model class has its own ways to fail.
         raise UserError(f"transformers cannot load it ({first_line(error)}).") from None
     return type(built).__name__, report
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    from transformers.utils import logging
-
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
 
 
 def _some(names: Collection[str]) -> str:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 from libs.kernels import Kernels
-from libs.models.pretrained import Pretrained, first_line
+from libs.models.structure import children_of
 
 Read = Callable[[str], Tensor | None]
 """Gives the value of a parameter or buffer by its name in the model, or None if there is no stored value."""
@@ -33,10 +33,6 @@ class Runnable:
     read: Read
     logits: Callable[[Tensor], Tensor]
     """input_ids: [tokens] -> [tokens, vocabulary]"""
-
-
-def reader_of(folder: Pretrained) -> Read:
-    return lambda name: None if folder.parameter_shape(name) is None else folder.read_parameter(name)
 
 
 def transformers_runnable(model: Any, read: Read) -> Runnable:
@@ -105,7 +101,7 @@ def _on_cpu(model: nn.Module, read: Read) -> Iterator[None]:
     """
     modules = dict(model.named_modules())
     saved = {name: dict(vars(module)) for name, module in modules.items()}
-    blocks = {f"{stack}.{name}": block for stack in _stacks(modules) for name, block in modules[stack].named_children()}
+    blocks = {name: model.get_submodule(name) for stack in _stacks(modules) for name in children_of(stack, model)}
 
     def load(names: list[str]) -> None:
         for name in names:
@@ -138,17 +134,10 @@ def _on_cpu(model: nn.Module, read: Read) -> Iterator[None]:
 
 def _stacks(modules: dict[str, nn.Module]) -> list[str]:
     """The names of the lists of blocks: the largest list, and that of each tower in a multimodal model."""
-    containers = [name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.ModuleDict)]
-    towers = [name for name, module in modules.items() if name and hasattr(module, "base_model_prefix")]
-    largest = (
-        max(
-            (c for c in containers if c.startswith(prefix)),
-            key=lambda c: len(list(modules[c].parameters())),
-            default="",
-        )
-        for prefix in ("", *(f"{tower}." for tower in towers))
-    )
-    found = set(filter(None, largest))
+    lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.ModuleDict)]
+    lists.sort(key=lambda name: len(list(modules[name].parameters())), reverse=True)
+    towers = [f"{name}." for name, module in modules.items() if name and hasattr(module, "base_model_prefix")]
+    found = {next((name for name in lists if name.startswith(prefix)), "") for prefix in ("", *towers)} - {""}
     return sorted(name for name in found if not any(name.startswith(f"{outer}.") for outer in found))
 
 

@@ -24,7 +24,7 @@ from libs.models.export.base_files import copy_base_files
 from libs.models.export.card import run_settings, write_model_card
 from libs.models.export.configs import edit_config, edit_generation_config
 from libs.models.export.keys import check_keys
-from libs.models.export.logits import Runnable, check_logits, reader_of, transformers_runnable
+from libs.models.export.logits import Read, Runnable, check_logits, transformers_runnable
 from libs.models.export.modelfile import write_modelfile
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.pretrained import GENERATION_CONFIG, Pretrained
@@ -107,7 +107,7 @@ def export_new_model(
 
 def reference_of(export: Pretrained) -> Runnable:
     """The export as transformers computes it."""
-    return transformers_runnable(skeleton_of(export), reader_of(export))
+    return transformers_runnable(skeleton_of(export), export.find_parameter)
 
 
 def skeleton_of(folder: Pretrained, classifier: bool = False) -> Any:
@@ -149,9 +149,9 @@ def refusal(finding: str) -> UserError:
 
 
 def _runnable(model: nn.Module, export: Pretrained) -> Runnable:
-    own, stored = model.state_dict(), reader_of(export)
     on_meta = any(parameter.is_meta for parameter in model.parameters())
-    return Runnable(model, stored if on_meta else own.get, lambda input_ids: model(input_ids[None])[0])
+    read: Read = export.find_parameter if on_meta else model.state_dict().get
+    return Runnable(model, read, lambda input_ids: model(input_ids[None])[0])
 
 
 def _with_unchanged(

@@ -19,7 +19,7 @@ from libs.models.export.base_files import copy_base_files, editing_json
 from libs.models.export.card import write_model_card
 from libs.models.export.configs import edit_generation_config
 from libs.models.export.keys import refuse_wrong_keys
-from libs.models.export.logits import Read, Runnable, check_logits, reader_of, transformers_runnable
+from libs.models.export.logits import Read, Runnable, check_logits, transformers_runnable
 from libs.models.export.model import checking_export, export_model, reference_of, skeleton_of, writing_export
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.lora import adapted_layers, adapted_weight, weight_change, write_adapter
@@ -71,9 +71,8 @@ def export_trained(
         if layers and not merge:
             for name, table in _tables(model, base, new_tokens) if new_tokens else ():  # The base lacks these rows.
                 adapter.setdefault(f"{name}{'.base_layer' * (name in layers)}.weight", table)
-            is_local = Path(base.name).expanduser().exists()
             stored = {base.names.whole(name): tensor for name, tensor in adapter.items()}
-            write_adapter(model, str(base.folder.resolve()) if is_local else base.name, stored, target, bool(packed))
+            write_adapter(model, base.location, stored, target, bool(packed))
             if base.is_multimodal:
                 _aim_at_whole_model(base, target, model.tower is not None)
             copy_base_files(base, target, skip=["config.json", *[GENERATION_CONFIG] * model.classifier])
@@ -110,10 +109,11 @@ def export_trained(
         if model.classifier:
             _name_padding_token(tokenizer, target)
         export = Pretrained(target, base.trust_remote_code)
-        merged = reader_of(export)
 
-        def read(name: str) -> Tensor | None:  # The adapter is already in the stored weights, so it must add nothing.
-            return torch.zeros_like(adapter[name]) if ".lora_" in name else merged(name.replace(".base_layer", ""))
+        def read(name: str) -> Tensor | None:
+            if ".lora_" in name:  # The adapter is already in the stored weights, so it must add nothing.
+                return torch.zeros_like(adapter[name])
+            return export.find_parameter(name.replace(".base_layer", ""))
 
         with checking_export():
             _compare(model, read, reference_of(export))
@@ -154,11 +154,10 @@ def _check_adapter(model: CausalLM, base: Pretrained, adapter: dict[str, Tensor]
         unexpected=found.keys() - shapes.keys(),
         mismatched={name: (shape, shapes[name]) for name, shape in found.items() if shapes.get(name, shape) != shape},
     )
-    stored = reader_of(base)
 
     def read(name: str) -> Tensor | None:
         name = base.names.whole(name)
-        return adapter[name] if name in adapter else stored(name.replace(".base_layer", ""))
+        return adapter[name] if name in adapter else base.find_parameter(name.replace(".base_layer", ""))
 
     _compare(model, read, transformers_runnable(reference, read))
 

@@ -136,8 +136,8 @@ class MoeLM(CausalLM):
             else:
                 parameter.copy_(base.read_parameter(name))
         for name, buffer in self.named_buffers():
-            if base.parameter_shape(name) is not None:
-                buffer.copy_(base.read_parameter(name))
+            if (stored := base.find_parameter(name)) is not None:
+                buffer.copy_(stored)
 
     def trained_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every weight that trains on any rank, by adapter key."""

@@ -12,7 +12,6 @@ only a model that no path could train is refused. Nothing here depends on the na
 """
 
 import copy
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -109,19 +108,25 @@ def probe(config: Any, seq_len: int, trust_remote_code: bool, obstacle: str | No
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """transformers' warnings about the twin, such as that it runs without GPU kernels, are not about the real model."""
-    from transformers.utils import logging as their_logging
+    """For running a copy of a model, with no effect on the caller's random numbers and with transformers silenced.
 
-    level = their_logging.get_verbosity()
-    their_logging.set_verbosity(logging.ERROR)
+    Its warnings about a copy, such as that it runs without GPU kernels, are not about the real model.
+    """
+    from transformers.utils import logging
+
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     plain = torch.autocast("cpu", enabled=False)
     try:
         with torch.inference_mode(False), torch.no_grad(), plain, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             yield
     finally:
-        their_logging.set_verbosity(level)
-        their_logging.warning_once.cache_clear()
+        logging.set_verbosity(level)
+        logging.warning_once.cache_clear()
+        if had_bars:
+            logging.enable_progress_bar()
 
 
 def _decoder_skeleton(config: Any, trust_remote_code: bool) -> Any:
