@@ -45,9 +45,8 @@ def _cached(name: str, weights: bool) -> Path | None:
         return folder if any((folder / file).exists() for file in ADAPTER_FILES) else None
     files = model_files(folder)
     has_weights = bool(files) and all(map(Path.exists, files))
-    return (
-        folder if (folder / "config.json").exists() and has_tokenizer(folder) and (has_weights or not weights) else None
-    )
+    is_complete = (folder / "config.json").exists() and has_tokenizer(folder) and (has_weights or not weights)
+    return folder if is_complete else None
 
 
 def _download(name: str, weights: bool) -> Path:

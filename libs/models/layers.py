@@ -231,11 +231,7 @@ class OffsetRMSNorm(RMSNorm):
 class SwiGLU(nn.Module):
     def __init__(self, original: Any, kernels: Kernels) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = (
-            original.gate_proj,
-            original.up_proj,
-            original.down_proj,
-        )
+        self.gate_proj, self.up_proj, self.down_proj = original.gate_proj, original.up_proj, original.down_proj
         self.kernels = kernels
 
     def forward(self, x: Tensor) -> Tensor:

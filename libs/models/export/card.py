@@ -60,12 +60,9 @@ def write_model_card(
     architectures = read_json(folder / "config.json").get("architectures") if is_whole else None
     scores = Adapter(folder).has_score if kind == "LoRA adapter" else is_classifier(architectures)
 
-    metadata: dict[str, Any] = {
-        "pipeline_tag": "text-classification" if scores else "text-generation",
-        "tags": ["ladle"],
-    }
-    if base.is_multimodal:
-        del metadata["pipeline_tag"]  # The Hub then infers it from the model's class.
+    metadata: dict[str, Any] = {"tags": ["ladle"]}
+    if not base.is_multimodal:  # Otherwise the Hub infers it from the model's class.
+        metadata["pipeline_tag"] = "text-classification" if scores else "text-generation"
     if kind in _LOADING:
         metadata["library_name"] = _LOADING[kind][0]
     if base.shapes:

@@ -152,12 +152,13 @@ def go_template(template: ChatTemplate, adds_bos: bool) -> tuple[str, list[str]]
             missing.append(name)
     if not learn_layout(template, CHATS, padding=" "):
         missing.append("spaces around a message, which Ollama does not trim")
-    reasons, reasoning = "</think>" in str(template.tokenizer.chat_template), get_args(Reasoning)[-1]
-    if reasons:
+    reasoning: Reasoning = "never"
+    if reasons := "</think>" in str(template.tokenizer.chat_template):
         more = (*WITH_REASONING, *WITH_BOTH * (has_tools and "tools" not in missing))
-        fitting = [each for each in get_args(Reasoning) if learn_layout(template, [*samples, *more], each)]
-        samples, reasoning = ([*samples, *more], fitting[0]) if fitting else (samples, reasoning)
-        missing += [] if fitting else ["the reasoning of earlier turns"]
+        if fitting := [each for each in get_args(Reasoning) if learn_layout(template, [*samples, *more], each)]:
+            samples, reasoning = [*samples, *more], fitting[0]
+        else:
+            missing.append("the reasoning of earlier turns")
     layout = learn_layout(template, samples, reasoning) or {}
     if adds_bos:
         bos, openings = template.tokenizer.bos_token or "", [pair for pair in layout if pair[0] == "start"]

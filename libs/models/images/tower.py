@@ -93,9 +93,8 @@ def stock_inputs(images: Images, ids: np.ndarray, device: torch.device, dtype: t
     for name, value in inputs.items():
         if value.shape == sample.shape:  # It has one value for the tokens of images, and one for text.
             inputs[name] = torch.where(is_image, value[sample == images.token_id][0], value[0, -1])[None]
-    return _on(
-        inputs | {"input_ids": torch.from_numpy(ids).masked_fill(is_image, images.token_id)[None]}, device, dtype
-    )
+    inputs["input_ids"] = torch.from_numpy(ids).masked_fill(is_image, images.token_id)[None]
+    return _on(inputs, device, dtype)
 
 
 def _on(inputs: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -98,9 +98,8 @@ class NF4Experts(NF4Module, Experts):
 
         projections = projections_of(routed, self.layout, {n: (a[chosen], b[chosen]) for n, (a, b) in factors.items()})
         copies = torch.arange(len(chosen), device=chosen.device).view_as(expert_ids)
-        return run_experts(self.kernels, self.layout, hidden.to(self.dtype), copies, routing, projections).to(
-            hidden.dtype
-        )
+        out = run_experts(self.kernels, self.layout, hidden.to(self.dtype), copies, routing, projections)
+        return out.to(hidden.dtype)
 
     def _saving_packed(self, stacks: dict[str, Tensor]) -> AbstractContextManager[None]:
         """Where autograd would save one of `stacks` for backward, it saves how to dequantize that stack again."""

@@ -74,13 +74,11 @@ def rounded_to_nf4(model: nn.Module, base: Pretrained, names: list[str]) -> dict
     The keys are the weights' names in the model without LoRA.
     """
 
-    def read(name: str, transposed: bool) -> Tensor:
-        weight = base.read_parameter(name).T if transposed else base.read_parameter(name)
+    def read(name: str) -> Tensor:
+        weight = base.read_parameter(name.replace(".base_layer", ""))
+        transposed = not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Linear | Experts)
+        weight = weight.T if transposed else weight
         weight = dequantize(quantize(weight), weight.shape, torch.float32)
         return weight.T if transposed else weight
 
-    readers: dict[str, Callable[[], Tensor]] = {}
-    for name in names:
-        module, plain = model.get_submodule(name.rpartition(".")[0]), name.replace(".base_layer", "")
-        readers[plain] = partial(read, plain, not isinstance(module, nn.Linear | Experts))
-    return readers
+    return {name.replace(".base_layer", ""): partial(read, name) for name in names}

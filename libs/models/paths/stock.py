@@ -27,8 +27,8 @@ def run_each_alone(
         dist.all_reduce(passes, dist.ReduceOp.MAX)
 
     # `wanted` lists the tokens of the row whose results are needed, and `owners` the branch that computes each.
-    scores = output in ("loss", "log_probs")
-    if scores:
+    of_trained = output in ("loss", "log_probs")
+    if of_trained:
         wanted, owners = forest.target_positions[forest.trained_targets], forest.trained_branches
     elif output == "scores":
         wanted, owners = forest.branch_ends, torch.arange(branches, device=device)
@@ -46,13 +46,13 @@ def run_each_alone(
         result = result.index_select(0, forest.position_ids[wanted[mine]] + len(earlier))
         if output != "hidden":
             result = result.float() if temperature == 1 else result.float() / temperature
-        if scores:
+        if of_trained:
             result = -F.cross_entropy(result, forest.target_ids[forest.trained_targets[mine]], reduction="none")
         results.append(result)
     joined = torch.cat(results)
     if output == "scores":
         return joined[:, 0]
-    if scores:  # Trained tokens are listed branch after branch already.
+    if of_trained:  # Trained tokens are listed branch after branch already.
         return -joined.sum() if output == "loss" else joined
     return joined.index_select(0, owners.argsort(stable=True).argsort())
 

@@ -25,13 +25,12 @@ class _WithoutWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        is_fill = getattr(func, "__name__", "") in _RANDOM_FILLS
         if func in _FACTORIES and args:
             shape = args[0] if isinstance(args[0], tuple | list) else args
             if math.prod(shape) > _FACTORIES[func]:
                 kwargs = kwargs | {"device": "meta"}
-        elif (
-            getattr(func, "__name__", "") in _RANDOM_FILLS and (tensor := args[0] if args else kwargs["tensor"]).is_meta
-        ):
+        elif is_fill and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
             return tensor  # This does nothing on the meta device, yet it would take most of the time.
         return func(*args, **kwargs)
 
