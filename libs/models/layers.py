@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from libs.data.forest import Forest
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
-from libs.kernels.attention.sdpa import grouped_sdpa
+from libs.kernels.attention.streamed import attend_visible
 from libs.kernels.delta_rule import Chunks
 from libs.models.images.placing import Placed
 from libs.models.paths.delta_net import delta_net
@@ -58,10 +57,9 @@ class KeyValueCache:
         v: Tensor,
         scale: float | None,
         window: int | None,
-        dropout: float = 0.0,
-        softcap: float | None = None,
-        sinks: Tensor | None = None,
         chunk: int | None = None,
+        softcap: float | None = None,
+        **options: Any,
     ) -> Tensor:
         k, v = self.extend(layer, k, v)
         keys = torch.arange(len(k), device=k.device)
@@ -69,16 +67,8 @@ class KeyValueCache:
         visible = (keys <= queries) & (queries - keys < (window or len(k)))  # [queries, keys]
         if chunk:
             visible &= queries // chunk == keys // chunk
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        if softcap is None and sinks is None:
-            out = grouped_sdpa(q, k, v, visible, dropout_p=dropout, scale=scale)
-            return out[0].transpose(0, 1)
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-        scores = (q @ k.mT).float() * (q.shape[-1] ** -0.5 if scale is None else scale)
-        scores = (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~visible, -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
-        total = total if sinks is None else total.logaddexp(sinks[:, None, None].float())
-        return (F.dropout((scores - total).exp(), dropout).to(v.dtype) @ v)[0].transpose(0, 1)
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        return attend_visible(visible, q, k, v, scale=scale, softcap=softcap or None, **options).to(v.dtype)
 
 
 class Row:

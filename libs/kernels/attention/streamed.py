@@ -26,7 +26,7 @@ class Streamed:
         self._visibility, self._on_device, self._device = visibility, visibility.to(device), device
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None = None, **options: Any) -> Tensor:
-        return _Recomputed.apply(self._pieces, partial(_attend, **options), q, k, v, sinks)
+        return _Recomputed.apply(self._pieces, partial(attend_visible, **options), q, k, v, sinks)
 
     def _pieces(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each run of queries, the indices of its keys, and its mask of [queries, keys]."""
@@ -37,7 +37,7 @@ class Streamed:
             yield slice(start, stop), keys, self._on_device.sees(keys[start - stop :, None], keys)
 
 
-def _attend(
+def attend_visible(
     visible: Tensor,
     q: Tensor,
     k: Tensor,
