@@ -79,16 +79,19 @@ class Rollouts:
             found = self._episodes.answer(self._generator, template, asked, self._mesh, sampling, 1, limit)
         answers = [each for (each,) in found]
 
-        rows = []
+        rows: list[dict[str, Any]] = []
         for (place, prompt), answer in zip(prompts.items(), answers, strict=True):
-            # These are the ids that were sampled, so an answer that was cut off has no stop token.
-            branches = [Branch(each.ids[:limit], each.trained[:limit]) for each in answer.branches(prompt.ids)]
+            # These are the ids that were sampled, so an answer that was cut off has no stop token. Below --on_policy 1,
+            # a prompt need not leave room for --max_new_tokens, so --seq_len can cut an answer too.
+            whole = answer.branches(prompt.ids)
+            branches = [Branch(each.ids[:limit], each.trained[:limit]) for each in whole]
+            stopped = answer.stopped and all(len(each.ids) <= limit for each in whole)
             groups[place] = Group(branches or [Branch(np.zeros(2, int), np.zeros(2, bool))])
             row = {"record": prompt.where, "prompt": prompt.messages[-1]["content"], "completions": [answer.text]}
-            rows.append(row | {"rewards": [None], "stopped": [answer.stopped]} | episode_columns([answer]))
+            rows.append(row | {"rewards": [None], "stopped": [stopped]} | episode_columns([answer]))
         metrics = {
-            "completion_tokens": fmean(len(answer.ids) for answer in answers),
-            "truncated": fmean(not answer.stopped for answer in answers),
+            "completion_tokens": fmean(sum(each.trained.sum() for each in groups[at].branches) for at in prompts),
+            "truncated": fmean(not row["stopped"][0] for row in rows),
             "generate_s": time.perf_counter() - started,
         }
         return Rollout(groups, rows, metrics | episode_metrics(found))

@@ -5,7 +5,7 @@ import pytest
 import ladle
 from libs.errors import UserError
 from tests.launch import read_metrics
-from tests.recipes.distill.cases import step_loss
+from tests.recipes.distill.cases import STOP_IDS, recorded_run, step_loss
 from tests.recipes.grpo.test_episodes import CODE as AGENT_CODE
 from tests.recipes.sft_llama_fsdp.cases import call, conversations, encode, write_records
 from tests.tiny_models import load_reference, save_tiny_model, tiny_model
@@ -120,3 +120,14 @@ def test_every_turn_of_an_episode_is_distilled_once(flags, tmp_path):
     calls = [each for line in (tmp_path / "log").read_text().splitlines() for each in json.loads(line)["calls"]]
     assert read_metrics(tmp_path / "run", "tokens") == [sum(len(ids) for _, ids in calls)]
     assert read_metrics(tmp_path / "run", "turns") == [4] and read_metrics(tmp_path / "run", "grad_norm")[0] > 0
+
+
+def test_an_answer_that_seq_len_cuts_counts_as_truncated(flags, tmp_path):
+    record = {"messages": [{"role": "user", "content": "the sea"}, {"role": "assistant", "content": "a"}]}
+    data, seq_len = write_records(tmp_path / "chats.jsonl", [record] * 6), len(encode(record)[0])
+    changes = {"data_path": data, "seq_len": seq_len, "max_new_tokens": seq_len - 1, "on_policy": 0.9999}
+    (step,) = recorded_run(**flags | changes, output_dir=tmp_path / "run")
+    cut = [ids[-1] not in STOP_IDS for ids, _ in step]
+    assert any(cut) and read_metrics(tmp_path / "run", "truncated") == [pytest.approx(sum(cut) / 6)]
+    tokens = sum(len(trained) for _, trained in step)
+    assert read_metrics(tmp_path / "run", "completion_tokens") == [pytest.approx(tokens / 6)]
