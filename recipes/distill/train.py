@@ -10,7 +10,7 @@ from functools import partial
 import libs.startup  # noqa: F401 (It prints a first line while torch loads.)
 from config import Settings
 from libs.data import GroupBatches
-from libs.finetuning import Finetuning, plan_finetuning, with_balance_loss
+from libs.finetuning import Finetuning, held_out_prompts, plan_finetuning, with_balance_loss
 from libs.parallel import Mesh
 from libs.training import Run, Schedule, main
 from losses import distillation_loss
@@ -32,7 +32,8 @@ def train(settings: Settings) -> None:
         source, student = job.source, job.model
         data = job.check(run.settings.load_data(source.tokenizer))
         if episodes:
-            episodes.check(data.template, data.prompts(data.train), settings.seq_len)
+            for prompts in (data.prompts(data.train), held_out_prompts(data, run.settings)):
+                episodes.check(data.template, prompts, settings.seq_len)
         batches, dev_batches = GroupBatches.of(data, run.batching, run.settings.dev_batching(mesh))
 
         teacher = run.settings.load_teacher(source, mesh)

@@ -131,3 +131,13 @@ def test_an_answer_that_seq_len_cuts_counts_as_truncated(flags, tmp_path):
     assert any(cut) and read_metrics(tmp_path / "run", "truncated") == [pytest.approx(sum(cut) / 6)]
     tokens = sum(len(trained) for _, trained in step)
     assert read_metrics(tmp_path / "run", "completion_tokens") == [pytest.approx(tokens / 6)]
+
+
+def test_a_held_out_prompt_that_no_episode_can_start_with_is_refused(flags, tmp_path):
+    (tmp_path / "code.py").write_text('def now() -> str:\n    """The time."""\n    return "noon"\n')
+    started = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "At"}]
+    files = {"data_path": [{"prompt": "When?"}], "dev_path": [{"prompt": started}]}
+    changes = {name: write_records(tmp_path / f"{name}.jsonl", records) for name, records in files.items()}
+    changes |= {"tools": f"{tmp_path}/code.py:now", "chat_template": "chatml", "seq_len": 1024}
+    with pytest.raises(UserError, match=r"dev_path\.jsonl:1: an episode's prompt cannot end"):
+        call("train", **flags | changes, output_dir=tmp_path / "run")
