@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from libs.data import ChatData
 from libs.finetuning import FinetuneSettings
+from libs.parallel import launched_world_size
 
 
 class Settings(FinetuneSettings):
@@ -45,7 +46,7 @@ class Settings(FinetuneSettings):
     def _check_data_flags(self) -> Self:
         if self.random_concat_ratio:
             raise ValueError("--random_concat_ratio joins examples, which pairs cannot be. Remove it")
-        if self.loss == "kto" and self.global_batch_size == 1:
+        if self.loss == "kto" and self.batch_size_on(self.plan_ranks or launched_world_size()) == 1:
             raise ValueError("--loss kto compares the examples of a step. Give a --global_batch_size of at least 2")
         return self
 

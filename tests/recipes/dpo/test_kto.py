@@ -97,9 +97,10 @@ def test_a_shuffled_run_continues_in_its_second_epoch(kto, tmp_path):
     assert history_of(tmp_path / "parts") == history_of(tmp_path / "whole")
 
 
-def test_a_step_of_one_answer_is_refused(kto):
+@pytest.mark.parametrize("size", [{"global_batch_size": 1}, {"gradient_accumulation_steps": 1}])
+def test_a_step_of_one_answer_is_refused(kto, size):
     with pytest.raises(UserError, match="at least 2"):
-        call("train", **kto | {"global_batch_size": 1})
+        call("train", **kto | {"global_batch_size": None} | size)
 
 
 @pytest.mark.slow
