@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -46,7 +47,7 @@ def train(recipe: str | os.PathLike[str], *, nproc: int = 1, **flags: Any) -> Ru
     Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`.
     """
     with tempfile.TemporaryDirectory(prefix="ladle-") as name:
-        arguments = _Arguments(Path(name))
+        arguments = _Arguments(Path(name), _image_keys(flags.get("columns") or {}))
         words = [f"--{flag}={arguments.text(flag, value)}" for flag, value in flags.items()]
         arguments.write_objects()
         facts = run_child([os.fspath(recipe), f"--nproc={nproc}", *words], Path(name))
@@ -57,8 +58,8 @@ def train(recipe: str | os.PathLike[str], *, nproc: int = 1, **flags: Any) -> Ru
 
 
 class _Arguments:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, image_keys: set[str]) -> None:
+        self._scratch, self._image_keys = scratch, image_keys
         self._objects: dict[str, Callable[..., Any]] = {}
 
     def text(self, flag: str, value: Any) -> str:
@@ -89,7 +90,7 @@ class _Arguments:
             for index, row in enumerate(rows):
                 if not isinstance(row, Mapping):
                     raise UserError(f"{flag}[{index}] is a {type(row).__name__}. Each row must be a dict.")
-                row = {key: _absolute(value) if key in ("image", "images") else value for key, value in row.items()}
+                row = _with_absolute_images(row, self._image_keys)
                 file.write(line := f"{_to_json(row, f'{flag}[{index}]')}\n".encode())
                 digest.update(line)
         return cache_entry("rows", [flag, digest.hexdigest()], lambda folder: shutil.move(draft, folder)) / draft.name
@@ -134,9 +135,34 @@ def _is_importable(package: str) -> bool:
     return package == "libs" or PathFinder.find_spec(package) is not None  # An editable install has its own finder.
 
 
+def _image_keys(columns: str | Mapping[str, str]) -> set[str]:
+    if isinstance(columns, str):
+        columns = dict(re.findall(r'(\w+)"?\s*[=:]\s*"?([^,"]+)', columns))  # Pairs, or a JSON object.
+    return {"image", "images", *(key.strip() for name, key in columns.items() if name in ("image", "images"))}
+
+
+def _with_absolute_images(item: Mapping[str, Any], image_keys: set[str]) -> dict[str, Any]:
+    """`item` is a row, a message or a content part. Other objects, such as a call's arguments, stay as they are.
+
+    The rows' file goes into the cache, where an image's relative path would lead nowhere.
+    """
+    is_image, changed = str(item.get("type")) in ("image", "image_url", "input_image"), dict(item)
+    for key, value in item.items():
+        if key in image_keys or (is_image and key != "type"):
+            changed[key] = _absolute(value)
+        elif _is_list(value) and all(isinstance(each, Mapping) for each in value):
+            changed[key] = [_with_absolute_images(each, image_keys) for each in value]
+    return changed
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1  # A DataFrame holds lists as arrays.
+
+
 def _absolute(value: Any) -> Any:
-    """The rows' file goes into the cache, where an image's relative path would lead nowhere."""
-    if isinstance(value, list):
+    if isinstance(value, Mapping):
+        return {key: _absolute(each) for key, each in value.items()}
+    if _is_list(value):
         return list(map(_absolute, value))
     return os.path.abspath(value) if isinstance(value, str | os.PathLike) and os.path.isfile(value) else value
 

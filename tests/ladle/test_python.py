@@ -1,5 +1,6 @@
 """`ladle.train` and `ladle.load`. Each call starts a real process, so each test checks several things."""
 
+import json
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -90,6 +92,19 @@ def test_a_list_a_dataset_and_a_dataframe_give_the_same_file(words_of):
     forms = (rows, iter(rows), dataset, pandas.DataFrame(rows), dataset.to_pandas())
     (file,) = {words_of(data_path=form)["data_path"] for form in forms}
     assert list(datasets.Dataset.from_json(file, cache_dir="cache")["messages"]) == [row["messages"] for row in rows]
+
+
+@pytest.mark.parametrize("columns", ["prompt=q,image=photo", '{"image": "photo"}', {"image": "photo"}])
+def test_relative_image_paths_in_rows_start_from_the_working_directory(words_of, tmp_path, columns):
+    def row(path, to_list=list):
+        parts = [{"type": "image", "path": path}, {"type": "image_url", "image_url": {"url": path}}]
+        asked = {"role": "user", "content": [*parts, {"type": "text", "text": "a.png"}], "images": to_list([path])}
+        call = {"role": "assistant", "tool_calls": [{"name": "crop", "arguments": {"image": "a.png"}}]}
+        return {"photo": path, "messages": to_list([asked, call])}
+
+    (tmp_path / "a.png").touch()
+    file = words_of(data_path=[row("a.png"), row("a.png", np.array)], columns=columns)["data_path"]
+    assert list(map(json.loads, Path(file).read_text().splitlines())) == [row(str(tmp_path / "a.png"))] * 2
 
 
 def test_python_values_become_what_one_would_type(words_of, tmp_path):
