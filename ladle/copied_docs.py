@@ -12,7 +12,6 @@ from pathlib import Path
 
 _SLURM_SCRIPT = "train.sbatch"
 _RELATIVE_LINK = re.compile(r"(?P<image>!?)\[(?P<text>[^\]]*)\]\((?!\w+:)(?P<path>[^)#\s]+)(?P<anchor>#[^)\s]*)?\)")
-_MAKE_RUN = re.compile(r'make run(?: RECIPE=(?P<recipe>\w+))?(?: NPROC=(?P<nproc>\d+))?(?: ARGS="(?P<flags>[^"]*)")?')
 _CODE_BLOCK = re.compile(r"(^```.*?^```)", re.MULTILINE | re.DOTALL)
 
 
@@ -36,19 +35,12 @@ def adapt_readme(recipe: str, docs: Path, copy: Path) -> None:
     text = readme.read_text("utf-8")
     if (copy / "../../docs").resolve() != docs.resolve():  # Otherwise the copy is in recipes/, and the links work.
         text = _Pages(home, docs, copy).relink(text, home, ".")
-    text = _MAKE_RUN.sub(_as_ladle_run, text)
     text = re.sub(rf"\bladle run {re.escape(recipe)}(?![\w/-])", "ladle run .", text)
     text = re.sub(rf"(?<![\w/]){re.escape(home)}/(?=\w)", "", text)
     text = re.sub(rf"(?<=\s)(\.\./\.\./)?docs/{_SLURM_SCRIPT}", _SLURM_SCRIPT, text)
     text = text.replace("PYTHON=python sbatch", "sbatch")  # The copy's script knows which Python to use.
     note = f"> This is a copy of Ladle's `{recipe}` recipe. Run the commands on this page from this folder.\n\n"
     readme.write_text(note + text, "utf-8")
-
-
-def _as_ladle_run(make: re.Match[str]) -> str:
-    """A copy has no Makefile."""
-    words = ["ladle run", make["recipe"] or "pretrain_gpt", make["nproc"] and f"--nproc {make['nproc']}", make["flags"]]
-    return " ".join(filter(None, words))
 
 
 class _Pages:

@@ -46,7 +46,6 @@ def test_links_lead_to_copied_pages_and_other_files_are_named(tmp_path):
 
 def test_commands_for_the_original_recipe_become_commands_for_the_copy(tmp_path):
     commands = {
-        'make run RECIPE=r NPROC=2 ARGS="--seed 1"': "ladle run . --nproc 2 --seed 1",
         "ladle run r export --checkpoint x": "ladle run . export --checkpoint x",
         "ladle run rival": "ladle run rival",
         "sbatch docs/train.sbatch recipes/r/train.py runs/a": "sbatch train.sbatch train.py runs/a",
