@@ -46,7 +46,7 @@ class EvaluateTokensFlags(ComputeFlags):
     """Skip and count the records that have no text, instead of refusing the file."""
     dtype: ComputeType = "float32"
     trust_remote_code: bool = False
-    """Allow a transformers tokenizer to run the Python code that comes with it."""
+    """Allow transformers to run the Python code that comes with a tokenizer or a model."""
 
     def unused(self) -> dict[str, str]:
         names = () if self.dev_path else ("tokenizer", "text_column", "skip_bad_records")
@@ -62,29 +62,46 @@ def evaluate_model(
     build: Callable[[Kernels, torch.dtype], nn.Module],
     run_dir: Path | None,
     trained: dict[str, Any],
-    **data: Any,
+    *,
+    seq_len: int,
+    tokenizer: Tokenizer | None,
+    vocab_size: int,
+    training_data: Callable[[], TokenData] | None = None,
 ) -> None:
-    """Print the scores that `flags` ask for. `build` makes the model. The rest are for `validation_batches`."""
-    choices, dtype, scores = Choices(flags.choice_path), flags.dtype_on(mesh.device), {}
+    """Print the scores that `flags` ask for, as one line of JSON. Every rank must call this. `build` makes the model.
+
+    `trained` are the run's stored settings, and are empty for a model that is no run's. `training_data` is called only
+    if the run held out a part of it: otherwise that data is not needed, and may be on another machine.
+    """
+    choices, dtype, batches = Choices(flags.choice_path), flags.dtype_on(mesh.device), None
     if choices.files:
-        choices.prepare(data["tokenizer"], data["seq_len"], mesh)
-    has_loss = flags.dev_path or not choices.files
-    batches = validation_batches(flags, mesh, run_dir, trained, **data) if has_loss else None
+        choices.prepare(tokenizer, seq_len, mesh)
+    if flags.dev_path or not choices.files:
+        rows = flags.micro_batch_size or max(1, _TOKENS_PER_PASS // seq_len)
+        batching = Batching(rows * mesh.dp.size, rows, seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size)
+        with mesh.main_first():
+            if flags.dev_path or trained.get("dev_path"):
+                _, batches = _read_dev_path(flags, trained, tokenizer, vocab_size).batches(batching)
+            elif run_dir and trained and training_data:
+                batches = held_out_batches(run_dir, training_data(), batching)
+            else:
+                raise UserError(f"--dev_path is needed: {flags.checkpoint} is not a run, so it has no held-out data.")
+
     model = build(flags.kernels_on(mesh.device), dtype).eval()
+    scores = {} if batches is None else _losses(model, batches, mesh, dtype)
     if choices.files:
         autocast = torch.autocast(mesh.device.type, dtype, enabled=dtype != torch.float32)
         with torch.no_grad(), autocast, fastest_matmuls(mesh.device):
             found = choices.log_probs(lambda batch, f: [f(model, x) for x in batch.to(mesh.device).micro_batches])
-        scores = choices.accuracies(found)
-    if batches is not None:
-        print_loss(model, batches, flags, mesh, scores)
-    elif mesh.is_main:
+        scores |= choices.accuracies(found)
+    if mesh.is_main:
         print(json.dumps(scores))
 
 
 def evaluate_exported(flags: EvaluateTokensFlags, mesh: Mesh, tokenizer_name: str | None = None) -> None:
     """`evaluate_model` for a transformers folder."""
     base = Pretrained(flags.checkpoint, flags.trust_remote_code)
+    vocab_size = base.config.vocab_size
     positions = getattr(base.config, "max_position_embeddings", None) or _TOKENS_PER_PASS
     seq_len = flags.seq_len or min(positions, _TOKENS_PER_PASS)
     if seq_len > positions and not getattr(base.config, "rope_parameters", None):
@@ -92,61 +109,37 @@ def evaluate_exported(flags: EvaluateTokensFlags, mesh: Mesh, tokenizer_name: st
     logger.info("%s: a transformers model, evaluated with --seq_len %d", flags.checkpoint, seq_len)
     tokenizer = load_tokenizer(tokenizer_name, trust_remote_code=flags.trust_remote_code) if tokenizer_name else None
     tokenizer = tokenizer or (TransformersTokenizer(base.tokenizer(), base.name) if base.has_tokenizer else None)
-    if tokenizer and tokenizer_name and tokenizer.vocab_size > base.config.vocab_size:
-        raise UserError(f"{tokenizer.name} has more ids than the model's {base.config.vocab_size}.")
-    data = {"seq_len": seq_len, "tokenizer": tokenizer, "vocab_size": base.config.vocab_size, "training_data": None}
-    evaluate_model(flags, mesh, partial(Exported, base, seq_len=seq_len), None, {}, **data)
+    if tokenizer and tokenizer_name and tokenizer.vocab_size > vocab_size:
+        raise UserError(f"{tokenizer.name} has more ids than the model's {vocab_size}.")
+    build = partial(Exported, base, seq_len=seq_len)
+    evaluate_model(flags, mesh, build, None, {}, seq_len=seq_len, tokenizer=tokenizer, vocab_size=vocab_size)
 
 
-def validation_batches(
-    flags: EvaluateTokensFlags,
-    mesh: Mesh,
-    run_dir: Path | None,
-    trained: dict[str, Any],
-    *,
-    seq_len: int,
-    tokenizer: Tokenizer | None,
-    vocab_size: int,
-    training_data: Callable[[], TokenData],
-) -> HeldOut:
-    """--dev_path, or else the validation data of the run, cut into consecutive windows of `seq_len` tokens.
-
-    `trained` are the run's stored settings, and are empty for a model that is no run's. `training_data` is called only
-    if the run held out a part of it: otherwise that data is not needed, and may be on another machine.
-    """
-    rows = flags.micro_batch_size or max(1, _TOKENS_PER_PASS // seq_len)
-    batching = Batching(rows * mesh.dp.size, rows, seq_len, rank=mesh.dp.rank, ranks=mesh.dp.size)
-    with mesh.main_first():
-        if not (path := flags.dev_path or trained.get("dev_path")):
-            if not (run_dir and trained):
-                raise UserError(f"--dev_path is needed: {flags.checkpoint} is not a run, so it has no held-out data.")
-            return held_out_batches(run_dir, training_data(), batching)
-        data = TokenData(
-            None,
-            path,
-            evaluation_only=True,
-            tokenizer=tokenizer,
-            vocab_size=vocab_size,
-            text_column=(flags.dev_path and flags.text_column) or trained.get("text_column", "text"),
-            skip_bad_records=flags.skip_bad_records if flags.dev_path else trained["skip_bad_records"],
-            mask_documents=trained.get("mask_documents", False),  # A model is scored with the mask that it learnt with.
-        )
+def _read_dev_path(
+    flags: EvaluateTokensFlags, trained: dict[str, Any], tokenizer: Tokenizer | None, vocab_size: int
+) -> TokenData:
+    """--dev_path, or else the run's own, which is read as it was in training."""
+    data = TokenData(
+        None,
+        flags.dev_path or trained["dev_path"],
+        evaluation_only=True,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        text_column=(flags.dev_path and flags.text_column) or trained.get("text_column", "text"),
+        skip_bad_records=flags.skip_bad_records if flags.dev_path else trained["skip_bad_records"],
+        mask_documents=trained.get("mask_documents", False),  # A model is scored with the mask that it learnt with.
+    )
     if data.tokenizer and not tokenizer:
         logger.warning(
             "The model does not say which tokenizer it had, so the text is read with %s.", data.tokenizer.name
         )
-    _, batches = data.batches(batching)
-    assert batches is not None
-    return batches
+    return data
 
 
-def print_loss(
-    model: nn.Module, batches: HeldOut, flags: EvaluateTokensFlags, mesh: Mesh, scores: dict[str, float]
-) -> None:
-    """Print the losses, the perplexity, bits per byte and tokens as one line of JSON. Every rank must call this."""
+def _losses(model: nn.Module, batches: HeldOut, mesh: Mesh, dtype: torch.dtype) -> dict[str, float]:
+    """The loss, the perplexity, the tokens, each source's loss and the bits per byte."""
     parts = {f"loss/{name}": part for name, part in batches.parts.items()} or {"loss": batches}
-    found = {name: mean_loss(model, part, mesh, flags.dtype_on(mesh.device)) for name, part in parts.items()}
+    found = {name: mean_loss(model, part, mesh, dtype) for name, part in parts.items()}
     terms = batches.summarise({name: loss for name, (loss, _) in found.items()})
     loss, tokens = terms["loss"], sum(tokens for _, tokens in found.values())
-    if mesh.is_main:
-        print(json.dumps({"loss": loss, "perplexity": perplexity(loss), "tokens": tokens} | terms | scores))
+    return {"loss": loss, "perplexity": perplexity(loss), "tokens": tokens} | terms
