@@ -111,14 +111,10 @@ def _versions() -> Iterator[Check]:
 
 
 def _version(package: str) -> str:
-    try:
+    with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return (
-            f"not installed. For {_OPTIONAL[package]}: pip install {package}"
-            if package in _OPTIONAL
-            else "not installed"
-        )
+    use = _OPTIONAL.get(package)
+    return f"not installed. For {use}: pip install {package}" if use else "not installed"
 
 
 def _collectives(device: torch.device) -> Iterator[Check]:

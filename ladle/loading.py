@@ -13,8 +13,8 @@ from libs.data import RecordError
 from libs.data.chat.parsing.conversations import parse_conversation
 from libs.data.chat.parsing.keys import IMAGE_KEYS, Account
 from libs.errors import UserError
-from libs.finetuning import ModelSource
-from libs.generation import Generator, Sampling, answer_prompts
+from libs.finetuning import ModelSource, sampling_for
+from libs.generation import Generator, answer_prompts
 from libs.models import CausalLM
 from libs.parallel import Mesh, choose_device
 from libs.training import ComputeFlags
@@ -39,9 +39,7 @@ class Model:
         """
         if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
             raise UserError("generate takes a list of prompts. For one string or conversation, write [prompt].")
-        choice = Sampling(
-            max_new_tokens, stop_ids=self._source.stop_token_ids, vocab_size=len(self.tokenizer), **sampling
-        )
+        choice = sampling_for(self._source, self._source.template, max_new_tokens, **sampling)
         answers = answer_prompts(self._generator, self.tokenizer, list(map(self._encode, prompts)), self._mesh, choice)
         return [answer.text for (answer,) in answers]
 

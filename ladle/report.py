@@ -4,7 +4,6 @@ The page has no JavaScript and needs no other file. The template escapes all tex
 """
 
 import base64
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ import numpy as np
 from ladle.pages import render_page
 from ladle.pages.answers import render_answers
 from ladle.plots import chart_svg, charts_of, heat_map_svg, layers_svg, line_style, overview_png
-from ladle.runs import RunRecord, read_runs
+from ladle.runs import RunRecord, as_text, read_runs
 from ladle.sweeps import sweeps_of
 from libs.errors import UserError
 
@@ -99,8 +98,5 @@ def _settings_of(run: RunRecord) -> dict[str, Any]:
 
 
 def _side_by_side(tables: list[dict[str, Any]]) -> dict[str, list[str]]:
-    def text(value: Any) -> str:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
     names = dict.fromkeys(name for table in tables for name in table)
-    return {name: [text(table[name]) if name in table else _ABSENT for table in tables] for name in names}
+    return {name: [as_text(table.get(name, _ABSENT)) for table in tables] for name in names}

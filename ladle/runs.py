@@ -1,5 +1,6 @@
 """Reading runs' folders for `ladle report`. Nothing is written, so a run may still be training."""
 
+import json
 import math
 import os
 from collections import defaultdict
@@ -64,6 +65,10 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
     found = [run for folder in folders for run in _runs_in(folder)]
     paths = list(dict.fromkeys(Path(os.path.abspath(run)) for run in found))
     return [_read_run(path, name) for path, name in zip(paths, _short_names(paths), strict=True)]
+
+
+def as_text(setting: Any) -> str:
+    return setting if isinstance(setting, str) else json.dumps(setting, ensure_ascii=False, default=str)
 
 
 def _runs_in(folder: Path) -> list[Path]:

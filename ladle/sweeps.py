@@ -1,10 +1,9 @@
 """What `ladle report` plots for a sweep: each finished run's final loss, against its settings, tokens and FLOPs."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ladle.runs import RunRecord
+from ladle.runs import RunRecord, as_text
 from libs.training import TrainSettings
 
 _MOST_SETTINGS = 4
@@ -33,10 +32,10 @@ def sweeps_of(runs: Sequence[RunRecord]) -> list[Sweep]:
     for name, values in list(varied.items())[:_MOST_SETTINGS]:
         lines: dict[str, list[int]] = {}
         for at in done:
-            others = (f"{other.split()[0]} {_text(varied[other][at])}" for other in varied if other != name)
+            others = (f"{other.split()[0]} {as_text(varied[other][at])}" for other in varied if other != name)
             lines.setdefault(", ".join(others), []).append(at)
         is_number = all(type(value) in (int, float) for value in values.values())
-        points = {at: (value if is_number else _text(value), losses[at]) for at, value in values.items()}
+        points = {at: (value if is_number else as_text(value), losses[at]) for at, value in values.items()}
         sweeps.append(Sweep(title, name, points, lines))
 
     tokens = {at: _tokens(run) for at, run in done.items() if "tokens" in run.curves}
@@ -53,10 +52,11 @@ def _varied(runs: dict[int, RunRecord]) -> dict[str, dict[int, Any]]:
     found: dict[tuple[str, ...], dict[int, Any]] = {}
     for name in next(iter(runs.values())).settings:
         values = {at: run.settings.get(name) for at, run in runs.items()}
-        if name in TrainSettings.free_on_resume or len(set(map(_text, values.values()))) == 1:
+        if name in TrainSettings.free_on_resume or len(set(map(as_text, values.values()))) == 1:
             continue
         for names, others in found.items():
-            if len({(_text(others[at]), _text(values[at])) for at in runs}) == len(set(map(_text, others.values()))):
+            pairs = {(as_text(others[at]), as_text(values[at])) for at in runs}
+            if len(pairs) == len(dict(pairs)):  # Each value of the other setting comes with one value of this.
                 found = {(*key, name) if key == names else key: value for key, value in found.items()}
                 break
         else:
@@ -68,7 +68,3 @@ def _tokens(run: RunRecord) -> float:
     """A branch's earlier steps are in another run's log. They count as steps of its own size."""
     steps, tokens = run.curves["tokens"]
     return float(tokens.sum() + (steps[0] - 1) * tokens[0])
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str)
