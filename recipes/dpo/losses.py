@@ -1,4 +1,4 @@
-"""The preference losses. Each takes numbers about a micro-batch's pairs, and returns one loss for each pair.
+"""The preference losses. Each gives one loss for each pair of a micro-batch or, in KTO, for each labelled answer.
 
 With y a prompt's answer, π the model in training and π_ref the reference model, an answer's *reward* is
 

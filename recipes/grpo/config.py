@@ -63,7 +63,9 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if not (self.reward or self.writes_prompts):
-            raise ValueError("--reward is needed: exact, last_number, math, tool_calls, or FILE.py:FUNCTION")
+            raise ValueError(
+                "--reward is needed: exact, last_number, math, tool_calls, FILE.py:FUNCTION, or a reward model"
+            )
         if self.deepspeed_config:
             raise ValueError("grpo does not run on DeepSpeed. Remove --deepspeed_config: --fsdp shards the model too")
         if self.max_new_tokens >= self.seq_len:
