@@ -148,7 +148,7 @@ def _with_absolute_images(item: Mapping[str, Any], image_keys: set[str]) -> dict
     """
     is_image, changed = str(item.get("type")) in ("image", "image_url", "input_image"), dict(item)
     for key, value in item.items():
-        if key in image_keys or (is_image and key != "type"):
+        if key in image_keys or (is_image and key in ("image_url", "source", "url", "path", "value")):
             changed[key] = _absolute(value)
         elif _is_list(value) and all(isinstance(each, Mapping) for each in value):
             changed[key] = [_with_absolute_images(each, image_keys) for each in value]
