@@ -1,4 +1,4 @@
-"""Forest attention for short examples on a CPU, from plain fp32 matmuls. The probabilities are saved for backward.
+"""Forest attention for examples of up to about a thousand tokens on a CPU, from plain fp32 matmuls.
 
 torch's CPU flash attention skips masked keys only in groups of 512. So on a few hundred tokens it computes the whole
 square of scores, and computes it again in backward. Here each tile (see tiles.py) is cut into blocks of queries, and a
@@ -17,6 +17,9 @@ from libs.kernels.attention.visibility import Visibility
 from libs.kernels.op import accumulation_dtype
 
 _BLOCK_QUERIES = 128
+# A block with up to this many keys saves its probabilities for backward. A larger one computes them again, since they
+# would take more memory than the rest of the layer.
+_MOST_SAVED_KEYS = 256
 
 
 class _Block(NamedTuple):
@@ -84,52 +87,61 @@ class _BlockAttention(torch.autograd.Function):
         kv_heads, group = k.shape[1], q.shape[1] // k.shape[1]
         out = q.new_empty(*q.shape[:2], v.shape[2])
         grouped_out, q = _grouped(out, kv_heads), _grouped(q, kv_heads)
-        q = torch.mul(q, scale, out=q.new_empty(q.shape)).flatten(1, 2)
-        keys, values, kept = k.permute(1, 2, 0), v.transpose(0, 1), []
-        for queries, seen, _, mask in blocks:
-            scores = torch.bmm(q[:, queries.start * group : queries.stop * group], keys[:, :, seen])
-            if softcap is not None:
-                scores.div_(softcap).tanh_().mul_(softcap)
-            by_head = scores.view(kv_heads, len(mask), group, -1)
-            by_head[..., -mask.shape[2] :].add_(mask)
-            highest = None if sinks is None else by_head.amax(3, keepdim=True)
-            probabilities = torch.softmax(scores, 2, out=scores)
-            if sinks is not None and highest is not None:
-                # The keys keep their share of a softmax that also has the sink in it.
-                log_sum = highest - by_head.amax(3, keepdim=True).log_()
-                by_head.mul_(torch.sigmoid(log_sum - sinks.view(kv_heads, 1, group, 1)))
-            grouped_out[:, queries] = torch.bmm(probabilities, values[:, seen]).view(kv_heads, len(mask), group, -1)
-            if keep:
-                kept.append(probabilities)
-        ctx.save_for_backward(q, k, v, *kept)
+        q = torch.mul(q, scale, out=q.new_empty(q.shape))
+        values, saved = v.transpose(0, 1), list[Any]()
+        for block in blocks:
+            probabilities = _probabilities(q, k, block, softcap, sinks)
+            attended = torch.bmm(probabilities, values[:, block.keys])
+            grouped_out[:, block.queries] = attended.view(kv_heads, len(block.mask), group, -1)
+            saved.append(probabilities if keep and probabilities.shape[2] <= _MOST_SAVED_KEYS else None)
+        ctx.save_for_backward(q, k, v, sinks, *saved)
         ctx.scale, ctx.softcap, ctx.blocks = scale, softcap, blocks
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, *kept = ctx.saved_tensors
+        q, k, v, sinks, *saved = ctx.saved_tensors
         kv_heads, group = k.shape[1], dout.shape[1] // k.shape[1]
         dq, dk, dv = q.new_empty(*dout.shape[:2], k.shape[2]), k.new_empty(k.shape), v.new_empty(v.shape)
-        grouped_dq, dout = _grouped(dq, kv_heads), _grouped(dout, kv_heads).flatten(1, 2)
+        grouped_dq, dout = _grouped(dq, kv_heads), _grouped(dout, kv_heads).contiguous()
         keys, values, dkeys, dvalues = k.transpose(0, 1), v.permute(1, 2, 0), dk.transpose(0, 1), dv.transpose(0, 1)
         dsinks = q.new_zeros(kv_heads, group) if ctx.needs_input_grad[3] else None
-        for (queries, seen, widest, mask), probabilities in zip(ctx.blocks, kept, strict=True):
-            rows = slice(queries.start * group, queries.stop * group)
+        for block, probabilities in zip(ctx.blocks, saved, strict=True):
+            queries, seen, widest, mask = block
+            if probabilities is None:
+                probabilities = _probabilities(q, k, block, ctx.softcap, sinks)
             store = Tensor.copy_ if widest else Tensor.add_  # A tile's widest block comes first.
-            grad = dout[:, rows]
+            rows, grad = q[:, queries].flatten(1, 2), dout[:, queries].flatten(1, 2)
             store(dvalues[:, seen], torch.bmm(probabilities.mT, grad))
             dscores = torch.bmm(grad, values[:, :, seen])
             torch._softmax_backward_data(dscores, probabilities, 2, q.dtype, grad_input=dscores)
             if dsinks is not None:  # The gradients of a softmax's inputs sum to 0.
                 dsinks -= dscores.view(kv_heads, len(mask), group, -1).sum((1, 3))
             if ctx.softcap is not None:
-                tanh = torch.bmm(q[:, rows], keys[:, seen].mT).div_(ctx.softcap).tanh_()
+                tanh = torch.bmm(rows, keys[:, seen].mT).div_(ctx.softcap).tanh_()
                 dscores.addcmul_(dscores, tanh.square_(), value=-1)
-            store(dkeys[:, seen], torch.bmm(dscores.mT, q[:, rows]))
+            store(dkeys[:, seen], torch.bmm(dscores.mT, rows))
             unscaled = torch.bmm(dscores, keys[:, seen]).view(kv_heads, len(mask), group, -1)
             torch.mul(unscaled, ctx.scale, out=grouped_dq[:, queries])
         return dq, dk, dv, None if dsinks is None else dsinks.flatten(), None, None, None, None
+
+
+def _probabilities(q: Tensor, k: Tensor, block: _Block, softcap: float | None, sinks: Tensor | None) -> Tensor:
+    """q: [kv_heads, tokens, group, d], scaled; k: [keys, kv_heads, d] -> [kv_heads, queries * group, block's keys]"""
+    queries, seen, _, mask = block
+    scores = torch.bmm(q[:, queries].flatten(1, 2), k.permute(1, 2, 0)[:, :, seen])
+    if softcap is not None:
+        scores.div_(softcap).tanh_().mul_(softcap)
+    by_head = scores.unflatten(1, (len(mask), -1))
+    by_head[..., -mask.shape[2] :].add_(mask)
+    highest = None if sinks is None else by_head.amax(3, keepdim=True)
+    torch.softmax(scores, 2, out=scores)
+    if sinks is not None and highest is not None:
+        # The keys keep their share of a softmax that also has the sink in it.
+        log_sum = highest - by_head.amax(3, keepdim=True).log_()
+        by_head.mul_(torch.sigmoid(log_sum - sinks.view(len(q), 1, -1, 1)))
+    return scores
 
 
 def _grouped(x: Tensor, kv_heads: int) -> Tensor:

@@ -16,7 +16,7 @@ There are five implementations, called paths. None of them builds the mask of a 
 |---|---|
 | on CUDA in 16 bits, with no cap or sinks, and unless most tokens are shared | flash attention (varlen.py) |
 | other rows on CUDA | FlexAttention, with a block mask computed on the CPU (flex.py) |
-| on a CPU, with short examples | matmuls, one block of queries at a time (blocks.py) |
+| on a CPU, with examples of up to 1,280 tokens | matmuls, one block of queries at a time (blocks.py) |
 | other rows on a CPU; MPS; short rows; dropout | scaled_dot_product_attention (SDPA), in tiles (tiles.py) |
 | what tiles cannot do: a cap, sinks, or masks too large to keep | recomputed in backward (streamed.py) |
 
@@ -46,7 +46,9 @@ _Reach = tuple[int | None, int | None]  # window, chunk
 
 # SDPA handles a row this short in one or two calls, while FlexAttention would need extra compilations for it.
 _SHORT_ROW = 256
-# The blocks path saves every attention probability. Past this mean position, its speed is not worth that memory.
+# The longest example for the blocks path. Past it, the CPU's flash attention wastes little, and is as fast.
+_DEEPEST_BLOCKS = 1280
+# It is as fast from this mean position on, if it gets fp32 and needs no mask.
 _SHALLOW_ROW = 320
 # The most query-key pairs that the tiles path may hold. A pair of its masks takes up to 5 bytes.
 _MOST_STORED_PAIRS = 2**26
@@ -66,7 +68,7 @@ class ForestAttention:
         self._fused = device.type == "cuda"
         positions = positions_of(segments)
         self._depth = int(positions.max()) + 1
-        self._shallow = self._depth <= 4 * _SHALLOW_ROW and positions.mean() <= _SHALLOW_ROW
+        self._deep_and_unforked = positions.mean() > _SHALLOW_ROW and (segments[:, 1] == segments[:, 2]).all()
         self._copied_keys: dict[_Reach, int] = {}
         self._plans: dict[tuple[_Path, _Reach], Callable[..., Tensor]] = {}
         self._stored_pairs: dict[tuple[_Reach, bool], int] = {}
@@ -112,8 +114,9 @@ class ForestAttention:
         if "dropout" not in options:
             if self._fused and (path := self._choose_fused(q, k, v, reach, options)):
                 return path
-            if q.is_cpu and self._shallow:  # It computes in fp32, and still beats SDPA in 16 bits.
-                return "blocks"
+            suits_flash = self._depth > _DEEPEST_BLOCKS or (self._deep_and_unforked and q.element_size() > 2)
+            if q.is_cpu and not suits_flash:
+                return "blocks"  # It computes in fp32, and still beats SDPA in 16 bits.
         if not plain:
             return "streamed"
         # SDPA has only its math kernel for training on MPS, and for dropout on a CPU.
