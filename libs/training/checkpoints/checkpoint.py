@@ -35,6 +35,7 @@ from libs.training.checkpoints.checksums import changed_files, checked_json, fil
 from libs.training.checkpoints.final_model import read_final_model
 from libs.training.checkpoints.stored_weights import StoredWeights
 from libs.training.checkpoints.zero_state import ZeroCheckpoint
+from libs.training.run.file import RUN_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -181,7 +182,7 @@ def open_checkpoint(path: str | Path, mesh: Mesh | None = None) -> Checkpoint:
         return checkpoint
     if not path.exists():
         raise UserError(f"{path} does not exist. {advice}")
-    run_dir = path.parent if path.name == CHECKPOINTS else path
+    run_dir = run_folder(path)
     found = list_checkpoints(run_dir) if mesh is None or mesh.is_main else []
     if newest := newest_undamaged(mesh.broadcast(found) if mesh else found, mesh):
         return newest
@@ -233,7 +234,13 @@ def best_checkpoint(checkpoints: list[Checkpoint]) -> Checkpoint | None:
 
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` is the folder of one checkpoint, damaged or not."""
-    return (path / MANIFEST).exists() or bool(re.fullmatch(r"step-\d+", path.name) and path.is_dir())
+    named_so = bool(re.fullmatch(r"step-\d+", path.name)) and path.is_dir() and not (path / RUN_FILE).exists()
+    return named_so or (path / MANIFEST).exists()
+
+
+def run_folder(path: Path) -> Path:
+    """`path`, or its parent if `path` is a run's checkpoints/. A run's own folder may have that name too."""
+    return path.parent if path.name == CHECKPOINTS and not (path / RUN_FILE).exists() else path
 
 
 def checkpoint_folders(run_dir: Path) -> list[Path]:

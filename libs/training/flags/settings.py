@@ -23,6 +23,7 @@ from libs.data import Batching
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training import migrate
+from libs.training.checkpoints.checkpoint import run_folder
 from libs.training.flags.parsing import Alternatives, Flags
 from libs.training.planning.machines import find_gpu
 from libs.training.planning.workload import Workload
@@ -234,8 +235,8 @@ class TrainSettings(Flags):
             return values
         output_dir, init_from = (values.get(name) for name in ("output_dir", "init_from"))
         folders = [Path(output_dir)] if isinstance(output_dir, str) else []
-        if isinstance(init_from, str):  # A run's folder, or RUN/checkpoints/step-N.
-            folders += [Path(init_from), Path(init_from, "..", "..")]
+        if isinstance(init_from, str):  # RUN, RUN/checkpoints or RUN/checkpoints/step-N.
+            folders += [run_folder(Path(os.path.expanduser(init_from))), Path(init_from, "..", "..")]
         for folder in folders:
             with suppress(UserError, OSError, RuntimeError):  # `Run` explains what is wrong with such a folder.
                 if (folder.expanduser() / RUN_FILE).is_file():

@@ -30,7 +30,7 @@ def require_kind(path: str | Path, *kinds: str) -> None:
     """If `path` is a run's folder, or lies in its checkpoints/, refuse it unless the run is of one of `kinds`."""
     path = Path(path).expanduser()
     inside = (folder.parent for folder in (path.resolve(), path.resolve().parent) if folder.name == CHECKPOINTS)
-    if ((run_dir := next(inside, path)) / RUN_FILE).is_file():
+    if run_dir := next((folder for folder in (path, *inside) if (folder / RUN_FILE).is_file()), None):
         stamp = read_run_file(run_dir)[1]
         if stamp["kind"] not in kinds:
             raise OtherRecipeError(path, stamp["kind"], str(stamp.get("recipe", "RECIPE")))

@@ -63,6 +63,7 @@ def test_a_run_keeps_the_data_version_that_it_began_with(tmp_path):
         (folder / "checkpoints/step-1").mkdir(parents=True)
         write_run_file(folder, settings, {})
     assert version("--output_dir", old) == version("--init_from", old) == 1
+    assert version("--init_from", old / "checkpoints") == 1
     assert version("--output_dir", tmp_path / "next", "--init_from", old / "checkpoints/step-1") == 1
     resumed = parse_flags(ChatTrainSettings, ["--output_dir", str(old)])
     refuse_changed_maths(resumed, read_run_file(old)[0] | {"output_dir": str(old)}, old)

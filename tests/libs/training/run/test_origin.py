@@ -9,6 +9,7 @@ import pytest
 from libs.errors import UserError
 from libs.training import TrainSettings
 from libs.training.flags.parsing import parse_flags
+from libs.training.run.kind import OtherRecipeError, require_kind
 from tests.damage import flip_byte
 from tests.launch import read_metrics
 from tests.libs.training.run.toy import exported_step, train
@@ -28,6 +29,17 @@ def test_a_run_continues_from_the_checkpoint_before_a_damaged_one_and_says_so(tm
     train(tmp_path, **flags, during=lambda run, step: trained.append(step))
     assert trained == [3, 4, 5] and exported_step(tmp_path) == 5 and len(read_metrics(tmp_path)) == 5
     assert "step-3 is damaged" in warnings()
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "checkpoints/first", "step-100"])
+def test_a_run_whose_folder_is_named_like_a_part_of_a_run_continues_and_has_its_kind(tmp_path, name):
+    folder, trained = tmp_path / name, []
+    train(folder, stop_after_steps=2)
+    train(folder, during=lambda run, step: trained.append(step))
+    assert trained == [3] and exported_step(folder) == 3
+    for path in (folder, folder / "checkpoints", folder / "checkpoints/step-3"):
+        with pytest.raises(OtherRecipeError):
+            require_kind(path, "sft")
 
 
 def test_a_run_whose_checkpoints_are_all_damaged_is_refused_untouched(tmp_path):
