@@ -21,7 +21,7 @@ from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import Mesh, local, whole
 from libs.parallel.model import LossFunction, Objective
 from libs.parallel.rounding import Shard
-from libs.training.checkpoints.buffers import persistent_buffers
+from libs.training.checkpoints.buffers import load_buffers, persistent_buffers
 from libs.training.checkpoints.checkpoint import FROM_16_BITS, Checkpoint
 from libs.training.flags.settings import TrainSettings
 from libs.training.loss import Unit, model_loss, terms_of
@@ -56,7 +56,8 @@ class Engine(ABC):
         self.module, self.settings, self.mesh = module, settings, mesh
         self._step_totals: Totals[tuple[str, str]] = Totals(mesh)
         """Keyed by kind and name. The kinds are "minimised", "metric", and "engine" for the engine's own numbers."""
-        self._evaluation_totals: Totals[tuple[str, str, Unit]] = Totals(mesh, _sum_dtype(mesh.device))
+        widest = torch.float32 if mesh.device.type == "mps" else torch.float64
+        self._evaluation_totals: Totals[tuple[str, str, Unit]] = Totals(mesh, widest)
         self.tokens: tuple[int, ...] = (0, 0, 0)
         """The trained, input and computed tokens of every `accumulate` so far."""
         self.updates, self.mid_update = 0, False
@@ -153,9 +154,14 @@ class Engine(ABC):
     def save(self, folder: Path) -> Callable[[], object]:
         """Start writing the state into `folder`. Another thread calls the result, to finish this rank's files."""
 
-    @abstractmethod
     def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
         """Load a checkpoint's trained weights and buffers and, unless `weights_only`, its optimizer state."""
+        checkpoint.verify()
+        self._load_state(checkpoint, weights_only)
+        load_buffers(self.module, checkpoint.path)
+        self._from_16_bits = checkpoint.from_16_bits
+        if self._from_16_bits and (weights_only or checkpoint.dtype != self.settings.compute_dtype):
+            self.round_weights(checkpoint.dtype)  # They are now `checkpoint.weights(compute_dtype)`.
 
     def scalar_state(self) -> dict[str, Any]:
         """A few plain values for the checkpoint's manifest; `load` finds them in `checkpoint.engine_state`."""
@@ -189,11 +195,6 @@ class Engine(ABC):
                 if shard.name in self._from_16_bits:
                     shard.convert(trained_in or dtype, dtype)
 
-    def _after_load(self, checkpoint: Checkpoint, weights_only: bool) -> None:
-        self._from_16_bits = checkpoint.from_16_bits
-        if self._from_16_bits and (weights_only or checkpoint.dtype != self.settings.compute_dtype):
-            self.round_weights(checkpoint.dtype)  # They are now `checkpoint.weights(compute_dtype)`.
-
     @contextmanager
     def _shards(self) -> Iterator[list[Shard]]:
         """This rank's parts of the fp32 master weights, for the block to change in place."""
@@ -217,6 +218,9 @@ class Engine(ABC):
 
     @abstractmethod
     def _update(self, lr_factor: float) -> dict[str, float]: ...
+
+    @abstractmethod
+    def _load_state(self, checkpoint: Checkpoint, weights_only: bool) -> None: ...
 
     @contextmanager
     def _without_training(self) -> Iterator[None]:
@@ -274,7 +278,3 @@ class Engine(ABC):
 def evaluated_parts(batches: Batches) -> Mapping[str, Batches]:
     """Validation data by file, or with only one file, under an empty name."""
     return getattr(batches, "parts", None) or {"": batches}
-
-
-def _sum_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64

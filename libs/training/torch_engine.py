@@ -16,7 +16,7 @@ from libs.kernels.joined import across_passes
 from libs.kernels.matmul import fastest_matmuls
 from libs.parallel import Mesh, ParallelModel, local, whole
 from libs.parallel.model import LossFunction, Objective
-from libs.training.checkpoints.buffers import load_buffers, save_buffers
+from libs.training.checkpoints.buffers import save_buffers
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.sharded_state import load_state, save_state
 from libs.training.engine import Engine, NotFiniteError
@@ -133,11 +133,8 @@ class TorchEngine(Engine):
 
         return finish
 
-    def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
-        checkpoint.verify()
+    def _load_state(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         load_state(self.parallel, self._trained, None if weights_only else self.optimizer, checkpoint)
-        load_buffers(self.module, checkpoint.path)
-        self._after_load(checkpoint, weights_only)
         if self._scales_loss and not weights_only and "good_steps" in checkpoint.engine_state:
             self._loss_scale, self._good_steps = (checkpoint.engine_state[key] for key in ("loss_scale", "good_steps"))
 

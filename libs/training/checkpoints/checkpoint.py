@@ -16,7 +16,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +27,7 @@ from torch import Size, Tensor
 
 from libs.data.files.atomic import publish, write_atomically
 from libs.errors import UserError
+from libs.models.weight_files import LazyTensors
 from libs.parallel import Mesh
 from libs.parallel.rounding import Shard
 from libs.training import migrate
@@ -99,7 +100,19 @@ class Checkpoint:
         They are in fp32, and are the model that the run evaluated, also after you cast them to `dtype`.
         """
         self.verify()
-        return _Evaluated(self, dtype)
+        masters, from_16_bits = self.masters(), self.from_16_bits
+
+        def read(name: str) -> Tensor:
+            weight = masters[name]
+            if name in from_16_bits:
+                Shard.of(name, weight).convert(self.dtype, dtype)
+            return weight
+
+        return LazyTensors(masters, read)
+
+    def masters(self) -> StoredWeights | ZeroCheckpoint:
+        """The optimizer's own fp32 weights, for an engine to load. Call `verify` first."""
+        return ZeroCheckpoint(self.path) if self.engine == "deepspeed" else StoredWeights(self.path)
 
     def buffers(self) -> Mapping[str, Tensor]:
         """The model's persistent buffers by name."""
@@ -146,27 +159,6 @@ class Checkpoint:
                     f"{self.path} was saved from a different model: {name} {there} there, and {here} here. "
                     "Use the settings in that run's run.yaml."
                 )
-
-
-class _Evaluated(Mapping[str, Tensor]):
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        self._checkpoint, self._dtype, self._from_16_bits = checkpoint, dtype, checkpoint.from_16_bits
-        self._masters = (ZeroCheckpoint if checkpoint.engine == "deepspeed" else StoredWeights)(checkpoint.path)
-
-    def __getitem__(self, name: str) -> Tensor:
-        weight = self._masters[name]
-        if name in self._from_16_bits:
-            Shard.of(name, weight).convert(self._checkpoint.dtype, self._dtype)
-        return weight
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._masters
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._masters)
-
-    def __len__(self) -> int:
-        return len(self._masters)
 
 
 def open_checkpoint(path: str | Path, mesh: Mesh | None = None) -> Checkpoint:

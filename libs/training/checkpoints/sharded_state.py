@@ -22,7 +22,6 @@ from libs.parallel.shards import local_slices
 from libs.training.adamw_8bit import SCALES, zero_scales
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.checkpoints.stored_weights import StoredWeights, allow_one_process, first_failure
-from libs.training.checkpoints.zero_state import ZeroCheckpoint
 
 _NUMBER = ":number"  # Marks state that the optimizer keeps as a Python number.
 
@@ -99,16 +98,13 @@ def load_state(
 ) -> None:
     """Read this rank's slices, in place. With an optimizer, its state too."""
     parts = parallel.mesh.gather({name: parameter.shape for name, parameter in trained.items()})
-    shapes = {name: shape for part in parts for name, shape in part.items()}
-    if checkpoint.engine != "torch":
-        checkpoint.require_shapes(ZeroCheckpoint(checkpoint.path).shapes, shapes)
-        weights = checkpoint.weights()
+    stored = checkpoint.masters()
+    checkpoint.require_shapes(stored.shapes, {name: shape for part in parts for name, shape in part.items()})
+    if not isinstance(stored, StoredWeights):  # DeepSpeed's, whose optimizer state this engine cannot use.
         for name, parameter in trained.items():
-            local(parameter).copy_(weights[name][local_slices(parameter)])
+            local(parameter).copy_(stored[name][local_slices(parameter)])
         return
 
-    stored = StoredWeights(checkpoint.path)
-    checkpoint.require_shapes(stored.shapes, shapes)
     state = {f"model/{name}": parameter.detach() for name, parameter in trained.items()}
     if optimizer is None:
         stored.read_into(state)

@@ -34,6 +34,9 @@ class Piece(NamedTuple):
     def of(self, flat_tensor: Tensor) -> Tensor:
         return flat_tensor.detach()[self.offset : self.offset + self.size]
 
+    def of_whole(self, weight: Tensor) -> Tensor:
+        return weight.flatten()[self.start : self.start + self.size]
+
 
 def write_index(folder: Path, shapes: dict[str, torch.Size], pieces_by_rank: list[dict[str, Piece]]) -> None:
     (folder / _INDEX).write_text(json.dumps({"shapes": shapes, "pieces": pieces_by_rank}))

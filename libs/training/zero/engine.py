@@ -33,9 +33,8 @@ from libs.parallel.host import use_share_of_cores
 from libs.parallel.model import LossFunction
 from libs.parallel.rounding import Shard
 from libs.parallel.shards import move_buffers
-from libs.training.checkpoints.buffers import load_buffers, save_buffers
+from libs.training.checkpoints.buffers import save_buffers
 from libs.training.checkpoints.checkpoint import Checkpoint
-from libs.training.checkpoints.stored_weights import StoredWeights
 from libs.training.checkpoints.zero_state import MOMENTS, TAG, Piece, ZeroCheckpoint, write_index
 from libs.training.engine import Engine, NotFiniteError
 from libs.training.flags.settings import TrainSettings
@@ -75,7 +74,7 @@ class ZeroEngine(Engine):
         # DeepSpeed copies its fp32 master weights from the 16-bit ones, which have been rounded. Read them again.
         for name in rounded & self._pieces.keys():
             piece = self._pieces[name]
-            piece.of(self._masters[piece.flat]).copy_(self._whole(read, name).flatten()[piece.start :][: piece.size])
+            self._master(piece).copy_(piece.of_whole(self._whole(read, name)))
         self._adam_steps = 0
         self._reached: list[int] = []
         """The index of each parameter that backward has reached in this step, in the order that it did."""
@@ -118,7 +117,7 @@ class ZeroEngine(Engine):
         for name in self._trained:
             weight = torch.zeros(self._shapes[name], device=self.mesh.device)
             if piece := self._pieces.get(name):
-                weight.view(-1)[piece.start :][: piece.size] = piece.of(self._masters[piece.flat])
+                piece.of_whole(weight).copy_(self._master(piece))
             if self.mesh.world_size > 1:
                 dist.all_reduce(weight)
             yield name, weight
@@ -148,24 +147,16 @@ class ZeroEngine(Engine):
 
         return write
 
-    def load(self, checkpoint: Checkpoint, weights_only: bool = False) -> None:
-        checkpoint.verify()
-        load_buffers(self.module, checkpoint.path)
-        shapes = {name: self._shapes[name] for name in self._trained}
-        if checkpoint.engine != self.checkpoint_format:
-            weights = checkpoint.weights()
-            checkpoint.require_shapes(StoredWeights(checkpoint.path).shapes, shapes)
-            with self._changing_masters():
-                for name, piece in self._pieces.items():
-                    piece.of(self._masters[piece.flat]).copy_(weights[name].flatten()[piece.start :][: piece.size])
-            return self._after_load(checkpoint, weights_only)
-        stored = ZeroCheckpoint(checkpoint.path)
-        checkpoint.require_shapes(stored.shapes, shapes)
+    def _load_state(self, checkpoint: Checkpoint, weights_only: bool) -> None:
+        stored = checkpoint.masters()
+        checkpoint.require_shapes(stored.shapes, {name: self._shapes[name] for name in self._trained})
         with self._changing_masters():
             for name, piece in self._pieces.items():
-                stored.read_into(piece.of(self._masters[piece.flat]), name, piece.start)
-        self._after_load(checkpoint, weights_only)
-        if weights_only:
+                if isinstance(stored, ZeroCheckpoint):
+                    stored.read_into(self._master(piece), name, piece.start)
+                else:
+                    self._master(piece).copy_(piece.of_whole(stored[name]))
+        if weights_only or not isinstance(stored, ZeroCheckpoint):
             return
         self._adam_steps = checkpoint.engine_state["adam_steps"]
         if self._zero.loss_scaler.dynamic:
@@ -209,6 +200,9 @@ class ZeroEngine(Engine):
                 "The ranks used different parameters in this step, as when an expert gets no token on one rank. "
                 "DeepSpeed would mix up their gradients, so nothing was updated. Use FSDP2 (--fsdp), which allows it."
             )
+
+    def _master(self, piece: Piece) -> Tensor:
+        return piece.of(self._masters[piece.flat])
 
     def _whole(self, read: Read, name: str) -> Tensor:
         return read(name, tuple(slice(0, size) for size in self._shapes[name])).expand(self._shapes[name])
@@ -256,8 +250,8 @@ class ZeroEngine(Engine):
     def _shards(self) -> Iterator[list[Shard]]:
         shards = []
         for name, piece in self._pieces.items():
-            shape, values = self._shapes[name], piece.of(self._masters[piece.flat])
-            shards.append(Shard(name, values, shape, (slice(None),) * len(shape), piece.start))
+            shape = self._shapes[name]
+            shards.append(Shard(name, self._master(piece), shape, (slice(None),) * len(shape), piece.start))
         with self._changing_masters():
             yield shards
 
@@ -271,7 +265,7 @@ class ZeroEngine(Engine):
         self._zero.checkpoint_event_prologue()  # Lets go of gathered copies, which would be stale.
         for name, piece in self._pieces.items():
             shard = self._trained[name].ds_tensor  # type: ignore[attr-defined]
-            shard.detach()[: piece.size] = piece.of(self._masters[piece.flat])
+            shard.detach()[: piece.size] = self._master(piece)
         self._zero.checkpoint_event_epilogue()
 
     def _keep_gradients(self, optimizer: Any, *_: Any) -> None:

@@ -12,6 +12,7 @@ from libs.parallel import Mesh, data_parallel, local, whole
 from libs.parallel.shards import local_slices
 from libs.training import Run, TrainSettings, adamw_8bit, build_optimizer
 from libs.training.checkpoints.sharded_state import load_state, save_state
+from libs.training.checkpoints.stored_weights import StoredWeights
 from tests.launch import on_ranks
 
 OPTIONS = {"learning_rate": 1e-2, "weight_decay": 0.1, "adam_beta2": 0.99}
@@ -77,7 +78,7 @@ def _continue(load_from, steps, save_to, layouts):
         parallel = data_parallel(model := model_of(SHAPES), [], mesh, sharding, offload=offload)
         optimizer = optimizer_of(model)
         if load_from:
-            checkpoint = SimpleNamespace(engine="torch", path=load_from, require_shapes=lambda *_: None)
+            checkpoint = SimpleNamespace(masters=lambda: StoredWeights(load_from), require_shapes=lambda *_: None)
             load_state(parallel, dict(parallel.module.named_parameters()), optimizer, checkpoint)
         results.append(take_steps(model, optimizer, steps))
     if save_to:
