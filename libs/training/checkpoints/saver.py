@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch.distributed as dist
 
@@ -37,10 +37,7 @@ class Saver:
         self._undamaged: dict[int, object] = {}
         """By step, the `file_states` of each checkpoint at the time when its checksums were computed or verified."""
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._thread.shutdown(wait=False)
 
     def start(self, step: int, eval_loss: float | None, run_state: dict[str, Any] | None = None) -> None:

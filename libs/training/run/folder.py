@@ -82,11 +82,12 @@ class RunFolder:
             with contextlib.suppress(OSError):  # The disk may be full, and the first error is the one to show.
                 write_run_file(self.path, self._settings, self.stamp | {"status": status})
 
-    def claim(self, name: str) -> None:
-        """Rank 0 is about to write the file `name`. Raises a `UserError` if the user has a file of that name."""
+    def claim(self, name: str) -> Path:
+        """The path at which rank 0 may write the file `name`. Raises a `UserError` if the user has such a file."""
         if self._own.is_foreign(name):
             raise UserError(f"{self.path / name} was not written by this run, which needs that name. Move it away.")
         self._own.add([name])
+        return self.path / name
 
     def add_files(self, write: Callable[[Path], object]) -> None:
         """On rank 0: have `write` fill an empty folder, and move its files into the run's."""

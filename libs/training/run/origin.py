@@ -109,8 +109,11 @@ class Origin:
 
     def __init__(self, settings: TrainSettings, folder: RunFolder, mesh: Mesh, other_code: Sequence[Path]) -> None:
         self._settings, self._folder, self._mesh = settings, folder, mesh
-        self.code = _code_checksums(settings, other_code) if mesh.is_main else {}
-        """The checksums of the recipe's Python files, and of the user's others. Checkpoints store these."""
+        self._code = _code_checksums(settings, other_code) if mesh.is_main else {}
+        self.step = 0
+        """The number of steps that were done before this start. `load` sets it."""
+        self.order: Order | None = None
+        """The order of the training data, if the batches have one. `place` sets it."""
         has_checkpoints = mesh.broadcast(mesh.is_main and bool(checkpoint_folders(folder.path)))
         self.resumed = open_checkpoint(folder.path, mesh) if has_checkpoints else None
         """The run's own checkpoint to continue from, if it has one."""
@@ -145,12 +148,12 @@ class Origin:
                 "to continue on the same files."
             )
 
-    def load(self, engine: Engine, total_steps: int, import_checkpoint: Callable[[Path], int] | None) -> int:
-        """Load the checkpoint, if there is one, into `engine`. Returns the number of steps that are already done."""
+    def load(self, engine: Engine, total_steps: int, import_checkpoint: Callable[[Path], int] | None) -> None:
+        """Load the checkpoint, if there is one, into `engine`."""
         settings, source = self._settings, self.resumed or self._source
         weights_only = self.resumed is None and settings.init_mode == "weights"
         if source is None and not settings.init_from:
-            return 0
+            return
         if source is None and import_checkpoint:
             path = Path(str(settings.init_from))
             step = import_checkpoint(path)
@@ -171,7 +174,7 @@ class Origin:
                 self._folder.record(init_step=step)
         if weights_only:
             logger.info("Starting from the weights of %s", path)
-            return 0
+            return
         if self.resumed is None and step >= total_steps:
             raise UserError(
                 f"--init_from {path} is at step {step}, and this run ends at step {total_steps}. Steps are counted "
@@ -183,10 +186,10 @@ class Origin:
             shutil.copy(self._folder.path / METRICS_FILE, newest)
             logger.warning("Rolling back. Later checkpoints are renamed, and the metrics so far are in %s.", newest)
         logger.info("Continuing after step %d, from %s", step, path)
-        return step
+        self.step = step
 
-    def place(self, batches: Batches, schedule: Schedule | None = None) -> Order | None:
-        """Make `batches` and `schedule` go on from where a branch began. Returns the order, if the batches have one.
+    def place(self, batches: Batches, schedule: Schedule | None = None) -> None:
+        """Make `batches` and `schedule` go on from where a branch began.
 
         run.yaml keeps that point, so a run that continues computes the same steps as one that was never stopped.
         """
@@ -200,8 +203,9 @@ class Origin:
             if not self.resumed and start["peak"] != settings.learning_rate:
                 logger.warning("--learning_rate was %g, and is %g from here on.", start["peak"], settings.learning_rate)
         if not isinstance(batches, TokenBatches | GroupBatches):
-            return None
-        position = Position(**start.get("position", {}))
+            self.order = None
+            return
+        self.order, position = batches.order, Position(**start.get("position", {}))
         batches.order.seek(position, schedule.last_stable_step if schedule else None)
         if schedule and position.step and not self.resumed:
             phase = batches.order.phase(position.step + 1)
@@ -215,7 +219,11 @@ class Origin:
                     "or held out, so the earlier run may have trained on some, also among those now held out.",
                     ", ".join(new),
                 )
-        return batches.order
+
+    def state(self, step: int) -> dict[str, Any]:
+        """What the checkpoint of `step` stores for a run that starts from it: the kind, the code and the position."""
+        position = {"position": self.order.position(step)._asdict()} if self.order else {}
+        return {"kind": self._settings.run_kind, **position, **self._code}
 
     def _unwanted_step(self, checkpoint: Checkpoint) -> int | None:
         """The first of --skip_steps that `checkpoint` was trained on."""
@@ -248,7 +256,7 @@ class Origin:
     def _warn_of_changed_code(self, resumed: Checkpoint) -> None:
         changes = [
             name + ("" if name in before and name in now else " (new)" if name in now else " (removed)")
-            for kind, now in self.code.items()
+            for kind, now in self._code.items()
             if (before := resumed.run_state.get(kind))
             for name in sorted(before.keys() | now.keys())
             if before.get(name) != now.get(name)

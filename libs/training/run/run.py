@@ -1,15 +1,13 @@
 """`Run`: what a training loop calls to resume, log, evaluate, save, stop and export.
 
-It keeps the order of these calls. The work is done by `RunFolder`, `Origin`, `Logs`, `Validation`, `Saver` and
-`StopRequests`, each in a file of its own.
+It keeps the order of these calls. The work is done by `RunFolder`, `Origin`, `Timetable`, `Logs`, `Validation`,
+`RunSaver` and `StopRequests`, each in a file of its own.
 """
 
 import logging
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from itertools import filterfalse
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -20,14 +18,12 @@ import torch
 from libs.caller import tell_caller
 from libs.data import Batch, Batches, Batching
 from libs.data.batches import prefetch
-from libs.data.order import Order
 from libs.data.tokens.validation import HeldOut
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.parallel.model import LossFunction
 from libs.parallel.shards import derive_seed
-from libs.training.checkpoints.checkpoint import CHECKPOINTS, Checkpoint, write_manifest
-from libs.training.checkpoints.saver import Saver
+from libs.training.checkpoints.checkpoint import CHECKPOINTS, Checkpoint
 from libs.training.engine import Engine, Gradient, NotFiniteError
 from libs.training.flags.script import claim_first_error, is_out_of_memory
 from libs.training.flags.settings import TrainSettings
@@ -37,12 +33,13 @@ from libs.training.planning.job import Planner, Stages
 from libs.training.planning.machines import real_device
 from libs.training.run.file import RUNNING
 from libs.training.run.folder import SAMPLE_FILE, RunFolder, stored_form
-from libs.training.run.logs.samples import COMPLETIONS_FILE
+from libs.training.run.logs.spikes import Spikes
 from libs.training.run.logs.writer import Logs, log_folders
 from libs.training.run.origin import Origin, resolve_settings
-from libs.training.run.spikes import Spikes
-from libs.training.run.stopping import StopRequests, all_failed_after, describe_error
+from libs.training.run.saving import RunSaver
+from libs.training.run.stopping import StopRequests, describe_error, require_gradient
 from libs.training.run.summary import announce_plan, explain_running_out, require_packages
+from libs.training.run.timetable import Timetable
 from libs.training.run.validation import NEEDS_VALIDATION, Validation
 from libs.training.run.watchdog import Watchdog, side_store
 from libs.training.schedule import Schedule
@@ -51,8 +48,6 @@ logger = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=TrainSettings)
 
-_LONGEST_SAVE_AFTER_ERROR_SECONDS = 10
-_STEPS_BETWEEN_COMPLETIONS = 10
 # One step can lack a gradient, as when no token reaches a trained expert. This many in a row are a mistake.
 _MOST_STEPS_WITHOUT_GRADIENT = 20
 
@@ -75,22 +70,16 @@ class Run(Generic[S]):
 
     def __init__(self, settings: S, mesh: Mesh, *, code: Sequence[Path] = ()) -> None:
         self.settings, self.mesh, self._given, self._code = settings, mesh, settings, code
-        self._cleanup, self._logs, self._disk = ExitStack(), Logs(mesh), RunFolder(mesh)
-        self._stop_requests = StopRequests(settings, mesh)
+        self._disk = RunFolder(mesh)
+        self._logs, self._stop_requests = Logs(self._disk, mesh), StopRequests(settings, mesh)
         self._watchdog = Watchdog(settings.timeout_minutes, mesh, self._disk.record_ending)
-        self._step = self._saved_step = 0
-        self._weights_step: int | None = None
-        """The step whose weights `restore_best` has put in the model."""
-        self._whole: tuple[int, int] | None = None
-        """The last step that is known to be complete, and the engine's number of updates at that moment."""
+        self._step = 0
         self._batch: Batch | None = None
         """The current step's batch, until the step has been logged."""
-        self._saver: Saver | None = None
+        self._saver: RunSaver | None = None
         """None until the run has started."""
         self._measures: list[Callable[[int], dict[str, float]]] = []
         self._planner: Planner | None = None
-        self._order: Order | None = None
-        self._spikes: Spikes | None = None
 
     def __enter__(self) -> Self:
         settings, mesh, disk = self.settings, self.mesh, self._disk
@@ -100,7 +89,6 @@ class Run(Generic[S]):
             disk.open(settings, log_folders(settings))
             resolved, disk.stamp = mesh.broadcast(resolve_settings(settings, disk, mesh) if mesh.is_main else ({}, {}))
             self.settings, self.folder = settings.model_copy(update=resolved), disk.path
-            self._skipped = self.settings.skipped_steps
             tell_caller(folder=str(self.folder))
             if disk.finished:
                 logger.info("%s is finished, so there is nothing to do. To train further, use --init_from.", disk.path)
@@ -124,7 +112,8 @@ class Run(Generic[S]):
             try:
                 if self._saver and failure:
                     with suppress(Exception):  # No second error may hide the first.
-                        self._save_after_error(self._saver, failure)
+                        if step := self._saver.save_after_error(failure, self._store):
+                            logger.info("Saved step %d, the last before the error. %s", step, self._how_to_continue())
                 elif self._saver:
                     self._saver.wait()
             except UserError as failed_save:
@@ -208,35 +197,33 @@ class Run(Generic[S]):
         the model and the optimizer, and returns how many steps the file has been trained for. With
         `watch_spikes`, the log points out a spike in the loss, and the last checkpoint before it is kept.
         """
-        settings, mesh = self.settings, self.mesh
+        settings, mesh, origin = self.settings, self.mesh, self.origin
         if self._saver is not None:
             raise RuntimeError("This run has already started.")
         if (engine.settings.dtype, engine.settings.global_batch_size) != (settings.dtype, settings.global_batch_size):
             raise RuntimeError("Build the engine with run.settings, which has the run's dtype and global batch size.")
-        self._engine, self._batches, self._schedule = engine, batches, schedule
-        self.origin.require_same_data(batches.fingerprint)
-        if max(self._skipped, default=0) >= schedule.total_steps:
-            raise UserError(f"--skip_steps must end before the run's last step, which is {schedule.total_steps}.")
+        origin.require_same_data(batches.fingerprint)
+        self._engine, self._batches, self._timetable = engine, batches, Timetable(settings, schedule)
         self._planner = self._planner or Planner(engine.module, real_device(mesh.device))
         announce_plan(engine, batches, schedule, settings, self._given)
         if settings.dry_run:
             raise SystemExit(0)
 
-        self._step = self._saved_step = self.origin.load(engine, schedule.total_steps, import_checkpoint)
-        self._order = self.origin.place(batches, schedule)
+        origin.load(engine, schedule.total_steps, import_checkpoint)
+        origin.place(batches, schedule)
+        self._step = origin.step
         if watch_spikes:
-            self._spikes = Spikes(self.origin.resumed.run_state if self.origin.resumed else {})
-        self._stable_step = schedule.last_stable_step and self._trained_before(schedule.last_stable_step + 1)
-        self._validation.start(self._step, self.origin.resumed)
-        if not self.origin.resumed:
+            self._logs.spikes = Spikes(origin.resumed.run_state if origin.resumed else {})
+        self._validation.start(self._step, origin.resumed)
+        if self.fresh:
             engine.dither_weights()
         work = {"flops_per_token": float(flops_per_token)} if flops_per_token else {}
         # The device is not among the settings, where "auto" lets run.yaml serve as --config on another machine.
         self._disk.begin(stored_form(settings), data_fingerprint=batches.fingerprint, device=mesh.device.type, **work)
-        self._remaining = range(self._step + 1, schedule.total_steps + 1)
-        self._logs.open(settings, engine, self._disk.stamp["id"], self._remaining, not self.fresh, flops_per_token)
+        self._logs.open(settings, engine, origin, self._timetable, flops_per_token)
         mesh.barrier()
-        self._saver = self._cleanup.enter_context(Saver(engine, self.folder, self._stable_step))
+        self._saver = RunSaver(engine, self.folder, self._timetable, origin, self._validation, self._logs)
+        self._cleanup.callback(self._saver.close)
         self._stop_requests.catch_all()
         self._seed_generators()
         return self._step
@@ -251,15 +238,13 @@ class Run(Generic[S]):
         """
         if self._saver is None:
             raise RuntimeError("Call run.start(engine, batches, schedule) before run.steps().")
-        device, remaining = self.mesh.device, range(self._step + 1, self._remaining.stop)
-        ahead = (
-            prefetch(self._batches, filterfalse(self._skipped.__contains__, remaining), device) if read_ahead else None
-        )
-        for step in filterfalse(self._skipped.__contains__, remaining):
+        device = self.mesh.device
+        ahead = prefetch(self._batches, self._timetable.after(self._step), device) if read_ahead else None
+        for step in self._timetable.after(self._step):
             if self._validation.out_of_patience:
                 logger.info("Stopping early: the last %d evaluation(s) did not improve.", self.settings.patience)
                 break
-            self._step, self._weights_step, self._watchdog.step = step, None, step
+            self._step, self._saver.restored_step, self._watchdog.step = step, None, step
             self._seed_generators()
             self._logs.begin_step(step)
             self._batch = next(ahead) if ahead else self._batches[step].to(device)
@@ -268,7 +253,7 @@ class Run(Generic[S]):
             finally:  # The loop may end with a `break`.
                 self._watchdog.step = None
         self._batch = None
-        self._restore_best_for_patience()
+        self._restore_best_for_patience(self._saver)
 
     def log(self, step: int, **metrics: float) -> None:
         """Record numbers in metrics.jsonl and the trackers: what `engine.update` returned, and any of your own.
@@ -279,14 +264,10 @@ class Run(Generic[S]):
         row = {"step": step} | {name: float(value) for name, value in metrics.items()}
         if self._batch is None or "loss" not in row:
             return self._logs.write(row)
-        if self._order:
-            row |= {f"epochs/{name}": epochs for name, epochs in self._order.epochs(step).items()}
-        if self._spikes:
-            self._spikes.add(step, row["loss"])
         self._logs.end_step(row, self._batch)
         self._batch = None
-        if not self._engine.has_buffers:  # Otherwise the loop may yet update them, as part of this step.
-            self._mark_whole()
+        if self._saver and not self._engine.has_buffers:  # The loop may yet update buffers, as part of this step.
+            self._saver.mark_whole(self._step)
 
     def add_to_evaluations(self, measure: Callable[[int], dict[str, float]]) -> None:
         """Have `evaluate` also log the numbers that `measure(step)` returns. They do not choose the best checkpoint."""
@@ -331,31 +312,26 @@ class Run(Generic[S]):
 
         Every --log_interval steps (10 by default), the console gets the best and worst answer of one group.
         """
-        is_first = step == self._remaining.start
-        if is_first and self.mesh.is_main:
-            self._disk.claim(COMPLETIONS_FILE)
-        show = is_first or self._falls_on(step, self.settings.log_interval or _STEPS_BETWEEN_COMPLETIONS)
-        self._logs.write_completions(step, rows, show)
+        self._logs.write_completions(step, rows)
 
     def is_due(self, step: int, interval: int) -> bool:
         """Whether `step` is a multiple of `interval`, or the run's last. An `interval` of 0 means only the last."""
         if self._saver and self._batch is None:  # The step has been logged, and the loop has come to its evaluation.
-            self._mark_whole()
-        return self._falls_on(step, interval)
+            self._saver.mark_whole(self._step)
+        return self._timetable.is_due(step, interval)
 
     def save_if_due(self, step: int) -> None:
         """Start saving a checkpoint if one is due. After a signal or at `--stop_after_*`, save and end the script."""
         assert self._saver is not None, "save_if_due belongs inside the loop over run.steps()"
         self._saver.raise_if_failed()
-        validation, total = self._validation, self._schedule.total_steps
+        validation, total = self._validation, self._timetable.last_step
         if step == total or self._engine.updates >= _MOST_STEPS_WITHOUT_GRADIENT:
-            self._require_gradient()
+            require_gradient(self._engine, self._step)
         validation.end_step(step, total)
-        self._mark_whole()
+        self._saver.mark_whole(self._step)
         reason = None if step >= total or validation.out_of_patience else self._stop_requests.reason(step)
-        scheduled = self._falls_on(step, self.settings.save_interval) or step == self._stable_step
-        if reason or scheduled or self._is_kept(step) or validation.needs_checkpoint(step):
-            self._save(self._saver, step)
+        if reason or self._timetable.is_saved(step) or validation.needs_checkpoint(step):
+            self._saver.save(step)
         if reason:
             self._saver.wait()
             self.mesh.barrier()
@@ -365,28 +341,21 @@ class Run(Generic[S]):
 
     def restore_best(self, engine: Engine) -> Checkpoint | None:
         """Load the weights of the checkpoint with the lowest validation loss. Returns None if none was evaluated."""
-        if self._saver:
-            self._saver.wait()
-        loaded = self._step if self._weights_step is None else self._weights_step
-        if best := self._validation.best(self._step, verified_step=loaded):
-            self._weights_step, self._whole = best.step, None
-            if best.step != loaded:
-                engine.load(best, weights_only=True)
-        return best
+        return self._saver.restore_best(engine, self._step) if self._saver else None
 
     @contextmanager
     def finish(self) -> Iterator[Path]:
         """Gives an empty folder to export the model into. Its files then move into the run's, which is finished."""
         assert self._saver is not None, "finish comes after run.start() and the loop"
-        self._watchdog.step = self._whole = None
+        self._watchdog.step = None
         self._logs.close_progress()
-        self._saver.wait()
-        self._require_gradient()
-        self._restore_best_for_patience()
+        self._saver.end_training()
+        require_gradient(self._engine, self._step)
+        self._restore_best_for_patience(self._saver)
         self._engine.round_weights()
         self._engine.module.zero_grad()
-        status, best_step, learnt = "finished", self._weights_step, self._engine.gradient != Gradient.ZERO
-        if self._validation.out_of_patience and self._step < self._schedule.total_steps:
+        status, best_step, learnt = "finished", self._saver.restored_step, self._engine.gradient != Gradient.ZERO
+        if self._validation.out_of_patience and self._step < self._timetable.last_step:
             status += f" early by --patience {self.settings.patience} after step {self._step:,}"
         if not learnt:
             status += ", but every gradient was 0"
@@ -416,18 +385,6 @@ class Run(Generic[S]):
         if self.mesh.is_main:
             (self._disk.staging / SAMPLE_FILE).write_text(text, "utf-8", "replace")
 
-    def _falls_on(self, step: int, interval: int) -> bool:
-        is_last = self._saver is not None and step == self._schedule.total_steps
-        return is_last or (interval > 0 and step // interval > self._trained_before(step) // interval)
-
-    def _trained_before(self, step: int) -> int:
-        """The last step before `step` that is not skipped. What was due in between is done after `step`."""
-        return next(earlier for earlier in range(step - 1, -2, -1) if earlier not in self._skipped)
-
-    def _is_kept(self, step: int) -> bool:
-        every = self.settings.keep_every
-        return every is not None and step // every > self._trained_before(step) // every
-
     def _seed_generators(self) -> None:
         """Seeding from the step means that no generator's state is saved, and that evaluation cannot disturb it."""
         mesh = self.mesh
@@ -438,64 +395,23 @@ class Run(Generic[S]):
         if mesh.device.type != "cpu":
             torch.get_device_module(mesh.device).manual_seed(seed)
 
-    def _require_gradient(self) -> None:
-        if self._engine.updates and self._engine.gradient == Gradient.NONE:
-            raise UserError(
-                f"No weight has had a gradient in {self._step} step(s), so nothing was trained. The loss does not "
-                "depend on the trained weights: look for torch.no_grad(), torch.inference_mode() or detach() in the "
-                "loss function. Then start again in a new --output_dir."
-            )
-
     def _log_evaluation(
         self, step: int, terms: dict[str, float], batches: Batches | None, show_perplexity: bool
     ) -> None:
         self._logs.write_evaluation(step, terms, show_perplexity)
         if self._saver is not None:
-            validation, resumed = self._validation, self.origin.resumed
-            was_owed = validation.owed and resumed and step == resumed.step
-            validation.add(step, terms, batches)
-            if resumed and was_owed and self.mesh.is_main:
-                self._logs.make_durable()
-                write_manifest(replace(resumed, eval_loss=validation.loss_at(step), run_state=self._run_state(step)))
+            was_owed, resumed = self._validation.owed, self.origin.resumed
+            self._validation.add(step, terms, batches)
+            if was_owed and resumed and step == resumed.step:
+                self._saver.add_evaluation(resumed)
 
-    def _restore_best_for_patience(self) -> None:
-        if not self.settings.patience or self._weights_step is not None:
+    def _restore_best_for_patience(self, saver: RunSaver) -> None:
+        if not self.settings.patience or saver.restored_step is not None:
             return
-        if best := self.restore_best(self._engine):
+        if best := saver.restore_best(self._engine, self._step):
             logger.info("Using the weights of step %d, whose evaluation is the best.", best.step)
         else:
             logger.warning("No evaluated step has a usable checkpoint, so the last step's weights are used.")
-
-    def _run_state(self, step: int) -> dict[str, Any]:
-        own: dict[str, Any] = {"kind": self.settings.run_kind, "gradient": self._engine.gradient}
-        own |= {"lr_factor": self._schedule(step), "keep": self._is_kept(step)}
-        own |= {"position": self._order.position(step)._asdict()} if self._order else {}
-        own |= self._spikes.state() if self._spikes else {}
-        return own | self._validation.state(step, self._falls_on(step, self.settings.eval_interval)) | self.origin.code
-
-    def _save(self, saver: Saver, step: int) -> None:
-        self._logs.make_durable()
-        self._saved_step = step
-        saver.start(step, self._validation.loss_at(step), self._run_state(step))
-
-    def _mark_whole(self) -> None:
-        if not self._engine.mid_update and self._weights_step is None:
-            self._whole = self._step, self._engine.updates
-
-    def _save_after_error(self, saver: Saver, error: Exception) -> None:
-        """If the engine still holds the last whole step, and on several ranks if all have failed there, save it."""
-        engine, (step, updates) = self._engine, self._whole or (0, None)
-        intact = updates == engine.updates and not engine.mid_update and engine.gradient != Gradient.NONE
-        claim_first_error()  # Before the wait for the other ranks, who may fail only because this one has.
-        if all_failed_after(step if intact and step > self._saved_step else None, self._store, self.mesh):
-            self._save(saver, step)
-            saver.wait()
-            self.mesh.barrier()
-            logger.info("Saved step %d, the last before the error. %s", step, self._how_to_continue())
-        else:
-            # A save in progress is of a good step. It can still finish, unless it is waiting for a failed rank.
-            alone = self.mesh.world_size == 1 or isinstance(error, NotFiniteError)
-            saver.wait(None if alone else _LONGEST_SAVE_AFTER_ERROR_SECONDS)
 
     def _how_to_continue(self) -> str:
         how = "run the same command" if self._given.output_dir else f"add --output_dir {self.folder} to the command"

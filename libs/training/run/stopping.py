@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from libs.errors import UserError
 from libs.parallel import Mesh
-from libs.training.engine import NotFiniteError
+from libs.training.engine import Engine, Gradient, NotFiniteError
 from libs.training.flags.script import FIRST_ERROR
 from libs.training.flags.settings import TrainSettings
 from libs.training.run.watchdog import in_background
@@ -143,6 +143,15 @@ def all_failed_after(step: int | None, store: Any, mesh: Mesh) -> bool:
     with suppress(TimeoutError, dist.DistError):
         return in_background(vote).result(_WAIT_FOR_FAILURES_SECONDS + _STORE_SECONDS if step else _STORE_SECONDS)
     return False
+
+
+def require_gradient(engine: Engine, step: int) -> None:
+    if engine.updates and engine.gradient == Gradient.NONE:
+        raise UserError(
+            f"No weight has had a gradient in {step} step(s), so nothing was trained. The loss does not depend on the "
+            "trained weights: look for torch.no_grad(), torch.inference_mode() or detach() in the loss function. Then "
+            "start again in a new --output_dir."
+        )
 
 
 def describe_error(error: BaseException, step: int) -> str:

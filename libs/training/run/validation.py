@@ -11,6 +11,7 @@ from libs.training.checkpoints.checkpoint import Checkpoint, best_checkpoint, li
 from libs.training.engine import evaluated_parts
 from libs.training.flags.settings import TrainSettings
 from libs.training.run.folder import RunFolder
+from libs.training.run.timetable import Timetable
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +47,9 @@ class Validation:
                 self._since_best, best = state["evaluations_since_best"], self.best(step, verified_step=step)
                 self._best_loss = math.inf if best is None or best.eval_loss is None else best.eval_loss
 
-    def state(self, step: int, is_due: bool) -> dict[str, Any]:
+    def state(self, step: int, timetable: Timetable) -> dict[str, Any]:
         """What the checkpoint of `step` stores for `start`, and for choosing the best checkpoint."""
+        is_due = timetable.is_due(step, self._settings.eval_interval)
         return {
             "validation_set": self._set,
             "validation_flags": self._flags_of_set,

@@ -1,6 +1,8 @@
 """`--profile`: a trace of a few steps, and the operations that they spent the most time in."""
 
 import logging
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,9 @@ _PROFILED_STEPS = 3
 class StepProfiler:
     """Profiles up to three of `steps`. It skips the first two if it can, since they include compilation and warm-up."""
 
-    def __init__(self, steps: range, device: torch.device, folder: Path) -> None:
-        self._steps = steps[min(_WARMUP_STEPS, len(steps) - 1) :][:_PROFILED_STEPS]
+    def __init__(self, steps: Iterable[int], device: torch.device, folder: Path) -> None:
+        first = list(islice(steps, _WARMUP_STEPS + _PROFILED_STEPS))
+        self._steps = first[_WARMUP_STEPS:] or first[-1:]
         self._on_gpu, self._folder = device.type == "cuda", folder
         self._profile: Any = None
 

@@ -2,20 +2,26 @@
 
 import logging
 import time
+from itertools import takewhile
 from pathlib import Path
 
 from libs.data import Batch
 from libs.parallel import Mesh
 from libs.training.engine import Engine
 from libs.training.flags.settings import TrainSettings
-from libs.training.run.folder import METRICS_FILE
+from libs.training.run.folder import METRICS_FILE, RunFolder
 from libs.training.run.logs.profiler import StepProfiler
 from libs.training.run.logs.progress import ProgressDisplay
 from libs.training.run.logs.samples import COMPLETIONS_FILE, best_and_worst
+from libs.training.run.logs.spikes import Spikes
 from libs.training.run.logs.trackers import Trackers
 from libs.training.run.metrics import MetricsFile, Row, peak_flops, peak_memory_gib, perplexity
+from libs.training.run.origin import Origin
+from libs.training.run.timetable import Timetable
 
 logger = logging.getLogger(__name__)
+
+_STEPS_BETWEEN_COMPLETIONS = 10
 
 
 def log_folders(settings: TrainSettings) -> dict[str, str]:
@@ -31,8 +37,9 @@ def log_folders(settings: TrainSettings) -> dict[str, str]:
 class Logs:
     """A run's logs. Every rank has one, but only rank 0 writes files and only one rank reports to the trackers."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, folder: RunFolder, mesh: Mesh) -> None:
+        self._folder, self._mesh = folder, mesh
+        self.spikes: Spikes | None = None
         self._early_rows: list[tuple[Row, Row | None]] | None = []
         """The rows that were logged before `open`. None once the logs are open."""
         self._metrics: MetricsFile | None = None
@@ -45,23 +52,23 @@ class Logs:
         self,
         settings: TrainSettings,
         engine: Engine,
-        run_id: str,
-        remaining: range,
-        resumed: bool,
+        origin: Origin,
+        timetable: Timetable,
         flops_per_token: float | None,
     ) -> None:
-        """`remaining` are the steps still to train. Unless the run is `resumed`, metrics.jsonl starts empty."""
-        mesh, folder, done = self._mesh, Path(str(settings.output_dir)), remaining.start - 1
-        self._engine, self._folder, self._logged_before = engine, folder, done if resumed else 0
+        """Unless the run continues from a checkpoint of its own, metrics.jsonl starts empty."""
+        mesh, folder, done, resumed = self._mesh, self._folder.path, origin.step, origin.resumed
+        self._settings, self._engine, self._order, self._timetable = settings, engine, origin.order, timetable
+        self._logged_before, self._first_step = done if resumed else 0, next(timetable.after(done), None)
         if mesh.is_main:
             self._metrics = MetricsFile(folder / METRICS_FILE, done if resumed else -1)
         if mesh.dp_cp.rank == mesh.tp.rank == 0 and mesh.pp.rank == mesh.pp.size - 1:  # Where the loss is computed.
-            self._trackers = Trackers(settings, engine, folder, run_id, done if resumed else done - 1)
+            self._trackers = Trackers(settings, engine, folder, self._folder.stamp["id"], done if resumed else done - 1)
         if mesh.is_main:
-            self._progress = ProgressDisplay(done, remaining.stop - 1, settings.log_interval)
-            if settings.profile and remaining:
+            self._progress = ProgressDisplay(done, timetable.last_step, settings.log_interval)
+            if settings.profile and self._first_step:
                 stop = settings.stop_after_steps or 0
-                until_stop = remaining[: stop - done] if stop > done else remaining
+                until_stop = takewhile(lambda step: not done < stop < step, timetable.after(done))
                 self._profiler = StepProfiler(until_stop, mesh.device, folder / "profile")
         peak = peak_flops(mesh.device, settings.compute_dtype)
         self._peak_tokens_per_s = peak * mesh.world_size / flops_per_token if peak and flops_per_token else None
@@ -75,7 +82,11 @@ class Logs:
             self._profiler.before(step)
 
     def end_step(self, row: Row, batch: Batch) -> None:
-        """Write the row of a training step, with its tokens, speed and memory added."""
+        """Write the row of a training step, with its epochs, tokens, speed and memory added."""
+        if self._order:
+            row |= {f"epochs/{name}": epochs for name, epochs in self._order.epochs(row["step"]).items()}
+        if self.spikes:
+            self.spikes.add(row["step"], row["loss"])
         seconds = time.perf_counter() - self._step_started
         counts = [now - before for now, before in zip(self._engine.tokens, self._tokens_before, strict=True)]
         tokens, read, computed = counts if any(counts) else (batch.tokens, batch.input_tokens, batch.input_tokens)
@@ -108,13 +119,14 @@ class Logs:
         if self._trackers:
             self._trackers.log(row | (for_trackers or {}))
 
-    def write_completions(self, step: int, rows: list[Row], show: bool) -> None:
+    def write_completions(self, step: int, rows: list[Row]) -> None:
         rows = [{"step": step} | row for row in rows]
         if self._mesh.is_main:
-            self._completions = self._completions or MetricsFile(self._folder / COMPLETIONS_FILE, step - 1)
+            self._completions = self._completions or MetricsFile(self._folder.claim(COMPLETIONS_FILE), step - 1)
             for row in rows:
                 self._completions.write(row)
-        if show and (ends := best_and_worst(rows)):
+        interval = self._settings.log_interval or _STEPS_BETWEEN_COMPLETIONS
+        if (step == self._first_step or self._timetable.is_due(step, interval)) and (ends := best_and_worst(rows)):
             logger.info("%s", ends)
             if self._trackers:
                 self._trackers.log_answers(ends)

@@ -39,6 +39,14 @@ def test_a_users_log_folder_is_refused_before_training(tmp_path, name, flags, re
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.parametrize("flags", [{}, {"skip_steps": 1}])
+def test_a_users_completions_file_is_refused_whichever_step_comes_first(tmp_path, flags):
+    theirs = plant(tmp_path / "completions.jsonl")
+    with pytest.raises(UserError, match=r"completions\.jsonl was not written by this run"):
+        train(tmp_path, during=lambda run, step: run.log_completions(step, []), **flags)
+    assert theirs.read_text() == "precious"
+
+
 def test_a_run_may_write_to_its_own_log_folder_again(tmp_path):
     train(tmp_path, profile=True, stop_after_steps=1)
     first = (tmp_path / "profile/trace.json").read_bytes()

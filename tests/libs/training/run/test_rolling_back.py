@@ -6,7 +6,7 @@ import pytest
 from libs.errors import UserError
 from libs.training import TrainSettings
 from libs.training.flags.parsing import parse_flags
-from libs.training.run.spikes import Spikes
+from libs.training.run.logs.spikes import Spikes
 from tests.launch import read_metrics
 from tests.libs.training.run.toy import exported_step, train
 
@@ -30,6 +30,12 @@ def test_skip_steps_goes_back_in_the_same_folder_once_and_deletes_nothing(tmp_pa
 def test_what_is_due_at_a_skipped_step_is_done_after_the_next(tmp_path):
     train(tmp_path, [9, 8, 7, 6, 5, 4], skip_steps="2", eval_interval=2, keep_every=2, keep_checkpoints=1)
     assert read_metrics(tmp_path, "eval_loss") == [9, 7, 6, 5] and saved(tmp_path) == {"step-3", "step-4", "step-5"}
+
+
+@pytest.mark.parametrize("skipped", [3, 5])
+def test_the_profile_covers_steps_that_are_trained(tmp_path, skipped):
+    train(tmp_path, train_steps=6, profile=True, skip_steps=skipped)
+    assert (tmp_path / "profile/trace.json").exists()
 
 
 def test_a_stop_at_a_step_that_the_run_remembers_as_skipped_is_refused(tmp_path):
