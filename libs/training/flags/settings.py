@@ -196,19 +196,12 @@ class TrainSettings(Flags):
         *("output_dir", "dev_path", "device", "kernels", "compile", "activation_checkpointing", "export_dtype"),
         *("micro_batch_size", "adafactor_low_memory", "eval_interval", "eval_iters", "save_interval"),
         *("keep_checkpoints", "log_interval", "tensorboard", "tensorboard_dir", "wandb_project", "wandb_run_name"),
-        *(
-            "wandb_watch",
-            "wandb_log_model",
-            "wandb_log_samples",
-            "patience",
-            "timeout_minutes",
-            "keep_every",
-            "skip_steps",
-        ),
+        *("wandb_watch", "wandb_log_model", "wandb_log_samples"),
+        *("patience", "timeout_minutes", "keep_every", "skip_steps"),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
     run_kind: ClassVar[str | None] = None
-    """What trained the model: sft, dpo, grpo, esft, gpt or picotron. run.yaml and checkpoints record it."""
+    """What trained the model: sft, dpo, grpo, distill, reward, esft, gpt or picotron. Runs and checkpoints store it."""
     largest: ClassVar[dict[str, int]] = {
         **dict.fromkeys(("seq_len", "global_batch_size", "micro_batch_size", "gradient_accumulation_steps"), 2**24),
         **dict.fromkeys(("train_steps", "num_epochs"), 10**10),
@@ -260,7 +253,7 @@ class TrainSettings(Flags):
         return settings
 
     @model_validator(mode="after")
-    def _check_lengths(self) -> Self:
+    def _check_together(self) -> Self:
         for name, limit in self.largest.items():
             if (getattr(self, name, None) or 0) > limit:
                 raise ValueError(
@@ -275,23 +268,15 @@ class TrainSettings(Flags):
             raise ValueError("--patience counts evaluations, so it needs --eval_interval N to evaluate every N steps")
         if self.train_steps and self.lr_scheduler == "wsd" and (self.decay_steps or 0) > self.train_steps:
             raise ValueError(f"--decay_steps {self.decay_steps} is more than --train_steps {self.train_steps}")
-        return self
-
-    @model_validator(mode="after")
-    def _check_skipped_steps(self) -> Self:
         if self.stop_after_steps in self.skipped_steps:
             raise ValueError(f"--stop_after_steps {self.stop_after_steps} is one of --skip_steps. Stop after another")
+        if conflict := self.conflict():
+            raise ValueError(conflict)
         return self
 
     @property
     def skipped_steps(self) -> frozenset[int]:
         return parse_steps(self.skip_steps)
-
-    @model_validator(mode="after")
-    def _refuse_conflict(self) -> Self:
-        if conflict := self.conflict():
-            raise ValueError(conflict)
-        return self
 
     def conflict(self) -> str | None:
         """Why two of the flags cannot go together. The planner asks too, about the settings that it tries."""
@@ -312,16 +297,13 @@ class TrainSettings(Flags):
         return Workload(**{name: value for name, value in values.items() if value is not None})
 
     def unused(self) -> dict[str, str]:
+        is_adafactor = self.optimizer == "adafactor"
         rules = [
             (self.lr_scheduler != "wsd", ["decay_steps", "decay_ratio"], "it is for --lr_scheduler wsd"),
             (self.lr_scheduler == "constant", ["min_lr_ratio"], "--lr_scheduler constant never decays"),
-            (self.optimizer == "adafactor", ["adam_beta1", "adam_beta2", "adam_eps"], "the optimizer is adafactor"),
+            (is_adafactor, ["adam_beta1", "adam_beta2", "adam_eps"], "the optimizer is adafactor"),
             (self.optimizer != "muon", ["muon_momentum", "muon_experts"], "it is for --optimizer muon"),
-            (
-                self.optimizer != "adafactor",
-                ["adafactor_beta2_decay", "adafactor_low_memory"],
-                "it is for --optimizer adafactor",
-            ),
+            (not is_adafactor, ["adafactor_beta2_decay", "adafactor_low_memory"], "it is for --optimizer adafactor"),
             (not self.init_from, ["init_mode"], "it is for --init_from"),
             (not self.dry_run, ["plan_ranks", "plan_gpu"], "it is for --dry_run"),
             (not self.tensorboard, ["tensorboard_dir"], "add --tensorboard"),
