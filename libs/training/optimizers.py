@@ -24,7 +24,7 @@ def build_optimizer(
     A parameter that `lr_ratios` names trains at that multiple of the learning rate.
     """
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    rate, decay = settings.learning_rate, settings.weight_decay
+    rate, decay, betas = settings.learning_rate, settings.weight_decay, (settings.adam_beta1, settings.adam_beta2)
     lr_ratios = lr_ratios or {}
     if unknown := lr_ratios.keys() - trained.keys():
         raise ValueError(f"lr_ratios names {min(unknown)}, which is not a parameter that trains.")
@@ -43,13 +43,11 @@ def build_optimizer(
         ]
 
     def adamw(parameters: Iterable[Tensor]) -> Optimizer:
-        betas = (settings.adam_beta1, settings.adam_beta2)
         return torch.optim.AdamW(groups(parameters), rate, betas, settings.adam_eps, fused=True)
 
     if settings.optimizer == "adamw":
         return adamw(trained.values())
     if settings.optimizer == "adamw_8bit":
-        betas = (settings.adam_beta1, settings.adam_beta2)
         return AdamW8bit(groups(trained.values()), rate, betas, settings.adam_eps, compile=settings.compile)
     if settings.optimizer == "adafactor":
         options = {"beta2_decay": settings.adafactor_beta2_decay, "foreach": not settings.adafactor_low_memory}

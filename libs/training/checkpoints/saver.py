@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,11 @@ class Saver:
     def start(self, step: int, eval_loss: float | None, run_state: dict[str, Any] | None = None) -> None:
         """Every rank calls this. It returns once the state is copied, so the next step may change the weights."""
         self.wait()
-        state = self._engine.scalar_state()
-        written = self._engine.save(checkpoint.draft_folder(self._run_dir, step))
-        self._pending = self._thread.submit(self._complete, written, step, state, eval_loss, run_state)
+        engine, run_dir = self._engine, self._run_dir
+        settings, kind, state = stored_form(engine.settings), engine.checkpoint_format, engine.scalar_state()
+        commit = partial(checkpoint.commit, run_dir, step, settings, kind, state, eval_loss, run_state)
+        written = engine.save(checkpoint.draft_folder(run_dir, step))
+        self._pending = self._thread.submit(self._complete, step, written, commit)
 
     def wait(self, timeout: float | None = None) -> None:
         pending, self._pending = self._pending, None
@@ -56,16 +59,12 @@ class Saver:
         if self._pending and self._pending.done():
             self.wait()
 
-    def _complete(
-        self, written: Callable[[], object], step: int, state: dict, eval_loss: float | None, run_state: dict | None
-    ) -> None:
+    def _complete(self, step: int, written: Callable[[], object], commit: Callable[..., Checkpoint]) -> None:
         engine, run_dir = self._engine, self._run_dir
         try:
             checksums = self._gather_checksums(written, checkpoint.draft_folder(run_dir, step))
             if engine.mesh.is_main:
-                settings, kind = stored_form(engine.settings), engine.checkpoint_format
-                saved = checkpoint.commit(run_dir, step, settings, kind, state, eval_loss, run_state, checksums)
-                self._undamaged[step] = saved.file_states()
+                self._undamaged[step] = commit(checksums).file_states()
                 self._prune(step)
         except OSError as error:
             if engine.mesh.is_main:

@@ -270,10 +270,8 @@ def _from_text(name: str, field: FieldInfo, text: str) -> Any:
     if list in kinds or tuple in kinds:
         return [part.strip() for part in text.split(",") if part.strip()]
     if int in kinds and float not in kinds and "e" in text.lower():
-        try:
+        with suppress(ValueError):
             return float(text)  # A count may be written 1e6.
-        except ValueError:
-            pass
     return text.strip() if {int, float, bool} & set(kinds) else text
 
 
@@ -281,12 +279,12 @@ def _translate(
     original: type[OriginalFlags], written: Values, typed: Values, world_size: int
 ) -> tuple[list[Values], Values]:
     """Translate the original script's flags. Returns the layers to merge, and the typed flags that are Ladle's own."""
-    old_written, old_typed = (
-        {k: v for k, v in layer.items() if k in original.model_fields} for layer in (written, typed)
-    )
-    new_written, new_typed = (
-        {k: v for k, v in layer.items() if k not in original.model_fields} for layer in (written, typed)
-    )
+
+    def split(layer: Values) -> tuple[Values, Values]:
+        old = {name: value for name, value in layer.items() if name in original.model_fields}
+        return old, {name: value for name, value in layer.items() if name not in old}
+
+    (old_written, new_written), (old_typed, new_typed) = split(written), split(typed)
     translated = _validate(original, old_written | old_typed).translate(world_size)
     try:
         before = _validate(original, old_written).translate(world_size)

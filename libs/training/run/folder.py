@@ -91,16 +91,21 @@ class RunFolder:
 
     def add_files(self, write: Callable[[Path], object]) -> None:
         """On rank 0: have `write` fill an empty folder, and move its files into the run's."""
-        with self._empty_staging():
-            write(self.staging)
+        with self.staged() as staging:
+            write(staging)
             self._move_in("Move it away, or name another --output_dir.")
 
     @contextlib.contextmanager
-    def exporting(self) -> Iterator[Path]:
-        """Gives every rank the same empty, hidden folder inside the run's, and removes it afterwards."""
-        with self._empty_staging() if self._mesh.is_main else contextlib.nullcontext():
-            self._mesh.barrier()
+    def staged(self) -> Iterator[Path]:
+        """Gives an empty, hidden folder inside the run's. Rank 0 creates it, and removes it afterwards."""
+        if self._mesh.is_main:
+            shutil.rmtree(self.staging, ignore_errors=True)
+            self.staging.mkdir()
+        try:
             yield self.staging
+        finally:
+            if self._mesh.is_main:
+                shutil.rmtree(self.staging, ignore_errors=True)
 
     def publish(self, status: str, best_step: int | None) -> list[Path]:
         """Move the exported files into the run's folder, mark it finished, and return their paths."""
@@ -174,15 +179,6 @@ class RunFolder:
             raise UserError(f"Another process is training in {self.path}. Stop it, or name another folder.")
         # A forked worker shares the lock, and could keep it after this process is killed.
         os.register_at_fork(after_in_child=self._close)
-
-    @contextlib.contextmanager
-    def _empty_staging(self) -> Iterator[None]:
-        shutil.rmtree(self.staging, ignore_errors=True)
-        self.staging.mkdir()
-        try:
-            yield
-        finally:
-            shutil.rmtree(self.staging, ignore_errors=True)
 
     def _move_in(self, advice: str) -> list[Path]:
         _settle(self.staging)

@@ -362,7 +362,8 @@ class Run(Generic[S]):
         if best_step is not None:
             status += f"; exported the best step, {best_step:,}"
             self._disk.record(exported_step=best_step)
-        with self._disk.exporting() as staging:
+        with self._disk.staged() as staging:
+            self.mesh.barrier()  # The other ranks may write there too.
             try:
                 yield staging
             except UserError as error:

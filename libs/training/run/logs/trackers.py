@@ -8,11 +8,12 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from libs.models.export.allowed import is_public_name, ready_to_send
 from libs.parallel import local
 from libs.training.engine import Engine
+from libs.training.flags.parsing import kinds_of
 from libs.training.flags.settings import TrainSettings
 from libs.training.run.folder import stored_form
 from libs.training.run.logs.samples import BestAndWorst
@@ -140,7 +141,7 @@ def _public_settings(settings: TrainSettings) -> dict[str, Any]:
         if isinstance(value, dict):
             public[flag] = {key: item for key, item in value.items() if _is_number(item)}
             continue
-        choices = _choices(fields[flag].annotation)
+        choices = kinds_of(fields[flag])
         items = value if isinstance(value, list) else [value]
         if all(_is_number(one) or one in choices or (flag in _NAMING_FLAGS and is_public_name(one)) for one in items):
             public[flag] = value
@@ -149,10 +150,3 @@ def _public_settings(settings: TrainSettings) -> dict[str, Any]:
 
 def _is_number(value: Any) -> bool:
     return value is None or isinstance(value, int | float)
-
-
-def _choices(annotation: Any) -> list[Any]:
-    """The values of every Literal in a type."""
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
