@@ -81,7 +81,7 @@ class TrainSettings(Flags):
     """Save a checkpoint and exit after this many minutes. The schedule does not change, so the run can be continued."""
     timeout_minutes: PositiveFloat = 30
     """With several ranks: end the job, and print every rank's stack, once a rank has kept the others waiting for this
-    long. Downloading, tokenizing, compiling, saving and exporting do not count."""
+    long. Downloading, tokenizing, compiling, saving and exporting do not count. It also limits a call of a reward."""
     global_batch_size: PositiveInt | None = None
     """The number of sequences or examples in one optimizer step, over all ranks. Only this batch setting affects the
     result. The micro-batch size and the number of GPUs change only speed and memory."""
