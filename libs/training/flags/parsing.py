@@ -128,10 +128,10 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
     layers, typed = config.layers(_read_typed(cls, config.original, words), world_size)
     for layer in layers if config.original else [typed]:
         _refuse_both_ways(cls, layer)
-    values = _merge(cls, layers)
+    values, is_preset = _merge(cls, layers), config.file in cls.presets().values()
     # A preset's values are defaults, so a run that began before its preset had a flag goes on without that flag.
-    newer = migrate.FORMER_DEFAULTS.keys() & values.keys() - typed.keys()
-    if newer := newer if config.file in cls.presets().values() else set():
+    newer = migrate.FORMER_DEFAULTS.keys() & values.keys() - typed.keys() if is_preset else set()
+    if newer:
         earlier = _validate(cls, {k: v for k, v in values.items() if k not in newer})
         values |= earlier.model_dump(include=newer & earlier.model_fields_set)
     settings = _validate(cls, values)
@@ -141,7 +141,7 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
         if name in typed:
             raise UserError(f"--{name} would have no effect: {why}.")
         changed = name in config.named and getattr(settings, name) != cls.model_fields[name].get_default()
-        if changed and config.file not in cls.presets().values():
+        if changed and not is_preset:
             logger.warning("%s: %s has no effect: %s.", config.file, name, why)
     settings = _validate(cls, {k: v for k, v in values.items() if k not in unused}) if unused else settings
     settings.model_fields_set.difference_update(newer)  # Under Slurm, the run's folder is found only later.
