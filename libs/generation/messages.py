@@ -39,12 +39,12 @@ def parse_answer(tokenizer: Any, prompt_ids: Sequence[int], ids: list[int], stop
     reasoning, rest = split_reasoning(form.open_reasoning(tokenizer.decode(prompt_ids)) + marked, form.markers)
     template = tokenizer.response_template or (form.trl_template if tools else None)
     if template and rest is not None:
-        with suppress(
-            ValueError, TypeError, KeyError, AttributeError
-        ):  # A malformed call stays in the content, as text.
+        # A malformed call stays in the content, as text.
+        with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
             message = tokenizer.parse_response(ids, template, prefix=list(prompt_ids), tools=tools)
             for function in (call["function"] for call in message.get("tool_calls", ())):
                 function.update(name=str(function["name"]), arguments=dict(function.get("arguments") or {}))
+            _require_encodable(message)
             stop = tokenizer.decode(ids[len(written) :])
             return {"role": "assistant"} | message | {"content": message.get("content", "").removesuffix(stop)}
 
@@ -83,6 +83,7 @@ def find_calls(text: str) -> list[tuple[int, str, Any]]:
             arguments = value.get("arguments", value.get("parameters"))
             if "name" in value and (arguments is not None or len(value) == 1):
                 arguments = json.loads(arguments) if isinstance(arguments, str) else arguments or {}
+                _require_encodable([value["name"], arguments])
                 calls.append((start, value["name"], arguments))
         except (ValueError, RecursionError):
             position = start + 1
@@ -91,6 +92,11 @@ def find_calls(text: str) -> list[tuple[int, str, Any]]:
 
 def tool_name(tool: dict[str, Any]) -> Any:
     return (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
+
+
+def _require_encodable(parsed: Any) -> None:
+    r"""JSON can spell half of a surrogate pair, as in "\ud83d", on which a tokenizer fails. That is a `ValueError`."""
+    json.dumps(parsed, ensure_ascii=False, default=str).encode()
 
 
 def _with_calls(message: Message, tools: list[dict[str, Any]]) -> Message:

@@ -70,7 +70,14 @@ def test_a_call_is_parsed_as_trl_parses_it(name, own_template):
 
 @pytest.mark.parametrize("own_template", [False, True])
 @pytest.mark.parametrize(
-    "text", ['She is {"name": "Ann"}.', '<tool_call>{"name": "add", "argu', "<tool_call>[1]</tool_call>"]
+    "text",
+    [
+        'She is {"name": "Ann"}.',
+        '<tool_call>{"name": "add", "argu',
+        "<tool_call>[1]</tool_call>",
+        r'<tool_call>{"name": "add", "arguments": {"a": "\ud83d"}}</tool_call>',
+        pytest.param(f"<tool_call>{'[' * 2000}</tool_call>", id="nested"),
+    ],
 )
 def test_what_is_no_call_stays_text(text, own_template):
     tokenizer = add_response_schema(tokenizer_for("qwen3")) if own_template else tokenizer_for("qwen3")
