@@ -65,6 +65,10 @@ class Seat:
                 return await result if inspect.isawaitable(result) else result
         except FAILURES as error:
             return TimeoutError(f"timed out after {seconds:g} s") if limit.expired() else error
+        except asyncio.CancelledError:
+            if (episode := asyncio.current_task()) and episode.cancelling():
+                raise
+            return RuntimeError("it awaited something that was cancelled")
         finally:
             if future.running():  # This ends a Python loop. A call that is blocked ends when it returns.
                 ident, error_type = ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(GeneratorExit)
@@ -194,8 +198,10 @@ def start_loop(name: str) -> asyncio.AbstractEventLoop:
 
 
 def _spin(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
+    while not loop.is_closed():
+        with suppress(SystemExit):  # A task that calls sys.exit() fails with that error, and also interrupts the loop.
+            loop.run_forever()
+            loop.close()
 
 
 def _work(jobs: SimpleQueue[Any]) -> None:

@@ -108,6 +108,20 @@ def test_whatever_goes_wrong_in_a_tool_goes_back_to_the_model():
     assert threading.active_count() <= before + 1  # At most the event loop's, and not the loop that never ends.
 
 
+def test_a_task_of_a_tool_that_exits_or_is_cancelled_is_the_tools_error():
+    @tool
+    async def leave():
+        await asyncio.create_task(asyncio.to_thread(sys.exit, "bye"))
+
+    @tool
+    async def drop():
+        (task := asyncio.create_task(asyncio.sleep(60))).cancel()
+        await task
+
+    [answer], _ = play(in_turn(call("leave"), call("drop"), DONE), tools=[leave, drop], timeout_minutes=0.1)
+    assert results(answer)[0] == "{'error': 'bye'}" and "cancelled" in results(answer)[1] and answer.stopped
+
+
 @pytest.mark.parametrize(
     ("limit", "turns"), [({"max_turns": 2}, 2), ({"max_tokens": 700}, 1), ({"max_new_tokens": 9}, 1)]
 )
