@@ -136,10 +136,11 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _as_text(result: Any) -> str:
-    """A list of typed parts gives its text, and anything else what `print` would."""
-    if isinstance(result, list) and result and all(isinstance(part, dict) and "type" in part for part in result):
-        if any(part["type"] in ("image", "audio", "video") for part in result):
+    """A list of parts such as {"type": "text", "text": ...} gives its text, and anything else what `print` would."""
+    if isinstance(result, list) and all(isinstance(part, dict) and str(part.get("type")) in part for part in result):
+        kinds = {str(part.get("type")) for part in result}
+        if kinds & {"image", "audio", "video"}:
             raise UserError("A tool or an environment returned an image, audio or video. Episodes take only text.")
-        if all(part["type"] == "text" for part in result):
-            result = "".join(part["text"] for part in result)
+        if kinds == {"text"}:
+            result = "".join(str(part["text"]) for part in result)
     return str(result).encode(errors="replace").decode()  # A tokenizer fails on half of a surrogate pair.

@@ -247,6 +247,21 @@ def test_a_tool_may_return_an_array_and_change_its_arguments():
     assert answer.episode.messages[0]["tool_calls"][0]["function"]["arguments"] == {"items": [2, 1]}
 
 
+@pytest.mark.parametrize("kind", ["text", "image"])
+def test_rows_that_have_a_type_are_not_taken_for_content_parts(kind):
+    rows, parts = [{"type": kind, "name": "a"}], [{"type": "text", "text": "b"}]
+    returned = iter([rows, parts, [{"type": "image", "image": None}]])
+
+    @tool
+    def files():
+        return next(returned)
+
+    [answer], _ = play(in_turn(call("files"), call("files"), DONE), tools=[files])
+    assert results(answer) == [str(rows), "b"]
+    with pytest.raises(UserError, match="only text"):
+        play(in_turn(call("files")), tools=[files])
+
+
 def test_a_worked_example_stays_in_the_prompt_though_the_model_says_the_same():
     messages = [{"role": role, "content": text} for role, text in (("user", "A?"), ("assistant", "No"), ("user", "B?"))]
     [answer], _ = play(lambda _: f"No{END}", [prompt()._replace(messages=messages)], tools=[add])
