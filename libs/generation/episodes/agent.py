@@ -50,6 +50,8 @@ async def play_agent(seat: Seat, prompt: Prompt, turns: Turns, name: str, agent:
 
 async def _answer(body: ChatBody, seat: Seat, turns: Turns) -> list[dict[str, Any]]:
     """The response, or its chunks. The run's own temperature and seed apply, since the loss depends on them."""
+    if body.stop_token_ids or body.top_logprobs:
+        raise ApiError("stop_token_ids and top_logprobs are not supported in an episode.")
     template = turns.template
     try:
         if body.chat_template_kwargs:
@@ -62,8 +64,6 @@ async def _answer(body: ChatBody, seat: Seat, turns: Turns) -> list[dict[str, An
         raise ApiError(str(error), "messages", "context_length_exceeded") from None
     except (RecordError, UserError) as error:
         raise ApiError(f"The conversation cannot be used: {error}", "messages") from None
-    if body.stop_token_ids or body.top_logprobs:
-        raise ApiError("stop_token_ids and top_logprobs are not supported in an episode.")
     choices = [ChatChoice(turn.request, template, body, tools) for turn in asked]
     call = Call(seat, body.model or "model", body, choices)  # type: ignore[arg-type]
     parts = [chunk async for chunk in call.chunks()] if body.stream else [await call.response()]

@@ -100,7 +100,8 @@ class Turns:
             whole = [*last.messages, last.message]
             start = next(at for at in range(given, len(whole)) if self._wrote(whole[at]))
             prompt, written = whole[:start], whole[start:]
-            text = self.template.tokenizer.decode(last.ids[: len(last.ids) - last.stopped], skip_special_tokens=True)
+            words = [each for each in last.ids if each not in self._sampling.stop_ids]
+            text = self.template.tokenizer.decode(words, skip_special_tokens=True)
         episode = Episode(
             [_as_branch(turns) for turns in branches],
             self._records(),

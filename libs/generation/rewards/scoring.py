@@ -221,7 +221,7 @@ class Rewards:
         arguments |= {"prompts": [], "completions": [], "completion_ids": [answer.ids for _, answer in items]}
         for prompt, answer in items:
             if episode := answer.episode:
-                arguments["prompts"].append(episode.prompt)
+                arguments["prompts"].append(episode.prompt or prompt.messages)  # It may have had no room for a turn.
                 arguments["completions"].append(episode.messages)
                 continue
             message = answer.message or {"role": "assistant", "content": answer.text}

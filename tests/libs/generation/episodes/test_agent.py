@@ -84,7 +84,16 @@ def test_a_stop_string_ends_what_is_trained():
 
     [answer], generator = play(lambda _: f"Look. Result: made up{END}", agent=agent)
     assert generator.tokenizer.decode(answer.ids) == "Look. Result:" and answer.episode.rewards == {"agent": 1}
-    assert answer.stopped
+    assert answer.stopped and answer.text == "Look. Result:"
+
+
+def test_a_refused_call_uses_no_turn():
+    async def agent(client):
+        with pytest.raises(openai.BadRequestError, match="top_logprobs"):
+            await say(client, user("Go."), logprobs=True, top_logprobs=1)
+        return len((await say(client, user("Go."))).content)
+
+    assert play(lambda _: f"No{END}", agent=agent, max_turns=1)[0][0].episode.rewards == {"agent": 2}
 
 
 @pytest.mark.parametrize(("catches", "reward"), [(False, 0), (True, -1)])

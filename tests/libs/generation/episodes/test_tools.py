@@ -138,6 +138,14 @@ def test_an_episode_that_runs_out_is_counted_and_a_result_is_never_scored_as_its
     assert Rewards(["last_number"]).score([prompt()._replace(reference="42")], [[answer]]).metrics["reward"] == 0
 
 
+def test_rewards_get_the_prompt_of_an_episode_that_had_no_room_for_a_turn():
+    prompts = [prompt(), prompt("word " * 4000)]
+    answers, _ = play(in_turn(DONE), prompts, tools=[add])
+    rewards = Rewards([lambda prompts: [len(each[-1]["content"]) for each in prompts]])
+    scores = rewards.score(prompts, [[answer] for answer in answers]).groups
+    assert [score.total for (score,) in scores] == [3, 20000] and not answers[1].ids
+
+
 @pytest.mark.parametrize("kind", [Counter, AsyncCounter])
 def test_each_episode_has_its_own_environment_which_rewards_get(kind):
     def luck(prompts, completions, environments, **_):
