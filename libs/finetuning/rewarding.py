@@ -62,13 +62,13 @@ class EpisodeFlags(Flags):
         return Episodes(self.tools, self.environment, self.agent, **limits)  # type: ignore[arg-type]
 
     def unused(self) -> dict[str, str]:
-        return super().unused() | self._unused_by_episodes()
-
-    def _unused_by_episodes(self) -> dict[str, str]:
-        idle = {} if self.tools or self.environment else {"tool_timeout": "add --tools or --environment"}
-        idle |= {} if self.has_episodes else {"max_turns": "add --tools, --environment or --agent"}
-        idle |= dict.fromkeys(("tools", "environment") if self.agent else (), "an --agent calls its own tools")
-        return idle | ({"plain_text": "an episode needs the chat template"} if self.has_episodes else {})
+        rules = [
+            (not (self.tools or self.environment), ["tool_timeout"], "add --tools or --environment"),
+            (not self.has_episodes, ["max_turns"], "add --tools, --environment or --agent"),
+            (bool(self.agent), ["tools", "environment", "system"], "an --agent brings its own tools and messages"),
+            (self.has_episodes, ["plain_text"], "an episode needs the chat template"),
+        ]
+        return super().unused() | {name: why for applies, names, why in rules if applies for name in names}
 
 
 def sampling_for(source: ModelSource, data: ChatData | ChatTemplate, max_new_tokens: int, **options: Any) -> Sampling:

@@ -47,6 +47,8 @@ _OF_THE_RECORD = (STAMP_KEY, "record", "prompt", "reference", "skipped", *CONTEX
 def run_generate(flags: GenerateFlags) -> None:
     """What `ladle generate` does."""
     rewards, episodes = open_rewards(flags), flags.open_episodes(flags.timeout_minutes)
+    if flags.keep_best and episodes.has_environment and not (flags.reward or episodes.has_reward):
+        raise UserError("--keep_best needs --reward, since the environment has no get_reward().")
     mesh = Mesh.from_env(flags.device)
     with mesh.main_first():  # Rank 0 downloads the models, and the other ranks then find them in the cache.
         source = ModelSource.open(flags.checkpoint, flags.base_model, flags.trust_remote_code)

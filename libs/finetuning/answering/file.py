@@ -34,7 +34,8 @@ class AnswerFile:
     """
 
     def __init__(self, path: Path, stamp: dict[str, Any]) -> None:
-        self.path, self._stamp, self.rows = path, {"format_version": _FORMAT_VERSION} | stamp, 0
+        self.path, self.rows = path, 0
+        self._stamp: dict[str, Any] = {"format_version": _FORMAT_VERSION} | stamp
         if path.exists() and not path.is_file():
             raise UserError(f"--output_path {path} is not a file. Name one, such as answers.jsonl.")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,9 +81,10 @@ class AnswerFile:
         self._file.truncate(sum(sizes))
 
     def _compare(self, earlier: dict[str, Any]) -> None:
-        settings: Any = self._stamp["settings"]
-        for name, value in settings.items():
-            if (before := earlier.get("settings", {}).get(name)) != value:
+        settings, stored = self._stamp["settings"], earlier.get("settings", {})
+        for name in settings | stored:  # Some, such as --tools, are in a stamp only where they apply.
+            before, value = stored.get(name), settings.get(name)
+            if before != value and (before or value):
                 what = f"{_SHOWN[name]} changed" if name in _SHOWN else f"--{name} was {before}, and is now {value}"
                 raise UserError(
                     f"{self.path} was written with other settings: {what}. Name another --output_path, or delete it."

@@ -26,12 +26,8 @@ class AnswerFlags(ImageFlags, ComputeFlags):
     """Allow transformers to run the Python code that comes with a model."""
 
     def unused(self) -> dict[str, str]:
-        return self._unused_if_greedy()
-
-    def _unused_if_greedy(self, *others: str) -> dict[str, str]:
-        names = () if self.temperature else ("top_p", "seed", *others)
-        changed = (name for name in names if getattr(self, name) != type(self).model_fields[name].default)
-        return dict.fromkeys(changed, "add a --temperature above 0")
+        changed = self.model_dump(include={"top_p", "seed", "num_samples", "top_k"}, exclude_defaults=True)
+        return {} if self.temperature else dict.fromkeys(changed, "add a --temperature above 0")
 
 
 class GenerateFlags(EpisodeFlags, RewardFlags, RecordFlags, AnswerFlags):
@@ -62,7 +58,7 @@ class GenerateFlags(EpisodeFlags, RewardFlags, RecordFlags, AnswerFlags):
     top_k: NonNegativeInt = 0
     """Sample only from this many of the most likely tokens. 0 keeps all."""
     timeout_minutes: PositiveFloat = 30
-    """The longest that one call of a reward function may take."""
+    """The longest that one call of a reward function may take, or that an episode may stand still."""
     plain_text: bool = False
     """Continue a prompt that is a string as it is, without the chat template. Use this for a base model."""
     skip_bad_records: bool = False
@@ -86,4 +82,4 @@ class GenerateFlags(EpisodeFlags, RewardFlags, RecordFlags, AnswerFlags):
         need_rewards = ["reward_weights", *("timeout_minutes", "keep_best") * (not self.writes_prompts)]
         scoring = dict.fromkeys([] if self.reward else need_rewards, "add --reward")
         scoring |= {} if self.keep_best else {"min_reward": "add --keep_best"}
-        return self._unused_if_greedy("num_samples", "top_k") | scoring | self._unused_by_episodes()
+        return super().unused() | scoring

@@ -2,12 +2,16 @@
 
 import json
 
+import pytest
+
 from ladle.pages.answers import render_answers
 from libs.data import ChatData, ChatOptions
+from libs.errors import UserError
 from libs.finetuning.answering import respondent
 from libs.finetuning.answering.command import GenerateFlags, run_generate
+from libs.training.flags.parsing import parse_flags
 from tests.libs.generation.episodes.scripted import END, Scripted, call, in_turn
-from tests.recipes.sft_llama_fsdp.cases import write_records
+from tests.recipes.sft_llama_fsdp.cases import command_line, write_records
 from tests.tiny_models import save_tiny_model
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -30,3 +34,24 @@ def test_episodes_are_scored_shown_turn_by_turn_and_trained_on(tmp_path, monkeyp
         assert len(data.train) == count and "Count to 1." in tokenizer.decode(branch.ids)
         written = f'<tool_call>{{"name": "up", "arguments": {{}}}}</tool_call>{END}<i>Done{END}'
         assert tokenizer.decode(branch.ids[branch.trained]) == written
+
+
+class Unscored:
+    def reset(self):
+        pass
+
+
+def test_episodes_are_not_continued_as_single_turns_and_idle_flags_are_refused(tmp_path, monkeypatch):
+    generator = Scripted(tiny_tokenizer(), in_turn(f"Done{END}"))
+    generator.clear = lambda: None
+    monkeypatch.setattr(respondent, "Generator", lambda model: generator)
+    flags = {"checkpoint": save_tiny_model(tmp_path / "model"), "output_path": tmp_path / "out"}
+    flags |= {"data_path": write_records(tmp_path / "tasks.jsonl", [{"prompt": "Go."}])}
+    environment = [f"{__name__}:Unscored"]
+    with pytest.raises(UserError, match="--keep_best needs --reward"):
+        run_generate(GenerateFlags(**flags, environment=environment, keep_best=tmp_path / "best.jsonl"))
+    run_generate(GenerateFlags(**flags, environment=environment))
+    with pytest.raises(UserError, match=r"--environment was .*Unscored"):
+        run_generate(GenerateFlags(**flags))
+    with pytest.raises(UserError, match="--system would have no effect"):
+        parse_flags(GenerateFlags, command_line(flags | {"agent": "agent.py:f", "system": "Be brief."}))
