@@ -67,6 +67,7 @@ def frozen_source(source: ModelSource, mesh: Mesh, name: str | None, nf4: bool |
     if name is None:
         frozen = copy.copy(source)
         frozen.checkpoint = starting_checkpoint(source.settings) or source.checkpoint
+        frozen.nf4 = source.nf4 if nf4 is None else nf4
         return frozen
     with mesh.main_first():  # Rank 0 downloads the model, and the other ranks then find it in the cache.
         trust = source.settings.trust_remote_code

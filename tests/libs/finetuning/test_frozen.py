@@ -6,6 +6,7 @@ import torch
 from libs.data import Forest
 from libs.errors import UserError
 from libs.finetuning import FinetuneSettings, ModelSource, build_engine, load_frozen
+from libs.finetuning.frozen import frozen_source
 from libs.kernels import Kernels
 from libs.parallel import Mesh, local
 from tests.launch import on_ranks
@@ -32,6 +33,11 @@ def test_a_teacher_and_a_reference_give_transformers_loss_on_each_rank_whole_or_
     for rank, losses in enumerate(on_ranks(2, losses_beside_a_sharded_student, student, str(teacher))):
         expected = [reference_loss(load_reference(f), random_branches(seed=rank)).item() for f in (student, teacher)]
         assert losses == pytest.approx([expected[0]] * 2 + [expected[1]] * 2, rel=1e-5)
+
+
+def test_nf4_applies_to_the_runs_own_starting_model_too(tmp_path):
+    source = source_of(save_tiny_model(tmp_path))
+    assert frozen_source(source, Mesh.from_env("cpu"), None, nf4=True).nf4 and not source.nf4
 
 
 def test_a_teacher_whose_token_ids_mean_other_tokens_is_refused(tmp_path):
