@@ -15,6 +15,7 @@ from libs.data import Branch, Group, MicroBatch, pack_groups
 from libs.errors import UserError
 from libs.finetuning.setup import Finetuning
 from libs.generation import Request, Sampling
+from libs.generation.ranks import failing_together
 from libs.generation.remote import RemoteGenerator
 from libs.models.lora import initial_value, write_adapter
 from libs.training import Engine, Run
@@ -42,7 +43,7 @@ class Server(RemoteGenerator):
 
     def __enter__(self) -> Self:
         try:
-            with self._together():
+            with failing_together(self._run.mesh):
                 if self._run.mesh.is_main:
                     self._check_server()
         except BaseException:
@@ -62,7 +63,7 @@ class Server(RemoteGenerator):
     def follow(self, engine: Engine) -> None:
         """Sample from `engine`'s adapter from now on. Refuses a server whose log-probabilities are not the model's."""
         self._engine, self.patience, run, groups = engine, self.seconds, self._run, []
-        with self.loaded(), self._together():
+        with self.loaded(), failing_together(run.mesh):
             for sample in range(_PROBE_SAMPLES * run.mesh.is_main):
                 request = Request(self._prompt, Sampling(_PROBE_TOKENS, temperature=1), sample=sample)
                 self.fill(request, self.call("completions", self.body_of(request)))
@@ -86,7 +87,7 @@ class Server(RemoteGenerator):
         if self._updates != self._engine.updates:
             self._updates, mesh = self._engine.updates, self._run.mesh
             weights = {name: value.detach().cpu() for name, value in self._engine.weights() if mesh.is_main}
-            with self._together():
+            with failing_together(mesh):
                 if mesh.is_main:
                     self._send(weights)
             self.adapter = mesh.broadcast(self.adapter)
@@ -133,14 +134,3 @@ class Server(RemoteGenerator):
                 "reports log-probabilities from after --top_p. Train with --top_p 1, or start vLLM with "
                 "--logprobs-mode raw_logprobs and train with --temperature 1."
             )
-
-    @contextmanager
-    def _together(self) -> Iterator[None]:
-        """Rank 0's error is raised on every rank, so that the run can save."""
-        message = None
-        try:
-            yield
-        except UserError as error:
-            message = str(error)
-        if message := self._run.mesh.broadcast(message):
-            raise UserError(message)

@@ -10,6 +10,7 @@ from torch import nn
 
 from libs.errors import UserError
 from libs.generation.generator import Generator, check_request, too_large_to_gather
+from libs.generation.ranks import failing_together
 from libs.generation.runner import max_positions
 from libs.generation.sampling import Completion, Request, Sampling
 from libs.generation.single import Single
@@ -109,12 +110,7 @@ def completion_of(request: Request, place: int) -> Completion:
 
 def _check_together(requests: list[Request], model: Any, mesh: Mesh | None) -> None:
     """Ranks that gather weights together also refuse a bad prompt together, so that none waits."""
-    model, refusal = model.model if isinstance(model, Generator) else model, None
-    try:
+    model = model.model if isinstance(model, Generator) else model
+    with failing_together(mesh if mesh and is_sharded(model) else None):
         for request in requests:
             check_request(request, model)
-    except UserError as error:
-        refusal = str(error)
-    for message in mesh.gather(refusal) if mesh and is_sharded(model) else [refusal]:
-        if message:
-            raise UserError(message)

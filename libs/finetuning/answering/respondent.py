@@ -21,8 +21,7 @@ from libs.finetuning.answering.records import LONGEST_PROMPT, Skipped
 from libs.finetuning.positions import max_positions
 from libs.finetuning.rewarding import completion_rows
 from libs.finetuning.source import ModelSource
-from libs.generation import Answer, Episodes, Generator, Rewards, Sampling, complete
-from libs.generation.answers import answer_of
+from libs.generation import Answer, Episodes, Generator, Rewards, Sampling
 from libs.generation.episodes.calls import for_history
 from libs.parallel import Mesh
 from libs.training.run.metrics import Row
@@ -105,18 +104,9 @@ class Respondent:
         prompts = [prompt for index in batch if isinstance(prompt := self.prompts[index], Prompt)]
         samples, started = flags.num_samples, time.perf_counter()
         generator.clear()  # What an earlier batch left would change the rounding too.
-        if self.episodes:
-            answers = self.episodes.answer(
-                generator, self.template, prompts, None, self.sampling, samples, self.max_tokens, batch, advance
-            )
-        else:
-            found: dict[tuple[int, int], Answer] = {}
-            ids = [prompt.ids for prompt in prompts]
-            for each in complete(generator, ids, None, self.sampling, num_samples=samples, prompt_indices=batch):
-                prompt = prompts[each.prompt]
-                found[each.prompt, each.sample] = answer_of(each, self.source.tokenizer, prompt.ids, prompt.tools)
-                advance()
-            answers = [[found[index, sample] for sample in range(samples)] for index in range(len(batch))]
+        answers = self.episodes.answer(
+            generator, self.template, prompts, None, self.sampling, samples, self.max_tokens, batch, advance
+        )
         seconds = time.perf_counter() - started
         rows = completion_rows(prompts, answers, rewards.score(prompts, answers).groups)
         for row, prompt, group in zip(rows, prompts, answers, strict=True):

@@ -19,6 +19,7 @@ from libs.generation.episodes.scheduler import Scheduler, Seat, Work, finish
 from libs.generation.episodes.tools import Toolbox
 from libs.generation.episodes.turns import Turns
 from libs.generation.generator import Generator
+from libs.generation.ranks import failing_together, gather_in_order, own_places
 from libs.generation.sampling import Request, Sampling
 from libs.generation.user_code import FAILURES, UserCode, describe_failure
 from libs.parallel import Mesh, derive_seed
@@ -105,12 +106,12 @@ class Episodes:
         longer list, which the draws depend on. `advance` is called after each episode. `generator` may be remote.
         """
         is_local = isinstance(generator, Generator)
-        if mesh and is_local and not self:
+        if is_local and not self:
             ids, tools = [prompt.ids for prompt in prompts], [prompt.tools for prompt in prompts]
-            return answer_prompts(generator, template.tokenizer, ids, mesh, sampling, count, tools)
-        rank, ranks = (mesh.rank, mesh.world_size) if mesh else (0, 1)
-        plays, max_tokens = [], min(max_tokens, generator.max_tokens)
-        for at in range(rank, len(prompts), ranks):
+            options: dict[str, Any] = {"prompt_indices": indices, "advance": advance}
+            return answer_prompts(generator, template.tokenizer, ids, mesh, sampling, count, tools, **options)
+        places, plays, max_tokens = own_places(len(prompts), mesh), [], min(max_tokens, generator.max_tokens)
+        for at in places:
             own = _template_for(template, prompts[at].template_kwargs)
             for sample in range(count):
                 seed = derive_seed(sampling.seed, indices[at] if indices else at, sample)
@@ -125,20 +126,14 @@ class Episodes:
             except Exception as error:
                 mine = error
             yield True  # The rest restores signal handlers, and talks to the other ranks.
-        if isinstance(mine, Exception):
-            if ranks == 1 or not isinstance(mine, UserError):
-                raise mine
-            mine = str(mine)
         if is_local:
             list(generator.run([]))  # This rank's experts serve the ranks that are still generating.
-        results: list[Any] = (
-            mesh.gather(mine if isinstance(mine, str) else list(map(_portable, mine))) if mesh else [mine]
-        )
-        results[rank] = mine
-        if failures := [result for result in results if isinstance(result, str)]:
-            raise UserError(failures[0])
-        of_rank = [iter(answers) for answers in results]
-        groups = [[next(of_rank[at % ranks]) for _ in range(count)] for at in range(len(prompts))]
+        with failing_together(mesh):
+            if isinstance(mine, Exception):
+                raise mine
+        own_groups = [mine[first : first + count] for first in range(0, len(mine), count)]
+        groups = gather_in_order([list(map(_portable, group)) for group in own_groups], mesh)
+        groups[places.start :: places.step] = own_groups
         if not any(answer.ids for group in groups for answer in group):
             raise UserError(
                 f"No episode of {prompts[0].where} or the records that came with it got an answer from the model. A "

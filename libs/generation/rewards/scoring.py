@@ -15,6 +15,7 @@ from libs.data import Prompt
 from libs.data.chat.conversation import image_keys
 from libs.errors import UserError
 from libs.generation.answers import Answer
+from libs.generation.ranks import failing_together, own_places
 from libs.generation.rewards.builtin import BUILTIN
 from libs.generation.user_code import UserCode, accepted, describe_failure
 from libs.parallel import Mesh, derive_seed
@@ -155,21 +156,13 @@ class Rewards:
         `step` and `total_steps` reach the functions as `trainer_state.global_step`, which counts from 0 as in TRL, and
         `trainer_state.max_steps`. If a function fails, every rank raises a `UserError` that names it and the record.
         """
-        rank, ranks = (mesh.rank, mesh.world_size) if mesh else (0, 1)
-        items = [(prompts[index], answer) for index in range(rank, len(prompts), ranks) for answer in answers[index]]
+        items = [(prompts[index], answer) for index in own_places(len(prompts), mesh) for answer in answers[index]]
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total_steps)
-        try:
-            mine: Any = self._score(items, state) if items else ([], [])
-        except UserError as error:
-            if ranks == 1:
-                raise
-            mine = str(error)
+        with failing_together(mesh):
+            mine = self._score(items, state) if items else ([], [])
         results = mesh.gather(mine) if mesh else [mine]
-        if failures := [result for result in results if isinstance(result, str)]:
-            raise UserError(failures[0])
-
         of_rank = [iter(scores) for scores, _ in results]
-        groups = [[next(of_rank[index % ranks]) for _ in group] for index, group in enumerate(answers)]
+        groups = [[next(of_rank[index % len(results)]) for _ in group] for index, group in enumerate(answers)]
         values: dict[str, list[float]] = {}
         named = [pair for _, logged in results for pair in logged]
         for score in (score for group in groups for score in group):

@@ -8,7 +8,6 @@ import ladle
 from libs.data import ChatData, ChatOptions
 from libs.data.chat.template import read_template
 from libs.errors import UserError
-from libs.finetuning.answering import respondent
 from libs.finetuning.answering.command import GenerateFlags, run_generate
 from libs.generation import Completion
 from libs.training.flags.parsing import parse_flags
@@ -48,7 +47,7 @@ def generate(model, tmp_path, monkeypatch):
                     seen[at, sample] = prompt, (ids := tiny_tokenizer().encode(text))
                     yield Completion(at, sample, ids, text.endswith("<|im_end|>"), 0.0)
 
-        monkeypatch.setattr(respondent, "complete", complete)
+        monkeypatch.setattr("libs.generation.answers.complete", complete)
         given = {"checkpoint": model, "data_path": write_records(tmp_path / "prompts.jsonl", records)}
         run_generate(parse_flags(GenerateFlags, command_line(given | {"num_samples": len(answers)} | flags)))
         return seen
