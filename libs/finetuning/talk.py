@@ -28,9 +28,8 @@ from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
 from libs.generation import Generator, Request
 from libs.generation.decoding import answer_ids
-from libs.generation.episodes.calls import for_history, require_tool_template
-from libs.generation.episodes.tools import Toolbox
-from libs.generation.messages import parse_answer
+from libs.generation.episodes.tools import Toolbox, require_tool_template
+from libs.generation.messages import for_history, parse_answer
 from libs.generation.runner import max_positions
 from libs.generation.user_code import UserCode
 from libs.parallel import Mesh

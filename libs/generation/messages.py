@@ -7,12 +7,13 @@ what the chat template writes around reasoning, and calls are found as JSON obje
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
+from libs.data import ChatTemplate
 from libs.data.chat.conversation import Message
 from libs.data.chat.rendering.probes import ANSWER, CALLER, REASONING, TAG, TOOLS, USER, shared_start
 from libs.data.images.processor import text_ids
@@ -58,6 +59,22 @@ def parse_answer(tokenizer: Any, prompt_ids: Sequence[int], ids: list[int], stop
     elif form.answer_lead and form.answer_lead in marked:
         message["content"] = form.content_of(marked)
     return _with_calls(message, tools) if tools else message
+
+
+def for_history(answer: Message, history: list[Message]) -> Message:
+    """The parsed answer as the chat template takes it: with its reasoning only once, and an id for each call."""
+    if "</think>" in answer["content"]:
+        answer.pop("reasoning_content", None)
+    earlier = sum(len(message.get("tool_calls", ())) for message in history)
+    for number, call in enumerate(answer.get("tool_calls", ()), earlier + 1):
+        call.setdefault("id", f"call{number:05}")  # Mistral's templates insist on nine letters or digits.
+    return answer | {"content": answer["content"].strip()}
+
+
+def with_variables(template: ChatTemplate, variables: Mapping[str, Any]) -> ChatTemplate:
+    """`template`, with a record's or a request's own chat_template_kwargs on top of its own."""
+    merged = {**template.kwargs, **variables}
+    return template if merged == template.kwargs else ChatTemplate(template.tokenizer, None, merged)
 
 
 def split_reasoning(text: str, markers: Sequence[tuple[str, str]] = _THINK_TAGS) -> tuple[str | None, str | None]:

@@ -22,7 +22,7 @@ from libs.finetuning.positions import max_positions
 from libs.finetuning.rewarding import completion_rows
 from libs.finetuning.source import ModelSource
 from libs.generation import Answer, Episodes, Generator, Rewards, Sampling
-from libs.generation.episodes.calls import for_history
+from libs.generation.messages import for_history
 from libs.parallel import Mesh
 from libs.training.run.metrics import Row
 

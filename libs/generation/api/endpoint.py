@@ -22,7 +22,7 @@ from libs.errors import UserError
 from libs.generation import Generator, Request, Sampling
 from libs.generation.api.bodies import MAX_CHOICES, ApiError, ChatBody, CompletionBody
 from libs.generation.api.choices import ChatChoice, Choice, Json, TextChoice
-from libs.generation.messages import Tools, tool_name
+from libs.generation.messages import Tools, tool_name, with_variables
 
 
 @dataclass(frozen=True)
@@ -128,10 +128,8 @@ class Endpoint:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
         if len(limits := {body.max_tokens, body.max_completion_tokens} - {None}) > 1:
             raise ApiError("max_tokens and max_completion_tokens differ. Send only one of them.", "max_tokens")
-        template = self.template
         try:
-            if body.chat_template_kwargs:
-                template = ChatTemplate(template.tokenizer, None, {**template.kwargs, **body.chat_template_kwargs})
+            template = with_variables(self.template, body.chat_template_kwargs)
         except UserError as error:
             raise ApiError(str(error).removeprefix("--"), "chat_template_kwargs") from None
         try:
@@ -182,13 +180,8 @@ class Endpoint:
 def read_chat(body: ChatBody, template: ChatTemplate) -> tuple[list[Message], Tools]:
     """The messages and tools as training would read them. A `RecordError` says what `template` would leave out."""
     fields = {"messages": body.messages, "tools": body.tools if body.tool_choice == "auto" else []}
-    chat = parse_conversation(
-        fields,
-        ("messages",),
-        {},
-        Account(add_image=template.images.add if template.images else None),
-        needs_answer=False,
-    )
+    account = Account(add_image=template.images.add if template.images else None)
+    chat = parse_conversation(fields, ("messages",), {}, account, needs_answer=False)
     if not all(isinstance(tool_name(tool), str) for tool in chat.tools or ()):
         raise RecordError('every tool must be a "function" with a "name"')
     for what, is_used, is_rendered in (

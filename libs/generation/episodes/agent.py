@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from libs.data import ChatTemplate, Prompt, RecordError
+from libs.data import Prompt, RecordError
 from libs.errors import UserError
 from libs.generation.answers import Answer
 from libs.generation.api.bodies import ApiError, ChatBody
@@ -13,6 +13,7 @@ from libs.generation.api.choices import ChatChoice
 from libs.generation.api.endpoint import Call, read_chat
 from libs.generation.episodes.scheduler import Seat
 from libs.generation.episodes.turns import OutOfRoom, Turns
+from libs.generation.messages import with_variables
 from libs.generation.user_code import accepted
 
 try:
@@ -52,10 +53,8 @@ async def _answer(body: ChatBody, seat: Seat, turns: Turns) -> list[dict[str, An
     """The response, or its chunks. The run's own temperature and seed apply, since the loss depends on them."""
     if body.stop_token_ids or body.top_logprobs:
         raise ApiError("stop_token_ids and top_logprobs are not supported in an episode.")
-    template = turns.template
     try:
-        if body.chat_template_kwargs:
-            template = ChatTemplate(template.tokenizer, None, {**template.kwargs, **body.chat_template_kwargs})
+        template = with_variables(turns.template, body.chat_template_kwargs)
         messages, tools = read_chat(body, template)
         asked = [
             turns.ask(messages, tools, template, body.max_completion_tokens or body.max_tokens) for _ in range(body.n)

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,11 +14,11 @@ from libs.data import ChatTemplate, Prompt, RecordError
 from libs.errors import UserError
 from libs.generation.answers import Answer, answer_of, answer_prompts
 from libs.generation.decoding import completion_of
-from libs.generation.episodes.calls import require_tool_template
 from libs.generation.episodes.scheduler import Scheduler, Seat, Work, finish
-from libs.generation.episodes.tools import Toolbox
+from libs.generation.episodes.tools import Toolbox, require_tool_template
 from libs.generation.episodes.turns import Turns
 from libs.generation.generator import Generator
+from libs.generation.messages import with_variables
 from libs.generation.ranks import failing_together, gather_in_order, own_places
 from libs.generation.sampling import Request, Sampling
 from libs.generation.user_code import FAILURES, UserCode, describe_failure
@@ -112,7 +112,7 @@ class Episodes:
             return answer_prompts(generator, template.tokenizer, ids, mesh, sampling, count, tools, **options)
         places, plays, max_tokens = own_places(len(prompts), mesh), [], min(max_tokens, generator.max_tokens)
         for at in places:
-            own = _template_for(template, prompts[at].template_kwargs)
+            own = with_variables(template, prompts[at].template_kwargs)
             for sample in range(count):
                 seed = derive_seed(sampling.seed, indices[at] if indices else at, sample)
                 start = partial(Turns, own, replace(sampling, seed=seed), self._max_turns, max_tokens)
@@ -178,11 +178,6 @@ def episode_metrics(answers: Sequence[Sequence[Answer]]) -> dict[str, float]:
     """The means of `turns`, `tool_calls` and `tool_errors` in an episode."""
     counts = [answer.episode.counts for group in answers for answer in group if answer.episode]
     return {name: fmean(each[name] for each in counts) for name in (counts[0] if counts else ())}
-
-
-def _template_for(template: ChatTemplate, variables: Mapping[str, Any]) -> ChatTemplate:
-    is_same = not variables or variables == template.kwargs
-    return template if is_same else ChatTemplate(template.tokenizer, None, variables)
 
 
 def _portable(answer: Answer) -> Answer:

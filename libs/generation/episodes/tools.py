@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from libs.data import Prompt, RecordError
+from libs.data import ChatTemplate, Prompt, RecordError
 from libs.data.chat.conversation import Message
 from libs.errors import UserError
 from libs.generation.answers import Answer
@@ -95,6 +95,14 @@ class Toolbox:
                 return result
             self._need_main_thread.add(name)
         return await seat.in_main_thread(partial(self._code.attempt, name, function, random.getrandbits(62), seconds))
+
+
+def require_tool_template(template: ChatTemplate) -> None:
+    if not (template.renders_tools and template.renders_calls and template.renders_results):
+        raise UserError(
+            f"--tools: the {template.name} would leave out the tools, their calls or their results. Pass a "
+            "--chat_template that renders them, such as chatml."
+        )
 
 
 def _bound(call: dict[str, Any], offered: Functions) -> Callable[[], Any]:

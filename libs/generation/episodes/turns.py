@@ -21,8 +21,7 @@ from libs.data import Branch, ChatTemplate
 from libs.data.chat.conversation import Message
 from libs.data.chat.shortening import is_huge
 from libs.generation.answers import Answer, Episode
-from libs.generation.episodes.calls import for_history
-from libs.generation.messages import Tools, parse_answer
+from libs.generation.messages import Tools, for_history, parse_answer
 from libs.generation.sampling import Request, Sampling, Token
 from libs.parallel import derive_seed
 

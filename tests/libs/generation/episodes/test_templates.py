@@ -8,7 +8,7 @@ from libs.data import ChatTemplate, RecordError
 from libs.data.chat.rendering.probes import shared_start
 from libs.errors import UserError
 from libs.generation import Sampling, Token
-from libs.generation.episodes.calls import require_tool_template
+from libs.generation.episodes.tools import require_tool_template
 from libs.generation.episodes.turns import Turns
 from tests.libs.data.chat.rendering.test_published_templates import (
     AGAIN,
