@@ -44,32 +44,30 @@ class Generator:
         self._driver: asyncio.Task[None] | None = None
         self.load()
 
-    def load(self, model: Any = None) -> None:
-        """Take the present weights of the model, or of another. Requests in flight continue on them."""
-        model = self.model if model is None else model
+    def load(self) -> None:
+        """Take the model's present weights. Requests in flight continue on them."""
+        model = self.model
         if too_large_to_gather(model, self._mesh):
             raise UserError(
                 f"Generating gathers the whole model on every rank, and its {weight_bytes(model) / 2**30:.1f} GiB do "
                 "not fit beside the training state. Shard the training over more GPUs, or generate after the run."
             )
         with self._lock:
-            runner, same = Runner(model), self._engine is not None and model is self.model
-            if same and runner.captures and self._runner.take_weights(runner):
-                runner = self._runner
+            runner = Runner(model)
             if self._engine is not None:
+                if runner.captures and self._runner.take_weights(runner):
+                    runner = self._runner
                 self._engine.clear()
             mixers = getattr(model, "mixers", ())  # One that does not continue keeps no state that can be stored.
             if getattr(model, "path", None) == "stock" or not all(mixer.continues for mixer in mixers):
                 self._engine = Single(runner.model, self._waiting)
-            elif same:
+            elif self._engine is not None:
                 self._engine.runner = runner
             else:
                 half = spare_bytes(runner.device) // 2
                 default = half if runner.device.type == "cuda" else min(half, _CPU_CACHE_BYTES)
                 self._engine = Batch(runner, self._waiting, default if self._cache_bytes is None else self._cache_bytes)
-                promised = (len(each.prompt) + len(each.tokens) + each.left - 1 for each in list(self._waiting))
-                self._engine.capacity = max([self._engine.capacity, *promised])
-            self.model, self._runner, self._is_current = model, runner, True
+            self._runner, self._is_current = runner, True
         release_threads()  # This may be a thread that only loads.
 
     @contextmanager
