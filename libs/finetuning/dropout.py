@@ -1,5 +1,7 @@
 """Turning dropout off for objectives that compare two passes through a model."""
 
+import re
+
 from torch import nn
 
 
@@ -14,7 +16,5 @@ def disable_dropout(model: nn.Module) -> None:
         # transformers' attention layers keep their probability as a number, on the layer or in its config.
         for holder in (module, getattr(module, "config", None)):
             for name, value in list(getattr(holder, "__dict__", {}).items()):
-                if isinstance(value, float) and any(
-                    word in name for word in ("dropout", "pdrop", "layerdrop", "jitter")
-                ):
+                if isinstance(value, float) and re.search("dropout|pdrop|layerdrop|jitter", name):
                     setattr(holder, name, 0.0)

@@ -118,11 +118,8 @@ class Finetuning:
     def export(self, engine: Engine, folder: Path, stop_token_ids: Sequence[int]) -> None:
         """Write the trained model, or its adapter. The shards are gathered one tensor at a time."""
         dtype, mesh = self._run.settings.export_dtype, self._run.mesh
-        heads = (
-            {key: value.cpu() for key, value in engine.buffers() if key.partition(".")[0] in self._heads}
-            if self._heads
-            else {}
-        )
+        buffers = engine.buffers() if self._heads else ()
+        heads = {key: value.cpu() for key, value in buffers if key.partition(".")[0] in self._heads}
 
         def without_heads() -> Iterator[tuple[str, Tensor]]:
             for key, value in engine.weights():

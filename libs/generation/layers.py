@@ -177,11 +177,8 @@ class _Block(nn.Module):
         super().__init__()
         self._modules.update(original._modules)
         self.first_norm, self._second_norm = original.input_layernorm.forward, original.post_attention_layernorm.forward
-        self._attention, self._mlp, self._drops = (
-            original.self_attn.forward,
-            original.mlp.forward,
-            original.drops_unkept,
-        )
+        self._attention, self._mlp = original.self_attn.forward, original.mlp.forward
+        self._drops = original.drops_unkept
         self.next_norm: Any = None
 
     def forward(self, hidden_states: Tensor, *, row: Any, **kwargs: Any) -> Tensor:

@@ -67,11 +67,9 @@ class Respondent:
             size = min(size, -(-len(wanted) // mesh.world_size))
         batches = [wanted[start : start + size] for start in range(0, len(wanted), size)]
         batches = [batch for batch in batches if batch[-1] >= done]
-        generator = (
-            Generator(self.source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device)))
-            if len(batches) > mesh.rank
-            else None
-        )
+        generator = None
+        if mesh.rank < len(batches):
+            generator = Generator(self.source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device)))
 
         answered, total = (len(wanted) - sum(map(len, batches))) * flags.num_samples, len(wanted) * flags.num_samples
         with _progress(self.name, answered, total, mesh) as advance:

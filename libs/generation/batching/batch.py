@@ -244,21 +244,15 @@ class Batch:
             size, width = 1 << (size - 1).bit_length(), _rounded_up(width)
             shared = np.pad(shared, ((0, 0), (0, _rounded_up(shared.shape[1]) - shared.shape[1])))
         own, ids = np.zeros((size, width), np.int64), np.zeros(size, np.int64)
-        table = np.zeros(
-            (steps, 6, size), np.int64
-        )  # A Layout's first four fields, the states' rows, RoPE's positions.
+        # For each step: a Layout's first four fields, the states' rows, and RoPE's positions.
+        table = np.zeros((steps, 6, size), np.int64)
         table[:, 2], table[:, 3] = -1, 1
         for row, (n, each, j) in enumerate(rows):
             position, ids[row] = len(each.ids) - 1 + j, drafts[each][j - 1] if j else each.ids[-1]
             mine = each.slots[depths[n] : position + steps]
             own[row, : len(mine)], table[:, 1, row] = mine, each.slots[position : position + steps]
-            table[:, (0, 2, 3, 4, 5), row] = (
-                position,
-                n,
-                position + 1 - depths[n],
-                each.state_row,
-                position + each.shift,
-            )
+            table[:, (0, 2, 3), row] = position, n, position + 1 - depths[n]
+            table[:, 4:, row] = each.state_row, position + each.shift
         table[:, (0, 3, 5), : len(rows)] += np.arange(steps)[:, None, None]
 
         draws = [(each.request, len(each.request.tokens) + j) for _, each, j in rows]

@@ -72,27 +72,18 @@ class Rewards:
             raise UserError(f"--reward_weights has {len(weights)} number(s) for {len(specs)} reward function(s).")
         self._code = UserCode("--reward", timeout_minutes)
         self._functions: dict[str, Callable[..., Any]] = {}
-        self._models = {spec.name: spec for spec in specs if isinstance(spec, Scorer)}
-        order: list[str] = []
-        for spec in specs:
+        self._models: dict[str, Scorer] = {}
+        self._weights: dict[str, float] = {}
+        for at, spec in enumerate(specs):
             if isinstance(spec, Scorer):
-                order.append(spec.name)
-                continue
-            if isinstance(spec, str) and not (spec in BUILTIN or ":" in spec or spec.endswith(".py")):
-                names = ", ".join(BUILTIN)
-                raise UserError(
-                    f"--reward {spec} is not one of {names}. For your own, write FILE.py:FUNCTION, "
-                    "or give a reward model's folder."
-                )
-            name, function = (
-                (spec, BUILTIN[spec]) if isinstance(spec, str) and spec in BUILTIN else self._code.load(spec)
-            )
-            name = f"lambda_{len(order) + 1}" if name == "<lambda>" else name
-            order.append(name)
-            self._functions[name] = function
-        if twice := [name for name in order if order.count(name) > 1]:
-            raise UserError(f'--reward has two functions called "{twice[0]}". Their metrics need different names.')
-        self._weights = dict(zip(order, weights or [1.0] * len(specs), strict=True))
+                name, self._models[spec.name] = spec.name, spec
+            else:
+                name, function = self._load(spec)
+                name = f"lambda_{at + 1}" if name == "<lambda>" else name
+                self._functions[name] = function
+            if name in self._weights:
+                raise UserError(f'--reward has two functions called "{name}". Their metrics need different names.')
+            self._weights[name] = weights[at] if weights else 1.0
         self._builtin = {name: each for name, each in self._functions.items() if each in BUILTIN.values()}
         self._need_messages = set(self._builtin)
         self._columns: dict[str, None] = {}
@@ -171,6 +162,16 @@ class Rewards:
             if value is not None:
                 values.setdefault(name, []).append(value)
         return Scores(groups, {name: fmean(each) for name, each in sorted(values.items())})
+
+    def _load(self, spec: str | Callable[..., Any]) -> tuple[str, Callable[..., Any]]:
+        if not isinstance(spec, str) or ":" in spec or spec.endswith(".py"):
+            return self._code.load(spec)
+        if spec not in BUILTIN:
+            raise UserError(
+                f"--reward {spec} is not one of {', '.join(BUILTIN)}. For your own, write FILE.py:FUNCTION, or give a "
+                "reward model's folder."
+            )
+        return spec, BUILTIN[spec]
 
     def _score(self, items: list[_Item], state: Any) -> tuple[list[Score], list[tuple[str, float]]]:
         logs: dict[str, SimpleNamespace] = {}
