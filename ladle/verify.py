@@ -6,7 +6,7 @@ from pathlib import Path
 
 from libs.data.tokens.verify import verify_tokens
 from libs.errors import UserError, printable
-from libs.training.checkpoints.checkpoint import CHECKPOINTS, checkpoint_folders, is_checkpoint, read_checkpoint
+from libs.training.checkpoints.checkpoint import checkpoint_folders, is_checkpoint, read_checkpoint, run_folder
 from libs.training.checkpoints.checksums import changed_files
 from libs.training.checkpoints.final_model import FINISHED_FILE, read_final_model
 from libs.training.run.file import RUN_FILE, read_run_file
@@ -44,7 +44,7 @@ def _checks_of(path: Path) -> Iterator[Check]:
         return
     if (path / RUN_FILE).exists():
         yield partial(_run_file, path)
-    for folder in checkpoint_folders(path.parent if path.name == CHECKPOINTS else path):
+    for folder in checkpoint_folders(run_folder(path)):
         yield partial(_checkpoint, folder)
     if (path / RUN_FILE).exists() and (path / FINISHED_FILE).exists():
         yield partial(_final_model, path)
