@@ -64,7 +64,7 @@ def kto(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         name, model, pairs = _inputs(bench, folder, _ANSWERS)
         answers = [
-            {key: value for key, value in pair.items() if key not in ("chosen", "rejected")}
+            {"prompt": pair.get("prompt") or pair["conversations"], "system": pair.get("system")}
             | {"completion": pair["rejected" if at % 2 else "chosen"], "label": not at % 2}
             for at, pair in enumerate(pairs)
         ]
