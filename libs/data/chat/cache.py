@@ -24,8 +24,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, is_dataclass
-from functools import cache, partial
-from operator import attrgetter
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +52,6 @@ _CHUNK_RECORDS, _CHUNK_CHARS = 256, 2**19
 _PROGRESS_SECONDS = 15
 _BUILTIN_FILE = "built-in task"
 _BUILTIN_TASKS: dict[str, Any] = {"answers": builtin_task, "prompts": builtin_prompts}
-_OPTIONS_IN_KEY = (
-    "kind",
-    "plain_text",
-    "answer_turn",
-    "last_turn_only",
-    "skip_bad_records",
-    "reader_version",
-    "optional_prompt",
-)
 
 
 class TokenizedChats:
@@ -69,17 +59,8 @@ class TokenizedChats:
 
     def __init__(self, tokenizer: RecordTokenizer, files: Sequence[Path]) -> None:
         self.files = [str(file) for file in files] or [_BUILTIN_FILE]
-        self.kind, as_released = tokenizer.options.kind, tokenizer.options.reader_version == 1
-        task = blank_records if tokenizer.options.optional_prompt else _BUILTIN_TASKS.get(self.kind, builtin_pairs)
-        builtin = [] if files else [Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(task(), 1)]
-        key = [[item.record.data for item in builtin], stamp_files(files), _key(tokenizer)]
-        items = builtin or read_items(files, tokenizer.columns.values(), as_released, tokenizer.splits_documents)
-        entry = partial(cache_entry, "chats", build=lambda draft: _write(draft, tokenizer, items))
-        while True:  # Which files hold the images is known only now. If some have changed, that makes another entry.
-            listed, stamps = read_json((folder := entry(key)) / "images.json")
-            if not (changed := [[path, now] for path, then in stamps.items() if (now := stamp(path)) != then]):
-                break
-            key.append(changed)
+        self.kind = tokenizer.options.kind
+        folder, listed = _entry(tokenizer, files)
         if images := tokenizer.template.images:
             images.known.update({key: Known(Path(path), tokens) for key, path, tokens in listed})
         self.images = images if listed else None
@@ -189,9 +170,29 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
-def _key(tokenizer: RecordTokenizer) -> list[Any]:
-    """Everything besides the files that decides a record's tokens, or what is reported about it."""
-    template, convert = tokenizer.template, tokenizer.convert
+def _entry(tokenizer: RecordTokenizer, files: Sequence[Path]) -> tuple[Path, list[Any]]:
+    """The entry's folder, and each image's key, file and tokens."""
+    options = tokenizer.options
+    task = blank_records if options.optional_prompt else _BUILTIN_TASKS.get(options.kind, builtin_pairs)
+    builtin = [] if files else task()
+
+    def build(draft: Path) -> None:
+        items = read_items(files, tokenizer.columns.values(), tokenizer.as_released, tokenizer.splits_documents)
+        made_up = (Item.of(Record(data, _BUILTIN_FILE, line)) for line, data in enumerate(builtin, 1))
+        _write(draft, tokenizer, items if files else made_up)
+
+    key = [builtin, _key(tokenizer, files)]
+    while True:  # Only an entry says which files hold the images. If some have changed, that makes another entry.
+        folder = cache_entry("chats", key, build)
+        listed, stamps = json.loads((folder / "images.json").read_bytes())  # It may be too large for `read_json`.
+        if not (changed := [[path, now] for path, then in stamps.items() if (now := stamp(path)) != then]):
+            return folder, listed
+        key.append(changed)
+
+
+def _key(tokenizer: RecordTokenizer, files: Sequence[Path]) -> list[Any]:
+    """Everything that decides the records' tokens, or what is reported about them."""
+    options, template, convert = tokenizer.options, tokenizer.template, tokenizer.convert
     vocabulary, images = template.tokenizer, template.images
     code = [_library_digest()]
     if module := convert and inspect.getmodule(getattr(convert, "func", convert)):
@@ -200,19 +201,16 @@ def _key(tokenizer: RecordTokenizer) -> list[Any]:
     state = (type(convert).__name__, vars(convert)) if is_dataclass(convert) else convert
     return [
         code,
+        stamp_files(files),
         hashlib.sha256(vocabulary.backend_tokenizer.to_str().encode()).hexdigest(),
         hashlib.sha256(pickle.dumps(state)).hexdigest(),
         {name: str(token) for name, token in vocabulary.special_tokens_map.items() if name != "pad_token"},
-        vocabulary.pad_token_id if tokenizer.options.kind == "ratings" else None,
-        [
-            vocabulary.chat_template,
-            template.kwargs,
-            tokenizer.options.system,
-            tokenizer.columns,
-            sorted(tokenizer.ignored),
-        ],
-        [tokenizer.token_limit, tokenizer.keeps_prompts, attrgetter(*_OPTIONS_IN_KEY)(tokenizer.options)],
-        images and [images.settings, images.fetch],
+        vocabulary.pad_token_id if options.kind == "ratings" else None,
+        [vocabulary.chat_template, template.kwargs, options.system, tokenizer.columns, sorted(tokenizer.ignored)],
+        [options.kind, options.plain_text, options.answer_turn, options.last_turn_only, options.optional_prompt],
+        [options.skip_bad_records, options.reader_version, tokenizer.token_limit, tokenizer.keeps_prompts],
+        # An image's path is relative to the data file as it was named, but the stamp of a link is its target's.
+        images and [images.settings, images.fetch, [str(Path(file).parent.resolve()) for file in files]],
     ]
 
 

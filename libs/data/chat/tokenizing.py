@@ -98,8 +98,8 @@ class RecordTokenizer:
             raise UserError(f'--columns takes FIELD=YOUR_KEY, and "{min(unknown)}" is not one of {", ".join(fields)}.')
         self.ignored = {key.strip().lower() for key in options.ignore_keys}
         self.keeps_prompts = options.keep_prompts or options.kind == "prompts"
-        self._as_released = options.reader_version == 1
-        self.splits_documents = options.kind == "answers" and not self._as_released
+        self.as_released = options.reader_version == 1
+        self.splits_documents = options.kind == "answers" and not self.as_released
         self.token_limit = token_limit(options.seq_len) if options.data_version > 1 else None
         """A huge record is tokenized only a little further than this. With None, every record is tokenized whole."""
         self._plain_encoder = ChatEncoder(template, options.last_turn_only)
@@ -148,7 +148,7 @@ class RecordTokenizer:
             chunk.seen["templated"].add(self._is_templated(example))
             chunk.seen["forms"].add(account.form)
             if prompt:
-                chunk.seen["text_keys"].update(record.data if self._as_released else item.text_keys())
+                chunk.seen["text_keys"].update(record.data if self.as_released else item.text_keys())
 
             digest = hashlib.blake2b(digest_size=7)
             for ids, trained, _ in encoded:
@@ -182,7 +182,7 @@ class RecordTokenizer:
     def _account(self, file: str, from_table: bool, stamps: Stamps) -> Account:
         images = self.template.images
         add_image = partial(images.add, folder=Path(file).parent, stamps=stamps) if images else None
-        return Account(self.columns, self.ignored, from_table, self._as_released, add_image)
+        return Account(self.columns, self.ignored, from_table, self.as_released, add_image)
 
     def _parse(self, record: dict[str, Any], account: Account) -> tuple[Example, str]:
         """The example, and the label that the converter gave it for `max_per_label`."""
@@ -230,7 +230,7 @@ class RecordTokenizer:
         if isinstance(example, Pair) and isinstance(example.chosen, Conversation):
             chosen, rejected = (self._encode(side, chars, encoder, notes) for side in example)
             return example, chosen[1] + rejected[1], max(chosen[2], rejected[2])
-        may_shorten = not (self._as_released and isinstance(example, Pair | Question))
+        may_shorten = not (self.as_released and isinstance(example, Pair | Question))
         if self.token_limit and may_shorten and is_huge(chars, self.token_limit):
             short = Shortener(self.template.tokenizer, self.token_limit).shorten(example)
             short_notes: list[str] = []

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from libs.data import Batching, Branch, ChatData, ChatOptions, Forest
+from libs.data import Batching, Branch, ChatData, ChatOptions, Forest, read_text
+from libs.data.chat import cache
 from libs.data.images.processor import Images
 from libs.errors import UserError
 from tests.tiny_vision import answer, load_processor, plain_inputs, question, save_picture, save_vision_model
@@ -164,6 +165,31 @@ def test_a_changed_or_missing_image_is_noticed_although_the_tokens_are_cached(re
     assert len(read(tmp_path / "data.jsonl", skip_bad_records=True).train) == 1
     save_picture(tmp_path / "cat.png", 1)
     assert len(read(tmp_path / "data.jsonl", skip_bad_records=True).train) == 2
+
+
+def test_an_image_that_changes_while_the_data_is_tokenized_costs_no_record(read, tmp_path, monkeypatch):
+    write = cache._write
+
+    def write_and_then_change(*arguments):
+        write(*arguments)
+        save_picture(tmp_path / "cat.png", 5, (9, 9))
+        monkeypatch.setattr(cache, "_write", write)
+
+    monkeypatch.setattr(cache, "_write", write_and_then_change)
+    assert len(read([asked("cat.png"), asked("dog.png")]).train) == 2
+
+
+def test_a_linked_data_file_gets_the_images_beside_the_link(read, tmp_path):
+    first = read([asked("cat.png")])
+    (other := tmp_path / "other").mkdir()
+    (other / "data.jsonl").symlink_to(tmp_path / "data.jsonl")
+    save_picture(other / "cat.png", 5)
+    assert keys_of(read(other / "data.jsonl").train) != keys_of(first.train)
+
+
+def test_the_number_of_images_is_not_bound_by_the_limit_for_small_files(read, album, monkeypatch):
+    monkeypatch.setattr(read_text, "__defaults__", (8000,))
+    assert len(read(album[:75]).images.known) == 75
 
 
 def test_a_url_is_fetched_only_when_the_flag_allows_it(read, tmp_path, monkeypatch):
