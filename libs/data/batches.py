@@ -3,13 +3,15 @@
 There is no data loader whose state belongs to a rank, so a run resumes on any number of ranks.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
+
+from libs.data.files.workers import map_ahead
 
 MicroBatch = dict[str, Any]
 """The keyword arguments of one forward pass. Values that have a `to` method follow the model's device."""
@@ -78,17 +80,10 @@ def prefetch(batches: Batches, steps: Iterable[int], device: torch.device) -> It
         with torch.cuda.device(device):  # Pinning would otherwise open a context on GPU 0 from every rank.
             return _call_on_values(batch, "pin_memory")
 
-    pending: deque[Future[Batch]] = deque()
-    reader = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
-    try:
-        for step in steps:
-            pending.append(reader.submit(read, step))
-            if len(pending) > _STEPS_AHEAD:
-                yield pending.popleft().result().to(device)
-        while pending:
-            yield pending.popleft().result().to(device)
-    finally:
-        reader.shutdown(cancel_futures=True)  # If the storage is down, each of those reads would wait for it again.
+    # Closing drops the reads that have not begun. If the storage is down, each of them would wait for it again.
+    with closing(map_ahead(ThreadPoolExecutor(1, "prefetch"), read, steps, _STEPS_AHEAD)) as ready:
+        for batch in ready:
+            yield batch.to(device)
 
 
 def _call_on_values(batch: Batch, method: str, *args: Any, **kwargs: Any) -> Batch:

@@ -8,8 +8,8 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from libs.data.files.atomic import drafting, make_folder
@@ -52,19 +52,13 @@ def cache_entry(kind: str, key: object, build: Callable[[Path], object]) -> Path
     return entry
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> AbstractContextManager[object]:
     """Waits for the file lock at `path`, and holds it. The operating system releases it if the process dies."""
     from filelock import FileLock, Timeout
 
     make_folder(path.parent)
-    lock = FileLock(path)
     try:
-        lock.acquire(timeout=5)
+        return FileLock(path).acquire(timeout=5)
     except Timeout:
         logger.info("Waiting for another process that prepares the same data (%s).", path)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return FileLock(path).acquire()

@@ -115,5 +115,4 @@ def import_reader(module: str, what: str, path: str | Path) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        package = module.removesuffix(".parquet")
-        raise UserError(f"{path}: reading {what} needs {package}. Install it with: pip install {package}") from None
+        raise UserError(f"{path}: reading {what} needs {module}. Install it with: pip install {module}") from None

@@ -75,23 +75,21 @@ class SpelledFloat(float):
     spelling: str
 
 
-def read_records(files: str | Path | Iterable[Path], bad: BadRecords | None = None) -> Iterator[Record]:
+def read_records(
+    files: str | Path | Iterable[Path], bad: BadRecords | None = None, columns: Sequence[str] = ()
+) -> Iterator[Record]:
     """The records of a file, a folder, a glob or a list of files, in order. Memory does not grow with the files.
 
     Of a folder with train, validation and test splits, only the train split is read. Write "folder@test" or
-    "folder@all" for the others.
+    "folder@all" for the others. `columns`, in lower case, says that only these are needed, as plain text.
     """
     for path in find_files(files) if isinstance(files, str | Path) else files:
-        yield from file_records(path, bad or BadRecords())
-
-
-def file_records(path: Path, bad: BadRecords, columns: Sequence[str] = ()) -> Iterator[Record]:
-    name = str(path)
-    for line, data in parse_file(path, columns):
-        if isinstance(data, str):
-            bad.reject(f"{path}:{line}", data)
-        else:
-            yield Record(data, name, line)
+        name = str(path)
+        for line, data in parse_file(path, columns):
+            if isinstance(data, str):
+                (bad or BadRecords()).reject(f"{path}:{line}", data)
+            else:
+                yield Record(data, name, line)
 
 
 def parse_file(path: Path, columns: Sequence[str] = (), *, expected: Collection[str] = ()) -> Parsed:

@@ -21,7 +21,7 @@ from zlib_ng.zlib_ng import crc32
 
 from libs.data.files.atomic import make_folder
 from libs.data.files.cache import cache_dir
-from libs.errors import UserError
+from libs.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -162,9 +162,7 @@ class RemoteFile:
             except Exception as error:  # The clients' errors share no base class.
                 if isinstance(error, UserError) or (isinstance(error, FileNotFoundError) and not retry_seconds):
                     raise
-                cause = (
-                    f"{self}: cannot be read ({type(error).__name__}: {str(error).strip().partition(os.linesep)[0]})."
-                )
+                cause = f"{self}: cannot be read ({type(error).__name__}: {first_line(error)})."
                 if time.monotonic() >= deadline:
                     raise UserError(f"{cause} Check the URL, the credentials and the network.") from None
                 if pause == 0.5:

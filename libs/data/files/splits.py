@@ -15,16 +15,8 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
 _HELD_OUT = ("validation", "test")
-_DATA_SUFFIXES = {
-    *FORM_OF_SUFFIX,
-    "",
-    ".txt",
-    ".raw",
-    ".tokens",
-    ".bin",
-    ".npy",
-    *(f".{word}" for word in SPLIT_OF_WORD),
-}
+_DATA_SUFFIXES = {*FORM_OF_SUFFIX, "", ".txt", ".raw", ".tokens", ".bin", ".npy"}
+_DATA_SUFFIXES |= {f".{word}" for word in SPLIT_OF_WORD}  # As in corpus.dev.
 # The words of a name: "myTrain_v2.jsonl" has my, Train, v and jsonl.
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\x00-\x7f]+")
 

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -55,11 +55,18 @@ def map_in_order(
         function = _work
     else:
         pool = ThreadPoolExecutor(workers, thread_name_prefix="map")
+    yield from map_ahead(pool, function, itertools.chain(first, items), _AHEAD_PER_WORKER * workers)
+
+
+def map_ahead(
+    pool: Executor, function: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Generator[Result, None, None]:
+    """`pool.map`, but only `ahead` items ahead of the caller. Closing it drops those, and shuts the pool down."""
     pending: deque[Future[Result]] = deque()
     try:
-        for item in itertools.chain(first, items):
+        for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > _AHEAD_PER_WORKER * workers:
+            if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from libs.data.builtin import builtin_text
 from libs.data.files.opening import COMPRESSED_SUFFIXES, data_suffix, file_form, import_reader
-from libs.data.files.records import BadRecords, file_records
+from libs.data.files.records import BadRecords, read_records
 from libs.data.files.sources import parse_sources, stamp_files, weights_of
 from libs.data.files.tables import CSV_VERSION
 from libs.data.files.text_files import open_text, require_text
@@ -101,7 +101,7 @@ class FileCorpus(Corpus):
                     logger.warning("%s is empty.", path)
                 yield from cut_text(_blocks(path), END_OF_TEXT)
                 continue
-            for record in file_records(path, self.bad, [self.text_column.lower()]):
+            for record in read_records([path], self.bad, [self.text_column.lower()]):
                 yield from self._record_pieces(record.data, record.where)
 
 

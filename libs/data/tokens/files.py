@@ -48,7 +48,7 @@ def is_token_file(path: Path) -> bool:
     if suffix in (".txt", ".md", *FORM_OF_SUFFIX) or not read_head(path).startswith(start):  # Or it is compressed.
         return False
     # Small ids have zero high bytes, and so look like UTF-16. Real UTF-16 text starts with a byte-order mark.
-    unmarked_wide = b"\0" in start[:8] and not start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    unmarked_wide = b"\0" in start[:8] and json.detect_encoding(start) not in ("utf-16", "utf-32")
     return (form := file_form(path)) == "binary" or (form == "text" and unmarked_wide)
 
 
