@@ -1,6 +1,5 @@
 """A selection of tokenized examples, and the training steps that are packed from it."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +20,7 @@ from libs.data.order import Supply
 from libs.data.packing import pack
 from libs.data.pairs import pack_pairs, with_mismatches
 from libs.data.shuffling import permute
+from libs.data.tokens.checksums import digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -142,10 +142,8 @@ class Examples:
     def fingerprint(self) -> str:
         """A digest of the tokens. The same examples in another file or file format have the same fingerprint."""
         digests = [store.report["digest"] for store in self.stores]
-        digest = hashlib.sha256(repr((digests, self.sizes, self.weights)).encode())
-        for array in (self.records, self.starts, self.lengths):
-            digest.update(array.astype("<i8").tobytes())
-        return digest.hexdigest()[:16]
+        arrays = (array.astype("<i8").tobytes() for array in (self.records, self.starts, self.lengths))
+        return digest_of([repr((digests, self.sizes, self.weights)).encode(), *arrays])
 
     @cached_property
     def supplies(self) -> list[Supply]:
@@ -156,14 +154,10 @@ class Examples:
         cuts = np.cumsum(self.sizes)[:-1] if self.mix or (np.diff(stores) < 0).any() else cuts
         for index, (first, stop) in enumerate(pairwise([0, *cuts.tolist(), len(self)])):
             store, starts = int(stores[first]), self.starts[first : stop + 1]
-            digest = hashlib.sha256(repr(self.stores[store].report["digest"]).encode())
-            digest.update(
-                np.append(self.records[starts[0] : starts[-1], 1], starts - starts[0]).astype("<i8").tobytes()
-            )
+            selection = np.append(self.records[starts[0] : starts[-1], 1], starts - starts[0])
+            key = digest_of([repr(self.stores[store].report["digest"]).encode(), selection.astype("<i8").tobytes()])
             name = self.store_names[store] if store < len(self.store_names) else f"source_{store + 1}"
-            supplies.append(
-                Supply(name, digest.hexdigest()[:16], stop - first, self.mix[index][1] if self.mix else None)
-            )
+            supplies.append(Supply(name, key, stop - first, self.mix[index][1] if self.mix else None))
         return supplies
 
     @cached_property

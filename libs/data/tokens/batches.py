@@ -1,6 +1,5 @@
 """Cuts token streams into fixed-length windows, and groups the windows into each step's micro-batches."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from libs.data.batches import Batch, Batching, MicroBatch
 from libs.data.order import Order, Supply
 from libs.data.shuffling import Indices, random_bits
+from libs.data.tokens.checksums import digest_of
 from libs.data.tokens.files import TokenStream
 from libs.data.tokens.tokenizer import Tokenizer
 from libs.errors import UserError
@@ -79,7 +79,7 @@ class TokenBatches:
         )
         self.order = Order(first, batching, length=batching.seq_len, endless=self.random_windows, anneal=last)
         identity = _identity(mix) + (_identity(anneal) if anneal else [])
-        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        self.fingerprint = digest_of([repr(identity).encode()])
 
     def __len__(self) -> int:
         return self.order.steps_per_epoch

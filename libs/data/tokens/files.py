@@ -5,7 +5,6 @@ process's memory, which on a large file grows until a job scheduler kills the jo
 """
 
 import copy
-import hashlib
 import json
 import math
 import zlib
@@ -209,8 +208,8 @@ class TokenFile:
                     f"not match their checksum. {_remedy(self.path)}"
                 )
 
-    def sample(self, count: int, vocab_size: int | None) -> NDArray[np.int64]:
-        """The ids of `count` spans, spread evenly from the first token to the last. A small file is read whole."""
+    def sample(self, count: int, vocab_size: int) -> bytes:
+        """What identifies the file: its length, its digest, and the ids of `count` evenly spread spans."""
         if self.tokens <= count * _SAMPLE_TOKENS:
             spans = [(0, self.tokens)]
         else:
@@ -223,7 +222,8 @@ class TokenFile:
                     f"{self.path}: every second uint16 is near zero, so it seems to hold wider ids, and a file "
                     "with no header is read as uint16. Save it with numpy.save, which records the type."
                 )
-        return np.concatenate(self.read(spans, vocab_size))
+        sampled = np.concatenate(self.read(spans, vocab_size), dtype="<i8")
+        return f"{self.tokens} {self.header.get('digest')}".encode() + sampled.tobytes()
 
 
 class TokenStream:
@@ -240,11 +240,7 @@ class TokenStream:
             for file in files:
                 file.verify()
         paths, count = [file.path for file in files], max(_SAMPLES // len(files), 4)
-        digest = hashlib.sha256()
-        for file, ids in zip(files, for_each(lambda file: file.sample(count, vocab_size), files, paths), strict=True):
-            digest.update(f"{file.tokens} {file.header.get('digest')}".encode())
-            digest.update(ids.astype("<i8").tobytes())
-        self.digest = digest.hexdigest()[:16]
+        self.digest = digest_of(for_each(lambda file: file.sample(count, vocab_size), files, paths))
         """Of all the files, also in a part of the stream."""
 
     def __len__(self) -> int:
