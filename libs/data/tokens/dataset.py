@@ -14,7 +14,7 @@ from libs.data.files.text_files import read_json
 from libs.data.tokens.batches import Share, TokenBatches
 from libs.data.tokens.documents import BuiltinCorpus, Corpus, FileCorpus
 from libs.data.tokens.files import TokenFile, TokenStream, is_token_file
-from libs.data.tokens.overlap import cached_overlap, find_overlap
+from libs.data.tokens.overlap import warn_of_overlap
 from libs.data.tokens.saved import SAVED_FOLDER
 from libs.data.tokens.tokenizer import ByteTokenizer, Tokenizer, saved_tokenizer
 from libs.data.tokens.validation import HeldOut
@@ -156,17 +156,9 @@ class TokenData:
         if unread:
             why = "is too large" if self.tokenizer else "has no --tokenizer to say where documents end"
             logger.info("Not checking whether validation documents are also in %s, which %s.", unread[0], why)
-        if not (train and self.tokenizer):
-            return
-        # Text is in the cache already. Token files may be used where the cache cannot be written.
-        find = cached_overlap if any(self._is_text) else find_overlap
-        for stream, overlap in zip(self._dev, find(train, self._dev, self.tokenizer.eot_id), strict=True):
-            if overlap.shared:
-                logger.warning(
-                    f"--dev_path {stream.name}: {overlap.shared:,} of its {overlap.documents:,} document(s) are also "
-                    "in the training data, so the validation loss will look better than it is. The first is document "
-                    f"{overlap.first:,}. Remove them from one side."
-                )
+        if train and self.tokenizer:
+            # Text is in the cache already. Token files may be used where the cache cannot be written.
+            warn_of_overlap(train, self._dev, self.tokenizer.eot_id, cached=any(self._is_text))
 
     def _stream(self, content: _Content) -> TokenStream:
         if isinstance(content, list):

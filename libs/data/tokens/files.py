@@ -112,10 +112,8 @@ class TokenFile:
             raise ValueError(f"it does not start with {_MAGIC.decode()}")
         if head.startswith(_NPY_MAGIC):
             stream.seek(0)
-            is_first_version = npy.read_magic(stream) == (1, 0)
-            shape, by_column, kind = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(
-                stream
-            )
+            read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+            shape, by_column, kind = read_header(stream)
             if kind.kind not in "iu" or (by_column and len(shape) > 1):
                 raise UserError(f"{path}: holds {kind}, and token ids must be integers in row order.")
             return cls(path, kind, stream.tell(), math.prod(shape))
@@ -177,16 +175,13 @@ class TokenFile:
         width = self.dtype.itemsize
         unit = BLOCK_BYTES // width if self.has_block_checksums else 1
         whole = [(start - start % unit, stop + -stop % unit) for start, stop in spans]
-        blocks = read_spans(
-            self.path, [(self.offset + start * width, self.offset + stop * width) for start, stop in whole]
-        )
+        in_bytes = [(self.offset + start * width, self.offset + stop * width) for start, stop in whole]
+        blocks, parts = read_spans(self.path, in_bytes), []
         if self.has_block_checksums:
             self._check_blocks(blocks, whole, unit)
-        parts = [
-            np.frombuffer(data, self.dtype)[start % unit :][: stop - start].astype(np.int64)
-            for data, (start, stop) in zip(blocks, spans, strict=True)
-        ]
-        for (start, _), ids in zip(spans, parts, strict=True):
+        for data, (start, stop) in zip(blocks, spans, strict=True):
+            ids = np.frombuffer(data, self.dtype)[start % unit :][: stop - start].astype(np.int64)
+            parts.append(ids)
             # Viewed as unsigned, a negative id is too large as well.
             if vocab_size is not None and (wrong := ids.view(np.uint64) >= vocab_size).any():
                 at = int(wrong.argmax())
@@ -259,11 +254,8 @@ class TokenStream:
 
     def read(self, starts: Sequence[int], lengths: Sequence[int]) -> list[NDArray[np.int64]]:
         """The ids of the windows that begin at `starts`."""
-        windows, spans, places = (
-            [np.empty(length, np.int64) for length in lengths],
-            defaultdict(list),
-            defaultdict(list),
-        )
+        windows = [np.empty(length, np.int64) for length in lengths]
+        spans, places = defaultdict(list), defaultdict(list)  # For each shard: what to read, and where it goes.
         for window, start in zip(windows, starts, strict=True):
             done = 0
             while done < len(window):

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,40 +12,37 @@ from libs.data.files.cache import cache_entry
 from libs.data.files.text_files import read_json
 from libs.data.tokens.files import TokenStream
 
+logger = logging.getLogger(__name__)
+
 _CHUNK_TOKENS = 2**20
 _VERSION = 1
 
 
-class Overlap(NamedTuple):
-    """How much of one validation source is also in the training data."""
+def warn_of_overlap(train: Sequence[TokenStream], dev: Sequence[TokenStream], eot_id: int, *, cached: bool) -> None:
+    """Documents end at `eot_id`, and count as shared only if all their tokens agree."""
 
-    documents: int
-    """All documents of the validation source."""
-    shared: int
-    first: int
-    """The number of the first shared document, counted from 1. It is 0 if none is shared."""
+    def build(folder: Path) -> None:
+        (folder / "overlap.json").write_text(json.dumps(list(_count(train, dev, eot_id))))
+
+    key = [_VERSION, [stream.fingerprint for stream in train], [stream.fingerprint for stream in dev], eot_id]
+    counts = read_json(cache_entry("overlap", key, build) / "overlap.json") if cached else _count(train, dev, eot_id)
+    for stream, (documents, shared, first) in zip(dev, counts, strict=True):
+        if shared:
+            logger.warning(
+                f"--dev_path {stream.name}: {shared:,} of its {documents:,} document(s) are also in the training data, "
+                f"so the validation loss will look better than it is. The first is document {first:,}. Remove them "
+                "from one side."
+            )
 
 
-def find_overlap(train: Sequence[TokenStream], dev: Sequence[TokenStream], eot_id: int) -> list[Overlap]:
-    """One result for each of `dev`. Documents end at `eot_id`, and count as shared only if all their tokens agree."""
+def _count(train: Sequence[TokenStream], dev: Sequence[TokenStream], eot_id: int) -> Iterator[tuple[int, int, int]]:
+    """For each of `dev`: its documents, how many are also in `train`, and the number of the first of those."""
     dev_documents = [list(_document_digests(stream, eot_id)) for stream in dev]
     wanted = {digest for digests in dev_documents for digest in digests}
     shared = {digest for stream in train for digest in _document_digests(stream, eot_id) if digest in wanted}
-    results = []
     for digests in dev_documents:
         numbers = [number for number, digest in enumerate(digests, start=1) if digest in shared]
-        results.append(Overlap(len(digests), len(numbers), numbers[0] if numbers else 0))
-    return results
-
-
-def cached_overlap(train: Sequence[TokenStream], dev: Sequence[TokenStream], eot_id: int) -> list[Overlap]:
-    """`find_overlap`, computed by the first process that asks and then kept in the cache."""
-
-    def build(folder: Path) -> None:
-        (folder / "overlap.json").write_text(json.dumps(find_overlap(train, dev, eot_id)))
-
-    key = [_VERSION, [stream.fingerprint for stream in train], [stream.fingerprint for stream in dev], eot_id]
-    return [Overlap(*values) for values in read_json(cache_entry("overlap", key, build) / "overlap.json")]
+        yield len(digests), len(numbers), min(numbers, default=0)
 
 
 def _document_digests(stream: TokenStream, eot_id: int) -> Iterator[bytes]:

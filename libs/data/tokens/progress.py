@@ -35,11 +35,8 @@ class Progress:
         with suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(self._file.read_text())
             if saved["request"] == self._request and path.stat().st_size >= saved["bytes"]:
-                self.tokens, self._pieces, self._position = (
-                    int(saved["tokens"]),
-                    int(saved["pieces"]),
-                    saved["position"],
-                )
+                tokens, pieces = int(saved["tokens"]), int(saved["pieces"])
+                self.tokens, self._pieces, self._position = tokens, pieces, saved["position"]
         self.documents = [0] * len(corpora)
         """How many documents of each corpus `pieces` has passed."""
         if self.tokens:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from libs.data.batches import Batching
 from libs.data.tokens.batches import Share, TokenBatches
@@ -14,22 +15,11 @@ _DECODED_AT_ONCE = 2**20
 class HeldOut(TokenBatches):
     """Consecutive windows, never shuffled. With several sources, `parts` has each one's own batches, by name."""
 
-    def __init__(
-        self,
-        mix: Sequence[Share],
-        batching: Batching,
-        tokenizer: Tokenizer | None,
-        *,
-        same_shape: bool = False,
-        mask_documents: bool = False,
-    ) -> None:
+    def __init__(self, mix: Sequence[Share], batching: Batching, tokenizer: Tokenizer | None, **options: Any) -> None:
         batching, plain = replace(batching, shuffle=False), [share._replace(weight=None) for share in mix]
-        super().__init__(plain, batching, tokenizer, same_shape=same_shape, mask_documents=mask_documents)
-        self.mix = mix
-        self.parts = {
-            share.name: TokenBatches([share], batching, tokenizer, same_shape=same_shape, mask_documents=mask_documents)
-            for share in (plain if len(mix) > 1 else ())
-        }
+        super().__init__(plain, batching, tokenizer, **options)
+        self.mix, several = mix, plain if len(mix) > 1 else []
+        self.parts = {share.name: TokenBatches([share], batching, tokenizer, **options) for share in several}
         self._bytes: dict[tuple[str, int], int] = {}
 
     def summarise(self, terms: dict[str, float], most_steps: int | None = None) -> dict[str, float]:

@@ -40,11 +40,10 @@ def cached_tokens(corpus: Corpus, tokenizer: Tokenizer) -> TokenFile:
     """The corpus as a token file in the cache, written by the first process that asks."""
 
     def build(folder: Path) -> None:
-        digest = write_tokens(
-            folder / TRAIN_FILE, tokenize(corpus.pieces(), tokenizer, chars=corpus.chars()), tokenizer
-        )
-        _require_tokens(folder / TRAIN_FILE, corpus.name)
-        finish_header(folder / TRAIN_FILE, tokenizer, digest=digest, skipped_records=corpus.bad.count)
+        path = folder / TRAIN_FILE
+        digest = write_tokens(path, tokenize(corpus.pieces(), tokenizer, chars=corpus.chars()), tokenizer)
+        _require_tokens(path, corpus.name)
+        finish_header(path, tokenizer, digest=digest, skipped_records=corpus.bad.count)
         corpus.bad.log()
 
     key = [FORMAT_VERSION, corpus.key(), tokenizer.fingerprint]
