@@ -57,8 +57,9 @@ def locked(path: Path) -> AbstractContextManager[object]:
     from filelock import FileLock, Timeout
 
     make_folder(path.parent)
+    lock = FileLock(path)
     try:
-        return FileLock(path).acquire(timeout=5)
+        return lock.acquire(timeout=5)
     except Timeout:
         logger.info("Waiting for another process that prepares the same data (%s).", path)
-        return FileLock(path).acquire()
+        return lock.acquire()

@@ -176,9 +176,10 @@ class TokenFile:
         unit = BLOCK_BYTES // width if self.has_block_checksums else 1
         whole = [(start - start % unit, stop + -stop % unit) for start, stop in spans]
         in_bytes = [(self.offset + start * width, self.offset + stop * width) for start, stop in whole]
-        blocks, parts = read_spans(self.path, in_bytes), []
+        blocks = read_spans(self.path, in_bytes)
         if self.has_block_checksums:
             self._check_blocks(blocks, whole, unit)
+        parts = []
         for data, (start, stop) in zip(blocks, spans, strict=True):
             ids = np.frombuffer(data, self.dtype)[start % unit :][: stop - start].astype(np.int64)
             parts.append(ids)

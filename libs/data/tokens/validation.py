@@ -18,8 +18,8 @@ class HeldOut(TokenBatches):
     def __init__(self, mix: Sequence[Share], batching: Batching, tokenizer: Tokenizer | None, **options: Any) -> None:
         batching, plain = replace(batching, shuffle=False), [share._replace(weight=None) for share in mix]
         super().__init__(plain, batching, tokenizer, **options)
-        self.mix, several = mix, plain if len(mix) > 1 else []
-        self.parts = {share.name: TokenBatches([share], batching, tokenizer, **options) for share in several}
+        self.mix = mix
+        self.parts = {one.name: TokenBatches([one], batching, tokenizer, **options) for one in plain if len(mix) > 1}
         self._bytes: dict[tuple[str, int], int] = {}
 
     def summarise(self, terms: dict[str, float], most_steps: int | None = None) -> dict[str, float]:
