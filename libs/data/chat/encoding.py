@@ -13,14 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from libs.data.chat.conversation import (
-    IMAGE_MARK,
-    NO_PAIR_PROMPT,
-    Conversation,
-    Message,
-    Question,
-    RecordError,
-)
+from libs.data.chat.conversation import IMAGE_MARK, NO_PAIR_PROMPT, Conversation, Message, Question, RecordError
 from libs.data.chat.rendering.coverage import CoverageCheck
 from libs.data.chat.rendering.probes import ANSWER
 from libs.data.chat.rendering.reasoning import CLOSE_TAG, split_inline
@@ -133,10 +126,8 @@ class ChatEncoder:
         self._check_tools(example)
         layouts = lay_out(self.template, example, answer_notes)
         self._coverage.check(example, layouts, notes)
-        values = [
-            example.tools or "",
-            *(value for message in example.messages for value in _own_text(message).values()),
-        ]
+        values = [value for message in example.messages for value in _own_text(message).values()]
+        values.append(example.tools or "")
         if any(self._special.search(value if isinstance(value, str) else repr(value)) for value in values):
             notes.append(_SPELLS_TOKEN)
         for message in example.messages:

@@ -18,7 +18,7 @@ from libs.errors import printable
 
 logger = logging.getLogger(__name__)
 
-_MAX_UNUSED_KEYS = 200
+_MAX_UNUSED_KEYS = 200  # Some files have a new id as a key in each record.
 _MAX_KEY_CHARS = 60
 
 
@@ -48,9 +48,7 @@ class Tally:
     def add(self, finding: Finding) -> None:
         if known := self._findings.get(key := (finding.kind, finding.text, finding.level)):
             known.count += finding.count
-        elif (
-            finding.level and len(self._findings) >= _MAX_UNUSED_KEYS
-        ):  # Some files have a new id as a key in each record.
+        elif finding.level and len(self._findings) >= _MAX_UNUSED_KEYS:
             self.add(Finding("remark", "uses of further unused keys, too many to name", finding.where, finding.count))
         else:
             self._findings[key] = finding
@@ -92,6 +90,5 @@ class SourceTable:
 
 def quoted(key: str) -> str:
     """A key from the user's data, short and safe to print."""
-    return printable(
-        json.dumps(key if len(key) <= _MAX_KEY_CHARS else f"{key[:_MAX_KEY_CHARS]}...", ensure_ascii=False)
-    )
+    short = key if len(key) <= _MAX_KEY_CHARS else f"{key[:_MAX_KEY_CHARS]}..."
+    return printable(json.dumps(short, ensure_ascii=False))

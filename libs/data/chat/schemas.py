@@ -19,14 +19,7 @@ from libs.data.chat.parsing.keys import IMAGE_KEYS, Account
 from libs.data.chat.parsing.messages import MessageParser, ends_with_answer, is_conversation, is_messages
 from libs.data.chat.parsing.token_ids import TRAINED_MASKS, parse_token_ids
 from libs.data.chat.parsing.tools import CallParser
-from libs.data.chat.parsing.values import (
-    brief,
-    decoded,
-    json_list,
-    plain_keys,
-    repeats,
-    texts_in,
-)
+from libs.data.chat.parsing.values import brief, decoded, json_list, plain_keys, repeats, texts_in
 from libs.data.forest import Branch
 
 ONLY_AN_ANSWER = "it has only an answer, and no prompt in front of it"
@@ -51,15 +44,11 @@ _SHORTEST_QUOTE = 20
 """A prompt may end with a shorter answer by chance, as a list of choices does."""
 
 
-def parse_record(
-    record: Mapping[str, Any], columns: Mapping[str, str], account: Account | None = None
-) -> Conversation | Branch | str:
+def parse_record(record: Mapping[str, Any], account: Account) -> Conversation | Branch | str:
     """Returns a conversation, a sequence that is already tokenized, or plain text.
 
-    `columns` maps fields to the user's own keys, in lower case. `account`, if given, is told which keys were not
-    used, and has its `left_out` set if the record must not be trained.
+    `account` is told which keys were not used, and has its `left_out` set if the record must not be trained.
     """
-    account = account or Account(columns)
     if is_generated(record) and not account.as_released:
         record = open_generated(record, account) or {}
     if account.left_out:

@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from libs.data.chat.conversation import Conversation, Message, Pair, Question
+from libs.data.chat.conversation import Conversation, Message, Pair, Question, Untrained
 from libs.data.chat.parsing.values import texts_in
 from libs.data.chat.rendering.probes import ANSWER
 
@@ -34,9 +34,8 @@ def is_huge(chars: int, limit: int) -> bool:
 
 def count_chars(value: Any) -> int:
     """The characters in all the strings of an example."""
-    return sum(
-        map(len, texts_in([value.messages, value.tools] if isinstance(value, Conversation | Question) else value))
-    )
+    parts = [value.messages, value.tools] if isinstance(value, Conversation | Question) else value
+    return sum(map(len, texts_in(parts)))
 
 
 class Shortener:
@@ -67,22 +66,18 @@ class Shortener:
         last = bisect_left(ends, needed) if needed < ends[-1] else len(ends)
         trained = example.trained[: bisect_right(example.trained, last) + 1]
 
-        messages, untrained = [], {}
+        messages, untrained = [], dict[int, list[Untrained]]()
         for index, message in enumerate(example.messages[: trained[-1] + 1]):
             if index > last:
-                texts = {
-                    key: message[key][:_UNREAD_CHARS] for key in ("content", "reasoning_content") if message.get(key)
-                }
+                keys = filter(message.get, ("content", "reasoning_content"))
+                texts = {key: message[key][:_UNREAD_CHARS] for key in keys}
                 messages.append(self._strings(message | texts, by_tags=False))
                 continue
             # Character ranges stay valid only if nothing before them is removed.
             messages.append(short := self._strings(message, by_tags=index not in example.untrained))
-            pieces = [
-                piece._replace(stop=min(piece.stop, len(short[piece.key])))
-                for piece in example.untrained.get(index, ())
-            ]
-            if pieces := [piece for piece in pieces if piece.start < piece.stop]:
-                untrained[index] = pieces
+            for key, start, stop in example.untrained.get(index, ()):
+                if start < (stop := min(stop, len(short[key]))):
+                    untrained.setdefault(index, []).append(Untrained(key, start, stop))
         return Conversation(messages, trained, self._strings(example.tools, by_tags=False), untrained)
 
     def _lasting_text(self, message: Message) -> str:

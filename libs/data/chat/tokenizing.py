@@ -108,7 +108,7 @@ class RecordTokenizer:
     def encode(self, record: dict[str, Any]) -> list[Branch]:
         """One record's tokens. The list is empty if the record is marked as not to be trained."""
         account = self._account("", False, {})
-        example, _ = self._parse(record, account)
+        example = self._parse(self._converted(record)[0], account)
         return [] if account.left_out else self._encode(example, len(repr(record)), self._encoder(account), [])[1]
 
     def encode_chunk(self, items: Sequence[Item | Skipped]) -> EncodedChunk:
@@ -123,7 +123,8 @@ class RecordTokenizer:
             record, account = item.record, self._account(item.record.file, item.from_table, chunk.stamps)
             try:
                 self._find_unconverted_keys(record.data, account, reads)
-                example, label = self._parse(record.data, account)
+                converted, label = self._converted(record.data)
+                example = self._parse(converted, account)
                 chunk.seen["columns"] |= account.columns_seen
                 if account.left_out:
                     chunk.findings.add(Finding("left out", account.left_out, record.where))
@@ -138,7 +139,7 @@ class RecordTokenizer:
             except UserError as error:
                 raise UserError(f"{record.where}: {error}") from None
 
-            for side in example if isinstance(example, Pair) else [example]:
+            for side in _sides(example):
                 if isinstance(side, Conversation | Question):
                     _find_unread_keys(side, account, encoder.template, reads)
             if self.options.system and not self._is_templated(example):
@@ -182,25 +183,26 @@ class RecordTokenizer:
     def _account(self, file: str, from_table: bool, stamps: Stamps) -> Account:
         images = self.template.images
         add_image = partial(images.add, folder=Path(file).parent, stamps=stamps) if images else None
-        return Account(self.columns, self.ignored, from_table, self.as_released, add_image)
+        return Account(self.columns, self.ignored, from_table, self.as_released, add_image, self.options.system)
 
-    def _parse(self, record: dict[str, Any], account: Account) -> tuple[Example, str]:
-        """The example, and the label that the converter gave it for `max_per_label`."""
-        label, account.system = "", self.options.system
-        if self.convert:
-            label_before, record = record.get("label"), self.convert(record)
-            label = record.get("label", "")
-            if label != label_before:  # The converter's own label is a class, never a verdict on the answer.
-                record = {key: value for key, value in record.items() if key != "label"}
+    def _converted(self, record: dict[str, Any]) -> tuple[dict[str, Any], str]:
+        """The record from the converter, and the label that it gave for `max_per_label`."""
+        if not self.convert:
+            return record, ""
+        label_before, record = record.get("label"), self.convert(record)
+        if (label := record.get("label", "")) != label_before:  # It is a class, never a verdict on the answer.
+            record = {key: value for key, value in record.items() if key != "label"}
+        return record, str(label)
+
+    def _parse(self, record: dict[str, Any], account: Account) -> Example:
         options = self.options
         if options.kind == "answers":
-            return parse_record(record, self.columns, account), str(label)
+            return parse_record(record, account)
         if options.kind == "pairs":
-            return parse_pair(record, account, options.plain_text), str(label)
+            return parse_pair(record, account, options.plain_text)
         if options.kind in _VERDICT_FIELDS:
-            return parse_rated(record, account, options.plain_text, options.kind == "ratings"), str(label)
-        question = parse_question(record, account, options.plain_text, options.answer_turn, options.optional_prompt)
-        return question, str(label)
+            return parse_rated(record, account, options.plain_text, options.kind == "ratings")
+        return parse_question(record, account, options.plain_text, options.answer_turn, options.optional_prompt)
 
     def _encoder(self, account: Account) -> ChatEncoder:
         """A record's own template variables may change how turns start and end, so they need their own encoder."""
@@ -243,18 +245,15 @@ class RecordTokenizer:
 
     def _render(self, example: Any, encoder: ChatEncoder, notes: list[str]) -> list[Branch]:
         if self.options.kind == "ratings" and not isinstance(example, Question):
-            return [
-                encoder.encode_scored(side, notes) for side in (example if isinstance(example, Pair) else [example])
-            ]
+            return [encoder.encode_scored(side, notes) for side in _sides(example)]
         if isinstance(example, Pair):
             return encoder.encode_plain_pair(*example)  # type: ignore[arg-type]
         if type(example) is tuple:
             return encoder.encode_plain_pair(example, example)[:1]
         if not isinstance(example, Question):
             return encoder.encode(example, notes)
-        ids = (
-            encoder.encode_prompt(example, notes) if self._is_templated(example) else encoder.encode_plain(example.text)
-        )
+        is_templated = self._is_templated(example)
+        ids = encoder.encode_prompt(example, notes) if is_templated else encoder.encode_plain(example.text)
         if not len(ids):
             raise RecordError(NO_PROMPT)
         return [Branch(np.array(ids), np.zeros(len(ids), bool))]
@@ -294,7 +293,7 @@ class RecordTokenizer:
             return not (self.options.plain_text and example.text is not None)
         if isinstance(example, Branch):  # Ids that teach the template's stop token were made with that template.
             return any(stop in example.ids[example.trained] for stop in self.template.stop_token_ids[:1])
-        return isinstance(example.chosen if isinstance(example, Pair) else example, Conversation)
+        return isinstance(_sides(example)[0], Conversation)
 
     def _find_unconverted_keys(self, record: dict[str, Any], account: Account, reads: dict[Any, bool]) -> None:
         """The converter uses a key, or passes it on, if its result changes when the key is removed."""
@@ -320,6 +319,10 @@ def split_trained(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The ids of tokens that were read from the cache, and whether each is trained."""
     trained = tokens >= TRAINED_BIT
     return tokens ^ trained * TRAINED_BIT, trained
+
+
+def _sides(example: Example) -> Sequence[Any]:
+    return example if isinstance(example, Pair) else [example]
 
 
 def _as_text(value: Any) -> str:
@@ -353,9 +356,8 @@ def _report(account: Account, where: str, findings: Tally) -> None:
         findings.add(Finding("unused key", key, where, level=level))
         if advice:
             text = f"have the {level} key {quoted(key)}, which is not used. {advice}. "
-            findings.add(
-                Finding("advice", text + "If it does not matter, name it in --ignore_keys", where, level=level)
-            )
+            text += "If it does not matter, name it in --ignore_keys"
+            findings.add(Finding("advice", text, where, level=level))
 
 
 def _last_needed(branches: list[Branch], chosen_branches: int) -> int:

@@ -211,11 +211,8 @@ class Images:
 
 def own_settings(processor: Any) -> set[str]:
     """The settings of the processor itself, and not of one of its parts."""
-    return inspect.signature(type(processor)).parameters.keys() - {
-        *processor.get_attributes(),
-        "kwargs",
-        "chat_template",
-    }
+    not_settings = {*processor.get_attributes(), "kwargs", "chat_template"}
+    return inspect.signature(type(processor)).parameters.keys() - not_settings
 
 
 def images_of(tokenizer: Any) -> Images | None:

@@ -7,15 +7,7 @@ from libs.data.chat.conversation import Conversation, Message, RecordError
 from libs.data.chat.parsing.keys import IMAGE_KEYS, Account
 from libs.data.chat.parsing.messages import MessageParser, Turn, is_messages, place_images
 from libs.data.chat.parsing.tools import ARROW_NULLS, CallParser, parse_tools, shows_arrow_nulls, without_arrow_nulls
-from libs.data.chat.parsing.values import (
-    as_list,
-    as_switch,
-    as_text,
-    brief,
-    json_list,
-    plain_keys,
-    repeats,
-)
+from libs.data.chat.parsing.values import as_list, as_switch, as_text, brief, json_list, plain_keys, repeats
 
 MAX_MESSAGES = 4096
 """Some templates have to render each turn with all the turns before it, which takes time in the square of this."""
@@ -152,10 +144,8 @@ def _answer(value: Any, key: str, account: Account) -> list[Any]:
     if not isinstance(value, list) and as_text(value) is None:
         raise RecordError(f'"{key}" must be text or a list of text parts, not {brief(value)}')
     # Pieces of one answer say what type they are. A list without types is how QA data sets give alternatives.
-    if (
-        isinstance(value, list)
-        and sum(not (isinstance(item, dict) and "type" in plain_keys(item)) for item in value) > 1
-    ):
+    items = value if isinstance(value, list) else []
+    if sum(not (isinstance(item, dict) and "type" in plain_keys(item)) for item in items) > 1:
         raise RecordError(
             f'"{key}" is a list of {len(value)} alternative answers, {brief(value)}. Keep one of them, or write '
             "one record for each"

@@ -64,7 +64,7 @@ class Account:
     """Whether to read the record as `reader_version` 1 did, for a run that began then."""
     add_image: Callable[[Any], int] | None = None
     """Checks an image, as the record gives it, and returns its key. None if the model sees no images."""
-    system: str | None = field(default=None, kw_only=True)
+    system: str | None = None
     """The system prompt for a conversation that has none."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     """The record's own "chat_template_kwargs"."""

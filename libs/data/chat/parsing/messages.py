@@ -57,13 +57,11 @@ class Turn:
     def start_with(self, text: str) -> None:
         """Puts `text`, which is not trained, in front of the content."""
         self.message["content"] = text + self.message["content"]
-        moved = [
-            piece._replace(start=piece.start + len(text), stop=piece.stop + len(text))
-            if piece.key == "content"
-            else piece
-            for piece in self.untrained
-        ]
-        self.untrained = [Untrained("content", 0, len(text)), *moved] if text else moved
+        for at, (key, start, stop) in enumerate(self.untrained):
+            if key == "content":
+                self.untrained[at] = Untrained(key, start + len(text), stop + len(text))
+        if text:
+            self.untrained.insert(0, Untrained("content", 0, len(text)))
 
     @property
     def has_trained_piece(self) -> bool:
@@ -291,12 +289,10 @@ def place_images(messages: list[Message], marks: list[str]) -> None:
 
 def is_messages(value: Any, account: Account) -> bool:
     """Whether `value` is a list of objects that each have a role."""
+    if not (isinstance(value, list) and value):
+        return False
     role_keys = {"role", "from", account.columns.get("role")}
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(isinstance(item, dict) and plain_keys(item).keys() & role_keys for item in value)
-    )
+    return all(isinstance(item, dict) and plain_keys(item).keys() & role_keys for item in value)
 
 
 def is_conversation(value: Any, account: Account) -> bool:

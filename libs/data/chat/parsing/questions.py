@@ -23,13 +23,9 @@ def parse_question(
     fields, mapped = open_record(record, account)
     account.refuse_media(fields, but_images=True)
     account.unnest(fields, _VERL_ANSWER)
-    names = (
-        _ANSWER_KEYS
-        if account.as_released
-        else (*(key for key in _ANSWER_KEYS if key in mapped), *_GOLD_KEYS, *_ANSWER_KEYS)
-    )
+    preferred = [] if account.as_released else [*(key for key in _ANSWER_KEYS if key in mapped), *_GOLD_KEYS]
     # An answer in another form, such as a list of test cases, still reaches the reward function as a column.
-    answer_key = next((name for name in names if _is_answer(fields.get(name), account)), "")
+    answer_key = next((name for name in (*preferred, *_ANSWER_KEYS) if _is_answer(fields.get(name), account)), "")
     answers = [fields[answer_key]] if answer_key and (turn == "last" or "prompt" in fields) else []
     if (key := find_prompt(fields, mapped, answers, account)) is None:
         if optional:  # The tokens stand for the record, which the validation split and the fingerprint go by.

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from libs.data.chat.conversation import Conversation, RecordError
+from libs.data.chat.parsing.conversations import LIST_KEYS
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.parsing.pairs import SIDE_KEYS, parse_pair
 from libs.data.chat.parsing.values import as_switch, brief
@@ -52,21 +53,18 @@ def parse_rated(record: Mapping[str, Any], account: Account, plain_text: bool, t
         account.value = float(good)
         account.remarks.append(f"are labelled {'good' if good else 'bad'}")
 
-    example = parse_record(keys, account.columns, account)
+    example = parse_record(keys, account)
     if not isinstance(example, Conversation) or account.left_out:
         return example
     messages = example.messages
-    if plain_text and not any(isinstance(keys.get(key), list) for key in _prompt_keys(account)):
+    prompts = (keys.get(account.columns.get(name, name)) for name in ("prompt", *LIST_KEYS))
+    if plain_text and not any(isinstance(prompt, list) for prompt in prompts):
         if len(messages) > 2:
             raise RecordError("with --plain_text, a record can have only a prompt and an answer, both strings")
         return messages[0]["content"], messages[-1]["content"]
     # The verdict is on the answer to the last question. Earlier answers are its context.
     asked = max((at for at in range(example.trained[-1]) if messages[at]["role"] == "user"), default=0)
     return replace(example, trained=[at for at in example.trained if at >= asked])
-
-
-def _prompt_keys(account: Account) -> list[str]:
-    return [account.columns.get(name, name) for name in ("prompt", "messages", "conversations", "conversation")]
 
 
 def _number(value: Any, key: str) -> float:

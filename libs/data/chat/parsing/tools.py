@@ -66,9 +66,8 @@ class CallParser:
     def _call(self, raw: Any, in_string: bool) -> tuple[dict[str, Any], bool]:
         account = self._account
         call = account.open(raw, keep=CALL_KEYS) if isinstance(raw, dict) else {}
-        function = (
-            account.open(call.pop("function"), keep=CALL_KEYS) if isinstance(call.get("function"), dict) else call
-        )
+        is_nested = isinstance(call.get("function"), dict)
+        function = account.open(call.pop("function"), keep=CALL_KEYS) if is_nested else call
         name = function.pop("name", None)
         if not (name and isinstance(name, str)):
             raise RecordError(f'a tool call has no "name": {brief(raw)}')
@@ -97,9 +96,7 @@ def shows_arrow_nulls(messages: Sequence[Any], tools: Any) -> bool:
     """Whether a record has nulls that no person or API would write, and that Arrow does."""
     if _has_invalid_null(tools):
         return True
-    if not messages or not all(
-        isinstance(message, dict) and message.keys() == messages[0].keys() for message in messages
-    ):
+    if not all(isinstance(message, dict) and message.keys() == messages[0].keys() for message in messages):
         return False
     return any(message.get("role") == "user" and message.get("tool_calls", ()) is None for message in messages)
 

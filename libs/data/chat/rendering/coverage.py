@@ -91,9 +91,8 @@ class CoverageCheck:
                 if kind == "reasoning" and index in trained:
                     continue  # The turn's own text has the reasoning. A server drops it from later prompts too.
                 where = " in an earlier turn" if not turn and example.messages[index]["role"] == "assistant" else ""
-                notes.append(
-                    f"have {_NAMES[kind]}{where}, which the template {'alters' if has_place else 'leaves out'}"
-                )
+                fate = "alters" if has_place else "leaves out"
+                notes.append(f"have {_NAMES[kind]}{where}, which the template {fate}")
         for number, tool in enumerate(tools):
             if markers is not None and (0, "definition", number) not in markers:
                 notes.append("define tools, which the template leaves out")

@@ -17,7 +17,7 @@ CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "
 
 def parse(record, ignored=(), **columns):
     account = Account(columns, ignored)
-    return parse_record(record, columns, account), account
+    return parse_record(record, account), account
 
 
 def answering(**keys):

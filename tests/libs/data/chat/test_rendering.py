@@ -11,6 +11,7 @@ from tokenizers import AddedToken
 
 from libs.data.chat.conversation import RecordError
 from libs.data.chat.encoding import ChatEncoder
+from libs.data.chat.parsing.keys import Account
 from libs.data.chat.schemas import parse_record
 from libs.data.chat.template import ChatTemplate
 from libs.errors import UserError
@@ -36,7 +37,7 @@ def encode(record, tokenizer=None, source=None, kwargs=None, **options):
     """The branches, and the text of each one's trained runs."""
     tokenizer = tokenizer or tiny_tokenizer()
     record = {"messages": record} if isinstance(record, list) else record
-    branches = ChatEncoder(ChatTemplate(tokenizer, source, kwargs), **options).encode(parse_record(record, {}))
+    branches = ChatEncoder(ChatTemplate(tokenizer, source, kwargs), **options).encode(parse_record(record, Account()))
     runs = [groupby(zip(ids.tolist(), trained, strict=True), lambda pair: pair[1]) for ids, trained, _ in branches]
     return branches, [[tokenizer.decode([id_ for id_, _ in run]) for on, run in each if on] for each in runs]
 
@@ -186,18 +187,18 @@ def test_unusable_template_is_refused(template, cause):
     ],
 )
 def test_every_schema_gives_the_same_conversation(record):
-    conversation = parse_record(record, {})
+    conversation = parse_record(record, Account())
     assert (conversation.messages, conversation.trained, conversation.tools) == (chat("Add\n\n1 1", "2"), [1], None)
 
 
 def test_alpaca_system_and_history_come_first():
     record = {"instruction": "b", "output": "B", "system": "S", "history": [["a", "A"]]}
-    assert parse_record(record, {}).messages == [{"role": "system", "content": "S"}, *chat("a", "A", "b", "B")]
+    assert parse_record(record, Account()).messages == [{"role": "system", "content": "S"}, *chat("a", "A", "b", "B")]
 
 
 def test_mapped_columns_beat_recognised_ones():
     record = {"Query": "a", "reply": "A", "instruction": "x", "output": "y"}
-    assert parse_record(record, {"prompt": "query", "completion": "reply"}).messages == chat("a", "A")
+    assert parse_record(record, Account({"prompt": "query", "completion": "reply"})).messages == chat("a", "A")
 
 
 @pytest.mark.parametrize(
@@ -223,7 +224,7 @@ def test_mapped_columns_beat_recognised_ones():
 )
 def test_bad_record_names_its_cause(record, cause):
     with pytest.raises(RecordError, match=cause):
-        parse_record(record, {})
+        parse_record(record, Account())
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3", "gemma", "phi3", "deepseekv3"])

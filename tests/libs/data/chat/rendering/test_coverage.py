@@ -7,6 +7,7 @@ import pytest
 
 from libs.data import ChatData, ChatOptions
 from libs.data.chat.conversation import RecordError
+from libs.data.chat.parsing.keys import Account
 from libs.data.chat.schemas import parse_record
 from tests.libs.data.chat.rendering.conversations import chat, encode, say, template_with, tide
 from tests.tiny_tokenizer import tiny_tokenizer
@@ -79,7 +80,7 @@ def test_log_says_what_the_template_drops_and_in_how_many_records(tmp_path, capl
 @pytest.mark.parametrize("written", ["m.content", "m.content | tojson if m.role == 'tool' else m.content"])
 def test_structured_tool_result_is_written_once_as_json(written):
     rows = [{"sender": "harbour", "text": "Gate shut"}, {"sender": "bakery", "text": "Bread ready"}]
-    messages = parse_record({"messages": [*CALLED, say("tool", rows), say("assistant", "Two.")]}, {}).messages
+    messages = parse_record({"messages": [*CALLED, say("tool", rows), say("assistant", "Two.")]}, Account()).messages
     (text,), notes = encode(messages, template_with("{{ " + written + " }}" + CALLS))
     assert f"^tool:{json.dumps(rows)}$" in text and not notes
 
