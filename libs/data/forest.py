@@ -11,7 +11,7 @@ state that it would get in its sequence alone. Ordinary packing is the special c
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -29,10 +29,6 @@ class Branch(NamedTuple):
     parts: int = 1
     """The number of branches in this branch's example. A conversation needs several when its chat template renders
     a turn differently once later turns follow it."""
-
-
-def _no_indices() -> Tensor:
-    return torch.zeros(0, dtype=torch.int64)
 
 
 @dataclass(frozen=True)
@@ -65,11 +61,11 @@ class Forest:
     segments: np.ndarray
     """[segments, 3] Start, stop and subtree end of each stretch of tokens without a fork. It stays on the host, so
     that planning attention never waits for the GPU."""
-    trained_targets: Tensor = field(default_factory=_no_indices)
+    trained_targets: Tensor
     """[trained tokens] Each trained token's target. `per_target[trained_targets]` has one value for each token."""
-    trained_branches: Tensor = field(default_factory=_no_indices)
+    trained_branches: Tensor
     """[trained tokens] Each trained token's branch. `per_branch[trained_branches]` has one value for each token."""
-    trained_counts: Tensor = field(default_factory=_no_indices)
+    trained_counts: Tensor
     """[branches] How many trained tokens each branch has."""
     ids_with_images: np.ndarray | None = None
     """`input_ids` on the host, if the row has an image."""
@@ -123,8 +119,8 @@ class Forest:
     @staticmethod
     def padding() -> "Forest":
         """A one-token row with no branches. It has one target of loss weight 0, so backward reaches the weights."""
-        zero, one = torch.zeros(1, dtype=torch.int64), torch.ones(1, dtype=torch.int64)
-        return Forest(zero, zero, one, zero, zero, zero, zero, zero[:0], zero[:0], np.array([[0, 1, 1]]))
+        zero, one, none = (torch.tensor(values, dtype=torch.int64) for values in ([0], [1], []))
+        return Forest(zero, zero, one, zero, zero, zero, zero, none, none, np.array([[0, 1, 1]]), none, none, none)
 
     @staticmethod
     def of(branches: Sequence[Branch], share_prefixes: bool = True) -> "Forest":
@@ -132,7 +128,7 @@ class Forest:
         if not branches:
             return Forest.padding()
         sequences = [np.asarray(branch.ids, dtype=np.int64) for branch in branches]
-        order, shared = trie_order(sequences, share_prefixes)
+        order, shared = _trie_order(sequences, share_prefixes)
         size = sum(map(len, sequences)) - sum(shared)
         input_ids, position_ids, subtree_end, token_counts = np.zeros((4, size), dtype=np.int64)
         branch_ends = np.zeros(len(branches), dtype=np.int64)
@@ -188,7 +184,7 @@ def branch_of_tokens(forest: Forest) -> Tensor:
     return order[torch.searchsorted(ends, torch.arange(len(forest), device=ends.device))]
 
 
-def trie_order(sequences: Sequence[np.ndarray], share_prefixes: bool = True) -> tuple[list[int], list[int]]:
+def _trie_order(sequences: Sequence[np.ndarray], share_prefixes: bool) -> tuple[list[int], list[int]]:
     """A depth-first order of `sequences`, and how many tokens each then shares with the one before it."""
     if not share_prefixes:
         return list(range(len(sequences))), [0] * len(sequences)

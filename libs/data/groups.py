@@ -154,9 +154,7 @@ class _Groups:
         row_of = np.empty(len(groups), np.int64)
         row_of[list(chain.from_iterable(every_row))] = np.repeat(np.arange(len(every_row)), list(map(len, every_row)))
         flags: list[Any] = [np.ascontiguousarray(branch.trained, bool) for branch in branches]
-        trained = np.frombuffer(
-            b"".join(flags), np.bool_
-        )  # For many small arrays, this is quicker than np.concatenate.
+        trained = np.frombuffer(b"".join(flags), np.bool_)  # For many small arrays, quicker than np.concatenate.
         lengths = np.empty_like(trie.lengths)
         lengths[trie.order] = trie.lengths
         return Batch(
@@ -175,10 +173,7 @@ def _check(groups: Sequence[Group]) -> None:
     if taken := names.intersection(_OWN_KEYS):
         raise UserError(f'A group\'s value cannot be called "{min(taken)}", which the micro-batch uses. Rename it.')
     for index, group in enumerate(groups):
-        is_sound = len(group.branches) > 0
-        for branch in group.branches:
-            is_sound &= 0 < len(branch.ids) == len(branch.trained)
-        if not is_sound:
+        if not (group.branches and all(0 < len(branch.ids) == len(branch.trained) for branch in group.branches)):
             raise UserError(f"Group {index} needs branches that have at least one id, and one `trained` flag for each.")
         if group.values.keys() != names:
             raise UserError(f"Group {index} has the values {sorted(group.values)}, but group 0 has {sorted(names)}.")

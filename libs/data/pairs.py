@@ -56,9 +56,8 @@ def pack_pairs(groups: Sequence[Group], batching: Batching, share_prefixes: bool
     `with_mismatches` are not trained. They are in a forest of their own, "mismatched", with "mismatched_reference".
     """
     has_mismatches = "is_mismatched" in groups[0].values
-    batch = pack_groups(
-        [_part(group, False) for group in groups] if has_mismatches else groups, batching, share_prefixes
-    )
+    trained = [_part(group, False) for group in groups] if has_mismatches else groups
+    batch = pack_groups(trained, batching, share_prefixes)
     for micro_batch in batch.micro_batches:
         micro_batch["pairs"], places = micro_batch["group_ids"].unique(return_inverse=True)
         micro_batch["answer_ids"] = 2 * places + ~micro_batch["chosen"]

@@ -54,22 +54,22 @@ class ChatData:
         self.template = ChatTemplate(tokenizer, options.chat_template, options.chat_template_kwargs)
         self._tokenizer = RecordTokenizer(options, self.template, convert)
         self._sources: list[LoadedSource] = []
+        self._stores: list[TokenizedChats] = []
         self._lines: list[str] = []
 
         # Below, `records` is [records, 2]: the index of the source, and the index in its store (-1 if dropped).
         records = self._load(sources or [None])
         train_sources = len(self._sources)
         records, dev_records = (records, self._load(dev_sources)) if dev_sources else self._split(records)
-        if missing := {*self._tokenizer.columns.values()} - _seen("columns", [each.store for each in self._sources]):
+        if missing := {*self._tokenizer.columns.values()} - _seen("columns", self._stores):
             raise UserError(f'--columns: no record has the key "{min(missing)}". Check its spelling.')
         self._count(dev_records, "used for validation" if dev_sources else "held out for validation")
         records = self._capped(records)
         self._count(records, "trained")
         self._count_overlap(records, dev_records)
 
-        self.train = self._weighted(self._chained(self._examples(records, train_sources)), sources)
         self.train = replace(
-            self.train,
+            self._weighted(self._chained(self._examples(records, train_sources)), sources),
             store_names=source_names(sources),
             read_with=lambda changes: ChatData(replace(options, **changes), tokenizer, convert).train,
         )
@@ -100,12 +100,12 @@ class ChatData:
     @property
     def uncut_lengths(self) -> np.ndarray:
         """The tokens in every example, training or validation, before any was dropped or cut for its length."""
-        return np.concatenate([source.store.details.length for source in self._sources])
+        return np.concatenate([store.details.length for store in self._stores])
 
     @property
     def forms(self) -> set[str]:
         """How the records of the kinds "labels" and "ratings" judge answers: as a "pair", by "label" or by "score"."""
-        return _seen("forms", [source.store for source in self._sources])
+        return _seen("forms", self._stores)
 
     def batches(self, batching: Batching) -> tuple[GroupBatches, GroupBatches | None]:
         """The training steps, and the validation steps, which are never shuffled."""
@@ -151,7 +151,7 @@ class ChatData:
         )
         lines = [*(str(source.table) for source in self._sources), *self._lines]
         if self.images:
-            keys = np.unique(np.concatenate([source.store.image_keys for source in self._sources])).tolist()
+            keys = np.unique(np.concatenate([store.image_keys for store in self._stores])).tolist()
             tokens = np.array([self.images.known[key].tokens for key in keys])
             lines.append(
                 f"{len(keys):,} different images, of {tokens.min():,} to {tokens.max():,} tokens each "
@@ -162,10 +162,10 @@ class ChatData:
     def _load(self, sources: Sequence[Source | None]) -> np.ndarray:
         records = []
         for source in sources:
-            loaded = LoadedSource(source, TokenizedChats(self._tokenizer, source.files if source else []), self.options)
+            self._stores.append(store := TokenizedChats(self._tokenizer, source.files if source else []))
+            self._sources.append(loaded := LoadedSource(source, store, self.options))
             indices = loaded.candidates()
-            records.append(np.stack([np.full_like(indices, len(self._sources)), indices], axis=1))
-            self._sources.append(loaded)
+            records.append(np.stack([np.full_like(indices, len(self._sources) - 1), indices], axis=1))
         return np.concatenate(records)
 
     def _split(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -174,12 +174,13 @@ class ChatData:
         if not size:
             return records, records[:0]
         most = self.options.max_val_set_size if self.options.reader_version > 1 else None
+        has_images = any(store.images for store in self._stores)
         # If that draw leaves nothing on one side, the only choice is to draw from the records that fit.
         for pool in (records, fitting) if self.options.data_version > 1 else (fitting,):
             count = min(max(1, round(size * len(pool))), most or len(pool)) if size < 1 else int(size)
             # Left in shuffled order, so that an evaluation that stops early still sees every source and label.
             drawn = permute(np.arange(min(count, len(pool))), len(pool), self.options.seed, SAMPLE_STREAM)
-            if any(source.store.images for source in self._sources):
+            if has_images:
                 drawn = self._with_whole_images(pool, len(drawn))
             train, dev = np.delete(pool, drawn, axis=0), pool[drawn]
             if len(_kept(train)) and len(_kept(dev)):
@@ -196,7 +197,7 @@ class ChatData:
                 return train, dev
         raise UserError(
             f"--val_set_size {size:g} leaves none of the {len(fitting):,} examples to train on. "
-            + "Examples that share an image are held out together. " * any(each.store.images for each in self._sources)
+            + "Examples that share an image are held out together. " * has_images
             + "Lower it (0 holds out none), or pass --dev_path."
         )
 
@@ -217,10 +218,10 @@ class ChatData:
     def _image_uses(self, records: np.ndarray) -> np.ndarray:
         """[2, uses] The index in `records`, and the key, of each image in them."""
         uses = []
-        for at, source in enumerate(self._sources):
-            places, own = np.full(len(source.store), -1), (records[:, 0] == at) & (records[:, 1] >= 0)
+        for at, store in enumerate(self._stores):
+            places, own = np.full(len(store), -1), (records[:, 0] == at) & (records[:, 1] >= 0)
             places[records[own, 1]] = np.flatnonzero(own)
-            uses.append(np.stack([places[source.store.image_examples], source.store.image_keys]))
+            uses.append(np.stack([places[store.image_examples], store.image_keys]))
         return (joined := np.concatenate(uses, axis=1))[:, joined[0] >= 0]
 
     def _capped(self, records: np.ndarray) -> np.ndarray:
@@ -228,7 +229,7 @@ class ChatData:
         if cap is None:
             return records
         records = _kept(records)
-        labels = _gather([source.store.labels for source in self._sources], records)
+        labels = _gather([store.labels for store in self._stores], records)
         order = np.lexsort((random_bits(np.arange(len(records)), self.options.seed, _CAP), labels, records[:, 0]))
         groups = records[order, 0] << 32 | labels[order]
         place_in_group = np.arange(len(order)) - np.searchsorted(groups, groups)
@@ -244,29 +245,28 @@ class ChatData:
         records, dev_records = _kept(records), _kept(dev_records)
         if not len(dev_records):
             return
-        if any(source.store.images for source in self._sources):
+        if any(store.images for store in self._stores):
             users, keys = self._image_uses(dev_records)
             if len(seen := dev_records[np.unique(users[np.isin(keys, self._image_uses(records)[1])])]):
                 logger.warning(
-                    "%s of the examples in --dev_path have an image that is also trained on. The first is at %s. "
-                    "--val_set_size would hold out whole images.",
-                    *(f"{len(seen):,}", self._sources[seen[0, 0]].store.where(seen[0, 1])),
+                    f"{len(seen):,} of the examples in --dev_path have an image that is also trained on. The first is "
+                    f"at {self._stores[seen[0, 0]].where(seen[0, 1])}. --val_set_size would hold out whole images."
                 )
-        digests = [source.store.details.digest for source in self._sources]
+        digests = [store.details.digest for store in self._stores]
         repeated = dev_records[np.isin(_gather(digests, dev_records), _gather(digests, records))]
         self._count(repeated, "of the validation examples are also in the training data", True)
         if len(repeated) and self.options.dev_path:
             source, index = repeated[0]
             logger.warning(
-                "%s of the %s examples in --dev_path are also in the training data, so the validation loss will look "
-                "better than it is. The first is at %s.",
-                *(f"{len(repeated):,}", f"{len(dev_records):,}", self._sources[source].store.where(index)),
+                f"{len(repeated):,} of the {len(dev_records):,} examples in --dev_path are also in the training data, "
+                "so the validation loss will look better than it is. "
+                f"The first is at {self._stores[source].where(index)}."
             )
 
     def _examples(self, records: np.ndarray, source_count: int) -> Examples:
         is_kept, records = records[:, 1] >= 0, _kept(records)
         return Examples(
-            stores=[source.store for source in self._sources[:source_count]],
+            stores=self._stores[:source_count],
             records=records,
             starts=np.arange(len(records) + 1),
             lengths=_gather([source.lengths for source in self._sources], records),

@@ -195,9 +195,9 @@ class Examples:
         With a `partner`, the group also has this example's prompt followed by each of that example's answers.
         """
         group = self._judged(index)
-        return self.add_values(
-            group if partner is None else with_mismatches(group, self._judged(partner), self.seq_len)
-        )
+        if partner is not None:
+            group = with_mismatches(group, self._judged(partner), self.seq_len)
+        return self.add_values(group)
 
     def _judged(self, index: int) -> Group:
         store, record = self.stores[self.records[index, 0]], self.records[index, 1]
@@ -212,11 +212,18 @@ class Examples:
 
         For pairs and for answers with a verdict, `pack_pairs` describes what else it has.
         """
-        share, capacity = self.share_prefixes, batching.micro_batch_size * batching.seq_len
         if self.stores[0].kind in ("pairs", "labels", "ratings"):
-            return self._reading_ahead(
-                pack_pairs([self.pair(*each) for each in self.partners(indices)], batching, share)
-            )
+            batch = pack_pairs([self.pair(*each) for each in self.partners(indices)], batching, self.share_prefixes)
+        else:
+            batch = self._pack_branches(indices, batching)
+        if not self.images:
+            return batch
+        rows = [ids for micro in batch.micro_batches if (ids := micro["forest"].ids_with_images) is not None]
+        keys = [key for ids in rows for key, _ in self.images.spans(ids)]
+        return replace(batch, read_ahead=partial(self.images.read_ahead, keys))
+
+    def _pack_branches(self, indices: list[int], batching: Batching) -> Batch:
+        share, capacity = self.share_prefixes, batching.micro_batch_size * batching.seq_len
         ids, lengths, parts = self._read(np.array(indices))
         if lengths.max() > capacity:
             raise ValueError(f"An example of {lengths.max()} tokens needs a longer seq_len.")
@@ -226,16 +233,7 @@ class Examples:
         mine = packing.rows[batching.rank]
         rows = [[Branch(ids[spans[at]], trained[spans[at]], int(parts[at])) for at in row] for row in mine]
         micro_batches = [{"forest": Forest.of(row, share)} for row in rows]
-        return self._reading_ahead(
-            Batch(micro_batches, int(np.count_nonzero(trained)), len(indices), len(ids), packing.tokens)
-        )
-
-    def _reading_ahead(self, batch: Batch) -> Batch:
-        if not self.images:
-            return batch
-        rows = [ids for micro in batch.micro_batches if (ids := micro["forest"].ids_with_images) is not None]
-        keys = [key for ids in rows for key, _ in self.images.spans(ids)]
-        return replace(batch, read_ahead=partial(self.images.read_ahead, keys))
+        return Batch(micro_batches, int(np.count_nonzero(trained)), len(indices), len(ids), packing.tokens)
 
     def _read(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The branches of many examples at once: their stored tokens end to end, their lengths, and their `parts`."""

@@ -69,13 +69,12 @@ class LoadedSource:
         self.table.add([Finding("fate", text, where, len(indices))])
 
     def _count_overlong(self, dropped: np.ndarray, cut: np.ndarray) -> None:
-        longest = f"the longest has {self.store.details.length.max():,} tokens"
         lengths = self.store.details.length
+        longest = f"the longest has {lengths.max():,} tokens"
         lost = lengths[dropped].sum() + (lengths[cut] - self.lengths[cut]).sum()
         logger.warning(
-            "%s",
             f"{self.table.name}: {len(dropped) + len(cut):,} example(s) are longer than {self._limit} ({longest}): "
-            f"{len(dropped):,} dropped, {len(cut):,} cut. That leaves out {self._share(lost)}.",
+            f"{len(dropped):,} dropped, {len(cut):,} cut. That leaves out {self._share(lost)}."
         )
         if self._options.overlong == "cut" and (self._options.kind == "pairs" or "pair" in self.store.seen["forms"]):
             self.count(dropped, f"dropped: chosen and rejected do not differ within {self._limit}")
