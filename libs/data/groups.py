@@ -173,7 +173,10 @@ def _check(groups: Sequence[Group]) -> None:
     if taken := names.intersection(_OWN_KEYS):
         raise UserError(f'A group\'s value cannot be called "{min(taken)}", which the micro-batch uses. Rename it.')
     for index, group in enumerate(groups):
-        if not (group.branches and all(0 < len(branch.ids) == len(branch.trained) for branch in group.branches)):
+        is_sound = len(group.branches) > 0
+        for branch in group.branches:
+            is_sound &= 0 < len(branch.ids) == len(branch.trained)
+        if not is_sound:
             raise UserError(f"Group {index} needs branches that have at least one id, and one `trained` flag for each.")
         if group.values.keys() != names:
             raise UserError(f"Group {index} has the values {sorted(group.values)}, but group 0 has {sorted(names)}.")
