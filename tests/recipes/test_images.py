@@ -20,6 +20,7 @@ from libs.finetuning.answering.command import run_generate
 from libs.finetuning.answering.flags import GenerateFlags
 from libs.finetuning.export import ExportFlags, run_export
 from libs.models.lora import initial_value
+from libs.training.run.logs.samples import answer_texts
 from tests.launch import ROOT, read_metrics, run_script
 from tests.recipes.dpo.cases import BETA, DPO
 from tests.recipes.grpo.cases import GRPO, REWARD
@@ -261,6 +262,18 @@ def test_generate_answers_the_held_out_images_and_writes_rows_that_train(inputs,
         assert row["completions"] == [plain_answer(load_family(run), run, chats[line - 1])]
         assert row["baseline_completions"] == [plain_answer(load_family(base), base, chats[line - 1])]
         assert row["messages"] == chats[line - 1][:-1]
+
+
+def test_a_stored_episode_names_its_image_by_path(inputs, tmp_path):
+    base, chats, _ = inputs
+    flags = {"data_path": write_chats(tmp_path / "one.jsonl", chats[:1]), "environment": [f"{__name__}:Quiet"]}
+    [row] = generated(base, tmp_path, **flags)
+    assert row["episodes"][0][0]["messages"][:-1] == chats[0][:-1] and "user: ⟨image⟩" in answer_texts(row)[0]
+
+
+class Quiet:
+    def reset(self, **_):
+        pass
 
 
 def test_a_generator_may_be_the_first_to_load_the_tower_in_16_bits(inputs):

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from libs.data import ChatTemplate, Prompt
-from libs.data.chat.conversation import image_keys
+from libs.data.chat.conversation import Message, image_keys
 from libs.data.chat.rendering.renderer import in_parts
 from libs.errors import printable
 from libs.finetuning.answering.flags import GenerateFlags
@@ -116,13 +116,17 @@ class Respondent:
         if self.plain_text and prompt.text is not None:
             return {"plain_text": True}
         variables = prompt.template_kwargs or self.template.kwargs
-        if group[0].episode:  # The row already has the whole conversations.
-            return {"chat_template_kwargs": variables} if variables else {}
-        messages = [in_parts(each, self.source.images) if image_keys([each]) else each for each in prompt.messages]
-        row: Row = {"messages": messages, "tools": prompt.tools, "chat_template_kwargs": variables}
+        if episodes := [answer.episode.records for answer in group if answer.episode]:
+            episodes = [[each | {"messages": self._stored(each["messages"])} for each in own] for own in episodes]
+            return {"episodes": episodes} | ({"chat_template_kwargs": variables} if variables else {})
+        row: Row = {"messages": self._stored(prompt.messages), "tools": prompt.tools, "chat_template_kwargs": variables}
         if any(answer.message != {"role": "assistant", "content": answer.text} for answer in group):
             row["answers"] = [for_history(dict(answer.message or {}), prompt.messages) for answer in group]
         return {key: value for key, value in row.items() if value}
+
+    def _stored(self, messages: list[Message]) -> list[Message]:
+        """In a file, an image is named by its path."""
+        return [in_parts(each, self.source.images) if image_keys([each]) else each for each in messages]
 
     def _skipped(self, index: int) -> Row:
         skipped = self.prompts[index]

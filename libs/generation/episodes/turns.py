@@ -36,6 +36,8 @@ class Turn:
 
     messages: list[Message]
     tools: Tools
+    variables: dict[str, Any]
+    """The chat template's variables, if the call changed them."""
     text: str
     """The rendered prompt."""
     plain_context: list[int]
@@ -76,7 +78,8 @@ class Turns:
         seed = derive_seed(self._sampling.seed, text, self._asked[text])
         most = min(self._sampling.max_new_tokens, self._max_tokens - len(context), most or self._max_tokens)
         request = Request(context, replace(self._sampling, seed=seed, max_new_tokens=most))
-        return Turn(list(messages), tools, text, plain, context, request)
+        variables = {} if template.kwargs == self.template.kwargs else dict(template.kwargs)
+        return Turn(list(messages), tools, variables, text, plain, context, request)
 
     def record(self, turn: Turn, tokens: Sequence[Token], stopped: bool) -> Message:
         """Returns the turn as a message for the history."""
@@ -102,7 +105,7 @@ class Turns:
             words = [each for each in last.ids if each not in self._sampling.stop_ids]
             text = self.template.tokenizer.decode(words, skip_special_tokens=True)
         episode = Episode(
-            [_as_branch(turns) for turns in branches],
+            [_as_branch(turns, len(branches)) for turns in branches],
             self._records(),
             prompt,
             written,
@@ -153,13 +156,14 @@ class Turns:
         """The same for messages: fine-tuning records in which each turn is trained once."""
         records: list[dict[str, Any]] = []
         for turn in self._turns:
-            given, tools = [(each["role"], _gist(each)[:2]) for each in turn.messages], turn.tools or None
+            given = [(each["role"], _gist(each)[:2]) for each in turn.messages]
+            context = {"tools": turn.tools or None, "chat_template_kwargs": turn.variables or None}
             for record in records:
                 held = [(each["role"], _gist(each)[:2]) for each in record["messages"]]
-                if record.get("tools") == tools and given[: len(held)] == held:
+                if context == {key: record.get(key) for key in context} and given[: len(held)] == held:
                     break
             else:
-                records.append(record := {"messages": []} | ({"tools": tools} if tools else {}))
+                records.append(record := {"messages": []} | {key: value for key, value in context.items() if value})
             new = turn.messages[len(record["messages"]) :]
             record["messages"] += [each | {"weight": 0} if each["role"] == "assistant" else each for each in new]
             record["messages"].append(turn.message)
@@ -175,9 +179,9 @@ def _gist(message: Message) -> tuple[Any, ...]:
     return content.split(), calls, reasoning.split()
 
 
-def _as_branch(turns: list[Turn]) -> Branch:
+def _as_branch(turns: list[Turn], parts: int) -> Branch:
     ids = np.array(turns[-1].context + turns[-1].ids)
     trained = np.zeros(len(ids), bool)
     for turn in turns:
         trained[len(turn.context) : len(turn.context) + len(turn.tokens)] = True
-    return Branch(ids, trained)
+    return Branch(ids, trained, parts)

@@ -17,7 +17,7 @@ def is_generated(record: Mapping[str, Any]) -> bool:
 def training_record(row: Mapping[str, Any], answer: Any, key: str = "completion") -> dict[str, Any]:
     """The record that trains `answer`, a text or a message, after the row's prompt. Earlier turns are not trained."""
     if isinstance(answer, Mapping) and "messages" in answer:  # An episode's conversation.
-        return dict(answer) | {key: row[key] for key in ("chat_template_kwargs",) if row.get(key)}
+        return {key: row[key] for key in ("chat_template_kwargs",) if row.get(key)} | dict(answer)
     if row.get("plain_text"):
         return {"text": f"{row['prompt']}{answer}"}
     context = {name: row[name] for name in ("tools", "chat_template_kwargs") if row.get(name)}

@@ -41,7 +41,11 @@ def _transcript(record: Row, prompt: str) -> str:
     for message in messages[start:]:
         functions = (call["function"] for call in message.get("tool_calls", ()))
         calls = (f"{each['name']}({json.dumps(each['arguments'], ensure_ascii=False)})" for each in functions)
-        parts = (message.get("reasoning_content"), message["content"], *calls)
+        content = message["content"]
+        texts = (
+            [part.get("text") or f"⟨{part['type']}⟩" for part in content] if isinstance(content, list) else [content]
+        )
+        parts = (message.get("reasoning_content"), *texts, *calls)
         lines.append(f"{message['role']}: {' '.join(filter(None, parts))}")
     return "\n".join(lines)
 

@@ -76,6 +76,17 @@ def test_rewritten_histories_and_sub_agents_fork_and_no_token_is_trained_twice()
     ) == 2
     turns = [each for record in answer.episode.records for each in record["messages"] if each["role"] == "assistant"]
     assert sum(turn.get("weight", 1) for turn in turns) == 6
+    assert {branch.parts for branch in answer.episode.branches} == {5}, "a balance loss counts the episode once"
+
+
+def test_a_calls_own_template_variables_are_kept_in_its_record():
+    async def agent(client):
+        first = await say(client, user("Go."))
+        await say(client, user("Go."), first, user("On."), extra_body={"chat_template_kwargs": {"tone": "dry"}})
+        return 1
+
+    [answer], _ = play(lambda _: f"No{END}", agent=agent)
+    assert [record.get("chat_template_kwargs") for record in answer.episode.records] == [None, {"tone": "dry"}]
 
 
 def test_a_stop_string_ends_what_is_trained():
