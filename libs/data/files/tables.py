@@ -80,6 +80,7 @@ def table_records(
             yield line, fault
         elif len(cells) < width or (len(cells) != len(names) and _filled(cells[width:])):
             advice = "Put a cell that holds a separator or a line break in double quotes"
+            advice = "Remove the Markdown fence" if cells[0].startswith("```") else advice
             yield line, f"has {len(cells)} cell(s) where the header has {width}. {advice}"
         else:
             for index in [index for index in unnamed if index < len(cells) and cells[index].strip()]:

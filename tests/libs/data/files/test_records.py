@@ -152,6 +152,7 @@ def test_a_record_knows_the_line_where_it_starts(tmp_path, name, lines):
         ("a.json", b"17,", "must be an object"),
         ("a.csv", b"1,2,3", "3 cell"),
         ("a.csv", b"1", "1 cell"),
+        ("a.csv", b"```", "Markdown fence"),
         ("a.csv", b"caf\xe9,2", "not UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
