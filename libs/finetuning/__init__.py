@@ -21,6 +21,7 @@ from libs.finetuning.rewarding import (
     held_out_reward,
     sampling_for,
 )
+from libs.finetuning.sampler import Server
 from libs.finetuning.settings import FinetuneSettings
 from libs.finetuning.setup import Finetuning
 from libs.finetuning.source import ModelSource
@@ -35,6 +36,7 @@ __all__ = [
     "InitialWeights",
     "ModelSource",
     "RewardFlags",
+    "Server",
     "TalkFlags",
     "TeacherSettings",
     "build_engine",

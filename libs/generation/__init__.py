@@ -3,6 +3,7 @@
 from libs.generation.answers import Answer, answer_prompts
 from libs.generation.decoding import complete, generate
 from libs.generation.episodes.running import Episodes, episode_metrics
+from libs.generation.episodes.scheduler import Work, finish, meanwhile
 from libs.generation.generator import Generator
 from libs.generation.rewards.scoring import Rewards
 from libs.generation.sampling import Completion, Request, Sampling, Token
@@ -16,8 +17,11 @@ __all__ = [
     "Rewards",
     "Sampling",
     "Token",
+    "Work",
     "answer_prompts",
     "complete",
     "episode_metrics",
+    "finish",
     "generate",
+    "meanwhile",
 ]

@@ -9,20 +9,17 @@ from typing import Any
 from config import Settings
 from libs.data import ChatData, GroupBatches, Prompt
 from libs.errors import UserError
-from libs.finetuning import Finetuning, sampling_for
-from libs.generation import Answer, Episodes, Generator, Sampling
-from libs.generation.episodes.scheduler import Work, finish, meanwhile
+from libs.finetuning import Finetuning, Server, sampling_for
+from libs.generation import Answer, Episodes, Generator, Sampling, Work, finish, meanwhile
 from libs.parallel import derive_seed
 from libs.training import Engine, Run
 
 
-def open_server(run: Run[Settings], job: Finetuning) -> AbstractContextManager[Any]:
+def open_server(run: Run[Settings], job: Finetuning) -> AbstractContextManager[Server | None]:
     """Gives the checked server of --sampler_url, or None."""
     settings = run.settings
     if not settings.sampler_url:
         return nullcontext()
-    from libs.finetuning.sampler import Server
-
     sampling = Sampling(1, settings.temperature, top_p=settings.top_p)
     return Server(run, job, settings.sampler_url, settings.sampler_timeout, sampling)
 
@@ -38,7 +35,7 @@ class Sampler:
         data: ChatData,
         order: GroupBatches,
         episodes: Episodes,
-        server: Any,
+        server: Server | None,
     ) -> None:
         self._settings, self._mesh, self._episodes, self._server = run.settings, run.mesh, episodes, server
         self._template, self._prompts, self._order = data.template, data.prompts(data.train), order

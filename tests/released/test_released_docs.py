@@ -74,7 +74,8 @@ def parse_only(lines, recipes):
                 sys.modules.pop(file.stem, None)
         raise SystemExit
 
-    libs.training.main, commands.launch, commands.launch_command = main, launch, lambda words, nproc: None
+    libs.training.main, commands.launch = main, launch
+    commands.run_ranks = lambda program, words, nproc: commands.main(words)
     commands._new = commands._doctor = commands._report = lambda **options: parsed.append(options)
     refused = []
     for words in lines:

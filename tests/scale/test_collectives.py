@@ -32,6 +32,8 @@ RECIPES = {
     "dpo": CHATS + " --base_model {llama} --data_path {pairs} --plain_text true",
     "grpo": "--val_set_size 4 --base_model {llama} --data_path {pairs} --plain_text true --max_new_tokens 2 "
     "--num_generations 2 --reward {reward}:first_id --beta 0.1",
+    "distill": CHATS + " --base_model {llama} --teacher_model {llama} --data_path {examples} --on_policy 0",
+    "reward_model": CHATS + " --base_model {llama} --data_path {pairs} --plain_text true",
     "esft_deepseek_moe": CHATS + " --base_model_path {moe} --train_dataset {examples} --selection all",
 }
 
@@ -44,7 +46,7 @@ class Case:
     ranks: list[int]
     """The ranks that are simulated."""
     needs: Callable | None
-    """`needs(rank, world)` yields what a step must communicate. None if that depends on the data."""
+    """`needs(rank, world)` yields what a step must communicate. None checks only that the ranks' calls match."""
     bookkeeping: int = 2
     """A step's all-reduces of a few numbers: one for the loss and the gradient's norm, and one to vote on stopping."""
 
@@ -142,6 +144,11 @@ WIDER = [
     after_sft("dpo", "none"),
     after_sft("dpo", "full_shard"),
     after_sft("grpo", "none"),
+    after_sft("distill", "none"),
+    after_sft("distill", "full_shard"),
+    Case("distill", "--fsdp full_shard --shard_teacher", 64, corners(64), None),
+    Case("reward_model", "--fsdp none", 8, list(range(8)), None),
+    Case("reward_model", "--fsdp full_shard", 64, corners(64), None),
     esft(8, ep=1),
     esft(8, ep=8),
     esft(512, ep=8),

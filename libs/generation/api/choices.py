@@ -13,9 +13,9 @@ from typing import Any
 
 from libs.data import ChatTemplate
 from libs.data.chat.conversation import Message
-from libs.generation import Request, Token
 from libs.generation.api.bodies import ChatBody, CompletionBody
 from libs.generation.messages import Tools, parse_answer
+from libs.generation.sampling import Request, Token
 from libs.parallel import derive_seed
 
 Json = dict[str, Any]

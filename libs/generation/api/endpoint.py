@@ -19,10 +19,11 @@ from libs.data.chat.parsing.conversations import parse_conversation
 from libs.data.chat.parsing.keys import Account
 from libs.data.chat.shortening import is_huge
 from libs.errors import UserError
-from libs.generation import Generator, Request, Sampling
 from libs.generation.api.bodies import MAX_CHOICES, ApiError, ChatBody, CompletionBody
 from libs.generation.api.choices import ChatChoice, Choice, Json, TextChoice
+from libs.generation.generator import Generator
 from libs.generation.messages import Tools, tool_name, with_variables
+from libs.generation.sampling import Request, Sampling
 
 
 @dataclass(frozen=True)

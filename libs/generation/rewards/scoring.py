@@ -155,7 +155,7 @@ class Rewards:
         of_rank = [iter(scores) for scores, _ in results]
         groups = [[next(of_rank[index % len(results)]) for _ in group] for index, group in enumerate(answers)]
         values: dict[str, list[float]] = {}
-        named = [pair for _, logged in results for pair in logged]
+        named: list[tuple[str, float | None]] = [pair for _, logged in results for pair in logged]
         for score in (score for group in groups for score in group):
             named += [("reward", score.total), *((f"reward/{name}", value) for name, value in score.by_name.items())]
         for name, value in named:

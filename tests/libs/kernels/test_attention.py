@@ -153,21 +153,21 @@ def test_short_branches_that_share_a_tile_are_right(window, cpu_path):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "dtype", "keeps_probabilities"),
+    ("lengths", "dtype", "pairs"),
     [
-        ([200] * 3, torch.float32, True),
-        ([200] * 3, torch.bfloat16, True),
-        ([700], torch.bfloat16, False),
-        ([700], torch.float32, False),
-        ([1300] + [20] * 100, torch.float32, False),
+        ([200] * 3, torch.float32, 3 * 100 * (100 + 200)),
+        ([200] * 3, torch.bfloat16, 3 * 100 * (100 + 200)),
+        ([1280], torch.bfloat16, 128 * (128 + 256)),
+        ([700], torch.float32, 0),
+        ([1300] + [20] * 100, torch.float32, 0),
     ],
 )
-def test_only_short_examples_keep_their_probabilities(lengths, dtype, keeps_probabilities):
+def test_only_the_first_256_tokens_of_an_example_keep_their_probabilities(lengths, dtype, pairs):
     forest, sizes = forest_of([[index] * length for index, length in enumerate(lengths)]), []
     q, k, v, _ = inputs(forest, 2, 1, 4, 4, dtype)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
         attention_of(forest)(q, k, v)
-    assert (sum(sizes) > 10 * q.numel()) == keeps_probabilities
+    assert 2 * pairs <= sum(sizes) <= 2 * pairs + 10 * q.numel()
 
 
 def test_bfloat16_is_right_to_a_few_roundings(cpu_path):

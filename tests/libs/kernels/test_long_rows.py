@@ -49,7 +49,7 @@ def test_plans_take_a_few_hundred_bytes_for_each_token(name, reach):
 @pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"sinks": torch.zeros(2)}, {"dropout": 0.1}], ids=str)
 def test_past_the_limit_on_masks_backward_keeps_only_the_inputs(options, monkeypatch):
     monkeypatch.setattr(forest_attention, "_MOST_STORED_PAIRS", 100_000)
-    forest, sizes = fan(700, 2, 200), []
+    forest, sizes = fan(1200, 2, 200), []
     q, k, v, _ = inputs(forest, 2, 1, 4, 4, torch.float32)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
         attention_of(forest)(q, k, v, **options)

@@ -48,7 +48,7 @@ def test_the_run_folder_holds_what_is_promised(baseline):
         "tokens_per_s",
         "peak_memory_gib",
     }
-    assert set(rows[0]) == set(rows[5]) == {"step", "eval_loss"}
+    assert set(rows[0]) == set(rows[5]) == {"step", "eval_loss", "eval_bpb"}
     assert rows[1]["tokens"] == 6 * 16 > min(read_metrics(baseline, "tokens"))
     assert rows[-2]["loss"] < rows[1]["loss"]
     assert (baseline / "model.safetensors").stat().st_mode == (baseline / "run.yaml").stat().st_mode

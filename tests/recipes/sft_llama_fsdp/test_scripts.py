@@ -63,7 +63,7 @@ def test_an_earlier_checkpoint_is_evaluated_and_exported(run, inputs, tmp_path, 
 def test_export_overwrites_nothing_and_refuses_a_flag_that_would_do_nothing(run, tmp_path):
     with pytest.raises(UserError, match="is not empty"):
         call("export", checkpoint=run, output_dir=run)
-    with pytest.raises(UserError, match="has no LoRA adapter"):
+    with pytest.raises(UserError, match="has no adapter"):
         call("export", checkpoint=run, output_dir=tmp_path / "out", merge=True)
 
 
