@@ -26,9 +26,13 @@ from libs.data.forest import Branch, Forest
 from libs.errors import printable
 from libs.kernels import Kernels
 from libs.kernels.attention.forest import ForestAttention
+from libs.kernels.cross_entropy import log_probs
 from libs.kernels.cross_entropy import op as cross_entropy
 from libs.kernels.decode_attention import op as decode_attention
+from libs.kernels.divergence import op as divergence
+from libs.kernels.expert_mlp import linear as expert_linear
 from libs.kernels.expert_mlp import op as expert_mlp
+from libs.kernels.likeliest import op as likeliest
 from libs.kernels.op import Op, Random, self_check
 from libs.kernels.rms_norm import op as rms_norm
 from libs.kernels.rope import op as rope
@@ -160,18 +164,22 @@ def _kernels(device: torch.device) -> Iterator[Check]:
     dtype, fp32 = choose_dtype("auto", device), torch.float32
     cases: dict[str, tuple[Op, tuple[torch.dtype | int, ...]]] = {
         "linear_cross_entropy": (cross_entropy.OP, (dtype, fp32, 1000)),
+        "linear_log_probs": (log_probs.OP, (dtype, fp32, 1000)),
+        "linear_divergence": (divergence.OP, (dtype, fp32, 1000, 1000, 1000, False, False, False, True)),
         "rms_norm": (rms_norm.OP, (dtype, fp32, 256, False)),
         "add_rms_norm": (rms_norm.OP, (dtype, fp32, 256, True)),
         "rope": (rope.OP, (dtype, 4, 2, 64, False)),
         "swiglu": (swiglu.OP, (dtype, 256)),
         "expert_mlp": (expert_mlp.OP, (dtype, fp32, 64, 64, 2)),
+        "expert_linear": (expert_linear.OP, (dtype, 64, 64, 2, True, False)),
         "decode_attention": (decode_attention.OP, (dtype, 4, 2, 64, 64, False, False, False, False)),
+        "likeliest": (likeliest.OP, ()),
     }
 
     def check(op: Op, path: Callable[..., object], shape_class: tuple[torch.dtype | int, ...]) -> str:
         self_check(path, op.reference, op.example, shape_class, device, op.has_backward)
         interpreted = path is op.triton and device.type == "cpu"
-        return f"agrees in {_name(dtype)}{', in the interpreter' if interpreted else ''}"
+        return f"agrees in {_name(dtype if shape_class else fp32)}{', in the interpreter' if interpreted else ''}"
 
     with_triton = device.type != "mps" and find_spec("triton") is not None
     for name, (op, shape_class) in cases.items():

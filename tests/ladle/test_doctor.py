@@ -1,5 +1,6 @@
 import dataclasses
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from ladle.commands import main
 from libs.kernels.swiglu import op as swiglu
 from tests.launch import Job
 
-KERNELS = ("linear_cross_entropy", "rms_norm", "add_rms_norm", "rope", "swiglu", "expert_mlp", "decode_attention")
+SOURCES = Path(swiglu.__file__).parents[1].rglob("*.py")
+KERNELS = [name for path in SOURCES for name in re.findall(r'^OP = Op\("(\w+)"', path.read_text(), re.MULTILINE)]
 
 
 def examine(device, before=lambda: None):
@@ -25,6 +27,7 @@ def test_doctor_tries_the_backend_the_types_and_every_kernel(device):
     assert "ran" in found[found["gradients travel by"]]
     assert all(found[dtype].endswith("GFLOP/s") for dtype in ("float32", "bfloat16", "float16"))
     paths = ("PyTorch", "Triton") if doctor.find_spec("triton") else ("PyTorch",)
+    assert "swiglu" in KERNELS
     assert all(found[f"{kernel}, {path}"].startswith("agrees") for kernel in KERNELS for path in paths)
     assert found["attention, shared prefixes"].startswith("agrees")
 
