@@ -7,16 +7,19 @@ from pathlib import Path
 
 import torch
 
+_OWN_GROUPS, _ALL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
 
 def host_memory_bytes() -> int:
     """The machine's memory, or less if a container or a batch system has set a limit."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    groups = Path("/proc/self/cgroup")
-    own = re.search(r"^0::/(.*)", groups.read_text(), re.MULTILINE) if groups.exists() else None
-    folder = Path("/sys/fs/cgroup", own[1] if own else "")
-    for file in (parent / "memory.max" for parent in (folder, *folder.parents)):
-        if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
-            limits.append(int(text))
+    groups = _OWN_GROUPS.read_text() if _OWN_GROUPS.exists() else ""
+    for controller, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):  # cgroups v2 and v1
+        own = re.search(rf"^\d+:{controller}:/(.*)", groups, re.MULTILINE)
+        folder = _ALL_GROUPS / controller / (own[1] if own else "")
+        for file in (parent / name for parent in (folder, *folder.parents)):
+            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+                limits.append(int(text))
     return min(limits)
 
 
