@@ -82,7 +82,10 @@ class Episodes:
                 except RecordError as error:
                     raise UserError(f"{prompt.where}: with the tools, {error}.") from None
                 if length >= max_tokens:
-                    raise UserError(f"{prompt.where} has {length:,} tokens with the tools. Raise --seq_len.")
+                    raise UserError(
+                        f"{prompt.where} has {length:,} tokens with the tools, and an episode ends at {max_tokens:,}. "
+                        "Shorten the prompt or the tools' descriptions or, in training, raise --seq_len."
+                    )
 
     def answer(self, *arguments: Any, **options: Any) -> list[list[Answer]]:
         """The result of `answering`."""
