@@ -160,6 +160,13 @@ def _with_unchanged(
     """Every tensor of the export under its name on disk: first `tensors`, and then the rest of the base's."""
     written: dict[str, tuple[str, Tensor]] = {}
     usual = base.dtype
+    precise = (dtype and skeleton_of(base)._keep_in_fp32_modules_strict) or ()
+
+    def exported_type(stored: str) -> torch.dtype:
+        """What transformers loads in float32 whatever the model's type, such as a router's bias, is not rounded."""
+        kind = base.dtype_of(stored) if stored in base.shapes else usual
+        return kind if kind == torch.float32 and any(part in stored for part in precise) else dtype or kind
+
     for name, tensor in base.to_stored(tensors):
         sample = tensor.detach().flatten()[:: max(1, tensor.numel() // 1024)].to("cpu", copy=True)
         for stored in base.stored_as(name, tied) or [base.names.whole(name)]:
@@ -169,12 +176,11 @@ def _with_unchanged(
                     raise refusal(f"the config ties {name} to {other}, but their values differ.")
                 continue
             written[stored] = name, sample
-            kind = base.dtype_of(stored) if stored in base.shapes else usual
             # This makes a copy, because safetensors refuses two names for one storage.
-            yield stored, round_unbiased(name, tensor.detach().cpu(), dtype or kind).contiguous()
+            yield stored, round_unbiased(name, tensor.detach().cpu(), exported_type(stored)).contiguous()
     for name in base.shapes:
         if name not in written:
-            tensor, kind = base.read(name), base.dtype_of(name)
-            if dtype and kind == torch.float32:  # It may hold an earlier run's updates. Tied tensors share one draw.
-                tensor = round_unbiased(min([name, *base.stored_as(name, tied)]), tensor, dtype)
-            yield name, tensor.to(dtype or kind) if tensor.is_floating_point() else tensor
+            tensor, kind = base.read(name), exported_type(name)
+            if base.dtype_of(name) == torch.float32:  # It may hold a run's updates. Tied tensors share one draw.
+                tensor = round_unbiased(min([name, *base.stored_as(name, tied)]), tensor, kind)
+            yield name, tensor.to(kind) if tensor.is_floating_point() else tensor

@@ -12,6 +12,7 @@ from libs.models import Pretrained, export_model, export_new_model, export_train
 from libs.models.lora import Lora
 from libs.models.vocabulary import add_special_tokens
 from tests.launch import ROOT
+from tests.tiny_families import save_family
 from tests.tiny_models import load_patched, load_reference, save_tiny_model, tiny_config, tiny_model
 from tests.tiny_moe import save_tiny_moe
 from tests.tiny_tokenizer import CHATML, VOCAB_SIZE, tiny_tokenizer
@@ -170,3 +171,14 @@ def test_a_readme_that_is_already_there_is_kept(base, tmp_path):
     (tmp_path / "out" / "README.md").write_text("My notes")
     export_model(Pretrained(base), [], tmp_path / "out")
     assert (tmp_path / "out" / "README.md").read_text() == "My notes"
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_16_bit_export_does_not_round_what_transformers_loads_in_float32(tmp_path, is_trained):
+    base = Pretrained(save_family(tmp_path / "base", "deepseek_v3"))
+    router = [name for name in base.shapes if name.endswith((".gate.weight", ".e_score_correction_bias"))]
+    tensors = {name: base.read(name) + 1e-4 * is_trained for name in router}
+    export_model(base, tensors.items() if is_trained else [], tmp_path / "out", dtype=torch.bfloat16)
+    export = Pretrained(tmp_path / "out")
+    assert router and all(torch.equal(export.read(name), tensors[name]) for name in router)
+    assert {export.dtype_of(name) for name in export.shapes if name not in router} == {torch.bfloat16}
