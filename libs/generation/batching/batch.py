@@ -23,7 +23,7 @@ from libs.generation.batching.tree import Node, Tree
 from libs.generation.runner import Runner, computing
 from libs.generation.sampling import Request, Sampler, Token, choose, scored, tokens_of
 from libs.kernels.attention.visibility import send
-from libs.kernels.decode_attention.op import Layout
+from libs.kernels.decode_attention.layout import Layout
 from libs.kernels.matmul import fastest_matmuls
 from libs.models.paths.mixers import States
 

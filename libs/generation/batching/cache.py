@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from libs.kernels.decode_attention import op as decode_attention
+from libs.kernels.decode_attention.layout import Layout
 from libs.models.images.placing import Placed
 from libs.models.paths.mixers import StateKey, States
 
@@ -61,7 +62,7 @@ class Pass:
         model: Any,
         cache: Cache,
         input_ids: Tensor,
-        layout: decode_attention.Layout,
+        layout: Layout,
         recurrences: Sequence[tuple[slice, States]] | Tensor,
         targets: Tensor | None = None,
         position_ids: Tensor | None = None,

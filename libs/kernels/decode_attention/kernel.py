@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.decode_attention.op import Layout, Options, store
+from libs.kernels.decode_attention.layout import Layout, Options, store
 from libs.kernels.launch import launch, multiprocessors, power_of_two
 from libs.kernels.tanh import tanh
 

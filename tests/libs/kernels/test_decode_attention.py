@@ -75,7 +75,7 @@ def test_the_kernel_is_right_with_no_shared_tokens_and_huge_scores(device):
 def test_in_a_prefill_new_tokens_see_each_other_and_no_slot_that_is_not_yet_written(
     device, path, features, monkeypatch
 ):
-    monkeypatch.setattr(op, "_CPU_TILE", 2)
+    monkeypatch.setattr("libs.kernels.decode_attention.layout._CPU_TILE", 2)
     args, numbers = step(device, torch.float32, value_size=24, features=features), torch.arange(1100, device=device)
     # Sequence 1 has 100 tokens, of which 94 are cached and 5 are new. Before them in the list are 1,000 of sequence 0.
     mine = numbers // 1000
