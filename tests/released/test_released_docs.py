@@ -43,7 +43,7 @@ def blocks(page, language):
 def documented_commands(tree):
     """Each command that starts Ladle or one of its scripts, as the words of a `ladle` command."""
     for page in set(pages(tree)) - {tree / "docs/your-own-recipe.md"}:  # That page's copies have flags of their own.
-        for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        for line in "".join(blocks(page, "(?:ba)?sh")).replace("\\\n", "").splitlines():
             line = shlex.join(shlex.split(line, comments=True))
             if command := re.match(r"(?:\w+=\S+ |\.venv/bin/)*ladle (.*)", line):
                 yield shlex.split(command[1].replace("run mine", "run sft_llama_fsdp"))

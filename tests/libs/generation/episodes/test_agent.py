@@ -3,11 +3,13 @@ import asyncio
 import openai
 import pytest
 
+from libs.data import ChatTemplate
 from libs.errors import UserError
 from tests.launch import read_metrics
 from tests.libs.generation.episodes.scripted import END, assert_trains_each_call_once, call, in_turn, play, prompt
 from tests.recipes.sft_llama_fsdp.cases import call as run_recipe
 from tests.tiny_models import save_tiny_model
+from tests.tiny_tokenizer import CHATML, tiny_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}]
 
@@ -85,7 +87,8 @@ def test_a_calls_own_template_variables_are_kept_in_its_record():
         await say(client, user("Go."), first, user("On."), extra_body={"chat_template_kwargs": {"tone": "dry"}})
         return 1
 
-    [answer], _ = play(lambda _: f"No{END}", agent=agent)
+    template = ChatTemplate(tiny_tokenizer("{{ tone }}" + CHATML))
+    [answer], _ = play(lambda _: f"No{END}", template=template, agent=agent)
     assert [record.get("chat_template_kwargs") for record in answer.episode.records] == [None, {"tone": "dry"}]
 
 
