@@ -1,10 +1,11 @@
 """Writes a file or a folder so that, after a crash or a power cut, it is either whole or not there."""
 
+import glob
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from libs.arguments import path_fault
@@ -26,7 +27,14 @@ def drafting(target: Path) -> Iterator[Path]:
         yield draft
         publish(draft, target)
     finally:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def remove_drafts(target: Path) -> None:
+    """Deletes the drafts of `target` that killed processes left. Nobody else may be writing it."""
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        with suppress(OSError):
+            _remove(draft)
 
 
 def write_atomically(file: Path, text: str) -> None:
@@ -52,3 +60,7 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _remove(draft: Path) -> None:
+    shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)

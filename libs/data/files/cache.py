@@ -7,12 +7,11 @@ import hashlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from libs.data.files.atomic import drafting, make_folder
+from libs.data.files.atomic import drafting, make_folder, remove_drafts
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -39,8 +38,7 @@ def cache_entry(kind: str, key: object, build: Callable[[Path], object]) -> Path
         with locked(entry.with_suffix(".lock")):
             if entry.is_dir():
                 return entry
-            for leftover in entry.parent.glob(f"*{name}*.partial"):  # From a builder that was killed.
-                shutil.rmtree(leftover, ignore_errors=True)
+            remove_drafts(entry)
             with drafting(entry) as draft:
                 draft.mkdir()
                 build(draft)

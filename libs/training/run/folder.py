@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from libs.data.files.atomic import drafting, flush_to_disk, make_folder
+from libs.data.files.atomic import drafting, flush_to_disk, make_folder, remove_drafts
 from libs.errors import UserError
 from libs.parallel import Mesh
 from libs.training import migrate
@@ -22,7 +22,7 @@ from libs.training.checkpoints.final_model import FINISHED_FILE, mark_finished
 from libs.training.flags.settings import TrainSettings
 from libs.training.run.file import RUN_FILE, RUNNING, read_run_file, write_run_file
 from libs.training.run.metrics import has_training_step
-from libs.training.run.ownership import OwnFiles
+from libs.training.run.ownership import LIST_FILE, OwnFiles
 
 METRICS_FILE = "metrics.jsonl"
 SAMPLE_FILE = "sample.txt"
@@ -65,6 +65,8 @@ class RunFolder:
         self.stamp.pop("exported_step", None)
         if self._mesh.is_main:
             remove_leftovers(self.path)
+            for name in (LIST_FILE, RUN_FILE, FINISHED_FILE, *self._own.names):
+                remove_drafts(self.path / name)
             self._own.add(self._log_folders)
             self._own.add_written_by_recipe()
         self.record(**stamp, status=RUNNING)

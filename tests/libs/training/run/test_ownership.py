@@ -108,3 +108,11 @@ def test_a_folder_that_was_emptied_forgets_what_its_old_run_wrote(tmp_path):
     (tmp_path / "old/.written").rename(tmp_path / "run/.written")  # All that `rm -r run/*` leaves.
     train(tmp_path / "run", export=writing("README.md"))
     assert (tmp_path / "run/README.md").read_text() == "precious"
+
+
+def test_a_continued_run_clears_the_drafts_that_a_kill_left_and_keeps_the_users(tmp_path):
+    train(tmp_path, stop_after_steps=1)
+    drafts = [plant(tmp_path / f".{name}.12f59066.partial") for name in (".written", "run.yaml", "finished")]
+    theirs = plant(tmp_path / ".answers.jsonl.12f59066.partial")
+    train(tmp_path)
+    assert theirs.exists() and not any(draft.exists() for draft in drafts)
