@@ -115,7 +115,7 @@ def test_the_kernel_benchmarks_run_end_to_end_at_toy_sizes(tmp_path):
     subprocess.run([*command, "--output_dir", tmp_path], cwd=runner.ROOT, check=True)
     (path,) = tmp_path.iterdir()
     parts = json.loads(path.read_text())["parts"]
-    assert [len(part["results"]) for part in parts.values()] == [6, 1]
+    assert [len(part["results"]) for part in parts.values()] == [7, 1]
 
 
 def test_a_profile_covers_one_step_after_the_warm_up(bench):

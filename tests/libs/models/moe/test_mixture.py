@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -90,7 +91,7 @@ def test_lora_on_the_experts_has_pefts_gradients_and_its_adapter_loads_and_merge
 
     adapter = Adapter(tmp_path / "adapter")
     again = CausalLM(base.config, Kernels("torch"))
-    add_lora(again, adapter.lora)
+    add_lora(again, replace(adapter.lora, targets=tuple(map(base.text_name, adapter.lora.targets))))
     torch.testing.assert_close(adapter.weights(again, base), weights, rtol=0, atol=0)
 
 
