@@ -71,11 +71,31 @@ class KeyValueCache:
         return attend_visible(visible, q, k, v, scale=scale, softcap=softcap or None, **options).to(v.dtype)
 
 
-class Row:
-    """What the layers need to know about the packed row. transformers passes it down to them as `row=`.
+class BaseRow:
+    """What the layers need to know about a pass's tokens. transformers passes it down to them as `row=`.
 
-    Tokens meet only in `attend` and `mix`, so another object with those two methods can give the row another meaning.
+    Tokens meet only in a subclass's `attend` and `mix`, so those two methods give the row its meaning.
     """
+
+    def __init__(self, body: nn.Module | None, position_ids: Tensor, images: Placed | None) -> None:
+        self.position_ids, self.images = position_ids, images
+        rotary = getattr(body, "rotary_emb", None)
+        self.inv_freq: Any = getattr(rotary, "inv_freq", None)  # [head_dim / 2]
+        self.rope_scale: float = getattr(rotary, "attention_scaling", 1.0)
+        self.kept: Tensor | None = None
+        """The only positions whose final hidden state is wanted; None for all."""
+        self.normed: tuple[Any, ...] = None, None, None
+        """In generation: a norm, its output and its input, which one block leaves for the next."""
+
+    @functools.cached_property
+    def rotation(self) -> Tensor:
+        """[tokens, 1, head_dim / 2] RoPE's factors, as complex numbers."""
+        angles = self.position_ids[:, None, None] * self.inv_freq.float()
+        return torch.polar(torch.full_like(angles, self.rope_scale), angles)
+
+
+class Row(BaseRow):
+    """A packed row."""
 
     def __init__(
         self,
@@ -85,13 +105,7 @@ class Row:
         cache: KeyValueCache | None = None,
         images: Placed | None = None,
     ) -> None:
-        self.images = images
-        rotary = getattr(body, "rotary_emb", None)
-        self.inv_freq: Any = getattr(rotary, "inv_freq", None)  # [head_dim / 2]
-        self.rope_scale: float = getattr(rotary, "attention_scaling", 1.0)
-        self.position_ids = forest.position_ids  # [tokens]
-        self.kept: Tensor | None = None
-        """The only positions whose final hidden state is wanted; None for all."""
+        super().__init__(body, forest.position_ids, images)
         self._attention = ForestAttention(forest.segments, forest.position_ids.device, kernels=kernels)
         self._segments, self._cache = forest.segments, cache
         self._sequences: dict[bool, Sequences] = {}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from libs.kernels.decode_attention import op as decode_attention
 from libs.kernels.decode_attention.layout import Layout
 from libs.models.images.placing import Placed
+from libs.models.layers import BaseRow
 from libs.models.paths.mixers import StateKey, States
 
 
@@ -50,7 +51,7 @@ class Cache:
         self.slots, self.rows = slots, rows
 
 
-class Pass:
+class Pass(BaseRow):
     """What the model reads: `input_ids` and `position_ids`, [tokens], and the tokens whose logits are wanted.
 
     In a prefill, `recurrences` lists runs of tokens, each with the states that it continues. In a decode step, it
@@ -69,25 +70,15 @@ class Pass:
         images: Placed | None = None,
     ) -> None:
         """`position_ids` are for RoPE, if images have shifted them from the layout's positions."""
-        self.input_ids, self.targets, self.images = input_ids, targets, images
-        self.position_ids = layout.positions if position_ids is None else position_ids
+        super().__init__(
+            getattr(model, "body", None), layout.positions if position_ids is None else position_ids, images
+        )
+        self.input_ids, self.targets = input_ids, targets
         self._model, self._cache, self._layout, self._recurrences, self._calls = model, cache, layout, recurrences, 0
-        rotary = getattr(getattr(model, "body", None), "rotary_emb", None)
-        self.inv_freq: Any = getattr(rotary, "inv_freq", None)
-        self.rope_scale: float = getattr(rotary, "attention_scaling", 1.0)
-        self.kept: Tensor | None = None
-        self.normed: tuple[Any, ...] = None, None, None
-        """A norm, its output and its input, which one block leaves for the next."""
 
     @cached_property
     def target_positions(self) -> Tensor:
         return torch.arange(len(self.input_ids), device=self.input_ids.device) if self.targets is None else self.targets
-
-    @cached_property
-    def rotation(self) -> Tensor:
-        """[tokens, 1, head_dim / 2] RoPE's factors, as complex numbers."""
-        angles = self.position_ids[:, None, None] * self.inv_freq.float()
-        return torch.polar(torch.full_like(angles, self.rope_scale), angles)
 
     def attend(
         self,

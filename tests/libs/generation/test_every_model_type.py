@@ -8,8 +8,8 @@ from tests.generating import branching_prompts
 from tests.libs.models.test_every_type import CAUSAL_TYPES, UNCHECKED, VOCABULARY, default_config, tiny_reference
 from tests.tiny_models import with_weights_of
 
-# An attention module that is called twice, a looped model, and a config with a window of 0.
-QUICK = ("diffllama", "hrm_text", "qwen2_moe")
+# An attention module that is called twice, a looped model, a mixer with no state to store, and a window of 0.
+QUICK = ("diffllama", "hrm_text", "minimax", "qwen2_moe")
 # With random weights, changing each by 1e-7 changes these models' logits by 0.4. So their matmuls must round alike.
 CHAOTIC = ("gemma3n", "gemma3n_text")
 TYPES = [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in sorted({*CAUSAL_TYPES} - {*UNCHECKED})]
