@@ -184,7 +184,8 @@ QUICK = ("llama", "qwen3_5", "gpt_oss")
 def test_a_pass_never_waits_and_a_decode_step_is_a_cuda_graph(family):
     config = tiny_config() if family == "llama" else family_config(family, text_only=True)
     path, training, generating = on_simulated_gpu(train_and_generate, config)
-    assert path != "stock" and not training.waits
+    # In the first of the three passes, transformers copies LongRoPE's second table to the GPU.
+    assert path != "stock" and training.waits == ["libs/models/layers.py:run_body"] * (family == "phi3")
     assert generating.replays
 
 

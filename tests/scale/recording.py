@@ -65,8 +65,8 @@ class Call(NamedTuple):
     step: int | None = None
 
     def is_bookkeeping(self, world_size):
-        """Whether it only shares a few numbers among all ranks, such as the loss or a vote to stop."""
-        return self.kind == "all_reduce" and len(self.ranks) == world_size and self.bytes < 128
+        """Whether it only shares a few numbers among all ranks, such as the layers' norms or a vote to stop."""
+        return self.kind == "all_reduce" and len(self.ranks) == world_size and self.bytes < 256
 
 
 def record(recipe, flags, world_size, ranks, before=None):
