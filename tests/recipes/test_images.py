@@ -184,7 +184,10 @@ def test_the_cache_outlives_a_run_is_keyed_by_what_decides_it_and_keeps_its_limi
     assert (encoded(), encoded()) == (3, 0)
     files()[0].write_bytes(b"damaged")
     assert encoded() == 1
-    assert encoded(processor_kwargs="do_normalize=false") == 3
+    assert encoded(processor_kwargs="do_normalize=false", lora_rank=2, output_dir=tmp_path / "raw") == 3
+    before = len(encodings)
+    generated(tmp_path / "raw", tmp_path, data_path=str(inputs[2]))
+    assert len(encodings) == before, "the export's processor has the run's settings"
     assert encoded(base_model=save_vision_model(tmp_path / "other", seed=1)) == 3
     limit = 2 * max(file.stat().st_size for file in files())
     for file in files():  # As if they were from yesterday's run.

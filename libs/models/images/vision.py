@@ -155,7 +155,8 @@ class Vision(Sight):
     @cached_property
     def _cache(self) -> TowerCache:
         config = {key: value for key, value in self._base.whole_config.to_dict().items() if key != "text_config"}
-        facts = [config | {"_name_or_path": ""}, self.images.settings, type(self.images.processor.image_processor)]
+        processor = self.images.processor  # Its settings are the same from a flag as from an export's files.
+        facts = [config | {"_name_or_path": ""}, processor.to_dict(), type(processor.image_processor)]
         facts += [self._dtype, self._device.type, version("transformers"), version("pillow")]
         digest = xxhash.xxh3_128(json.dumps(facts, default=str, sort_keys=True).encode())
         for name in self.skeleton.state_dict():
