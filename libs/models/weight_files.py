@@ -136,5 +136,6 @@ def _list_bin(path: Path) -> list[tuple[str, tuple[int, ...], Path | Tensor]]:
         return [(name, tuple(tensor.shape), tensor.detach()) for name, tensor in tensors.items()]
     except Exception:  # A truncated archive, another kind of file and a pickle with code all fail differently.
         raise UserError(
-            f"{path} is missing or damaged, or holds Python code, which Ladle never runs. Download or copy it again."
+            f"{path} is missing or damaged, or holds Python code, which Ladle never runs. Download or copy it again. "
+            "If PyTorch 1.5 or older wrote it, recent versions refuse it too: convert it to safetensors."
         ) from None

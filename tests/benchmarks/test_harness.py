@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -106,7 +107,7 @@ def test_a_machine_has_one_file_in_which_a_part_replaces_only_its_own_result(run
     failed, parts = run_parts("works", "--commit", "second")
     assert not failed
     assert {name: part["commit"] for name, part in parts.items()} == {"fails": "first", "works": "second"}
-    assert parts["works"]["versions"]["torch"] == torch.__version__
+    assert parts["works"]["versions"]["torch"] == version("torch")
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ class RemoteFile:
         return os.stat_result((0, 0, 0, 1, 0, 0, self._info()["size"], 0, 0, 0))
 
     def open(self, mode: str = "rb") -> io.BufferedReader:
-        return io.BufferedReader(_Reader(self))
+        return io.BufferedReader(_Reader(self), 2**13)  # From Python 3.14, the default is two blocks.
 
     def read_bytes(self) -> bytes:
         return self.read_spans([(0, self.stat().st_size)])[0]

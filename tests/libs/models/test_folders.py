@@ -72,6 +72,10 @@ def test_bin_weights_load_and_are_exported_as_safetensors_only(tmp_path, layout)
         (base / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     else:
         torch.save(weights, base / "pytorch_model.bin", _use_new_zipfile_serialization=layout == "one file")
+        if layout == "before torch 1.6" and torch.__version__ >= "2.16":  # It has no safe way to read that format.
+            with pytest.raises(UserError, match="convert it to safetensors"):
+                Pretrained(base)
+            return
     assert_near(load_patched(base)(Forest.of(branches)), reference_loss(tiny_model(), branches))
     export_model(Pretrained(base), [], tmp_path / "out")
     torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), dict(weights), rtol=0, atol=0)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 from collections import Counter
@@ -201,7 +202,8 @@ def test_a_record_without_text_is_refused_or_counted_also_from_the_cache(tmp_pat
 
 
 def test_long_text_cut_up_for_the_workers_gets_the_tokens_of_the_whole(tmp_path, monkeypatch):
-    text = documents.builtin_text()[:40_000]
+    # The text differs between Python's versions, and each of these small pieces needs a word to end at.
+    text = re.sub(r"(.*\n){3}", r"\g<0>a word\n", documents.builtin_text()[:40_000])
     (tmp_path / "a.txt").write_text(f"{text}<|endoftext|>{text}", "utf-8")
     (tmp_path / "a.jsonl").write_text(2 * (json.dumps({"text": text}) + "\n"))
     tokenizer = train_bpe(corpora_of(tmp_path / "a.txt"), 500)

@@ -297,7 +297,7 @@ def test_what_could_not_work_is_refused_before_any_episode():
         Episodes(agent=add)
     with pytest.raises(UserError, match="--chat_template"):
         play(None, tools=[add], template=ChatTemplate(tiny_tokenizer()))
-    with pytest.raises(UserError, match="Raise --seq_len"):
+    with pytest.raises(UserError, match=r"an episode ends at 50.*raise --seq_len"):
         play(None, tools=[add], max_tokens=50)
     with pytest.raises(UserError, match='offers the tool "other"'):
         play(None, [prompt()._replace(tools=[{"name": "other"}])], tools=[add])
