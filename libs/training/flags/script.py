@@ -18,6 +18,7 @@ from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 from libs.arguments import HELP_FLAGS
 from libs.caller import show_error, stop_with_caller
@@ -56,7 +57,7 @@ def main(
     stop_with_caller()
     # torch's modules are never freed, so keep the garbage collector from scanning them. That saves seconds.
     gc.freeze()
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     try:
         if HELP_FLAGS & set(argv):
             text = help_text(flags, argv, name or Path(sys.argv[0]).name, function.__globals__.get("__doc__") or "")
@@ -103,6 +104,12 @@ def claim_first_error() -> bool:
         return dist.distributed_c10d._get_default_store().compare_set(FIRST_ERROR, "", rank).decode() == rank
     except dist.DistError:  # Rank 0 holds the store, so it has already printed its error and exited.
         return False
+
+
+def _skip_last_collection() -> None:
+    """That saves a second. But a newer Triton prints a page of leaks at exit unless its objects were collected."""
+    triton = TorchVersion(getattr(sys.modules.get("triton"), "__version__", "0"))
+    gc.unfreeze() if triton >= "3.8" else gc.freeze()
 
 
 def _fail(message: str, status: int) -> NoReturn:
