@@ -171,7 +171,7 @@ class ChatData:
     def _split(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Draws from all the records, dropped or not, so that every tokenizer holds out the same ones."""
         size, fitting = self.options.val_set_size, _kept(records)
-        if not size:
+        if not size or (size < 1 and len(fitting) == 1):  # One example has no share to spare.
             return records, records[:0]
         most = self.options.max_val_set_size if self.options.reader_version > 1 else None
         has_images = any(store.images for store in self._stores)

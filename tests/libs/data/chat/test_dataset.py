@@ -183,6 +183,11 @@ def test_unusable_data_is_refused_with_the_reason(records, options, cause):
         load(write(records), **options)
 
 
+def test_a_single_example_is_trained_and_no_share_of_it_is_held_out():
+    data = load(write(pairs(1)), val_set_size=0.03)
+    assert (len(data.train), len(data.dev or ())) == (1, 0)
+
+
 def test_validation_is_split_off_before_mixing():
     mix = f"{write(pairs(40, 'big'), 'a.jsonl')}:1,{write(pairs(8, 'small'), 'b.jsonl')}:3"
     data = load(mix, val_set_size=12)
