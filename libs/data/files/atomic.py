@@ -27,14 +27,14 @@ def drafting(target: Path) -> Iterator[Path]:
         yield draft
         publish(draft, target)
     finally:
-        _remove(draft)
+        remove(draft)
 
 
 def remove_drafts(target: Path) -> None:
     """Deletes the drafts of `target` that killed processes left. Nobody else may be writing it."""
     for draft in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
         with suppress(OSError):
-            _remove(draft)
+            remove(draft)
 
 
 def write_atomically(file: Path, text: str) -> None:
@@ -62,5 +62,5 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def _remove(draft: Path) -> None:
-    shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+def remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

@@ -7,7 +7,6 @@ training changed something. The folder is checked before the export returns.
 
 import copy
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from libs.data.files.atomic import make_folder
+from libs.data.files.atomic import make_folder, remove
 from libs.errors import UserError
 from libs.models.classifier import classifier_skeleton, is_classifier
 from libs.models.export.base_files import copy_base_files
@@ -127,7 +126,7 @@ def writing_export(folder: str | Path) -> Iterator[Path]:
         yield target
     except BaseException:
         for path in set(target.iterdir()) - before:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            remove(path)
         raise
 
 
@@ -162,9 +161,8 @@ def _with_unchanged(
     usual = base.dtype
     precise = (dtype and skeleton_of(base)._keep_in_fp32_modules_strict) or ()
 
-    def exported_type(stored: str) -> torch.dtype:
+    def exported_type(stored: str, kind: torch.dtype) -> torch.dtype:
         """What transformers loads in float32 whatever the model's type, such as a router's bias, is not rounded."""
-        kind = base.dtype_of(stored) if stored in base.shapes else usual
         return kind if kind == torch.float32 and any(part in stored for part in precise) else dtype or kind
 
     for name, tensor in base.to_stored(tensors):
@@ -176,11 +174,13 @@ def _with_unchanged(
                     raise refusal(f"the config ties {name} to {other}, but their values differ.")
                 continue
             written[stored] = name, sample
+            kind = base.dtype_of(stored) if stored in base.shapes else usual
             # This makes a copy, because safetensors refuses two names for one storage.
-            yield stored, round_unbiased(name, tensor.detach().cpu(), exported_type(stored)).contiguous()
+            yield stored, round_unbiased(name, tensor.detach().cpu(), exported_type(stored, kind)).contiguous()
     for name in base.shapes:
         if name not in written:
-            tensor, kind = base.read(name), exported_type(name)
-            if base.dtype_of(name) == torch.float32:  # It may hold a run's updates. Tied tensors share one draw.
-                tensor = round_unbiased(min([name, *base.stored_as(name, tied)]), tensor, kind)
-            yield name, tensor.to(kind) if tensor.is_floating_point() else tensor
+            tensor, kind = base.read(name), base.dtype_of(name)
+            wanted = exported_type(name, kind)
+            if kind == torch.float32 != wanted:  # It may hold an earlier run's updates. Tied tensors share one draw.
+                tensor = round_unbiased(min([name, *base.stored_as(name, tied)]), tensor, wanted)
+            yield name, tensor.to(wanted) if tensor.is_floating_point() else tensor

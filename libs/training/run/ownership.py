@@ -9,12 +9,11 @@ import itertools
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from libs.data.files.atomic import write_atomically
+from libs.data.files.atomic import remove, write_atomically
 from libs.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -89,7 +88,7 @@ class OwnFiles:
         """Delete what a run wrote before it failed to start."""
         for path in [self._folder / name for name in (*self.names, LIST_FILE)]:
             with suppress(OSError):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                remove(path)
 
     def _modification_times(self) -> dict[str, int]:
         times = {}
