@@ -27,7 +27,7 @@ def test_doctor_tries_the_backend_the_types_and_every_kernel(device):
     assert "ran" in found[found["gradients travel by"]]
     assert all(found[dtype].endswith("GFLOP/s") for dtype in ("float32", "bfloat16", "float16"))
     paths = ("PyTorch", "Triton") if doctor.find_spec("triton") else ("PyTorch",)
-    assert "swiglu" in KERNELS
+    assert "swiglu" in KERNELS and all(found[f"add_rms_norm, {path}"].startswith("agrees") for path in paths)
     assert all(found[f"{kernel}, {path}"].startswith("agrees") for kernel in KERNELS for path in paths)
     assert found["attention, shared prefixes"].startswith("agrees")
 

@@ -243,7 +243,8 @@ def test_trackers_and_the_profiler_get_the_run_and_wandb_continues_it(train, tmp
     env |= {"WANDB_API_KEY": "secret" * 7, "WANDB_ERROR_REPORTING": "false"}
     run = tmp_path / "my-run"
     logs = [train(run, *flags, "--stop_after_steps", 4, env=env).ok().stderr for _ in range(2)]
-    assert "so training goes on without it" not in "".join(logs)
+    # Without a driver, the profiler of a CUDA build says that it could not count the GPUs.
+    assert "failed" not in "".join(logs).replace("viceCount failed with code", "")
 
     board = EventAccumulator(str(run / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("train_loss")] == pytest.approx(read_metrics(run))

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -91,7 +90,7 @@ def test_lora_on_the_experts_has_pefts_gradients_and_its_adapter_loads_and_merge
 
     adapter = Adapter(tmp_path / "adapter")
     again = CausalLM(base.config, Kernels("torch"))
-    add_lora(again, replace(adapter.lora, targets=tuple(map(base.text_name, adapter.lora.targets))))
+    add_lora(again, dataclasses.replace(adapter.lora, targets=tuple(map(base.text_name, adapter.lora.targets))))
     torch.testing.assert_close(adapter.weights(again, base), weights, rtol=0, atol=0)
 
 
