@@ -64,7 +64,8 @@ def kto_loss(model: nn.Module, micro_batch: MicroBatch, settings: Settings, tota
     losses = losses - settings.chosen_weight * log_probs[:, 0] / lengths[:, 0].clamp(min=1)
 
     # The engine divides by the number of examples, and each mean reward is over the answers of its own kind.
-    chosen, rejected = (rewards[:, side] * examples / count.clamp(min=1) for side, count in enumerate(answers))
+    # With none of a kind, that is 0 / 0, which the log writes as null.
+    chosen, rejected = (rewards[:, side] * examples / count for side, count in enumerate(answers))
     metrics = {"reward_chosen": chosen, "reward_rejected": rejected, "reward_margin": chosen - rejected}
     metrics["kl"] = kl.expand(len(losses))
     return Loss(per_example(losses), metrics={name: per_example(each) for name, each in metrics.items()})

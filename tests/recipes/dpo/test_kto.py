@@ -97,6 +97,16 @@ def test_a_shuffled_run_continues_in_its_second_epoch(kto, tmp_path):
     assert history_of(tmp_path / "parts") == history_of(tmp_path / "whole")
 
 
+def test_a_step_without_bad_answers_logs_no_reward_for_them(kto, tmp_path):
+    records = sorted(thumbs(), key=lambda record: not record["label"])
+    call("train", **kto | {"data_path": write_records(tmp_path / "data.jsonl", records)}, output_dir=tmp_path / "run")
+    assert all(record["label"] for record in records[:BATCH])
+    for name in "reward_rejected", "reward_margin":
+        only_good, mixed, _ = read_metrics(tmp_path / "run", name)
+        assert only_good is None and mixed
+    assert read_metrics(tmp_path / "run", "reward_chosen")[0]
+
+
 @pytest.mark.parametrize("size", [{"global_batch_size": 1}, {"gradient_accumulation_steps": 1}])
 def test_a_step_of_one_answer_is_refused(kto, size):
     with pytest.raises(UserError, match="at least 2"):
