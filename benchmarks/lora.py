@@ -78,7 +78,8 @@ def step(nf4: bool, bench: Bench) -> None:
         examples = ChatData(ChatOptions(str(gsm8k_file()), seq_len=512), base.tokenizer()).train
         batches = examples.batches(Batching(_EXAMPLES, 1, 512))
         steps = [[examples[index][0] for index in batches.indices(step)] for step in range(1, 7)]
-        work = LoraWork(base.config, _SMOLLM2, steps, bench.device, 512, 4, _fastest_type(bench))
+        # In fp32. In bf16, peft rounds a young adapter's output away, so the two sides would not train alike.
+        work = LoraWork(base.config, _SMOLLM2, steps, bench.device, 512, 4)
     work = replace(work, nf4=nf4)
     bench.compare(
         f"{'QLoRA' if nf4 else 'LoRA'} of rank {_RANK} on SmolLM2-360M-Instruct, {_EXAMPLES} GSM8K examples a step",
