@@ -14,7 +14,7 @@ import numpy as np
 from libs.data.batches import Batching
 from libs.data.chat.cache import TokenizedChats
 from libs.data.chat.conversation import Prompt
-from libs.data.chat.examples import SAMPLE_STREAM, Examples, Prompts
+from libs.data.chat.examples import SAMPLE_STREAM, Examples, Prompts, image_uses
 from libs.data.chat.loaded_source import LoadedSource
 from libs.data.chat.options import ChatOptions
 from libs.data.chat.report import quoted
@@ -203,8 +203,8 @@ class ChatData:
 
     def _with_whole_images(self, pool: np.ndarray, count: int) -> np.ndarray:
         """About `count` indices into `pool`. Records that share an image, also through others, are drawn together."""
-        labels, uses = np.arange(len(pool)), self._image_uses(pool)
-        users, images = uses[0], np.unique(uses[1], return_inverse=True)[1]
+        users, keys = image_uses(self._stores, pool)
+        labels, images = np.arange(len(pool)), np.unique(keys, return_inverse=True)[1]
         while True:  # Each record takes the lowest label among the users of its images, until none changes.
             lowest, before = np.full(len(images), len(pool)), labels.copy()
             np.minimum.at(lowest, images, labels[users])
@@ -214,15 +214,6 @@ class ChatData:
         bits = random_bits(labels, self.options.seed, SAMPLE_STREAM)
         order = np.argsort(bits, kind="stable")
         return order[: np.searchsorted(bits[order], bits[order[count - 1]], side="right")]
-
-    def _image_uses(self, records: np.ndarray) -> np.ndarray:
-        """[2, uses] The index in `records`, and the key, of each image in them."""
-        uses = []
-        for at, store in enumerate(self._stores):
-            places, own = np.full(len(store), -1), (records[:, 0] == at) & (records[:, 1] >= 0)
-            places[records[own, 1]] = np.flatnonzero(own)
-            uses.append(np.stack([places[store.image_examples], store.image_keys]))
-        return (joined := np.concatenate(uses, axis=1))[:, joined[0] >= 0]
 
     def _capped(self, records: np.ndarray) -> np.ndarray:
         cap = self.options.max_per_label
@@ -246,8 +237,8 @@ class ChatData:
         if not len(dev_records):
             return
         if any(store.images for store in self._stores):
-            users, keys = self._image_uses(dev_records)
-            if len(seen := dev_records[np.unique(users[np.isin(keys, self._image_uses(records)[1])])]):
+            users, keys = image_uses(self._stores, dev_records)
+            if len(seen := dev_records[np.unique(users[np.isin(keys, image_uses(self._stores, records)[1])])]):
                 logger.warning(
                     f"{len(seen):,} of the examples in --dev_path have an image that is also trained on. The first is "
                     f"at {self._stores[seen[0, 0]].where(seen[0, 1])}. --val_set_size would hold out whole images."

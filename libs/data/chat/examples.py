@@ -168,11 +168,9 @@ class Examples:
     @cached_property
     def image_keys(self) -> np.ndarray:
         """[examples] The key of an image in each example, or 0."""
-        keys, first = np.zeros(len(self), np.int64), self.records[self.starts[:-1]]
-        for at, store in enumerate(self.stores):
-            of_store = np.zeros(len(store), np.int64)
-            of_store[store.image_examples] = store.image_keys
-            keys[first[:, 0] == at] = of_store[first[first[:, 0] == at, 1]]
+        users, used = image_uses(self.stores, self.records[self.starts[:-1]])
+        keys = np.zeros(len(self), np.int64)
+        keys[users] = used
         return keys
 
     def parts(self) -> dict[str, "Examples"]:
@@ -258,6 +256,16 @@ class Examples:
         starts = np.concatenate([[0], np.cumsum(counts)])
         records, lengths = self.records[ranges(self.starts[indices], counts)], self.lengths[indices]
         return replace(self, records=records, starts=starts, lengths=lengths, mix=(), candidates=None)
+
+
+def image_uses(stores: Sequence[TokenizedChats], records: np.ndarray) -> np.ndarray:
+    """[2, uses] The index in `records`, and the key, of each image in them."""
+    uses = []
+    for at, store in enumerate(stores):
+        places, own = np.full(len(store), -1), (records[:, 0] == at) & (records[:, 1] >= 0)
+        places[records[own, 1]] = np.flatnonzero(own)
+        uses.append(np.stack([places[store.image_examples], store.image_keys]))
+    return (joined := np.concatenate(uses, axis=1))[:, joined[0] >= 0]
 
 
 class Prompts(Sequence[Prompt]):
