@@ -42,6 +42,7 @@ from libs.data.files.text_files import read_json
 from libs.data.files.workers import chunked, map_in_order
 from libs.data.images.files import Stamps, stamp
 from libs.data.images.processor import Known
+from libs.data.tokens.checksums import digest_of
 from libs.errors import UserError, check_format_version
 
 logger = logging.getLogger(__name__)
@@ -218,11 +219,9 @@ def _key(tokenizer: RecordTokenizer, files: Sequence[Path]) -> list[Any]:
 def _library_digest() -> str:
     """A digest of all the code that reads, parses and renders records, so that any edit to it takes effect."""
     data = Path(__file__).parents[1]
-    digest = hashlib.sha256()
     patterns = ("chat/**/*", "files/*", "images/*", "forest", "tokens/documents")
-    for path in sorted(path for pattern in patterns for path in data.glob(f"{pattern}.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    paths = sorted(path for pattern in patterns for path in data.glob(f"{pattern}.py"))
+    return digest_of(path.read_bytes() for path in paths)
 
 
 def _write(folder: Path, tokenizer: RecordTokenizer, items: Iterable[Item | Skipped]) -> None:

@@ -107,12 +107,11 @@ def decode(data: bytes, name: str) -> Any:
     from PIL import Image, ImageCms, ImageOps
 
     image: Any
-    too_large = RecordError(f"{name} has over {MOST_PIXELS:,} pixels. Scale it down")
     try:
         with warnings.catch_warnings(action="ignore"):
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MOST_PIXELS:
-            raise too_large
+            raise Image.DecompressionBombError
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # Pillow would clip these 16 bits to 255.
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -124,8 +123,8 @@ def decode(data: bytes, name: str) -> Any:
                     image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
                 )
         return image.convert("RGB")
-    except (RecordError, Image.DecompressionBombError):
-        raise too_large from None
+    except Image.DecompressionBombError:
+        raise RecordError(f"{name} has over {MOST_PIXELS:,} pixels. Scale it down") from None
     except Image.UnidentifiedImageError:
         raise RecordError(f"{name} is damaged, or is not one of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each of Pillow's decoders has its own ways to fail.

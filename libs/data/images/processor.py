@@ -15,7 +15,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,10 +56,11 @@ class Images:
         self.is_encoded: Callable[[int], bool] = lambda key: False
         """Set by a model that keeps its tower's outputs. Such an image is not read ahead."""
         self._sizes: dict[int, tuple[int, int]] = {}
-        self._expansions: dict[tuple[int, int], tuple[str, int]] = {}
+        self._expansion = cache(self._expand)
         self._held: OrderedDict[int, int] = OrderedDict()
         self._waiting: dict[int, None] = {}
         self._ahead: dict[int, Future[dict[str, Any]]] = {}
+        self._workers = ThreadPoolExecutor(min(usable_cores(), 8), "images")  # No thread starts until it has work.
         self._lock = threading.Lock()
         self._download = lru_cache(4)(files.download)  # An image's questions usually follow one another.
 
@@ -113,7 +114,7 @@ class Images:
         key = files.key_of(data := files.read(source))
         if key not in self._sizes:
             self._sizes[key] = files.decode(data, name).size
-        self.known[key] = Known(source, self._expansion(key)[1])
+        self.known[key] = Known(source, self._expansion(self._sizes[key])[1])
         self._held.pop(key, None)
         if isinstance(source, bytes):
             self._held[key] = len(source)
@@ -128,7 +129,7 @@ class Images:
             raise RecordError("it has the mark of an image, but not the image")
         if key not in self._sizes:
             self._sizes[key] = self._picture(key).size
-        return self._expansion(key)[0]
+        return self._expansion(self._sizes[key])[0]
 
     def keyed(self, ids: Sequence[int] | np.ndarray, keys: Sequence[int]) -> np.ndarray:
         """`ids` with `keys` in place of the placeholders. The ids may end before some of the images."""
@@ -174,10 +175,6 @@ class Images:
         self.read_ahead(())
         return future.result if future else lambda: self.inputs([key])
 
-    @cached_property
-    def _workers(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(min(usable_cores(), 8), "images")
-
     def _picture(self, key: int) -> Any:
         source = self.known[key].source
         try:
@@ -187,17 +184,15 @@ class Images:
         except RecordError as error:
             raise UserError(f"Since the data was read, {error}.") from None
 
-    def _expansion(self, key: int) -> tuple[str, int]:
+    def _expand(self, size: tuple[int, int]) -> tuple[str, int]:
         """An image's text and its number of placeholders. Its size decides them, so a blank image is enough."""
         from PIL import Image
 
-        if (size := self._sizes[key]) not in self._expansions:
-            made = self._process([Image.new("RGB", size)], self.placeholder, return_text_replacement_offsets=True)
-            text, ids = made["text_replacement_offsets"][0][0]["replacement"], list(made["input_ids"][0])
-            if self.processor.tokenizer.encode(text, add_special_tokens=False) != ids or self.token_id not in ids:
-                raise UserError(f"{self.folder}: its processor does more than to expand an image's placeholder.")
-            self._expansions[size] = sys.intern(text), ids.count(self.token_id)
-        return self._expansions[size]
+        made = self._process([Image.new("RGB", size)], self.placeholder, return_text_replacement_offsets=True)
+        text, ids = made["text_replacement_offsets"][0][0]["replacement"], list(made["input_ids"][0])
+        if self.processor.tokenizer.encode(text, add_special_tokens=False) != ids or self.token_id not in ids:
+            raise UserError(f"{self.folder}: its processor does more than to expand an image's placeholder.")
+        return sys.intern(text), ids.count(self.token_id)
 
     def _process(self, pictures: list[Any], text: str, **options: Any) -> dict[str, Any]:
         processor = self.processor

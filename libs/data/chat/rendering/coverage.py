@@ -58,8 +58,6 @@ class CoverageCheck:
 
     def check(self, example: Conversation, layouts: Sequence[Layout], notes: list[str]) -> None:
         """Adds a note for each kind of piece that is missing. Missing reasoning or calls that are trained raise."""
-        if not layouts:
-            return
         described = [_describe(message) for message in example.messages[: layouts[-1].turns[-1].message + 1]]
         if not self._knows_reasoning and "key" in [reasoning for (_, _, reasoning, _), _ in described]:
             notes.append(_INLINE)
