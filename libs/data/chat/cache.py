@@ -22,11 +22,12 @@ import pickle
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -195,13 +196,9 @@ def _key(tokenizer: RecordTokenizer, files: Sequence[Path]) -> list[Any]:
     """Everything that decides the records' tokens, or what is reported about them."""
     options, template, convert = tokenizer.options, tokenizer.template, tokenizer.convert
     vocabulary, images = template.tokenizer, template.images
-    code = [_library_digest()]
-    if module := convert and inspect.getmodule(getattr(convert, "func", convert)):
-        with suppress(OSError, TypeError):  # A function that was typed at a prompt has no source file.
-            code.append(inspect.getsource(module))
     state = (type(convert).__name__, vars(convert)) if is_dataclass(convert) else convert
     return [
-        code,
+        [_library_digest(), convert and _source_of(convert)],
         stamp_files(files),
         hashlib.sha256(vocabulary.backend_tokenizer.to_str().encode()).hexdigest(),
         hashlib.sha256(pickle.dumps(state)).hexdigest(),
@@ -213,6 +210,15 @@ def _key(tokenizer: RecordTokenizer, files: Sequence[Path]) -> list[Any]:
         # An image's path is relative to the data file as it was named, but the stamp of a link is its target's.
         images and [images.settings, images.fetch, [str(Path(file).parent.resolve()) for file in files]],
     ]
+
+
+def _source_of(convert: Any) -> str:
+    """The text of the converter's module. In a notebook there is none to show an edit, so no entry is reused."""
+    module: Any = inspect.getmodule(getattr(convert, "func", convert))
+    try:
+        return inspect.getsource(module)
+    except (OSError, TypeError):
+        return uuid4().hex
 
 
 @cache

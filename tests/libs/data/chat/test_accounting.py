@@ -3,6 +3,8 @@
 import csv
 import json
 import re
+import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -131,6 +133,14 @@ def swapped(record):
 def test_keys_that_a_converter_leaves_behind_are_reported():
     data = ChatData(ChatOptions(write([pair | {"id": 1} for pair in pairs(3)])), tiny_tokenizer(), swapped)
     assert rows(data)[-1] == (3, 1, 'have unused keys: "id"')
+
+
+def test_an_edit_to_a_converter_in_a_notebook_takes_effect(monkeypatch):
+    monkeypatch.setitem(sys.modules, "notebook", notebook := ModuleType("notebook"))
+    path = write(pairs(1))
+    for answer in ("Before", "After"):
+        exec(f"def convert(record): return record | {{'completion': '{answer}'}}", vars(notebook))
+        assert answer in texts(ChatData(ChatOptions(path), tiny_tokenizer(), notebook.convert).train)[0]
 
 
 def test_token_ids_are_trained_as_given():
