@@ -30,6 +30,11 @@ def parse_conversation(
     other_answers: Sequence[Any] = (),
 ) -> Conversation:
     """`schema` is the key of a list of messages, or the keys of a prompt and of its answer."""
+    if schema == ("completion",) and "completion" in mapped:
+        raise RecordError(
+            "it has no prompt for its completion, which is a list of messages. If that is the whole conversation, "
+            f"pass --columns messages={account.columns['completion']}"
+        )
     is_pair = len(schema) == 2
     context_field = "input" if "context" in fields else "context"
     opening = fields.pop(schema[0])

@@ -244,6 +244,14 @@ def test_a_share_holds_out_no_more_than_the_upper_size_except_in_an_earlier_run(
     assert list(map(len, held)) == [4, 9, 20]
 
 
+@pytest.mark.parametrize("kind", ["answers", "prompts"])
+def test_a_whole_conversation_that_is_named_as_the_completion_is_refused_with_advice_that_works(kind):
+    record = {"dialogue": [ASK, YES]}
+    with pytest.raises(UserError, match=r"data\.jsonl:1: it has no prompt") as refusal:
+        load(record, kind, columns={"completion": "dialogue"})
+    assert read(record, kind, columns=advised(str(refusal.value))[0]) == (served(ASK), wanted(kind))
+
+
 EARLIER = {
     "answers": [{"question": "a", "answer": "b", "response": "c"}, {"prompt": [ASK, START], "completion": "b"}],
     "pairs": [{"messages": [ASK, YES], "chat_template_kwargs": "x"} | ANSWERS["pairs"]],
