@@ -45,6 +45,8 @@ def open_generated(row: Mapping[str, Any], account: Account) -> dict[str, Any] |
             f"it is a row of `ladle generate` with {len(answers)} answers. Run that command with --reward and "
             "--keep_best FILE, and train on that file"
         )
+    if is_sampled and row.get("episodes") and answers == [[]]:  # An agent may never call the model.
+        answers = []
     if not answers or answers[0] is None:
         # An answer that is trained to its end would teach the model to stop in the middle of a sentence.
         was_cut = answers and is_sampled

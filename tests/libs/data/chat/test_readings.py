@@ -252,6 +252,12 @@ def test_a_whole_conversation_that_is_named_as_the_completion_is_refused_with_ad
     assert read(record, kind, columns=advised(str(refusal.value))[0]) == (served(ASK), wanted(kind))
 
 
+def test_an_episode_in_which_the_model_was_never_called_is_left_out():
+    row = {"record": "tasks.jsonl:1", "completions": [""], "stopped": [True], "new_tokens": [0]}
+    data = load([row | {"episodes": [episode]} for episode in ([], [{"messages": [ASK, YES]}])], "answers")
+    assert len(data.train) == 1 and "have no answer, and were left out" in data.summary()
+
+
 EARLIER = {
     "answers": [{"question": "a", "answer": "b", "response": "c"}, {"prompt": [ASK, START], "completion": "b"}],
     "pairs": [{"messages": [ASK, YES], "chat_template_kwargs": "x"} | ANSWERS["pairs"]],
