@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from libs.data.shuffling import Indices, permute
+from libs.data.shuffling import Indices, permute, random_bits
 
 Cursor = dict[str, Any]
-"""`finished` epochs, the `stretches` of the current one, and both together as a number of `epochs`. It is JSON."""
+"""`finished` epochs, the `stretches` of the current one, and both together as a number of `epochs`. It is JSON.
+
+If a stretch is of examples in runs, the cursor also has the `offset` of their `ImageKeys`."""
 
 _CHUNK = 2**20
 
@@ -35,6 +37,12 @@ class Stretch(NamedTuple):
     def at(self, draws: Indices) -> Indices:
         return draws if self.seed is None else permute(draws, self.pool, self.seed, self.stream, self.epoch)
 
+    def read(self) -> Indices:
+        """The items of this source that were drawn, numbered from 0 and sorted."""
+        draws = (np.arange(at, min(at + _CHUNK, self.draws)) for at in range(0, self.draws, _CHUNK))
+        chunks = (self.at(chunk) - self.first for chunk in draws)
+        return np.sort(np.concatenate([items[(items >= 0) & (items < self.items)] for items in chunks]))
+
 
 class Unread:
     """What `stretches` have left of `size` positions, numbered from 0. This takes 8 bytes for each item they read."""
@@ -42,9 +50,7 @@ class Unread:
     def __init__(self, size: int, stretches: Sequence[Stretch]) -> None:
         self.size, self.stretches, self._gaps = size, stretches, []
         for one in stretches:
-            chunks = (one.at(np.arange(at, min(at + _CHUNK, one.draws))) for at in range(0, one.draws, _CHUNK))
-            read = np.concatenate([items[(one.first <= items) & (items < one.first + one.items)] for items in chunks])
-            read = np.sort(read - one.first)
+            read = one.read()
             # A source is shorter than it was if more of its end is held out.
             self.size -= int(np.clip(self.size - read * one.length, 0, one.length).sum())
             self._gaps.append((one.length, read - np.arange(len(read))))  # The unread items before each read one.
@@ -55,18 +61,75 @@ class Unread:
         return numbers
 
 
+class ImageKeys(NamedTuple):
+    """An image is computed once for its examples in a step. So an item is a *run* of a few examples of one image."""
+
+    keys: np.ndarray
+    """[examples] The key of an image in each of a source's examples, or 0."""
+    offset: int
+    """The examples in the sources before this one. The arrangement's random bits depend on it."""
+
+    def runs(self, examples: Indices, length: int, seed: int | None) -> Indices:
+        """[runs, length] First each image's whole runs, then what is left of each, and -1 to fill the last run."""
+        if length == 1 or seed is None:
+            return examples.reshape(-1, length)
+        keys, indices = self.keys[examples], examples + self.offset
+        bits = random_bits(np.where(keys == 0, indices, keys), seed)
+        order = np.lexsort((random_bits(indices, seed), bits))
+        first, stop = (np.searchsorted(bits[order], bits[order], side) for side in ("left", "right"))
+        is_left_over = np.arange(len(order)) >= stop - (stop - first) % length
+        arranged = examples[order[np.argsort(is_left_over, kind="stable")]]
+        return np.append(arranged, np.full(-len(order) % length, -1)).reshape(-1, length)
+
+
+class UnreadRuns:
+    """`Unread` for examples, in runs of `length`. Each stretch had arranged them by its own length and seed."""
+
+    def __init__(self, images: ImageKeys, stretches: Sequence[Stretch], length: int, seed: int | None) -> None:
+        left = np.arange(len(images.keys))
+        for one in stretches:
+            runs = np.delete(images.runs(left, one.length, one.seed), one.read(), axis=0)
+            left = np.sort(runs[runs >= 0])
+        self._examples = images.runs(left, length, seed).ravel()
+        self.size, self.stretches = len(self._examples), stretches
+
+    def positions(self, numbers: Indices) -> Indices:
+        return self._examples[numbers]
+
+
 class Pool:
-    """Sources that are shuffled together: one source of a weighted mix, or all of a list without weights."""
+    """Sources that are shuffled together: one source of a weighted mix, or all of a list without weights.
+
+    Each of `sources` is a number of positions, or the `ImageKeys` of its examples.
+    """
 
     def __init__(
-        self, sizes: Mapping[str, int], cursors: Mapping[str, Cursor], length: int, seed: int | None, stream: int
+        self,
+        sources: Mapping[str, int | ImageKeys],
+        cursors: Mapping[str, Cursor],
+        length: int,
+        seed: int | None,
+        stream: int,
     ) -> None:
-        self._sizes, self._length, self._seed, self._stream = sizes, length, seed, stream
-        self._finished = [cursors.get(key, {}).get("finished", 0) for key in sizes]
-        read = [[Stretch(**one) for one in cursors.get(key, {}).get("stretches", ())] for key in sizes]
+        self._length, self._seed, self._stream = length, seed, stream
+        self._finished = [cursors.get(key, {}).get("finished", 0) for key in sources]
+        read = [[Stretch(**one) for one in cursors.get(key, {}).get("stretches", ())] for key in sources]
+        self._offsets: dict[str, int] = {}
+
+        def unread_of(key: str, stretches: list[Stretch]) -> Unread | UnreadRuns:
+            if not isinstance(source := sources[key], ImageKeys):
+                return Unread(source, stretches)
+            self._offsets[key] = cursors.get(key, {}).get("offset", source.offset)  # A branch may move the source.
+            return UnreadRuns(source._replace(offset=self._offsets[key]), stretches, length, seed)
+
+        self.whole = [unread_of(key, []) for key in sources]
+        self._sizes = {key: whole.size for key, whole in zip(sources, self.whole, strict=True)}
 
         def begin(closed: list[list[Stretch]], stream: int, epoch: int, draws: int) -> list[Stretch]:
-            self.unread = [Unread(size, own) for size, own in zip(sizes.values(), closed, strict=True)]
+            self.unread = [
+                unread_of(key, own) if own else whole
+                for key, own, whole in zip(sources, closed, self.whole, strict=True)
+            ]
             self._current = self._cut([unread.size for unread in self.unread], stream, epoch, draws)
             return self._current
 
@@ -75,7 +138,7 @@ class Pool:
             begin(read, stream, max(self._finished), 0)
         self.left = self._current[0].pool - self._current[0].draws
         """The draws until the current epoch ends."""
-        self.items = sum(size // length for size in sizes.values())
+        self.items = sum(size // length for size in self._sizes.values())
 
     def take(self, draws: Indices) -> tuple[Indices, Indices]:
         """For draws counted from the cursors: each item's source, and its start.
@@ -106,6 +169,8 @@ class Pool:
             read = [*([] if lap else unread.stretches), *([one] if one.draws else [])]
             epochs = done + lap + 1 - one.items * (1 - one.draws / one.pool) / (size // self._length)
             cursors[key] = {"epochs": epochs, "finished": done + lap, "stretches": [each._asdict() for each in read]}
+            if key in self._offsets and any(each.length > 1 for each in read):
+                cursors[key]["offset"] = self._offsets[key]
         return cursors
 
     def _after(self, draws: int) -> tuple[int, list[Stretch]]:

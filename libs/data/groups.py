@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from libs.data.batches import Batch, Batching, MicroBatch
+from libs.data.cursors import ImageKeys
 from libs.data.forest import Branch, Forest
 from libs.data.order import Order, Supply
 from libs.data.packing import pack_trie
-from libs.data.shuffling import random_bits
 from libs.data.trie import SortedTrie
 from libs.errors import UserError
 
@@ -63,16 +63,14 @@ class GroupBatches:
     def __init__(self, examples: Any, batching: Batching, share_prefixes: bool = True) -> None:
         self.examples: Any = examples if hasattr(examples, "pack") else _Groups(examples, share_prefixes)
         self.batching, supplies, size = batching, self.examples.supplies, batching.global_batch_size
-        # An image is computed once for its examples in a step. So a shuffle moves them in runs of a few.
-        keys = examples.image_keys if batching.shuffle and self.examples.images else np.zeros(0)
-        shares_images = len(np.unique(keys[keys != 0])) < np.count_nonzero(keys)
-        self._run = next(run for run in (4, 2, 1) if run == 1 or (shares_images and size % run == 0 and size > run))
-        self._places = None
-        if self._run > 1:
-            parts = np.split(np.arange(len(keys)), np.cumsum([each.size for each in supplies])[:-1])
-            places = [_in_runs(part, keys[part], self._run, batching.seed) for part in parts]
-            supplies = [each._replace(size=len(own)) for each, own in zip(supplies, places, strict=True)]
-            self._places = np.concatenate(places)
+        self._offsets = np.cumsum([0, *(each.size for each in supplies)])
+        keys = examples.image_keys if self.examples.images else np.zeros(self._offsets[-1], np.int64)
+        in_runs = batching.shuffle and len(np.unique(keys[keys != 0])) < np.count_nonzero(keys)
+        self._run = next(run for run in (4, 2, 1) if run == 1 or (in_runs and size % run == 0 and size > run))
+        supplies = [
+            each._replace(images=ImageKeys(keys[offset : offset + each.size], offset))
+            for each, offset in zip(supplies, self._offsets.tolist(), strict=False)
+        ]
         self.order = Order(supplies, replace(batching, global_batch_size=size // self._run), length=self._run)
 
     @classmethod
@@ -102,17 +100,7 @@ class GroupBatches:
         sources, indices = sources.repeat(self._run), (indices[:, None] + np.arange(self._run)).ravel()
         for source in np.unique(sources).tolist():
             indices[sources == source] = phase.positions(source, indices[sources == source])
-        indices += np.cumsum([0, *(source.size for source in phase.mix)])[sources]
-        return indices.tolist() if self._places is None else [at for at in self._places[indices].tolist() if at >= 0]
-
-
-def _in_runs(indices: np.ndarray, keys: np.ndarray, run: int, seed: int) -> np.ndarray:
-    """`indices` by image: first each image's whole runs, then what is left of each, and -1 to fill the last run."""
-    bits = random_bits(np.where(keys == 0, indices, keys), seed)
-    order = np.lexsort((random_bits(indices, seed), bits))
-    first, stop = (np.searchsorted(bits[order], bits[order], side) for side in ("left", "right"))
-    is_left_over = np.arange(len(order)) >= stop - (stop - first) % run
-    return np.append(indices[order[np.argsort(is_left_over, kind="stable")]], np.full(-len(order) % run, -1))
+        return (indices + self._offsets[sources])[indices >= 0].tolist()
 
 
 class _Groups:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from libs.data.batches import Batching
-from libs.data.cursors import Cursor, Pool
+from libs.data.cursors import Cursor, ImageKeys, Pool
 from libs.data.shuffling import Indices
 
 
@@ -24,6 +24,8 @@ class Supply(NamedTuple):
     size: int
     """The tokens to predict, or the examples."""
     weight: float | None = None
+    images: ImageKeys | None = None
+    """For examples, whose items are then runs. `Phase.positions` gives -1 for the places that fill the last run."""
 
 
 class Position(NamedTuple):
@@ -47,12 +49,12 @@ class Phase:
         self.mix, self.start, self._batch_size = mix, start, batching.global_batch_size
         keys = [source.key for source in mix]
         self.keys = [key + "+" * keys[:index].count(key) for index, key in enumerate(keys)]  # A source may come twice.
-        sizes = {key: source.size for key, source in zip(self.keys, mix, strict=True)}
+        sources = {key: source.images or source.size for key, source in zip(self.keys, mix, strict=True)}
         weights = [Fraction(str(source.weight)) for source in mix if source.weight] or [Fraction(1)]
-        groups = [{key: size} for key, size in sizes.items()] if len(weights) > 1 else [sizes]
+        groups = [{key: source} for key, source in sources.items()] if len(weights) > 1 else [sources]
         seed = batching.seed if batching.shuffle else None
         self._pools = [Pool(group, start.cursors, length, seed, stream) for stream, group in enumerate(groups)]
-        self._unread = [unread for pool in self._pools for unread in pool.unread]
+        self._sources = [pair for pool in self._pools for pair in zip(pool.whole, pool.unread, strict=True)]
         # Each pool's share of the draws that the pools before it left.
         self._shares = [weight / sum(weights[pool:]) for pool, weight in enumerate(weights)]
         self._endless = endless or (len(weights) > 1 and not start.short_steps)
@@ -80,9 +82,14 @@ class Phase:
         return sources, starts
 
     def positions(self, source: int, numbers: Indices) -> Indices:
-        """The places in the source of `start + offset`. They are the same numbers, unless a branch has cut it anew."""
-        size = self.mix[source].size
-        return np.where(numbers < size, numbers, self._unread[source].positions(numbers - size))
+        """The places in the source of `start + offset`. For tokens they are the same, until a branch cuts anew."""
+        whole, unread = self._sources[source]
+        if not unread.stretches:
+            return whole.positions(numbers)
+        is_cut, places = numbers >= whole.size, np.empty_like(numbers)
+        places[is_cut] = unread.positions(numbers[is_cut] - whole.size)
+        places[~is_cut] = whole.positions(numbers[~is_cut])
+        return places
 
     def position(self, step: int) -> Position:
         """The cursors of sources that this phase does not read stay as they were."""

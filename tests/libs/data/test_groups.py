@@ -1,10 +1,14 @@
+import json
 from dataclasses import replace
+from itertools import permutations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from libs.data import Batching, Branch, Forest, Group, GroupBatches, pack_groups
+from libs.data.order import Position, Supply
 from libs.errors import UserError
 
 
@@ -83,3 +87,46 @@ def test_a_malformed_group_is_refused_by_its_index(second, message):
 def test_a_long_branchs_sum_keeps_its_digits():
     forest = Forest.of([Branch(np.arange(100_001), np.ones(100_001, bool))])
     assert forest.sum_per_branch(torch.full((100_000,), 0.1)).item() == pytest.approx(10_000, rel=1e-6)
+
+
+def albums(*sizes, weights=None):
+    """What `GroupBatches` reads of `Examples`, for sources of these sizes. Five or six examples share an image."""
+    keys = np.concatenate([np.where(np.arange(size) % 7, -size - np.arange(size) // 6, 0) for size in sizes])
+    supplies = [Supply(str(size), str(size), size, weights and weights[at]) for at, size in enumerate(sizes)]
+    names = [(size, index) for size in sizes for index in range(size)]
+    return SimpleNamespace(pack=None, images=keys.any(), image_keys=keys, supplies=supplies, names=names)
+
+
+def read_in_turn(*legs):
+    """The examples that each leg of (examples, batching, steps) reads. It is a branch of the leg before it."""
+    position, read = Position(), []
+    for examples, batching, count in legs:
+        batches = GroupBatches(examples, batching)
+        batches.order.seek(position)
+        steps = [batches.indices(position.step + 1 + step) for step in range(count)]
+        assert all(0 < len(step) <= batching.global_batch_size for step in steps)
+        read += [examples.names[index] for step in steps for index in step]
+        position = Position(*json.loads(json.dumps(batches.order.position(position.step + count))))
+    return read
+
+
+BATCHINGS = [Batching(size, 1, 1) for size in (16, 8, 6, 1)] + [Batching(8, 1, 1, seed=1), Batching(8, 1, 1, 0, False)]
+
+
+@pytest.mark.parametrize("sizes", [(203,), (101, 102)])
+def test_a_branch_reads_every_example_of_shared_images_before_it_repeats_one(sizes):
+    examples = albums(*sizes)
+    for first, second, third in permutations(BATCHINGS, 3):
+        last = (examples, third, 2 * 203 // third.global_batch_size + 2)
+        read = read_in_turn((examples, first, 3), (examples, second, 3), last)
+        assert sorted(read[:203]) == sorted(read[203:406]) == sorted(examples.names)
+
+
+@pytest.mark.parametrize("weights", [None, (1, 1)])
+def test_a_branch_that_moves_a_source_of_shared_images_repeats_none_of_it(weights):
+    batching = Batching(8, 1, 1)
+    read = read_in_turn(
+        (albums(101, 102, weights=weights), batching, 10), (albums(102, 101, weights=weights), batching, 20)
+    )
+    for size in (101, 102):
+        assert sorted([index for source, index in read if source == size][:size]) == list(range(size))
