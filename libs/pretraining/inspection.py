@@ -26,8 +26,8 @@ def show_step(settings: S, step: int, load: Callable[[S], TokenData]) -> None:
     if settings.output_dir:
         logger.info("Using the settings of the run in %s.", settings.output_dir)
         stored, stamp = read_run_file(Path(settings.output_dir))
-        moved = settings.model_dump(include={"train_path", "anneal_path", "trust_remote_code"}, exclude_none=True)
-        settings = type(settings).model_construct(**stored | moved)
+        moved = {"output_dir", "train_path", "anneal_path", "trust_remote_code"}
+        settings = type(settings).model_construct(**stored | settings.model_dump(include=moved, exclude_none=True))
     size = settings.batch_size_on(1)
     batches, _ = load(settings).batches(
         Batching(size, size, settings.seq_len, settings.seed, settings.shuffle), **settings.window_options()

@@ -155,8 +155,9 @@ class Settings(PretrainSettings):
         if self.architecture != "gpt2" or (self.vocab_size or 0) < _GPT2_VOCAB_SIZE:
             return "bytes"
         run = Path(self.output_dir or "").expanduser()
-        if self.output_dir and any(run.glob("checkpoints/step-*")) and (run / "tokenizer").is_dir():
-            return str(run)  # A run that is being continued keeps the tokenizer that it began with.
+        has_trained = any(run.glob("checkpoints/step-*")) or (run / "finished").exists()
+        if self.output_dir and has_trained and (run / "tokenizer").is_dir():
+            return str(run)  # A run that is continued or evaluated keeps the tokenizer that it began with.
         return "r50k_base"
 
     @property

@@ -1,9 +1,11 @@
+import shutil
+
 import numpy as np
 import pytest
 
 from libs.errors import UserError
 from libs.training.flags.parsing import parse_flags
-from tests.launch import load_recipe, read_metrics
+from tests.launch import load_recipe, read_metrics, start_script
 
 Settings = load_recipe("pretrain_gpt", "config").Settings
 
@@ -20,6 +22,18 @@ def test_an_absurd_model_size_is_refused_with_the_largest_that_is_accepted(flag)
 )
 def test_a_gpt2_with_a_padded_vocabulary_reads_text_with_gpt2s_tokenizer(preset, vocab_size, tokenizer):
     assert parse_flags(Settings, ["--config", preset, "--vocab_size", str(vocab_size)]).text_tokenizer == tokenizer
+
+
+def test_a_padded_gpt2_that_began_on_bytes_keeps_them_after_its_folder_is_moved(train, tmp_path):
+    run, moved = tmp_path / "run", tmp_path / "moved"
+    flags = ("--architecture", "gpt2", "--vocab_size", 50304, "--val_fraction", 0.2)
+    train(run, *flags, "--tokenizer", "bytes", "--stop_after_steps", 2).ok()
+    # The first release chose bytes by itself.
+    (run / "run.yaml").write_text((run / "run.yaml").read_text().replace("tokenizer: bytes", "tokenizer: null"))
+    train(run, *flags).ok()
+    shutil.rmtree(run.rename(moved) / "checkpoints")
+    start_script("recipes/pretrain_gpt/evaluate.py", "--checkpoint", moved).wait().ok()
+    start_script("recipes/pretrain_gpt/inspect_data.py", "--output_dir", moved).wait().ok()
 
 
 def test_the_speedrun_preset_scales_its_rate_with_size_and_batch():
