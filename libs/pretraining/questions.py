@@ -4,7 +4,8 @@ import re
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from libs.data import BadRecords, parse_sources, read_records
+from libs.data import parse_sources
+from libs.data.files.records import parse_file
 from libs.data.files.sources import source_names
 from libs.errors import UserError, printable
 
@@ -27,24 +28,21 @@ def read_questions(paths: str) -> dict[str, list[Question]]:
     for name, source in zip(source_names(sources), sources, strict=True):
         if source.weight is not None:
             raise UserError(f"--choice_path: {source.name} has a weight. Each file is scored alone, so leave it out.")
-        found[name] = []
-        for record in read_records(source.files, _Refuse()):
-            try:
-                found[name].append(Question(*_parse(record.data), record.where))
-            except KeyError as error:
-                _Refuse().reject(record.where, f"has no {error}. {_LAYOUTS}")
-            except ValueError as error:
-                _Refuse().reject(record.where, str(error))
+        found[name] = [_question(data, f"{file}:{line}") for file in source.files for line, data in parse_file(file)]
         if not found[name]:
             raise UserError(f"--choice_path: {source.name} has no questions.")
     return found
 
 
-class _Refuse(BadRecords):
-    """A score on fewer questions would not be the benchmark's, so no flag skips a record."""
-
-    def reject(self, where: str, cause: str) -> None:
-        raise UserError(printable(f"{where}: {cause.rstrip('.')}."))
+def _question(record: dict[str, Any] | str, where: str) -> Question:
+    """A score on fewer questions would not be the benchmark's, so no flag skips a bad record."""
+    try:
+        if isinstance(record, str):  # The reader's own complaint.
+            raise ValueError(record)
+        return Question(*_parse(record), where)
+    except (KeyError, ValueError) as error:
+        cause = f"has no {error}. {_LAYOUTS}" if isinstance(error, KeyError) else str(error)
+        raise UserError(printable(f"{where}: {cause.rstrip('.')}.")) from None
 
 
 def _parse(record: dict[str, Any]) -> tuple[str, list[str], int]:

@@ -12,6 +12,7 @@ from libs.generation import Sampling, complete
 from libs.training import ComputeFlags
 
 _LONGEST_PROMPT = 2**20
+_TEMPERATURE = 0.8
 
 
 class SampleFlags(ComputeFlags):
@@ -23,7 +24,7 @@ class SampleFlags(ComputeFlags):
     """The prompt as token ids, such as 1,2,3, for a model that has no tokenizer. The output is then token ids too."""
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
     """The most tokens to generate. Generation also stops at the end-of-text token."""
-    temperature: NonNegativeFloat = 0.8
+    temperature: NonNegativeFloat = _TEMPERATURE
     """The sampling temperature. With 0, the most likely token is always chosen."""
     top_k: NonNegativeInt = 0
     """Sample only from this many of the most likely tokens. 0 means no limit."""
@@ -67,26 +68,18 @@ def sample_text(model: Any, tokenizer: Tokenizer, prompt: str, **options: Any) -
 
 
 def generate(
-    model: Any,
-    prompt_ids: Sequence[int],
-    tokenizer: Tokenizer | None = None,
-    *,
-    max_new_tokens: int,
-    temperature: float = 0.8,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    seed: int = 0,
+    model: Any, prompt_ids: Sequence[int], tokenizer: Tokenizer | None = None, *, max_new_tokens: int, **options: Any
 ) -> Iterator[int]:
-    """Yield new token ids until the end-of-text token, which is not yielded."""
-    options: dict[str, Any] = {}
+    """Yield new token ids until the end-of-text token, which is not yielded. `options` are fields of `Sampling`."""
+    options.setdefault("temperature", _TEMPERATURE)
     if tokenizer:  # A padded vocabulary, and some encodings, have ids that belong to no token.
-        options = {"vocab_size": tokenizer.vocab_size, "banned_ids": tokenizer.unassigned_ids}
+        options |= {"vocab_size": tokenizer.vocab_size, "banned_ids": tokenizer.unassigned_ids}
         options["stop_ids"] = [tokenizer.eot_id]
     ids, end = list(prompt_ids), len(prompt_ids) + max_new_tokens
     # A completion ends when the context is full. The window then slides, which changes every key and value. So each
     # later token is a completion of its own, with random numbers of its own.
     while len(ids) < end:
-        sampling = Sampling(end - len(ids), temperature, top_k, top_p, seed, **options)
+        sampling = Sampling(end - len(ids), **options)
         (done,) = complete(model, [ids[-model.config.seq_len :]], None, sampling, prompt_indices=[len(ids)])
         if done.stopped:
             yield from done.ids[:-1]

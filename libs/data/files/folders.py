@@ -6,7 +6,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,14 +78,6 @@ def identity(file: Path) -> object:
         return file
     # Some network file systems make up inode numbers, so they are trusted only for hard links.
     return (status.st_dev, status.st_ino) if status.st_nlink > 1 and status.st_ino else os.path.realpath(file)
-
-
-def without_repeats(files: Iterable[Path]) -> list[Path]:
-    """`files` with only the first path to each file."""
-    first: dict[object, Path] = {}
-    for file in files:
-        first.setdefault(identity(file), file)
-    return list(first.values())
 
 
 def _list_remote(place: RemoteFile) -> tuple[Any, list[Any], list[Any]]:

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from libs.arguments import path_fault
 from libs.data.files.excel import sheet_note
-from libs.data.files.folders import identity, list_files, without_repeats
+from libs.data.files.folders import identity, list_files
 from libs.data.files.opening import data_suffix, reading, without_compression
 from libs.data.files.remote import RemoteFile, as_path
 from libs.data.files.splits import SPLIT_OF_WORD, choose_split
@@ -202,12 +202,13 @@ def _search(name: str, split: str, *, exact: bool) -> Source | None:
         use = f" To evaluate on its held-out split, pass --dev_path {name}." if split == "train" else ""
         notes.append(
             f"{name}: holds several splits. Reading {_some(chosen, root)}, and leaving out "
-            f"{_some(_missing_from(chosen, found), root)}.{use} To read every file, write {name}@all."
+            f"{_some(found, root, but=chosen)}.{use} To read every file, write {name}@all."
         )
-    files = without_repeats(chosen)
+    first_paths: dict[object, Path] = {}
+    files = [file for file in chosen if first_paths.setdefault(identity(file), file) == file]
     if len(files) < len(chosen):
         notes.append(
-            f"{name}: leaving out {_some(_missing_from(files, chosen), root)}, since a link leads to the same file "
+            f"{name}: leaving out {_some(chosen, root, but=files)}, since a link leads to the same file "
             f"twice. To read it twice, write {name}@all."
         )
     return Source(name, tuple(files), notes=tuple(notes))
@@ -224,7 +225,7 @@ def _without_linked_repeats(sources: list[Source]) -> list[Source]:
             kept.append(source)
             continue
         note = printable(
-            f"{source.name}: leaving out {_some(_missing_from(files, source.files), Path())}, since an earlier source "
+            f"{source.name}: leaving out {_some(source.files, Path(), but=files)}, since an earlier source "
             f"has the same file through a link. To read it twice, write {source.name}@all."
         )
         kept += [replace(source, files=tuple(files))] if files else []
@@ -232,12 +233,10 @@ def _without_linked_repeats(sources: list[Source]) -> list[Source]:
     return kept
 
 
-def _missing_from(kept: Sequence[Path], found: Sequence[Path]) -> list[Path]:
-    present = set(kept)
-    return [file for file in found if file not in present]
-
-
-def _some(paths: Sequence[Path], root: Path) -> str:
+def _some(paths: Sequence[Path], root: Path, but: Iterable[Path] = ()) -> str:
+    """The first few of `paths` that are not in `but`, for a message."""
+    left_out = set(but)
+    paths = [path for path in paths if path not in left_out]
     names = ", ".join(os.path.relpath(path, root) for path in paths[:_NAMES_SHOWN])
     return f"{names} and {len(paths) - _NAMES_SHOWN:,} more" if len(paths) > _NAMES_SHOWN else names
 
