@@ -1,10 +1,13 @@
 """Finding the folder of a model or an adapter, and downloading it from the Hugging Face Hub if necessary."""
 
 import glob
+import json
 import re
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
+from libs.data.files.text_files import describe_json_error, read_text
 from libs.errors import UserError
 from libs.models.weight_files import is_weight_file, model_files
 
@@ -19,6 +22,18 @@ _MODEL_FORMATS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / file).exists() for file in _TOKENIZER_FILES)
+
+
+def read_model_json(file: Path) -> dict[str, Any]:
+    """One of a model's JSON files as transformers reads it, or {} if the model lacks that file.
+
+    `read_json` would not do: it strips the keys, and in a vocabulary ";" and ";\\r" are two tokens.
+    """
+    try:
+        content = json.loads(read_text(file)) if file.is_file() else {}
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file}: {describe_json_error(error)}. Download or copy it again.") from None
+    return content if isinstance(content, dict) else {}
 
 
 def find_folder(name: str, weights: bool) -> Path:

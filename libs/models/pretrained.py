@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from libs.data import read_json
 from libs.errors import UserError, first_line
-from libs.models.download import ADAPTER_CONFIG, find_folder, has_tokenizer
+from libs.models.download import ADAPTER_CONFIG, find_folder, has_tokenizer, read_model_json
 from libs.models.stored.bnb import FourBitFiles
 from libs.models.stored.layout import Conversion, Layout
 from libs.models.stored.multimodal import TextNames, build_whole, text_config_of
@@ -255,9 +254,7 @@ class Pretrained:
 
 def stop_token_ids(folder: Path) -> list[int]:
     """The ids that end generation according to the folder's generation_config.json, if it has one."""
-    file = folder / GENERATION_CONFIG
-    generation = read_json(file) if file.is_file() else {}
-    return as_ids(generation.get("eos_token_id")) if isinstance(generation, dict) else []
+    return as_ids(read_model_json(folder / GENERATION_CONFIG).get("eos_token_id"))
 
 
 def as_ids(value: int | Sequence[int] | None) -> list[int]:

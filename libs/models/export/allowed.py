@@ -13,8 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from libs.data import read_json
-from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, TEMPLATES_FOLDER
+from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, TEMPLATES_FOLDER, read_model_json
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ def definition_files(folder: Path) -> set[Path]:
     """What defines the model in `folder`, beside its weights: configs, tokenizer, processor, code and licence."""
     files = _matching(folder, [*_CONFIGS, *TOKENIZER_FILES])
     files |= {file for file in _matching(folder, ["*"]) if _LICENCE.fullmatch(file.name)}
-    auto_maps = json.dumps([read_json(file).get("auto_map") for file in _matching(folder, _CONFIGS)])
+    auto_maps = json.dumps([read_model_json(file).get("auto_map") for file in _matching(folder, _CONFIGS)])
     modules = [(folder, name) for name in _CLASS_IN_CONFIG.findall(auto_maps)]
     while modules:
         package, name = modules.pop()
@@ -87,7 +86,7 @@ def ready_to_send(folder: Path, among: Collection[Path] | None = None) -> Iterat
         for file in chosen:
             target = Path(scratch, file.relative_to(folder))
             target.parent.mkdir(parents=True, exist_ok=True)
-            config = read_json(file) if file.name in (*_CONFIGS, *_OWN_CONFIGS) else {}
+            config = read_model_json(file) if file.name in (*_CONFIGS, *_OWN_CONFIGS) else {}
             if (public := _without_paths(config)) == config:
                 target.symlink_to(file.resolve())
                 continue

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from libs.data import read_json, read_text
+from libs.data import read_text
+from libs.models.download import read_model_json
 from libs.models.export.allowed import CARD_FILE, definition_files, log_left_out
 from libs.models.pretrained import Pretrained
 from libs.models.weight_files import model_files
@@ -32,7 +33,7 @@ def copy_base_files(base: Pretrained, folder: Path, skip: Collection[str] = ()) 
 @contextmanager
 def editing_json(path: Path) -> Iterator[dict[str, Any]]:
     """Gives the file's content to change, or {} if there is no file. The file is rewritten only if it changed."""
-    before, content = (read_json(path), read_json(path)) if path.exists() else ({}, {})
+    before, content = read_model_json(path), read_model_json(path)
     yield content
     if content != before:
         text = read_text(path) if path.exists() else "{\n  }\n"

@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from libs.data import read_json, read_text, read_yaml
+from libs.data import read_text, read_yaml
 from libs.errors import UserError
 from libs.models.classifier import is_classifier
-from libs.models.download import ADAPTER_CONFIG
+from libs.models.download import ADAPTER_CONFIG, read_model_json
 from libs.models.export.allowed import CARD_FILE, is_public_name
 from libs.models.lora import Adapter
 from libs.models.pretrained import Pretrained
@@ -57,7 +57,7 @@ def write_model_card(
     is_whole = (folder / "config.json").exists()
     kind = "model" if is_whole else "LoRA adapter" if (folder / ADAPTER_CONFIG).exists() else "ESFT adapter"
 
-    architectures = read_json(folder / "config.json").get("architectures") if is_whole else None
+    architectures = read_model_json(folder / "config.json").get("architectures")
     scores = Adapter(folder).has_score if kind == "LoRA adapter" else is_classifier(architectures)
 
     metadata: dict[str, Any] = {"tags": ["ladle"]}

@@ -11,8 +11,9 @@ from collections import Counter
 from string import Template
 from typing import Any, get_args
 
-from libs.data import ChatTemplate, read_json
+from libs.data import ChatTemplate
 from libs.errors import UserError
+from libs.models.download import read_model_json
 from libs.models.export.allowed import MODELFILE
 from libs.models.export.layout import (
     CHATS,
@@ -108,8 +109,8 @@ def write_modelfile(export: Pretrained, tokenizer: Any, variables: dict[str, Any
         return
     try:
         template = ChatTemplate(tokenizer, None, variables)
-        config = export.folder / "tokenizer_config.json"
-        text, missing = go_template(template, config.exists() and bool(read_json(config).get("add_bos_token")))
+        config = read_model_json(export.folder / "tokenizer_config.json")
+        text, missing = go_template(template, bool(config.get("add_bos_token")))
     except UserError:
         text, missing = "", []
     options = f" --chat-template-kwargs {shlex.quote(json.dumps(variables))}" * bool(variables)

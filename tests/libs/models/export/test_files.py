@@ -104,6 +104,18 @@ def test_added_tokens_are_listed_in_each_file_in_which_the_base_lists_its_own(ba
     assert AutoTokenizer.from_pretrained(out).encode("<|turn|>[PAD]") == [322, 321]
 
 
+def test_tokens_with_whitespace_stay_as_they_are_when_others_are_added(base, tmp_path):
+    """Llama 2's, Mistral's and Gemma's vocabularies have such tokens."""
+    old = read(base / "tokenizer.json")
+    old["model"]["vocab"] |= {token: VOCAB_SIZE + at for at, token in enumerate([";\r", "\n", "\t"])}
+    (base / "tokenizer.json").write_text(json.dumps(old))
+    tokenizer, out = Pretrained(base).tokenizer(), tmp_path / "out"
+    add_special_tokens(tokenizer)
+    export_model(Pretrained(base), [], out, tokenizer=tokenizer)
+    assert read(out / "tokenizer.json") | {"added_tokens": None} == old | {"added_tokens": None}
+    assert differing(base, out) == {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"}
+
+
 def test_settings_for_training_are_off_and_the_config_keeps_its_layout(tmp_path):
     base = save_tiny_moe(tmp_path / "base", "mixtral", output_router_logits=True)
     export_model(Pretrained(base), [], tmp_path / "out")
