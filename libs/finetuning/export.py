@@ -1,6 +1,7 @@
 """`ladle export` for everything that `ModelSource` opens, and for the mean of several checkpoints."""
 
 import logging
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,8 @@ from libs.errors import UserError
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import ExpertAdapter, HubRepository, export_model, note_average
+from libs.models.export.allowed import HEADS_FILE
+from libs.models.weight_files import WeightFiles
 from libs.training import Average, AverageFlags, ExportType, new_folder, open_checkpoint
 from libs.training.checkpoints.checkpoint import list_checkpoints
 from libs.training.run.kind import FINETUNING_KINDS
@@ -78,6 +81,7 @@ def _write(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
     if flags.export_dtype and source.lora and not flags.merge:
         raise UserError("--export_dtype would have no effect: an adapter is always float32. Add --merge.")
     dtype = getattr(torch, flags.export_dtype) if flags.export_dtype else None
+    heads = [*source.run_dir.glob(HEADS_FILE)] if source.run_dir and not source.checkpoint else []  # See `add_head`.
     if source.checkpoint or source.lora:
         model, read = source.build(Kernels("torch"), torch.float32, source.settings.seq_len)
         weights = ((name, read(name, ())) for name, parameter in model.named_parameters() if parameter.requires_grad)
@@ -90,5 +94,9 @@ def _write(source: ModelSource, flags: ExportFlags, folder: Path) -> None:
         run_dir = source.run_dir if source.run_settings else None
         # A finished run's model was rounded to its base model's type. The last checkpoint still has float32 weights.
         checkpoint = open_checkpoint(run_dir) if run_dir and list_checkpoints(run_dir) else None
-        tensors, step = (checkpoint.weights().items(), checkpoint.step) if checkpoint else ((), None)
+        saved, step = (checkpoint.weights(), checkpoint.step) if checkpoint else ({}, None)
+        of_heads = WeightFiles(heads)
+        tensors = ((name, saved[name]) for name in saved if name not in of_heads)
         export_model(source.base, tensors, folder, dtype=dtype, run_dir=run_dir, step=step)
+    for file in heads:
+        shutil.copyfile(file, folder / HEADS_FILE)

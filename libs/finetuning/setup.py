@@ -16,6 +16,7 @@ from libs.finetuning.engine import build_engine, prepare_blocks
 from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import CausalLM, MoeLM
+from libs.models.export.allowed import HEADS_FILE
 from libs.parallel import ExpertParallel, derive_seed
 from libs.training import Engine, Run, TorchEngine, build_optimizer
 
@@ -76,7 +77,10 @@ class Finetuning:
         """
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(self._run.settings.seed, name))
-            self._heads[name] = head = build(self.model.config.hidden_size)
+            self._heads[name] = build(self.model.config.hidden_size)
+        self._attach(name, self._heads[name])
+
+    def _attach(self, name: str, head: nn.Module) -> None:
         start, read = {key: value.detach().clone() for key, value in head.named_parameters(name)}, self._read
         self._read = lambda key, slices: start[key][slices] if key in start else read(key, slices)
         self.model.add_module(name, head)
@@ -102,6 +106,8 @@ class Finetuning:
             rebuilt, self._read = self.source.build(*self._options)
             self.model.__dict__ = vars(rebuilt)  # The recipe holds the model already.
             self._prepare()
+            for name, head in self._heads.items():
+                self._attach(name, head)
         self._run.settings = self._unplanned
         self._run.plan(self.model)
 
@@ -134,4 +140,4 @@ class Finetuning:
         for name, head in self._heads.items():
             self.model.add_module(name, head)
         if heads and mesh.is_main:
-            save_file(heads, folder / "heads.safetensors")
+            save_file(heads, folder / HEADS_FILE)

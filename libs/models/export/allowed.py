@@ -17,7 +17,7 @@ from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, TEMPLATES_FOLDER
 
 logger = logging.getLogger(__name__)
 
-CARD_FILE, MODELFILE = "README.md", "Modelfile"
+CARD_FILE, MODELFILE, HEADS_FILE = "README.md", "Modelfile", "heads.safetensors"
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
     *("vocab.txt", "merges.txt", "tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "tekken.json"),
@@ -27,7 +27,7 @@ TOKENIZER_FILES = (
 WEIGHT_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", *ADAPTER_FILES),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
-    *("adapter.safetensors", "adapter-*-of-*.safetensors", "model.pt", "heads.safetensors"),
+    *("adapter.safetensors", "adapter-*-of-*.safetensors", "model.pt", HEADS_FILE),
 )
 _CONFIGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "processor_config.json"),

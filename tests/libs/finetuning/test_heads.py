@@ -9,6 +9,7 @@ from torch import nn
 from tests.launch import on_ranks, read_metrics
 from tests.recipes.sft_llama_fsdp.cases import COMMON, conversations, encode, train_reference, write_records
 from tests.tiny_models import load_reference, save_tiny_model
+from tests.tiny_vision import picture_chats, save_vision_model, write_chats
 
 
 def train_with_head(**flags):
@@ -26,7 +27,8 @@ def train_with_head(**flags):
         job = Finetuning(run)
         job.add_head("value", lambda width: nn.Linear(width, 1))
         start = {name: value.clone() for name, value in job.model.value.state_dict().items()}
-        batches = ChatData(settings.chat_options(settings.data_path), job.source.tokenizer).train.batches(run.batching)
+        data = job.check(ChatData(settings.chat_options(settings.data_path), job.source.tokenizer))
+        batches = data.train.batches(run.batching)
         engine, schedule = job.build_engine(), Schedule.of(settings, len(batches))
         run.start(engine, batches, schedule)
         for step, batch in run.steps():
@@ -60,3 +62,26 @@ def test_an_added_head_is_seeded_sharded_trained_and_exported(tmp_path, engine):
         load_file(tmp_path / "run" / "heads.safetensors"), model.value.state_dict(prefix="value.")
     )
     assert load_reference(tmp_path / "run")
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_exporting_a_finished_run_again_keeps_its_head(tmp_path, rank):
+    from libs.finetuning import ExportFlags, run_export
+
+    base, data = save_tiny_model(tmp_path / "base"), write_records(tmp_path / "chats.jsonl", conversations())
+    run, out = tmp_path / "run", tmp_path / "out"
+    train_with_head(base_model=str(base), data_path=str(data), output_dir=str(run), lora_rank=rank)
+    run_export(ExportFlags(checkpoint=str(run), output_dir=str(out), merge=bool(rank)))
+    assert (out / "heads.safetensors").read_bytes() == (run / "heads.safetensors").read_bytes()
+    assert load_reference(out)
+
+
+def test_a_head_stays_when_the_images_in_the_data_move_the_model_to_the_stock_path(tmp_path, monkeypatch):
+    from libs.models.images.vision import Verdict
+
+    monkeypatch.setenv("LADLE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("libs.finetuning.source.probe_images", lambda *_: Verdict(obstacle="the test says so"))
+    base, data = save_vision_model(tmp_path / "base"), write_chats(tmp_path / "chats.jsonl", picture_chats(tmp_path))
+    start = train_with_head(base_model=str(base), data_path=str(data), output_dir=str(tmp_path / "run"), seq_len=256)
+    moved = load_file(tmp_path / "run" / "heads.safetensors")["value.weight"] - start["weight"]
+    assert 0 < moved.abs().max() < 0.1
