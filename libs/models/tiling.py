@@ -63,10 +63,10 @@ def _forward(module: nn.Module, function: Callable[..., Any], *inputs: Any, **kw
     fewest = 1 if torch.is_grad_enabled() else tile + 1
     if any(x.ndim < 2 or x.shape[-2] != inputs[0].shape[-2] for x in inputs) or inputs[0].shape[-2] < fewest:
         return function(*inputs)
-    run = torch.compiler.disable(_in_tiles) if torch.compiler.is_compiling() else _in_tiles
-    return run(module, function, tile, inputs)
+    return _in_tiles(module, function, tile, inputs)
 
 
+@torch._disable_dynamo
 def _in_tiles(module: nn.Module, function: Callable[..., Any], tile: int, inputs: Sequence[Tensor]) -> Any:
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     saved = None

@@ -70,10 +70,9 @@ class Placed:
         scale, dropout = options.pop("scale", None), options.pop("dropout", 0.0)
         if any(value is not None for value in options.values()):
             raise NotImplementedError("its attention among an image's tokens has a cap, sinks or chunks")
-        # The runs differ from row to row, so a compiled block that traced them would compile for each row.
-        redo = torch.compiler.disable(self._redo) if torch.compiler.is_compiling() else self._redo
-        return redo(out, q, k, v, window, scale=scale, dropout_p=dropout)
+        return self._redo(out, q, k, v, window, scale=scale, dropout_p=dropout)
 
+    @torch._disable_dynamo  # The runs differ from row to row, so a block that traced them would compile for each row.
     def _redo(self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any) -> Tensor:
         pieces, done = [], 0
         for rows, keys in self._runs:

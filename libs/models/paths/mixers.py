@@ -38,14 +38,11 @@ def route_through_row(mixer: Any, continues: bool, is_delta_net: bool = False) -
     `continues` says whether it works with `States`, and `is_delta_net` whether `delta_net` can run in its place.
     """
     mixer.continues, mixer.is_delta_net = continues, is_delta_net
-    mixer.forward = partial(_forward, mixer)
+    mixer.forward = partial(_on_row, mixer)
 
 
-def _forward(mixer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    # The shapes differ from row to row, so a compiled block that traced this would compile for each row.
-    return (torch.compiler.disable(_on_row) if torch.compiler.is_compiling() else _on_row)(mixer, *args, **kwargs)
-
-
+# The shapes differ from row to row, so a compiled block that traced this would compile for each row.
+@torch._disable_dynamo
 def _on_row(mixer: nn.Module, *args: Any, row: Any, **kwargs: Any) -> Any:
     x, *others = args or (kwargs.pop("hidden_states"),)
     # Positions and masks describe the row, and would be wrong for its sequences.
