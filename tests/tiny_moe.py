@@ -8,7 +8,7 @@ import torch
 
 from libs.kernels import Kernels
 from libs.models import ExpertConfig, MoeLM, Pretrained
-from libs.models.probe import probe
+from libs.models.probe.findings import probe
 from tests.tiny_models import save_tiny_model
 
 EXPERTS, TOP_K = 8, 2

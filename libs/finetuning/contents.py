@@ -56,6 +56,13 @@ def read_contents(path: str, base_model: str | None, trust_remote_code: bool) ->
     return Contents(settings, None if experts else checkpoint, experts, local, stored, kind)
 
 
+def open_adapter(name: str) -> Adapter:
+    verify_model(name)
+    if adapter := Adapter.find(name):
+        return adapter
+    raise UserError(f"--lora_adapter {name} is not a LoRA adapter: it has no adapter_config.json.")
+
+
 def open_trained(folder: Path) -> tuple[ExpertAdapter | None, Checkpoint | None]:
     """What a folder holds that is neither a whole model nor a LoRA adapter. An ESFT checkpoint is both."""
     require_kind(folder, *FINETUNING_KINDS)

@@ -7,10 +7,10 @@ from torch import nn
 
 from libs.errors import UserError
 from libs.finetuning.settings import FinetuneSettings
-from libs.finetuning.source import WeightReader
 from libs.models import CausalLM
 from libs.models.images.tower import tower_blocks
 from libs.models.tiling import tile_token_wise_modules
+from libs.models.weight_files import WeightReader
 from libs.parallel import Mesh, data_parallel, fill, optimize_blocks
 from libs.parallel.mesh import keep_freed_memory
 from libs.training import ChatTrainSettings, Engine, TorchEngine, ZeroEngine, build_optimizer

@@ -11,10 +11,11 @@ from torch import Tensor
 from libs.errors import UserError
 from libs.finetuning.reference.origin import starting_checkpoint
 from libs.finetuning.settings import FinetuneSettings
-from libs.finetuning.source import ModelSource, WeightReader
+from libs.finetuning.source import ModelSource
 from libs.kernels import Kernels
 from libs.models import CausalLM
 from libs.models.tiling import tile_token_wise_modules
+from libs.models.weight_files import WeightReader
 from libs.parallel import Mesh, allocate, data_parallel, fill
 
 logger = logging.getLogger(__name__)

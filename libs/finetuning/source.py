@@ -16,21 +16,23 @@ from libs.data.chat.template import read_template
 from libs.data.files.sources import fingerprint_files
 from libs.data.images.processor import PROCESSOR_FILES, Images
 from libs.errors import UserError
-from libs.finetuning.contents import base_name_of, open_trained, read_contents
+from libs.finetuning.contents import base_name_of, open_adapter, open_trained, read_contents
 from libs.finetuning.positions import max_positions, warn_if_too_long
 from libs.finetuning.settings import FinetuneSettings
 from libs.kernels import Kernels
 from libs.models import CausalLM, ExpertAdapter, MoeLM, Pretrained, export_trained
 from libs.models.classifier import classifier_skeleton, is_classifier
-from libs.models.export.processor import write_processor
+from libs.models.export.base_files import write_processor
 from libs.models.images.tower import build_tower
 from libs.models.images.vision import Vision
-from libs.models.lora import Adapter, add_lora
+from libs.models.lora import add_lora
 from libs.models.moe.experts import ONE_RANK
 from libs.models.nf4.imports import require_bitsandbytes
-from libs.models.nf4.model import quantizable, quantize_frozen
+from libs.models.nf4.model import quantize_frozen
+from libs.models.pretrained import stop_token_ids
 from libs.models.probe.images import probe_images
 from libs.models.vocabulary import add_special_tokens, require_trained_tokens
+from libs.models.weight_files import WeightReader
 from libs.models.weights import weight_reader
 from libs.parallel import Mesh, allocate, fill
 from libs.parallel.mesh import Axis
@@ -42,10 +44,6 @@ from libs.training.run.file import RUN_FILE
 from libs.training.zero.config import zero_config
 
 logger = logging.getLogger(__name__)
-
-WeightReader = Callable[[str, tuple[slice, ...]], Tensor]
-"""`read(name, slices)` returns that slice of the parameter `name`."""
-
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", MANIFEST)  # A checkpoint's manifest has the checksums of its files.
 
@@ -83,7 +81,7 @@ class ModelSource:
         self.reads_chats = True
         """False for a model that has no chat template of its own, or a reward model that is trained on plain text."""
         self._on_top: Mapping[str, Tensor] = {}
-        self.adapter = _open_adapter(settings.lora_adapter) if settings.lora_adapter else None
+        self.adapter = open_adapter(settings.lora_adapter) if settings.lora_adapter else None
         self.lora = self.adapter.lora if self.adapter else settings.lora
         nf4 = bool(settings.quantize or self._was_trained_in_nf4()) if nf4 is None else nf4
         if nf4 and settings.deepspeed_config:
@@ -251,7 +249,7 @@ class ModelSource:
     def stop_token_ids(self) -> set[int]:
         """The ids that end an answer: all that the model lists, the chat template's, and the tokenizer's end token."""
         ids = {*self.base.stop_token_ids, *self.template.stop_token_ids, self.tokenizer.eos_token_id}
-        ids.update(self.adapter.stop_token_ids if self.adapter else ())
+        ids.update(stop_token_ids(self.adapter.folder) if self.adapter else ())
         return {token for token in ids if token is not None}
 
     @property
@@ -318,17 +316,7 @@ class ModelSource:
         for name, value in self.checkpoint.buffers().items() if self.checkpoint else ():
             if name in buffers:
                 buffers[name].copy_(value)
-        return model, self._quantize(model, read) if self.nf4 else read
-
-    def _quantize(self, model: CausalLM, read: WeightReader) -> WeightReader:
-        require_bitsandbytes()
-        names = quantizable(model)
-        if self.base.is_nf4 and self.base.shapes:  # Its authors may have left the most sensitive layers unquantized.
-            names = [name for name in names if self.base.is_four_bit(name.replace(".base_layer", ""))]
-        packed = sum(model.get_parameter(name).numel() for name in names)
-        total = sum(map(Tensor.numel, model.parameters()))
-        logger.info("%s of the model's %s weights are kept in NF4.", f"{packed:,}", f"{total:,}")
-        return quantize_frozen(model, read, names)
+        return model, quantize_frozen(model, read, self.base) if self.nf4 else read
 
     def build_experts(self, kernels: Kernels, dtype: torch.dtype, seq_len: int, ep: Axis = ONE_RANK) -> MoeLM:
         """The model on the meta device, in the form in which chosen experts train. An ESFT adapter's are selected."""
@@ -413,10 +401,3 @@ class ModelSource:
             stored = self.base.stored_as(name)
             if stored and not torch.equal(buffer.cpu(), self.base.read(stored[0]).to(buffer.dtype)):
                 yield name, buffer
-
-
-def _open_adapter(name: str) -> Adapter:
-    verify_model(name)
-    if adapter := Adapter.find(name):
-        return adapter
-    raise UserError(f"--lora_adapter {name} is not a LoRA adapter: it has no adapter_config.json.")

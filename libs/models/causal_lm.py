@@ -26,7 +26,7 @@ from libs.models.layers import Attention, Block, Head, KeyValueCache, RMSNorm, R
 from libs.models.moe.mixture import Mixture, Route
 from libs.models.nf4.layers import unquantized
 from libs.models.paths.stock import run_each_alone
-from libs.models.probe import Path, probe
+from libs.models.probe.findings import probe
 from libs.models.probe.skeleton import build_skeleton
 from libs.models.projections import is_whole
 from libs.models.structure import body_name, layers_name, name_of
@@ -67,9 +67,7 @@ class CausalLM(nn.Module):
         self.config, self.classifier = original.config, classifier
         self.base_model_prefix = original.base_model_prefix  # peft reads it.
         self.dtype, self.seq_len, self.kernels = dtype, seq_len, kernels
-        self.logit_scale, self.logit_cap = findings.logit_scale, findings.logit_cap
-        self.path: Path = findings.path
-        self.findings = findings
+        self.findings, self.path = findings, findings.path
         self.tower: Any = None
         """The vision tower, if it is among the weights that train or have trained."""
 
@@ -210,8 +208,8 @@ class CausalLM(nn.Module):
         if output == "scores":
             return head(hidden.to(self.dtype))[:-1, 0]
 
-        counts, scale = forest.target_counts.float(), self.logit_scale / temperature
-        cap = self.logit_cap and self.logit_cap / temperature
+        counts, scale = forest.target_counts.float(), self.findings.logit_scale / temperature
+        cap = self.findings.logit_cap and self.findings.logit_cap / temperature
         options: dict[str, Any] = {"targets": forest.target_ids, "logit_scale": scale, "logit_cap": cap}
         if callable(output):
             return head(hidden.to(self.dtype), lambda states, weight: output(Logits(states, weight, scale, cap)))

@@ -9,7 +9,7 @@ from typing import Any
 
 from libs.data.files.text_files import describe_json_error, read_text
 from libs.errors import UserError
-from libs.models.weight_files import is_weight_file, model_files
+from libs.models.weight_files import model_files
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -18,6 +18,11 @@ TEMPLATES_FOLDER = "additional_chat_templates"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 # Only the first of these formats that a repository has is downloaded.
 _MODEL_FORMATS = ("model*.safetensors*", "pytorch_model*.bin*")
+# Weights in any framework's format, and the indexes of such files.
+_WEIGHT_ENDINGS = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".npz", ".ot", ".pb"),
+    *(".onnx", ".onnx_data", ".gguf", ".ggml", ".llamafile", ".tflite", ".mlmodel", ".nemo", ".index.json"),
+)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -95,4 +100,4 @@ def _wanted(files: list[str], weights: bool) -> list[str]:
     formats = ([file for file in files if fnmatch(file, pattern)] for pattern in _MODEL_FORMATS)
     model = next(filter(None, formats), []) if weights else []
     adapter = [file for file in ADAPTER_FILES if file in files][:1]
-    return [*(file for file in files if not is_weight_file(file)), *model, *adapter]
+    return [*(file for file in files if not file.lower().endswith(_WEIGHT_ENDINGS)), *model, *adapter]

@@ -24,7 +24,7 @@ from libs.models.classifier import SCORE, SCORE_WEIGHT
 from libs.models.download import ADAPTER_CONFIG, ADAPTER_FILES, find_folder, has_tokenizer
 from libs.models.moe.experts import Experts
 from libs.models.nf4.imports import import_bitsandbytes
-from libs.models.pretrained import Pretrained, load_tokenizer, stop_token_ids
+from libs.models.pretrained import Pretrained, load_tokenizer
 from libs.models.projections import adapted_forward
 from libs.models.stored.multimodal import TOWER
 from libs.models.weight_files import WeightFiles, model_files
@@ -283,11 +283,6 @@ class Adapter:
         """The adapter in the folder or Hub repository `name`, or None if that holds something else."""
         folder = find_folder(str(name), weights=False)
         return cls(folder) if cls.is_in(folder) else None
-
-    @property
-    def stop_token_ids(self) -> list[int]:
-        """Every id that ends generation, if the adapter has a generation_config.json. The base model has its own."""
-        return stop_token_ids(self.folder)
 
     @property
     def quantize(self) -> str | None:

@@ -60,6 +60,7 @@ class Pretrained:
         """The config of the language model. For a multimodal checkpoint, this is a part of `whole_config`."""
         self.names = self._find_language_model() if self.is_multimodal else TextNames()
         self._weights = self._open_weights() if weights else WeightFiles([])
+        self._four_bit = self._weights.states if isinstance(self._weights, FourBitFiles) else {}
         self.shapes: dict[str, tuple[int, ...]] = self._weights.shapes
         """Each tensor's shape, by its name on disk."""
         if weights and self._is_tied and self._layout.tables:
@@ -201,10 +202,6 @@ class Pretrained:
             kind, dtype = FORMATS.get(self.quantization.get("quant_method", "")), self._dequantized_dtype
             lines += [f"{self.name} has {kind} weights, which are dequantized to {dtype} as they load."] * bool(kind)
         return lines
-
-    @property
-    def _four_bit(self) -> dict[str, dict[str, Any]]:
-        return self._weights.states if isinstance(self._weights, FourBitFiles) else {}
 
     @property
     def _is_tied(self) -> bool:

@@ -22,7 +22,6 @@ def body_name(model: Any) -> str:
 
 
 def body_and_head(model: Any) -> tuple[str, str]:
-    """The names of the two."""
     return body_name(model), name_of(model.get_output_embeddings(), model)
 
 

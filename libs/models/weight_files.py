@@ -13,15 +13,13 @@ from torch import Tensor
 from libs.errors import UserError
 
 NamedTensors = Iterable[tuple[str, Tensor]]
+WeightReader = Callable[[str, tuple[slice, ...]], Tensor]
+"""`read(name, slices)` returns that slice of the parameter `name`."""
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 """In the order in which transformers looks for them. NAME.index.json lists the shards of a larger model."""
 
 _FILE_BYTES = 4 * 2**30
-_WEIGHT_ENDINGS = (
-    *(".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".npz", ".ot", ".pb"),
-    *(".onnx", ".onnx_data", ".gguf", ".ggml", ".llamafile", ".tflite", ".mlmodel", ".nemo", ".index.json"),
-)
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -64,11 +62,6 @@ class WeightFiles(LazyTensors):
         # The file is opened for each read, because pages that stay mapped count as this process's memory.
         with safe_open(source, "pt") as file:
             return file.get_slice(name)[slices] if slices else file.get_tensor(name)
-
-
-def is_weight_file(name: str) -> bool:
-    """Whether a file of this name holds weights in any framework's format, or is the index of such files."""
-    return name.lower().endswith(_WEIGHT_ENDINGS)
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """The initial value of each parameter: from the base model, from a checkpoint, or newly initialized."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from libs.models.causal_lm import CausalLM
 from libs.models.classifier import SCORE_WEIGHT
 from libs.models.lora import initial_value
 from libs.models.pretrained import Pretrained
+from libs.models.weight_files import WeightReader
 from libs.parallel.shards import seeded_normal
 
 _ROWS_AT_A_TIME = 4096
@@ -22,7 +23,7 @@ def weight_reader(
     *,
     new_tokens: range = range(0),
     trained: Mapping[str, Tensor] | None = None,
-) -> Callable[[str, tuple[slice, ...]], Tensor]:
+) -> WeightReader:
     """Returns `read(name, slices)` for `libs.parallel.fill`, which reads part of a parameter of `model` from `base`.
 
     LoRA weights are initialized as peft does it, and the embeddings of `new_tokens` to the mean of the other rows.

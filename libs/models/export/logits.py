@@ -107,7 +107,7 @@ def _on_cpu(model: nn.Module, read: Read) -> Iterator[None]:
         for name in names:
             for key, parameter in saved[name]["_parameters"].items():
                 if parameter is not None:
-                    modules[name]._parameters[key] = _required(read, _join(name, key))  # type: ignore[assignment]
+                    modules[name]._parameters[key] = _required(read, name, key)  # type: ignore[assignment]
 
     def drop(names: list[str]) -> None:
         for name in names:
@@ -158,7 +158,7 @@ def _cpu_attributes(module_name: str, attributes: dict[str, Any], read: Read) ->
         elif key in attributes["_non_persistent_buffers_set"]:
             changes["_buffers"][key] = buffer.to("cpu", copy=True)
         else:
-            changes["_buffers"][key] = _required(read, _join(module_name, key)).clone()
+            changes["_buffers"][key] = _required(read, module_name, key).clone()
     return changes
 
 
@@ -166,11 +166,8 @@ def _is_engine_hook(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_ENGINE_HOOKS)
 
 
-def _required(read: Read, name: str) -> Tensor:
+def _required(read: Read, module_name: str, key: str) -> Tensor:
+    name = f"{module_name}.{key}" if module_name else key
     if (value := read(name)) is None:
         raise UserError(f"the model has {name}, which transformers' class has no place for.")
     return value
-
-
-def _join(module_name: str, key: str) -> str:
-    return f"{module_name}.{key}" if module_name else key

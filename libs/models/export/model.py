@@ -23,11 +23,11 @@ from libs.models.export.base_files import copy_base_files
 from libs.models.export.card import run_settings, write_model_card
 from libs.models.export.configs import edit_config, edit_generation_config
 from libs.models.export.keys import check_keys
-from libs.models.export.logits import Read, Runnable, check_logits, transformers_runnable
+from libs.models.export.logits import Runnable, check_logits, transformers_runnable
 from libs.models.export.modelfile import write_modelfile
 from libs.models.export.tokenizer import write_tokenizer
 from libs.models.pretrained import GENERATION_CONFIG, Pretrained
-from libs.models.probe import build_skeleton
+from libs.models.probe.skeleton import build_skeleton
 from libs.models.stored.multimodal import auto_class_of
 from libs.models.weight_files import NamedTensors, write_weights
 from libs.parallel import Mesh, round_unbiased
@@ -88,7 +88,10 @@ def export_model(
             export = Pretrained(target, base.trust_remote_code)
             check_keys(export, base)
             if model is not None:
-                check_logits(_runnable(model, export), reference_of(export), seq_len)
+                on_meta = any(parameter.is_meta for parameter in model.parameters())
+                read = export.find_parameter if on_meta else model.state_dict().get
+                trained = Runnable(model, read, lambda input_ids: model(input_ids[None])[0])
+                check_logits(trained, reference_of(export), seq_len)
         if export.has_tokenizer and not classifier:
             variables = run_settings(target, run_dir).get("chat_template_kwargs") or {}
             write_modelfile(export, export.tokenizer() if tokenizer is None else tokenizer, variables)
@@ -145,12 +148,6 @@ def refusal(finding: str) -> UserError:
         "means that the model's code was changed. The training is not lost: the run keeps its checkpoints, which "
         "that code can load. Only a model that one of transformers' classes computes can be exported."
     )
-
-
-def _runnable(model: nn.Module, export: Pretrained) -> Runnable:
-    on_meta = any(parameter.is_meta for parameter in model.parameters())
-    read: Read = export.find_parameter if on_meta else model.state_dict().get
-    return Runnable(model, read, lambda input_ids: model(input_ids[None])[0])
 
 
 def _with_unchanged(

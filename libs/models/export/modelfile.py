@@ -8,7 +8,6 @@ import logging
 import re
 import shlex
 from collections import Counter
-from string import Template
 from typing import Any, get_args
 
 from libs.data import ChatTemplate
@@ -99,10 +98,6 @@ _JSON = """
 {{- end }}"""
 
 
-class _Text(Template):
-    delimiter = "@"
-
-
 def write_modelfile(export: Pretrained, tokenizer: Any, variables: dict[str, Any]) -> None:
     """Write the Modelfile of a chat model, and say in what it falls short. `variables` are those of the template."""
     if not tokenizer.chat_template:
@@ -180,7 +175,7 @@ def go_template(template: ChatTemplate, adds_bos: bool) -> tuple[str, list[str]]
 
 
 def _fill(text: str, /, **parts: str) -> str:
-    return _Text(text).substitute(parts)
+    return re.sub(r"@(\w+)", lambda match: parts[match[1]], text)
 
 
 def _before(kind: str, layout: Layout) -> str:

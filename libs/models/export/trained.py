@@ -2,16 +2,14 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from libs.data import Branch, Forest
 from libs.models.causal_lm import CausalLM
 from libs.models.classifier import ONE_LABEL
 from libs.models.download import ADAPTER_CONFIG
@@ -26,6 +24,7 @@ from libs.models.lora import adapted_layers, adapted_weight, weight_change, writ
 from libs.models.nf4.layers import unquantized
 from libs.models.nf4.model import rounded_to_nf4
 from libs.models.pretrained import GENERATION_CONFIG, Pretrained
+from libs.models.probe.comparing import forest_of
 from libs.models.weight_files import NamedTensors
 from libs.models.weights import read_grown
 from libs.parallel import Mesh
@@ -33,10 +32,6 @@ from libs.parallel import Mesh
 logger = logging.getLogger(__name__)
 
 _CHECKED_TOKENS = 64
-_NF4_WEIGHTS = (
-    "the dequantized NF4 weights of {} ({} tensors), which it was trained on, and not into the weights from before "
-    "quantization"
-)
 
 
 def export_trained(
@@ -97,9 +92,11 @@ def export_trained(
         if layers:
             if layers.keys() & model.table_names:
                 changes["tie_word_embeddings"] = False  # The embedding and the head each have their own adapter.
-            starts = rounded_to_nf4(model, base, packed)
-            weights = _merged(base, layers, adapter, _tables(model, base, new_tokens) if changes else (), starts, dtype)
-            into = _NF4_WEIGHTS.format(base.name, len(packed)) if packed else f"the weights of {base.name}"
+            weights = _merged(model, base, adapter, _tables(model, base, new_tokens) if changes else (), packed, dtype)
+            into = f"the weights of {base.name}"
+            if packed:
+                into = f"the dequantized NF4 weights of {base.name} ({len(packed)} tensors), which it was trained on, "
+                into += "and not into the weights from before quantization"
             logger.info("Merging the adapter into %s.", into)
         if model.classifier:
             changes |= {"architectures": [type(skeleton_of(base, True)).__name__], **ONE_LABEL}
@@ -172,7 +169,7 @@ def _compare_scores(model: CausalLM, read: Read, reference: Runnable) -> None:
         return [input_ids.where(input_ids != pad, int(not pad))[: max(1, len(input_ids) * n // 4)] for n in range(1, 5)]
 
     def ours(input_ids: Tensor) -> Tensor:
-        return model(Forest.of([Branch(ids.numpy(), np.zeros(len(ids), bool)) for ids in starts(input_ids)]), "scores")
+        return model(forest_of(starts(input_ids)), "scores")
 
     def padded(input_ids: Tensor) -> Tensor:
         batch = torch.nn.utils.rnn.pad_sequence(starts(input_ids), True, pad)
@@ -186,11 +183,8 @@ def _compare_scores(model: CausalLM, read: Read, reference: Runnable) -> None:
 def _compare(model: CausalLM, read: Read, reference: Runnable) -> None:
     if model.classifier:
         return _compare_scores(model, read, reference)
-
-    def logits(input_ids: Tensor) -> Tensor:
-        return model(Forest.of([Branch(input_ids.numpy(), np.ones(len(input_ids), dtype=bool))]), output="all_logits")
-
-    check_logits(Runnable(model, read, logits), reference, min(model.seq_len, _CHECKED_TOKENS))
+    ours = Runnable(model, read, lambda input_ids: model(forest_of([input_ids]), output="all_logits"))
+    check_logits(ours, reference, min(model.seq_len, _CHECKED_TOKENS))
 
 
 def _tables(model: CausalLM, base: Pretrained, new_tokens: range) -> Iterator[tuple[str, Tensor]]:
@@ -201,22 +195,24 @@ def _tables(model: CausalLM, base: Pretrained, new_tokens: range) -> Iterator[tu
 
 
 def _merged(
+    model: CausalLM,
     base: Pretrained,
-    layers: dict[str, Any],
     adapter: dict[str, Tensor],
     tables: NamedTensors,
-    rounded: dict[str, Callable[[], Tensor]],
+    packed: list[str],
     dtype: torch.dtype | None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each weight that merging changes: the adapted ones, `tables`, the `rounded` ones, and any others that trained."""
+    """Each weight that merging changes: the adapted ones, `tables`, the `packed` ones, and any others that trained."""
     trained = {name.replace(".base_layer", ""): tensor for name, tensor in adapter.items() if ".lora_" not in name}
     starts = {f"{name}.weight": table for name, table in tables} | trained
-    for name, layer in layers.items():
+    rounded = {name.replace(".base_layer", ""): name for name in packed}
+    for name, layer in adapted_layers(model).items():
         key = adapted_weight(name, layer)
         if key in rounded:
-            weight = rounded.pop(key)()
+            weight = rounded_to_nf4(model, base, rounded.pop(key))
         else:
             weight = starts.pop(key) if key in starts else base.read_parameter(key).float()
         yield key, weight + weight_change(name, layer, adapter)
     yield from starts.items()
-    yield from ((key, read().to(dtype or base.dtype)) for key, read in rounded.items())  # These did not train.
+    for key, name in rounded.items():  # These did not train.
+        yield key, rounded_to_nf4(model, base, name).to(dtype or base.dtype)

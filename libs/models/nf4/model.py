@@ -1,20 +1,21 @@
 """Choosing the weights of a model to pack in NF4, and quantizing each one as it is read."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from libs.models.moe.experts import Experts
+from libs.models.nf4.imports import require_bitsandbytes
 from libs.models.nf4.layers import NF4Linear, NF4Module, pack_module
 from libs.models.nf4.packing import dequantize, quantize
 from libs.models.pretrained import Pretrained
 from libs.models.stored.multimodal import TOWER
+from libs.models.weight_files import WeightReader
 
-Read = Callable[[str, tuple[slice, ...]], Tensor]
+logger = logging.getLogger(__name__)
 
 
 def quantizable(model: Any) -> list[str]:
@@ -38,13 +39,21 @@ def quantizable(model: Any) -> list[str]:
     return names
 
 
-def quantize_frozen(model: Any, read: Read, names: list[str] | None = None) -> Read:
-    """Pack the weights `names` of a `CausalLM` on the meta device. Call it after `add_lora`, and before sharding.
+def quantize_frozen(model: Any, read: WeightReader, base: Pretrained | None = None) -> WeightReader:
+    """Pack the `quantizable` weights of a `CausalLM` on the meta device. Call it after `add_lora`, and before sharding.
 
     `read` is the model's `weight_reader`. The result takes its place, and quantizes one matrix at a time.
     """
+    require_bitsandbytes()
+    names = quantizable(model)
+    if base and base.is_nf4 and base.shapes:  # Its authors may have left the most sensitive layers unquantized.
+        names = [name for name in names if base.is_four_bit(name.replace(".base_layer", ""))]
+    packed = sum(model.get_parameter(name).numel() for name in names)
+    total = sum(map(Tensor.numel, model.parameters()))
+    logger.info("%s of the model's %s weights are kept in NF4.", f"{packed:,}", f"{total:,}")
+
     by_module: dict[str, list[str]] = {}
-    for path, _, name in (each.rpartition(".") for each in (quantizable(model) if names is None else names)):
+    for path, _, name in (each.rpartition(".") for each in names):
         by_module.setdefault(path, []).append(name)
     sources = {}
     for path, own in by_module.items():
@@ -68,17 +77,10 @@ def quantize_frozen(model: Any, read: Read, names: list[str] | None = None) -> R
     return read_packed
 
 
-def rounded_to_nf4(model: nn.Module, base: Pretrained, names: list[str]) -> dict[str, Callable[[], Tensor]]:
-    """For the weights `names` of `unquantized(model)`: functions that give their dequantized values, in fp32.
-
-    The keys are the weights' names in the model without LoRA.
-    """
-
-    def read(name: str) -> Tensor:
-        weight = base.read_parameter(name.replace(".base_layer", ""))
-        transposed = not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Linear | Experts)
-        weight = weight.T if transposed else weight
-        weight = dequantize(quantize(weight), weight.shape, torch.float32)
-        return weight.T if transposed else weight
-
-    return {name.replace(".base_layer", ""): partial(read, name) for name in names}
+def rounded_to_nf4(model: nn.Module, base: Pretrained, name: str) -> Tensor:
+    """The value that the packed weight `name` of `unquantized(model)` has in training, in fp32."""
+    weight = base.read_parameter(name.replace(".base_layer", ""))
+    transposed = not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Linear | Experts)
+    weight = weight.T if transposed else weight
+    weight = dequantize(quantize(weight), weight.shape, torch.float32)
+    return weight.T if transposed else weight

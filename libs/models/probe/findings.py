@@ -32,8 +32,6 @@ from libs.models.probe.twin import VOCABULARY, build_twin
 from libs.models.stored.multimodal import is_headless
 from libs.models.structure import body_name, children_of, layers_name
 
-Path = Literal["forest", "mixers", "stock"]
-
 _NOT_CAUSAL = (
     "is not causal: a token's output depends on the tokens after it, as in an encoder. Training it to predict the next "
     "token would teach it to copy. Use a decoder-only model."
@@ -62,7 +60,7 @@ class Findings:
     """Why the model takes the stock path. None if it does not."""
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Literal["forest", "mixers", "stock"]:
         return "stock" if self.obstacle else "mixers" if self.mixers else "forest"
 
     def apply(self, model: Any, kernels: Kernels) -> None:
