@@ -62,8 +62,8 @@ class Server(RemoteGenerator):
 
     def follow(self, engine: Engine) -> None:
         """Sample from `engine`'s adapter from now on. Refuses a server whose log-probabilities are not the model's."""
-        self._engine, self.patience, run, groups = engine, self.seconds, self._run, []
-        with self.loaded(), failing_together(run.mesh):
+        self._engine, self.patience, run = engine, self.seconds, self._run
+        with self.loaded(), failing_together(run.mesh) as groups:
             for sample in range(_PROBE_SAMPLES * run.mesh.is_main):
                 request = Request(self._prompt, Sampling(_PROBE_TOKENS, temperature=1), sample=sample)
                 self.fill(request, self.call("completions", self.body_of(request)))
@@ -73,7 +73,7 @@ class Server(RemoteGenerator):
         def gap(model: Any, micro_batch: MicroBatch) -> float:
             return float((model(micro_batch["forest"], output="log_probs") - micro_batch["theirs"]).abs().sum())
 
-        batch = pack_groups(run.mesh.broadcast(groups), run.batching, run.settings.share_prefixes)
+        batch = pack_groups(groups, run.batching, run.settings.share_prefixes)
         mean = sum(run.mesh.gather(sum(engine.predict(batch, gap)))) / batch.tokens
         if not mean < (_MOST_GAP_NF4 if run.settings.quantize else _MOST_GAP):
             raise self.error(
@@ -87,10 +87,11 @@ class Server(RemoteGenerator):
         if self._updates != self._engine.updates:
             self._updates, mesh = self._engine.updates, self._run.mesh
             weights = {name: value.detach().cpu() for name, value in self._engine.weights() if mesh.is_main}
-            with failing_together(mesh):
+            with failing_together(mesh) as sent:
                 if mesh.is_main:
                     self._send(weights)
-            self.adapter = mesh.broadcast(self.adapter)
+                    sent.append(self.adapter)
+            [self.adapter] = sent
         yield
 
     def _send(self, weights: dict[str, Tensor]) -> None:

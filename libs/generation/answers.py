@@ -9,7 +9,7 @@ from libs.data import Branch
 from libs.data.chat.conversation import Message
 from libs.generation.decoding import complete
 from libs.generation.messages import Tools, parse_answer
-from libs.generation.ranks import gather_in_order, own_places
+from libs.generation.ranks import in_order, own_places
 from libs.generation.sampling import Completion, Sampling
 from libs.parallel import Mesh
 
@@ -80,10 +80,11 @@ def answer_prompts(
     `model` may be an open `Generator`. `tools` has each prompt's tool definitions, which are needed to parse calls.
     `prompt_indices` are as in `complete`, and `advance` is called after each of this rank's answers.
     """
-    places, found = own_places(len(prompts), mesh), {}
+    places = own_places(len(prompts), mesh)
     own, indices = [prompts[at] for at in places], [prompt_indices[at] if prompt_indices else at for at in places]
+    groups: list[list[Any]] = [[None] * num_samples for _ in places]
     for each in complete(model, own, mesh, sampling, num_samples=num_samples, prompt_indices=indices):
         at = places[each.prompt]
-        found[at, each.sample] = answer_of(each, tokenizer, prompts[at], tools[at] if tools else None)
+        groups[each.prompt][each.sample] = answer_of(each, tokenizer, prompts[at], tools[at] if tools else None)
         advance()
-    return gather_in_order([[found[at, sample] for sample in range(num_samples)] for at in places], mesh)
+    return in_order(mesh.gather(groups)) if mesh else groups

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from libs.errors import UserError
 from libs.parallel import Mesh
@@ -15,21 +15,26 @@ def own_places(count: int, mesh: Mesh | None) -> range:
     return range(mesh.rank, count, mesh.world_size) if mesh else range(count)
 
 
-def gather_in_order(own: Sequence[T], mesh: Mesh | None) -> list[T]:
+def in_order(shares: Sequence[Sequence[T]]) -> list[T]:
     """The whole list, from what each rank has for its `own_places`."""
-    shares = mesh.gather(own) if mesh else [own]
     return [shares[at % len(shares)][at // len(shares)] for at in range(sum(map(len, shares)))]
 
 
 @contextmanager
-def failing_together(mesh: Mesh | None) -> Iterator[None]:
-    """One rank's `UserError` in the block is raised on every rank, so that none waits and the run can save."""
-    message = None
+def failing_together(mesh: Mesh | None) -> Iterator[list[Any]]:
+    """One rank's `UserError` in the block is raised on every rank, so that none waits and the run can save.
+
+    Results travel in the same exchange: after the block, the list that this gives has what every rank appended to it.
+    """
+    message, results = None, list[Any]()
     try:
-        yield
+        yield results
     except UserError as error:
         if mesh is None or mesh.world_size == 1:
             raise
         message = str(error)
-    if mesh and (messages := list(filter(None, mesh.gather(message)))):
-        raise UserError(messages[0])
+    if mesh:
+        messages, of_ranks = zip(*mesh.gather((message, results)), strict=True)
+        if first := next(filter(None, messages), None):
+            raise UserError(first)
+        results[:] = [result for own in of_ranks for result in own]

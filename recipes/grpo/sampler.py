@@ -76,17 +76,18 @@ class Sampler:
             except UserError as error:  # This step is whole, so it is logged and can be saved first.
                 self._next = error
 
-    def _drawing(self, step: int) -> Work[tuple[list[Prompt], list[list[Answer]], int]]:
+    def _drawing(self, step: int) -> Work[tuple[list[Prompt], list[list[Answer]]]]:
         """The draws depend only on the seed and the step, so a run that continues repeats them."""
-        settings, before = self._settings, self._generator.prefilled_tokens
+        settings = self._settings
         prompts, seed = [self._prompts[index] for index in self._order.indices(step)], derive_seed(settings.seed, step)
         sampling = replace(self._greedy, temperature=settings.temperature, top_p=settings.top_p, seed=seed)
         answers = yield from self._answering(prompts, sampling, settings.num_generations)
-        return prompts, answers, sum(self._mesh.gather(self._generator.prefilled_tokens - before))
+        return prompts, answers
 
     def _collect(self, work: Work[Any], started: float) -> tuple[list[Prompt], list[list[Answer]], dict[str, float]]:
-        prompts, answers, prefilled = finish(work)
-        return prompts, answers, {"prefilled_tokens": prefilled, "generate_s": time.perf_counter() - started}
+        prompts, answers = finish(work)
+        cost = {"prefilled_tokens": self._episodes.prefilled_tokens, "generate_s": time.perf_counter() - started}
+        return prompts, answers, cost
 
     def _answering(self, prompts: Sequence[Prompt], sampling: Sampling, count: int) -> Work[list[list[Answer]]]:
         arguments = (self._template, prompts, self._mesh, sampling, count, self._settings.seq_len)

@@ -88,8 +88,8 @@ def sft(world, sharding, flags="", lora=0, ranks=None, **options):
 def after_sft(recipe, sharding):
     """A step needs what a step of fine-tuning does. Every rank is simulated, since each adds its own samples."""
     case = sft(8, sharding, ranks=list(range(8)))
-    # GRPO's ranks also tell one another their samples, their prefill counts, whether a reward failed, and the rewards.
-    own = [needs.Need("all_gather_object", tuple(range(8)), 4, 0)] * (recipe == "grpo")
+    # GRPO's ranks also tell one another their samples, and then the rewards.
+    own = [needs.Need("all_gather_object", tuple(range(8)), 2, 0)] * (recipe == "grpo")
     return replace(case, recipe=recipe, needs=lambda rank, world: [*case.needs(rank, world), *own])
 
 

@@ -19,7 +19,7 @@ from libs.generation.episodes.tools import Toolbox, require_tool_template
 from libs.generation.episodes.turns import Turns
 from libs.generation.generator import Generator
 from libs.generation.messages import with_variables
-from libs.generation.ranks import failing_together, gather_in_order, own_places
+from libs.generation.ranks import failing_together, in_order, own_places
 from libs.generation.sampling import Request, Sampling
 from libs.generation.user_code import FAILURES, UserCode, describe_failure
 from libs.parallel import Mesh, derive_seed
@@ -55,6 +55,8 @@ class Episodes:
         self._boxes = {name: Toolbox(functions, name, make, self._code) for name, make in kinds.items()}
         self.has_environment = bool(makers)
         self.has_reward = bool(agent) or any(box.has_reward for box in self._boxes.values())
+        self.prefilled_tokens = 0
+        """The tokens of prompts that all ranks together computed for the last `answering`."""
         if self._agent:
             from libs.generation.episodes.agent import play_agent  # Importing openai takes a second.
 
@@ -108,36 +110,45 @@ class Episodes:
         No sequence of an episode has over `max_tokens`. Without a `mesh`, `indices` are the prompts' places in a
         longer list, which the draws depend on. `advance` is called after each episode. `generator` may be remote.
         """
-        is_local = isinstance(generator, Generator)
+        is_local, prefilled_before = isinstance(generator, Generator), generator.prefilled_tokens
+        places = own_places(len(prompts), mesh)
+        own, own_indices = [prompts[at] for at in places], [indices[at] if indices else at for at in places]
         if is_local and not self:
-            ids, tools = [prompt.ids for prompt in prompts], [prompt.tools for prompt in prompts]
-            options: dict[str, Any] = {"prompt_indices": indices, "advance": advance}
-            return answer_prompts(generator, template.tokenizer, ids, mesh, sampling, count, tools, **options)
-        places, plays, max_tokens = own_places(len(prompts), mesh), [], min(max_tokens, generator.max_tokens)
-        for at in places:
-            own = with_variables(template, prompts[at].template_kwargs)
-            for sample in range(count):
-                seed = derive_seed(sampling.seed, indices[at] if indices else at, sample)
-                start = partial(Turns, own, replace(sampling, seed=seed), self._max_turns, max_tokens)
-                single = partial(_play_one_turn, prompts[at], template, Request(prompts[at].ids, sampling, at, sample))
-                play = partial(self._play, prompts[at], start) if self else single
-                plays.append((Seat(f"An episode of {prompts[at].where}", seed), play))
-        with self._code.isolated(sampling.seed, beside_ours=True):
-            yield False
+            ids, tools = [prompt.ids for prompt in own], [prompt.tools for prompt in own]
+            options: dict[str, Any] = {"prompt_indices": own_indices, "advance": advance}
             try:
-                mine: Any = yield from self._scheduler.run(generator, plays, advance)
-            except Exception as error:
+                mine: Any = answer_prompts(generator, template.tokenizer, ids, None, sampling, count, tools, **options)
+            except UserError as error:
                 mine = error
-            yield True  # The rest restores signal handlers, and talks to the other ranks.
-        if is_local:
+        else:
+            plays, max_tokens = [], min(max_tokens, generator.max_tokens)
+            for prompt, index in zip(own, own_indices, strict=True):
+                own_template = with_variables(template, prompt.template_kwargs)
+                for sample in range(count):
+                    seed = derive_seed(sampling.seed, index, sample)
+                    start = partial(Turns, own_template, replace(sampling, seed=seed), self._max_turns, max_tokens)
+                    single = partial(_play_one_turn, prompt, template, Request(prompt.ids, sampling, index, sample))
+                    play = partial(self._play, prompt, start) if self else single
+                    plays.append((Seat(f"An episode of {prompt.where}", seed), play))
+            with self._code.isolated(sampling.seed, beside_ours=True):
+                yield False
+                try:
+                    played = yield from self._scheduler.run(generator, plays, advance)
+                    mine = [played[first : first + count] for first in range(0, len(played), count)]
+                except Exception as error:
+                    mine = error
+                yield True  # The rest restores signal handlers, and talks to the other ranks.
+        if is_local and (self or isinstance(mine, Exception)):  # `answer_prompts` does this itself, unless it fails.
             list(generator.run([]))  # This rank's experts serve the ranks that are still generating.
-        with failing_together(mesh):
+        with failing_together(mesh) as shares:
             if isinstance(mine, Exception):
                 raise mine
-        own_groups = [mine[first : first + count] for first in range(0, len(mine), count)]
-        groups = gather_in_order([list(map(_portable, group)) for group in own_groups], mesh)
-        groups[places.start :: places.step] = own_groups
-        if not any(answer.ids for group in groups for answer in group):
+            portable = [list(map(_portable, group)) for group in mine]
+            shares.append((portable, generator.prefilled_tokens - prefilled_before))
+        self.prefilled_tokens = sum(tokens for _, tokens in shares)
+        groups = in_order([share for share, _ in shares])
+        groups[places.start :: places.step] = mine
+        if self and not any(answer.ids for group in groups for answer in group):
             raise UserError(
                 f"No episode of {prompts[0].where} or the records that came with it got an answer from the model. A "
                 f"prompt must have under {max_tokens:,} tokens, and an agent must call the client that it is given."

@@ -149,9 +149,8 @@ class Rewards:
         """
         items = [(prompts[index], answer) for index in own_places(len(prompts), mesh) for answer in answers[index]]
         state = SimpleNamespace(global_step=max(step - 1, 0), max_steps=total_steps)
-        with failing_together(mesh):
-            mine = self._score(items, state) if items else ([], [])
-        results = mesh.gather(mine) if mesh else [mine]
+        with failing_together(mesh) as results:
+            results.append(self._score(items, state) if items else ([], []))
         of_rank = [iter(scores) for scores, _ in results]
         groups = [[next(of_rank[index % len(results)]) for _ in group] for index, group in enumerate(answers)]
         values: dict[str, list[float]] = {}

@@ -113,6 +113,9 @@ def test_ranks_and_a_stop_change_nothing(episodes, tmp_path):
         assert (tmp_path / "parts" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
     train_on_ranks([episodes | {"fsdp": "full_shard", "output_dir": tmp_path / "ranks"}], 2)
     assert_same_history(tmp_path / "ranks", history_of(tmp_path / "whole"))
+    # Two caches share no prefix, so the ranks together compute at least what one does.
+    alone, together = (read_metrics(tmp_path / name, "prefilled_tokens") for name in ("whole", "ranks"))
+    assert 0 < alone[0] <= together[0]
 
 
 def test_an_environment_needs_no_data_and_no_reward_function(episodes, tmp_path):

@@ -13,7 +13,7 @@ END = "<|im_end|>"
 class Scripted:
     """`reply(context)` gives a turn's text, with its stop token. A step ends every request."""
 
-    max_tokens = 10**6
+    max_tokens, prefilled_tokens = 10**6, 0
 
     def __init__(self, tokenizer, reply):
         self.tokenizer, self.reply, self.waiting, self.done, self.steps = tokenizer, reply, [], [], []
