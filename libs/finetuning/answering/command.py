@@ -15,9 +15,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from libs.data import ChatOptions, ChatTemplate, Prompt
+from libs.data import ChatOptions, Prompt
 from libs.data.builtin import blank_records
-from libs.data.chat.items import Item
+from libs.data.chat.items import Item, Skipped
 from libs.data.chat.options import Kind
 from libs.data.files.records import Record
 from libs.data.files.sources import fingerprint_files
@@ -25,13 +25,13 @@ from libs.errors import UserError
 from libs.finetuning.answering.best import require_free, write_best
 from libs.finetuning.answering.file import AnswerFile, read_rows
 from libs.finetuning.answering.flags import GenerateFlags
-from libs.finetuning.answering.records import Skipped, file_records, held_out_records, kind_of_run, prompts_of
-from libs.finetuning.answering.respondent import CONTEXT_KEYS, Respondent
+from libs.finetuning.answering.records import file_records, held_out_records, kind_of_run
+from libs.finetuning.answering.respondent import CONTEXT_KEYS, SAMPLING_FLAGS, Respondent
 from libs.finetuning.answering.summary import BASELINE, summarize
 from libs.finetuning.reward_model import open_rewards
-from libs.finetuning.rewarding import EpisodeFlags, sampling_for
+from libs.finetuning.rewarding import EpisodeFlags
 from libs.finetuning.source import ModelSource
-from libs.generation import Episodes, Rewards
+from libs.generation import Rewards
 from libs.parallel import Mesh
 from libs.training.flags.chat import ImageFlags
 from libs.training.run.file import STAMP_KEY
@@ -39,7 +39,6 @@ from libs.training.run.metrics import Row
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING = {"max_new_tokens", "temperature", "top_k", "top_p", "seed"}
 _BLANK_RECORDS = 100
 _OF_THE_RECORD = (STAMP_KEY, "record", "prompt", "reference", "skipped", *CONTEXT_KEYS)
 
@@ -57,8 +56,8 @@ def run_generate(flags: GenerateFlags) -> None:
     records, options = _records(source, flags)
     for each in filter(None, (source, other)):
         each.read_images_with(flags)
-    model = _respondent(flags.checkpoint, source, records, options, flags, episodes)
-    baseline = _respondent(str(flags.baseline), other, records, options, flags, episodes) if other else None
+    model = Respondent(flags.checkpoint, source, records, options, flags, episodes)
+    baseline = Respondent(str(flags.baseline), other, records, options, flags, episodes) if other else None
     _skip_together([model, baseline] if baseline else [model])
     rewards.check([prompt for prompt in model.prompts if isinstance(prompt, Prompt)], episodes.has_environment)
     if not episodes and any(map(source.run_settings.get, ("tools", "environment", "agent"))):
@@ -82,11 +81,11 @@ def run_generate(flags: GenerateFlags) -> None:
             logger.info("%s has %d of its %d rows from an earlier launch.", path, done, len(records))
 
         if baseline and side_done is not None:
-            for rows in baseline.rows(side_done, flags, rewards, mesh):
+            for rows in baseline.rows(side_done, rewards, mesh):
                 if side:
                     side.append(rows)
         of_baseline = islice(read_rows(side_path), done, None)
-        for rows in model.rows(done or 0, flags, rewards, mesh):
+        for rows in model.rows(done or 0, rewards, mesh):
             if output:
                 output.append([_joined(row, next(of_baseline)) for row in rows] if side else rows)
     if mesh.is_main:
@@ -113,26 +112,6 @@ def _records(source: ModelSource, flags: GenerateFlags) -> tuple[list[Item | Ski
     if not source.settings.val_set_size:
         raise UserError(f"--data_path is needed: {flags.checkpoint} is not a run that held out examples.")
     return held_out_records(source, flags.max_examples), options
-
-
-def _respondent(
-    name: str,
-    source: ModelSource,
-    records: list[Item | Skipped],
-    options: ChatOptions,
-    flags: GenerateFlags,
-    episodes: Episodes,
-) -> Respondent:
-    template = source.template
-    if flags.chat_template or flags.chat_template_kwargs:
-        template = ChatTemplate(source.tokenizer, flags.chat_template, options.chat_template_kwargs)
-    prompts, columns_seen = prompts_of(records, options, source, template, name)
-    if missing := {key.strip().lower() for key in dict(flags.columns).values()} - columns_seen:  # type: ignore[arg-type]
-        raise UserError(f'--columns: no record has the key "{min(missing)}". Check its spelling.')
-    sampling = sampling_for(source, template, **flags.model_dump(include=_SAMPLING))
-    respondent = Respondent(name, source, prompts, sampling, template, options.plain_text, episodes)
-    episodes.check(template, [each for each in prompts if isinstance(each, Prompt)], respondent.max_tokens)
-    return respondent
 
 
 def _skip_together(respondents: list[Respondent]) -> None:
@@ -167,7 +146,7 @@ def _stamp(
     settings = {
         "checkpoint": model.source.fingerprint(),
         "baseline": baseline and baseline.source.fingerprint(),
-        **flags.model_dump(include={*_SAMPLING, "num_samples", "answer_turn", "reward", "reward_weights"}),
+        **flags.model_dump(include={*SAMPLING_FLAGS, "num_samples", "answer_turn", "reward", "reward_weights"}),
         **flags.model_dump(include=set(EpisodeFlags.model_fields) if flags.has_episodes else set()),
         "dtype": str(flags.dtype_on(mesh.device)).removeprefix("torch."),
         "prompts": prompts.hexdigest()[:16],

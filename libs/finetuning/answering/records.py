@@ -5,7 +5,6 @@ the output belongs to record N, and two models with different tokenizers can be 
 """
 
 import logging
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,12 +21,10 @@ from libs.data.files.records import Record
 from libs.data.files.sources import weights_of
 from libs.errors import UserError
 from libs.finetuning.evaluation import reload_split
-from libs.finetuning.positions import max_positions, too_long_to_answer
+from libs.finetuning.positions import too_long_to_answer
 from libs.finetuning.source import ModelSource
 
 logger = logging.getLogger(__name__)
-
-LONGEST_PROMPT = 2**19  # For a model whose config sets no limit.
 
 
 def file_records(data_path: str, options: ChatOptions, limit: int | None) -> list[Item | Skipped]:
@@ -76,8 +73,7 @@ def prompts_of(
     records: list[Item | Skipped], options: ChatOptions, source: ModelSource, template: ChatTemplate, name: str
 ) -> tuple[list[Prompt | Skipped], set[str]]:
     """Each record's prompt for the model `name`, and the keys from --columns that some record has."""
-    limit = max_positions(source.base) or LONGEST_PROMPT
-    tokenizer = RecordTokenizer(replace(options, seq_len=limit), template)
+    tokenizer = RecordTokenizer(options, template)
     prompts: list[Prompt | Skipped] = []
     findings, columns_seen = Tally(), set()
     for item in records:
