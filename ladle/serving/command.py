@@ -19,13 +19,12 @@ from ladle.exporting import opened
 from libs.data import ChatTemplate
 from libs.errors import UserError
 from libs.finetuning import ModelSource, sampling_for
+from libs.finetuning.answering.flags import ModelFlags
 from libs.finetuning.positions import max_positions
 from libs.generation import Generator
 from libs.generation.api.endpoint import Endpoint
 from libs.models.lora import Adapter
 from libs.parallel import choose_device
-from libs.training import ComputeFlags
-from libs.training.flags.chat import ImageFlags
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +34,8 @@ _MOST_POSITIONS = 2**17  # For a model whose config sets no limit.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192", "LRU_CACHE_CAPACITY": "192"}
 
 
-class ServeFlags(ImageFlags, ComputeFlags):
-    checkpoint: str
-    """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name."""
+class ServeFlags(ModelFlags):
+    checkpoint: str  # Named again, so that --help starts with it.
     host: str = "127.0.0.1"
     """The address to listen on. Any address but loopback needs a key."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
@@ -50,13 +48,6 @@ class ServeFlags(ImageFlags, ComputeFlags):
     cache_gib: PositiveFloat | None = None
     """The most memory for keys and values, for the model and for each loaded adapter. The default is half of the GPU's
     free memory, or 4 GiB on a CPU."""
-    chat_template: str | None = None
-    """Another chat template than the model's own: a Jinja file, a model's name or folder, or chatml (which supports
-    tools)."""
-    base_model: str | None = None
-    """The base model of --checkpoint, if it is no longer where it was during training."""
-    trust_remote_code: bool = False
-    """Allow transformers to run the Python code that comes with the model."""
 
 
 def run_serve(flags: ServeFlags) -> None:

@@ -5,6 +5,7 @@ answers that one message. For a model that sees images, the line "/image PATH" a
 Answers go to standard output, and everything else to standard error.
 """
 
+import json
 import logging
 import os
 import sys
@@ -18,18 +19,18 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
-from libs.data import ChatTemplate, RecordError
-from libs.data.chat.conversation import Message, image_mark
+from libs.data import ChatTemplate, RecordError, read_json
+from libs.data.chat.conversation import JsonText, Message, image_mark
+from libs.data.chat.parsing.tools import Tool, parse_tools
 from libs.data.chat.shortening import count_chars, is_huge, token_limit
 from libs.errors import UserError, printable
 from libs.finetuning.answering.flags import AnswerFlags
-from libs.finetuning.answering.tools import describe_call, read_tools, result_message
 from libs.finetuning.rewarding import sampling_for
 from libs.finetuning.source import ModelSource
 from libs.generation import Generator, Request
 from libs.generation.decoding import answer_ids
 from libs.generation.episodes.tools import Toolbox, require_tool_template
-from libs.generation.messages import for_history, parse_answer
+from libs.generation.messages import for_history, parse_answer, tool_name
 from libs.generation.runner import max_positions
 from libs.generation.user_code import UserCode
 from libs.parallel import Mesh
@@ -49,9 +50,6 @@ class TalkFlags(AnswerFlags):
     tools: str | None = None
     """Functions that the model may call, as FILE.py:f,FILE.py:g. Or a JSON file with a list of tool definitions: you
     are then asked to type each call's result."""
-    chat_template: str | None = None
-    """Another chat template than the model's own: a Jinja file, a model's name or folder, or chatml (which supports
-    tools)."""
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
     """The most tokens in an answer."""
 
@@ -99,7 +97,8 @@ def run_chat(flags: TalkFlags) -> None:
         return for_history(parse_answer(tokenizer, prompt, done.ids, done.stopped, tools), messages)
 
     def converse(messages: list[Message], can_ask: bool) -> None:
-        """Add the model's answer, after any calls and their results."""
+        """Add the model's answer, after any calls and their results. A call is added parsed, not as the text that the
+        model wrote, so that the chat template renders it exactly as it did in training."""
         for turn in count(1):
             messages.append(answer(messages))
             if not (calls := messages[-1].get("tool_calls")) or not (box or can_ask):
@@ -109,10 +108,10 @@ def run_chat(flags: TalkFlags) -> None:
             for call in calls:
                 if box:
                     messages.append(box.answer(call, _TOOL_SECONDS))
-                    logger.info("The model calls %s, which gives: %s", describe_call(call), messages[-1]["content"])
+                    logger.info("The model calls %s, which gives: %s", _describe_call(call), messages[-1]["content"])
                 else:
-                    logger.info("The model calls %s. Type the result on one line.", describe_call(call))
-                    messages.append(result_message(call, _read_line("result")))
+                    logger.info("The model calls %s. Type the result on one line.", _describe_call(call))
+                    messages.append(_result_message(call, _read_line("result")))
 
     system = flags.system if "system" in flags.model_fields_set else source.settings.system
     opening = [{"role": "system", "content": system}] if system else []
@@ -133,6 +132,31 @@ def run_chat(flags: TalkFlags) -> None:
             messages.append({"role": "user", "content": marks + turn})
             marks = ""
             converse(messages, can_ask=True)
+
+
+def read_tools(name: str) -> list[Tool]:
+    """The definitions in a JSON file: a list of them, a single one, or an object that has them under "tools"."""
+    value = read_json(Path(name).expanduser())
+    try:
+        tools = parse_tools(value.get("tools", value) if isinstance(value, dict) else value)
+    except RecordError as error:
+        raise UserError(f"--tools {name}: {error}.") from None
+    if not tools or not all(isinstance(tool_name(tool), str) for tool in tools):
+        raise UserError(
+            f'--tools {name}: every tool needs a name. Write [{{"name": ..., "description": ..., "parameters": ...}}].'
+        )
+    return tools
+
+
+def _describe_call(call: dict[str, Any]) -> str:
+    name, arguments = call["function"]["name"], call["function"]["arguments"]
+    return f"{name}({', '.join(f'{key}={json.dumps(value, ensure_ascii=False)}' for key, value in arguments.items())})"
+
+
+def _result_message(call: dict[str, Any], text: str) -> Message:
+    with suppress(ValueError, RecursionError):
+        text = JsonText(text) if isinstance(json.loads(text), dict | list) else text
+    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
 
 
 def _mark(source: ModelSource, name: str) -> str:

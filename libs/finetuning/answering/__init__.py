@@ -1,1 +1,1 @@
-"""Using a trained model: `ladle generate`, and the parts that it shares with `ladle chat`."""
+"""Using a trained model: `ladle generate`, and the flags that it shares with `ladle chat` and `ladle serve`."""

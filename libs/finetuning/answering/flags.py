@@ -1,4 +1,4 @@
-"""The flags of `ladle generate`, and those that it shares with `ladle chat`."""
+"""The flags of `ladle generate`, and those that it shares with `ladle chat` and `ladle serve`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -11,19 +11,25 @@ from libs.training import ComputeFlags
 from libs.training.flags.chat import ImageFlags, RecordFlags
 
 
-class AnswerFlags(ImageFlags, ComputeFlags):
+class ModelFlags(ImageFlags, ComputeFlags):
     checkpoint: str
     """The model: a run's folder, one of its checkpoints, an adapter, or a transformers model's folder or Hub name."""
+    chat_template: str | None = None
+    """Another chat template than the model's own: a Jinja file, a model's name or folder, or chatml (which supports
+    tools)."""
+    base_model: str | None = None
+    """The base model of --checkpoint, if it is no longer where it was during training."""
+    trust_remote_code: bool = False
+    """Allow transformers to run the Python code that comes with a model."""
+
+
+class AnswerFlags(ModelFlags):
     temperature: NonNegativeFloat = 0.0
     """The sampling temperature. With 0, the most likely token is always chosen."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample only from the most likely tokens whose probabilities add up to this value."""
     seed: NonNegativeInt = 0
     """The random seed for sampling."""
-    base_model: str | None = None
-    """The base model of --checkpoint, if it is no longer where it was during training."""
-    trust_remote_code: bool = False
-    """Allow transformers to run the Python code that comes with a model."""
 
     def unused(self) -> dict[str, str]:
         changed = self.model_dump(include={"top_p", "seed", "num_samples", "top_k"}, exclude_defaults=True)

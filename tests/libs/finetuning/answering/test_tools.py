@@ -7,7 +7,7 @@ import pytest
 
 from libs.errors import UserError
 from libs.finetuning import TalkFlags, run_chat, talk
-from libs.finetuning.answering.tools import read_tools
+from libs.finetuning.talk import read_tools
 from libs.generation import Token
 from tests.launch import ROOT
 from tests.libs.generation.episodes.scripted import END
