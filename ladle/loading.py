@@ -1,7 +1,7 @@
 """`ladle.load`: a model in this process, to generate with."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from libs.errors import UserError
 from libs.finetuning import ModelSource, sampling_for
 from libs.generation import Generator, answer_prompts
 from libs.models import CausalLM
-from libs.parallel import Mesh, choose_device
+from libs.parallel import choose_device
 from libs.training import ComputeFlags
 from libs.training.flags.parsing import parse_flags
 
@@ -30,17 +30,18 @@ class Model:
     plain_text: bool
     """Whether a string is continued as it is, and not sent as a user's message."""
     _source: ModelSource = field(repr=False)
-    _mesh: Mesh = field(repr=False)
 
-    def generate(self, prompts: Sequence[str | Messages], max_new_tokens: int = 256, **sampling: Any) -> list[str]:
+    def generate(self, prompts: Iterable[str | Messages], max_new_tokens: int = 256, **sampling: Any) -> list[str]:
         """One answer to each prompt, which is a string or a list of messages.
 
         `sampling` may have a `temperature` (0 by default, for the most likely tokens), `top_k`, `top_p` and `seed`.
         """
-        if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
+        listed = list(prompts)  # An iterator can be read only once.
+        if isinstance(prompts, str | dict) or any(isinstance(prompt, dict) for prompt in listed):
             raise UserError("generate takes a list of prompts. For one string or conversation, write [prompt].")
         choice = sampling_for(self._source, self._source.template, max_new_tokens, **sampling)
-        answers = answer_prompts(self._generator, self.tokenizer, list(map(self._encode, prompts)), self._mesh, choice)
+        # With no mesh, since the ranks of a run may each call this with their own prompts, as a reward function does.
+        answers = answer_prompts(self._generator, self.tokenizer, list(map(self._encode, listed)), None, choice)
         return [answer.text for (answer,) in answers]
 
     @cached_property
@@ -87,4 +88,4 @@ def load(
     with opened(path, os.fspath(base_model) if base_model else None, trust_remote_code) as source:
         is_plain = source.kind in PRETRAINING or source.run_settings.get("plain_text", False)
         module = source.load(flags.kernels_on(device), flags.dtype_on(device))
-        return Model(module, source.tokenizer, is_plain if plain_text is None else plain_text, source, Mesh(device))
+        return Model(module, source.tokenizer, is_plain if plain_text is None else plain_text, source)
