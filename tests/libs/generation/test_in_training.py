@@ -5,10 +5,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from libs.data import Batch, Forest
+from libs.data import Batch, ChatTemplate, Forest, Prompt
 from libs.errors import UserError
 from libs.finetuning import FinetuneSettings, build_engine
-from libs.generation import Sampling, complete, generate
+from libs.generation import Episodes, Generator, Sampling, complete, generate
 from libs.generation.snapshot import is_sharded
 from libs.kernels import Kernels
 from libs.models import CausalLM, MoeLM, Pretrained
@@ -19,6 +19,7 @@ from tests.generating import branching_prompts, completed, greedy
 from tests.launch import ROOT, on_ranks
 from tests.tiny_families import save_family
 from tests.tiny_models import load_patched, load_reference, random_branches, save_tiny_model
+from tests.tiny_tokenizer import tiny_tokenizer
 
 PROMPTS = branching_prompts()[:5]
 SAMPLING = Sampling(6, temperature=1.0, stop_ids=tuple(range(3, 400, 9)))
@@ -101,11 +102,26 @@ def test_the_same_holds_on_the_other_paths(tmp_path, mesh, family):
     check(folder, mesh, [{"fsdp": "full_shard"}, {"fsdp": "full_shard", "lora_rank": 4}])
 
 
+def check_answering_together(generator, mesh):
+    """The ranks' prefills add up. A rank whose prompt is refused serves its experts, and then both raise."""
+    episodes, template = Episodes(), ChatTemplate(tiny_tokenizer(), "chatml")
+
+    def answer(*all_ids):
+        prompts = [Prompt(ids, [], None, None, None, [], {}, "data.jsonl:1") for ids in all_ids]
+        return episodes.answer(generator, template, prompts, mesh, Sampling(3), 1, 99)
+
+    answer([5, 6, 7], [8, 9])
+    assert episodes.prefilled_tokens == 5
+    with pytest.raises(UserError, match="Prompt 1 must be a list of at least one token"):
+        answer([5, 6, 7], [])
+
+
 def with_experts_spread(folder):
     mesh, base = Mesh.from_env("cpu", ep=2), Pretrained(folder)
     model = MoeLM(base.config, Kernels("torch"), ep=mesh.ep)
     model.load(base, mesh.device)
     own = completed(model, PROMPTS[: 3 * mesh.rank + 1], mesh, Sampling(2 + 3 * mesh.rank))
+    check_answering_together(Generator(model, mesh), mesh)
     return own, list(generate(model, PROMPTS[0], mesh, max_new_tokens=5))
 
 
