@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
@@ -88,6 +88,7 @@ class Pipeline(ParallelModel):
         self._runners = [_StageRunner(stage, module, dtype) for stage, module in stages.items()]
         self._distributed = [distribute(runner.module, runner) for runner in self._runners]
         super().__init__(_union(list(stages.values())), mesh)  # After FSDP2 has replaced the parameters.
+        self._unions = [module for module in self.module.modules() if isinstance(module, _Union)]
         self.gradient_divisor = self._distributed[0].gradient_divisor
         self._schedule: Any = None
         self._schedule_fits: tuple[Any, ...] = ()
@@ -124,7 +125,6 @@ class Pipeline(ParallelModel):
             self._schedule_fits = (length, shape, training)
             self._schedule = self._new_schedule(length, shape)
         for runner in self._runners:
-            runner.module.training = self.module.training  # With several stages, `module` has only their children.
             waiting = deque([*micro_batches, *[None] * (length - len(micro_batches))])
             runner.step = _Step(waiting, loss_fn, objective, self._on_pass, shape, self.mesh.device)
         # torch's schedule expects a whole batch to split into micro-batches. Ours are split already, and each stage
@@ -132,7 +132,11 @@ class Pipeline(ParallelModel):
         placeholders = torch.zeros(length, device=self.mesh.device)
         inputs = [placeholders] if self._runners[0].stage.first else []
         run = self._schedule.step if training else self._schedule.eval
+        for union in self._unions:
+            union.write_buffers()
         run(*inputs, target=placeholders, return_outputs=False)
+        for union in self._unions:
+            union.read_buffers()
 
     def _new_schedule(self, length: int, shape: tuple[int, ...]) -> Any:
         from torch.distributed import pipelining
@@ -220,14 +224,42 @@ class _WithLoss(torch.autograd.Function):
 
 
 def _union(modules: list[nn.Module]) -> nn.Module:
-    """One tree with all the stages' submodules and parameters, each under the name that it has in the whole model."""
-    if len(modules) == 1:
-        return modules[0]
-    union = nn.Module()
-    for module in modules:
-        for name, parameter in module.named_parameters(recurse=False):
-            union.register_parameter(name, parameter)
-    children = [dict(module.named_children()) for module in modules]
-    for name in dict.fromkeys(name for named in children for name in named):
-        union.add_module(name, _union([named[name] for named in children if name in named]))
-    return union
+    return modules[0] if len(modules) == 1 else _Union(modules)
+
+
+class _Union(nn.Module):
+    """One tree with all that the stages' `parts` hold, each under the name that it has in the whole model.
+
+    Where several parts have a buffer, each keeps its own, as it would on a rank of its own. This shows the first's.
+    """
+
+    def __init__(self, parts: list[nn.Module]) -> None:
+        super().__init__()
+        self._parts = parts
+        for part in parts:
+            for name, parameter in part.named_parameters(recurse=False):
+                self.register_parameter(name, parameter)
+        children = [dict(part.named_children()) for part in parts]
+        for name in dict.fromkeys(name for named in children for name in named):
+            self.add_module(name, _union([named[name] for named in children if name in named]))
+        self.read_buffers()
+
+    def train(self, mode: bool = True) -> Self:
+        for part in self._parts:
+            part.training = mode
+        return super().train(mode)
+
+    def read_buffers(self) -> None:
+        """Call this after the parts have run, because a forward pass may replace a buffer with a new tensor."""
+        for part in reversed(self._parts):
+            for name, buffer in part.named_buffers(recurse=False):
+                self.register_buffer(name, buffer, persistent=name not in part._non_persistent_buffers_set)
+        self._versions = {buffer: buffer._version for buffer in self.buffers(recurse=False)}
+
+    def write_buffers(self) -> None:
+        """Give every part the buffers that have changed since `read_buffers`, as loading a checkpoint changes them."""
+        for name, buffer in self.named_buffers(recurse=False):
+            if self._versions.get(buffer) != buffer._version:
+                for part in self._parts:
+                    if (own := part._buffers.get(name)) is not None:
+                        own.copy_(buffer)
