@@ -15,7 +15,7 @@ from torch import Tensor
 
 from libs.kernels.cross_entropy.softmax import merge_shards
 from libs.kernels.launch import launch
-from libs.kernels.tanh import tanh
+from libs.kernels.triton_math import capped
 
 # By the vocabulary's size: logits in a tile, and warps.
 _TILES = {50304: (8192, 16), 128256: (16384, 32)}
@@ -23,11 +23,6 @@ _TILES = {50304: (8192, 16), 128256: (16384, 32)}
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LN_2 = tl.constexpr(0.6931471805599453)
 _LOWEST = tl.constexpr(-1e30)  # finite, since a shard may be all padding
-
-
-@triton.jit
-def capped(x, cap):
-    return x if cap is None else cap * tanh(x * (1 / cap))
 
 
 @triton.jit

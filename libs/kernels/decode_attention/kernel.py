@@ -21,7 +21,7 @@ from torch import Tensor
 
 from libs.kernels.decode_attention.layout import Layout, Options, store
 from libs.kernels.launch import launch, multiprocessors, power_of_two
-from libs.kernels.tanh import tanh
+from libs.kernels.triton_math import capped, dot
 
 # The most parts for each of the two kinds of keys.
 _MOST_PARTS = 16
@@ -41,13 +41,6 @@ def _load_rows(pointers, live, SIZE: tl.constexpr, PADDED: tl.constexpr):
 
 
 @triton.jit
-def _dot(a, b, WIDEN: tl.constexpr):
-    if WIDEN:  # The interpreter has no bfloat16 arithmetic.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, input_precision="ieee")
-
-
-@triton.jit
 def _reach(position, window, chunk):
     """How many positions back a query sees."""
     reach = position
@@ -61,13 +54,11 @@ def _reach(position, window, chunk):
 @triton.jit
 def _add_keys(out, highest, total, q, k, v, visible, scale, softcap, WIDEN: tl.constexpr):
     """One step of the online softmax. `out` and `total` are sums of exp(score - highest), with and without values."""
-    scores = _dot(q, tl.trans(k), WIDEN) * scale
-    if softcap is not None:
-        scores = softcap * tanh(scores * (1 / softcap))
+    scores = capped(dot(q, tl.trans(k), WIDEN) * scale, softcap)
     scores = tl.where(visible, scores, float("-inf"))
     raised = tl.maximum(highest, tl.max(scores, 1))
     weights, decay = tl.exp(scores - raised[:, None]), tl.exp(highest - raised)
-    return out * decay[:, None] + _dot(weights.to(v.dtype), v, WIDEN), raised, total * decay + tl.sum(weights, 1)
+    return out * decay[:, None] + dot(weights.to(v.dtype), v, WIDEN), raised, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit

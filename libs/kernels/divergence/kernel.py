@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from libs.kernels.cross_entropy.kernel import capped, log_sum_exp
+from libs.kernels.cross_entropy.kernel import log_sum_exp
 from libs.kernels.launch import launch, power_of_two
+from libs.kernels.triton_math import capped
 
 _BLOCK, _LOGITS_PER_WARP = 4096, 256
 _REGISTERS = 128  # Left to itself, the assembler stops at 64 and spills.

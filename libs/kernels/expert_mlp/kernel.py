@@ -12,6 +12,8 @@ needs no atomics, so results repeat bit for bit.
 import triton
 import triton.language as tl
 
+from libs.kernels.triton_math import dot
+
 # These arguments differ between layers. Triton must not compile the kernel again for each value.
 _COUNTS = ["first_expert", "frozen", "experts"]
 
@@ -40,13 +42,6 @@ def _matrix(frozen_ptr, trained_ptr, expert, frozen, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _dot(a, b, total, WIDEN: tl.constexpr):
-    if WIDEN:  # The interpreter has no bfloat16 arithmetic.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="ieee")
-
-
-@triton.jit
 def _product(a_rows, b_columns, K: tl.constexpr, B_STRIDE: tl.constexpr, BLOCK_K: tl.constexpr, WIDEN: tl.constexpr):
     """A tile of a @ b in fp32, given pointers to the start of each row of a and each column of b."""
     ks = tl.arange(0, BLOCK_K)
@@ -59,7 +54,7 @@ def _product(a_rows, b_columns, K: tl.constexpr, B_STRIDE: tl.constexpr, BLOCK_K
         else:
             a = tl.load(a_ptrs, mask=ks[None, :] < K - k, other=0.0)
             b = tl.load(b_ptrs, mask=ks[:, None] < K - k, other=0.0)
-        total = _dot(a, b, total, WIDEN)
+        total = dot(a, b, WIDEN, total)
         a_ptrs += BLOCK_K
         b_ptrs += BLOCK_K * B_STRIDE
     return total
@@ -113,24 +108,10 @@ def up_kernel(
     weight_rows = both % 2 * INNER + (first_column + both // 2) % INNER
     weight = _matrix(frozen_ptr, trained_ptr, expert, frozen, 2 * INNER * WIDTH)
     total = _product(
-        hidden_ptr + (pairs // TOP_K).to(tl.int64) * WIDTH,
-        weight + weight_rows * WIDTH,
-        WIDTH,
-        1,
-        BLOCK_K,
-        WIDEN,
+        hidden_ptr + (pairs // TOP_K).to(tl.int64) * WIDTH, weight + weight_rows * WIDTH, WIDTH, 1, BLOCK_K, WIDEN
     )
     routing, first = tl.load(routing_ptr + pairs).to(tl.float32)[:, None], start.to(tl.int64) * INNER
-    _swiglu(
-        total,
-        routing,
-        gate_up_ptr + 2 * first,
-        activation_ptr + first,
-        end - start,
-        first_column,
-        INNER,
-        KEEP,
-    )
+    _swiglu(total, routing, gate_up_ptr + 2 * first, activation_ptr + first, end - start, first_column, INNER, KEEP)
 
 
 @triton.jit(do_not_specialize=_COUNTS)
@@ -168,15 +149,7 @@ def linear_kernel(
 
 @triton.jit
 def _swiglu_backward(
-    grad,
-    routing,
-    gate_up_ptr,
-    grad_gate_up_ptr,
-    activation_ptr,
-    rows,
-    first_column,
-    trains,
-    INNER: tl.constexpr,
+    grad, routing, gate_up_ptr, grad_gate_up_ptr, activation_ptr, rows, first_column, trains, INNER: tl.constexpr
 ):
     """Stores a tile's gate and up gradients, and returns its share of the routing weights' gradient."""
     M: tl.constexpr = grad.shape[0]
@@ -228,12 +201,7 @@ def down_backward_kernel(
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     weight = _matrix(frozen_ptr, trained_ptr, expert, frozen, WIDTH * INNER)
     grad = _product(
-        grad_ptr + (pairs // TOP_K).to(tl.int64) * WIDTH,
-        weight + columns % INNER,
-        WIDTH,
-        INNER,
-        BLOCK_K,
-        WIDEN,
+        grad_ptr + (pairs // TOP_K).to(tl.int64) * WIDTH, weight + columns % INNER, WIDTH, INNER, BLOCK_K, WIDEN
     )
 
     first = start.to(tl.int64) * INNER
@@ -266,6 +234,6 @@ def weight_gradient_kernel(
         right_rows = rows.to(tl.int64) if GATHER_LEFT else tokens
         left = tl.load(left_ptr + left_rows[None, :] * M + (ms % M)[:, None], mask=live[None, :], other=0.0)
         right = tl.load(right_ptr + right_rows[:, None] * N + (ns % N)[None, :], mask=live[:, None], other=0.0)
-        total = _dot(left, right, total, WIDEN)
+        total = dot(left, right, WIDEN, total)
     out = out_ptr + trained.to(tl.int64) * (M * N) + ms[:, None] * N + ns[None, :]
     tl.store(out, total, mask=(ms < M)[:, None] & (ns < N)[None, :])
