@@ -24,7 +24,7 @@ Each path plans its work from the segments, which are a NumPy array, so no layer
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -69,9 +69,9 @@ class ForestAttention:
         positions = positions_of(segments)
         self._depth = int(positions.max()) + 1
         self._deep_and_unforked = positions.mean() > _SHALLOW_ROW and (segments[:, 1] == segments[:, 2]).all()
-        self._copied_keys: dict[_Reach, int] = {}
         self._plans: dict[tuple[_Path, _Reach], Callable[..., Tensor]] = {}
-        self._stored_pairs: dict[tuple[_Reach, bool], int] = {}
+        self._copied_keys = cache(lambda reach: copied_keys(Visibility.of(segments, *reach)))
+        self._stored_pairs = cache(lambda reach, scores: stored_pairs(Visibility.of(segments, *reach), scores))
 
     def __call__(
         self,
@@ -110,24 +110,19 @@ class ForestAttention:
             return self._run(self._choose(q, k, v, reach, options), q, k, v, reach, scale=scale, **options)
 
     def _choose(self, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, options: dict[str, Any]) -> _Path:
-        plain = "softcap" not in options and "sinks" not in options
         if "dropout" not in options:
             if self._fused and (path := self._choose_fused(q, k, v, reach, options)):
                 return path
             suits_flash = self._depth > _DEEPEST_BLOCKS or (self._deep_and_unforked and q.element_size() > 2)
             if q.is_cpu and not suits_flash:
                 return "blocks"  # It computes in fp32, and still beats SDPA in 16 bits.
-        if not plain:
+        if "softcap" in options or "sinks" in options:
             return "streamed"
         # SDPA has only its math kernel for training on MPS, and for dropout on a CPU.
-        key = reach, q.is_mps or (q.is_cpu and "dropout" in options)
-        if key not in self._stored_pairs:
-            self._stored_pairs[key] = stored_pairs(Visibility.of(self._segments, *reach), stores_scores=key[1])
-        return "tiles" if self._stored_pairs[key] <= _MOST_STORED_PAIRS else "streamed"
+        stores_scores = q.is_mps or (q.is_cpu and "dropout" in options)
+        return "tiles" if self._stored_pairs(reach, stores_scores) <= _MOST_STORED_PAIRS else "streamed"
 
     def _choose_fused(self, q: Tensor, k: Tensor, v: Tensor, reach: _Reach, options: dict[str, Any]) -> _Path | None:
-        if reach not in self._copied_keys:
-            self._copied_keys[reach] = copied_keys(Visibility.of(self._segments, *reach))
         sizes = q.shape[1], k.shape[1], q.shape[2], v.shape[2]
         switches = *(limit is not None for limit in reach), "softcap" in options, "sinks" in options
 
@@ -136,7 +131,7 @@ class ForestAttention:
             return self._kernels is None or self._kernels.pick(op, q.dtype, *sizes, *switches) is op.triton
 
         # Flash attention needs no compiling. It is used unless its copies would more than double the keys' memory.
-        copies = self._copied_keys[reach]
+        copies = self._copied_keys(reach)
         if copies <= len(q) and not options and flash_takes(q, v) and passes("forked" if copies else "varlen"):
             return "varlen"
         return "flex" if len(q) > _SHORT_ROW and min(sizes[2:]) >= 16 and passes("flex") else None
