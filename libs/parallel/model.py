@@ -76,15 +76,14 @@ class ParallelModel:
 
 def sum_gradients(parameters: Iterable[Tensor], group: dist.ProcessGroup) -> None:
     """All-reduce the gradients of the `parameters` that train. One that this rank did not use adds zeros."""
-    gradients = []
+    large, small = list[Tensor](), list[Tensor]()
     for parameter in parameters:
         if parameter.requires_grad:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            gradients.append(local(parameter.grad))
-    in_place = [gradient.numel() > _SMALL_ELEMENTS and gradient.is_contiguous() for gradient in gradients]
-    large = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if alone]
-    small = [gradient for gradient, alone in zip(gradients, in_place, strict=True) if not alone]
+            gradient = local(parameter.grad)
+            in_place = gradient.numel() > _SMALL_ELEMENTS and gradient.is_contiguous()
+            (large if in_place else small).append(gradient)
     transfers = [dist.all_reduce(gradient, group=group, async_op=True) for gradient in large]
     if small:
         flat = torch.cat([gradient.flatten() for gradient in small])

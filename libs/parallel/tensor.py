@@ -51,8 +51,11 @@ def _gather_first_argument(tp: DeviceMesh, module: nn.Module, args: tuple[Any, .
 class _SplitLinear(nn.Module):
     linear_function: Callable[..., Tensor] = F.linear
     """--fp8 replaces this."""
-    weight: Any
-    bias: Any
+
+    def __init__(self, linear: nn.Linear, tp: DeviceMesh, *, weight: Placement, bias: Placement) -> None:
+        super().__init__()
+        self.weight = _distribute(linear.weight, tp, weight)
+        self.bias = _distribute(linear.bias, tp, bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         bias = None if self.bias is None else self.local_part(self.bias)
@@ -66,19 +69,15 @@ class ColumnLinear(_SplitLinear):
     """[rows, seq, in] -> [rows, seq, out / tp]."""
 
     def __init__(self, linear: nn.Linear, tp: DeviceMesh) -> None:
-        super().__init__()
-        self.weight = _distribute(linear.weight, tp, Shard(0))
-        self.bias = _distribute(linear.bias, tp, Shard(0))
+        super().__init__(linear, tp, weight=Shard(0), bias=Shard(0))
 
 
 class RowLinear(_SplitLinear):
     """[rows, seq, in / tp] -> [rows, seq / tp, out]."""
 
     def __init__(self, linear: nn.Linear, tp: DeviceMesh) -> None:
-        super().__init__()
+        super().__init__(linear, tp, weight=Shard(1), bias=Replicate())
         self.tp = tp
-        self.weight = _distribute(linear.weight, tp, Shard(1))
-        self.bias = _distribute(linear.bias, tp, Replicate())
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = scatter_sequence(self.linear_function(hidden, self.weight.to_local()), self.tp)
@@ -96,9 +95,7 @@ class _ReplicatedHeads(_SplitLinear):
     """For key-value heads that do not divide among the ranks. Each rank holds them all, and computes its own."""
 
     def __init__(self, linear: nn.Linear, tp: DeviceMesh, heads: int, kv_heads: int) -> None:
-        super().__init__()
-        self.weight = _distribute(linear.weight, tp, Replicate())
-        self.bias = _distribute(linear.bias, tp, Replicate())
+        super().__init__(linear, tp, weight=Replicate(), bias=Replicate())
         self.head_dim = linear.out_features // kv_heads
         per_rank, per_kv_head = heads // tp.size(), heads // kv_heads
         first = tp.get_local_rank() * per_rank
@@ -148,12 +145,7 @@ class VocabHead(nn.Module):
             ).full_tensor()
         fused: Any = self.kernels.linear_log_probs if log_probs else self.kernels.linear_cross_entropy
         return fused(
-            hidden,
-            weight,
-            targets,
-            vocab_start=self.vocab_start,
-            vocab_size=self.vocab_size,
-            group=self.tp.get_group(),
+            hidden, weight, targets, vocab_start=self.vocab_start, vocab_size=self.vocab_size, group=self.tp.get_group()
         )
 
 
