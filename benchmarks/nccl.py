@@ -74,10 +74,10 @@ def _check(
             if obstacle := layout.obstacle(size):
                 bench.save({"name": f"{layout.name} {where}: skipped, {obstacle}"})
                 continue
-            outcome = comparison.check(layout)
-            name = f"{layout.name} {where}: {outcome.problem or 'ok'}"
-            bench.save({"name": name, **outcome.differences, "details": _logs(outcome.problem)})
-            passed &= not outcome.problem
+            problem, differences = comparison.check(layout)
+            name = f"{layout.name} {where}: {problem or 'ok'}"
+            bench.save({"name": name, **differences, "details": _logs(problem)})
+            passed &= not problem
     return passed
 
 

@@ -41,7 +41,7 @@ def examine_ranks(device: str, nproc: int | None, layouts: str | None, output_di
     problem, note = comparison.connect()
     if problem:
         say(f"FAILED: in the first all-reduce, {problem}\n{_NETWORK_HINT}")
-        ranks.leave()
+        ranks.barrier()  # torchrun kills rank 0 as soon as another rank fails, so let it print first.
         return False
     say(f"{note}\n\nEach layout trains for {RESUME_AFTER} steps, saves, resumes, and exports after step {STEPS}.")
     say("The figures are its relative differences from one process, in float32.\n")
@@ -54,17 +54,17 @@ def examine_ranks(device: str, nproc: int | None, layouts: str | None, output_di
             say(f"{start:<77}  skipped: {obstacle}")
             continue
         started = time.monotonic()
-        outcome = comparison.check(layout)
-        counts["failed" if outcome.problem else "passed"] += 1
-        figures = "".join(f"{difference:11.0e}" for difference in outcome.differences.values())
-        result = f"FAILED: {outcome.problem}" if outcome.problem else "ok"
+        problem, differences = comparison.check(layout)
+        counts["failed" if problem else "passed"] += 1
+        figures = "".join(f"{difference:11.0e}" for difference in differences.values())
+        result = f"FAILED: {problem}" if problem else "ok"
         say(f"{start}{figures:<33}{time.monotonic() - started:6.0f} s  {result}")
     say(f"\n{', '.join(f'{count} {what}' for what, count in counts.items())}.")
     if counts["failed"] or output_dir:
         say(f"The runs and their logs are in {folder}")
     elif ranks.is_main:
         shutil.rmtree(folder, ignore_errors=True)
-    ranks.leave()
+    ranks.barrier()
     return not counts["failed"]
 
 
@@ -110,6 +110,5 @@ def _new_folder(ranks: Ranks, parent: Path | None) -> Path:
         except OSError as error:
             problem = f"Cannot make a folder in {parent}: {error.strerror}. Give another --output_dir."
     if problem := ranks.first_problem(problem):
-        ranks.leave()
         raise UserError(problem)
     return Path(ranks.share(folder))

@@ -6,7 +6,6 @@ import os
 import runpy
 import sys
 import time
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from ladle.distributed.layouts import RESUME_AFTER, STEPS, Layout, Run, write_data
-from ladle.distributed.ranks import Job, Ranks
+from ladle.distributed.ranks import Ranks
 from ladle.recipes import RECIPES
 from libs.errors import UserError
 from libs.parallel import Mesh
@@ -25,50 +24,42 @@ TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-3, "weights": 1e-4}
 """The largest relative differences that pass."""
 
 
-@dataclass
-class Outcome:
-    problem: str = ""
-    """Empty if the layout agrees with one process."""
-    differences: dict[str, float] = field(default_factory=dict)
-
-
 class Comparison:
     """Its runs, their data and their logs go into `folder`, which every rank must see."""
 
     def __init__(self, ranks: Ranks, folder: Path) -> None:
-        self._ranks, self._folder = ranks, folder
+        self._ranks, self._folder, self._logs = ranks, folder, folder / "logs"
         self._references: dict[Run, str] = {}
         """What went wrong with each run that one process has done, or ""."""
         if ranks.is_main:
             write_data(folder, ranks.size)
-        ranks.first_problem("")
+        ranks.barrier()
         if ranks.first_problem("" if (folder / "chats.jsonl").is_file() else "missing"):
-            ranks.leave()
             raise UserError(f"Not every node sees {folder}. Give an --output_dir on a shared file system.")
 
     def connect(self) -> tuple[str, str]:
         """Tries an all-reduce. Returns what went wrong, or else "" and a description of what ran."""
         note = self._folder / "all-reduce.txt"
-        problem = self._run(Job(partial(_all_reduce, self._ranks.device, note), self._folder / "logs" / "all-reduce"))
+        problem = self._ranks.run(partial(_all_reduce, self._ranks.device, note), self._logs / "all-reduce")
         return problem, self._ranks.share(note.read_text() if self._ranks.is_main and not problem else "")
 
-    def check(self, layout: Layout) -> Outcome:
+    def check(self, layout: Layout) -> tuple[str, dict[str, float]]:
+        """Returns what went wrong, or "" if the layout agrees with one process, and its `differences` if it ran."""
         if problem := self._reference(layout.run):
-            return Outcome(f"on one process, {problem}")
+            return f"on one process, {problem}", {}
         for stage, flags in {"training": f"--stop_after_steps {RESUME_AFTER}", "resuming": ""}.items():
             train = self._training(layout.run, layout.name, f"{layout.flags} {flags}")
-            log = self._folder / "logs" / f"{layout.name}-{stage}"
-            if problem := self._run(Job(train, log, two_nodes=layout.two_nodes)):
-                return Outcome(f"while {stage}, {problem}")
+            if problem := self._ranks.run(train, self._logs / f"{layout.name}-{stage}", two_nodes=layout.two_nodes):
+                return f"while {stage}, {problem}", {}
         folders = self._folder / layout.name, self._folder / layout.run.name
         found = json.loads(self._ranks.share(json.dumps(differences(*folders)) if self._ranks.is_main else ""))
         wrong = [name for name, difference in found.items() if not difference <= TOLERANCES[name]]
-        return Outcome(f"differs from one process in {', '.join(wrong)}" if wrong else "", found)
+        return (f"differs from one process in {', '.join(wrong)}" if wrong else ""), found
 
     def _reference(self, run: Run) -> str:
         if run not in self._references:
-            job = Job(self._training(run, run.name), self._folder / "logs" / run.name, alone=True)
-            self._references[run] = (run.base and self._reference(run.base)) or self._run(job)
+            of_base, train = run.base and self._reference(run.base), self._training(run, run.name)
+            self._references[run] = of_base or self._ranks.run(train, self._logs / run.name, alone=True)
         return self._references[run]
 
     def _training(self, run: Run, name: str, flags: str = "") -> partial[None]:
@@ -77,10 +68,6 @@ class Comparison:
         # If ranks stall, the run's own report names the one at fault. So let it come before our limit.
         arguments += ["--timeout_minutes", f"{0.6 * self._ranks.limit_s / 60:g}"]
         return partial(_train, RECIPES / run.recipe / "train.py", arguments, self._folder / "cache")
-
-    def _run(self, job: Job) -> str:
-        problem = self._ranks.run(job)
-        return problem and f"{problem}. See {job.log}"
 
 
 def differences(ours: Path, reference: Path) -> dict[str, float]:

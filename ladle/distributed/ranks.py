@@ -10,16 +10,15 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.elastic.utils.store import get_all
 
 from libs.parallel import launched_world_size
 
@@ -30,16 +29,7 @@ _PRELOADED = """
 """
 _STORE_TIMEOUT = timedelta(hours=1)
 
-
-@dataclass(frozen=True)
-class Job:
-    function: Callable[[], object]
-    """What every rank calls. It must be picklable."""
-    log: Path
-    """The folder for each rank's output."""
-    alone: bool = False
-    """Run only one process, beside rank 0."""
-    two_nodes: bool = False
+Call = Callable[[], object]
 
 
 class Ranks:
@@ -48,9 +38,7 @@ class Ranks:
     In each rank of a job, `prepare()` is called first, with the rank's environment variables set.
     """
 
-    def __init__(
-        self, device: str, nproc: int, limit_s: float = 300, prepare: Callable[[], object] | None = None
-    ) -> None:
+    def __init__(self, device: str, nproc: int, limit_s: float = 300, prepare: Call | None = None) -> None:
         self.device, self.limit_s, self._prepare, self._calls = device, limit_s, prepare, 0
         # The ranks of every job meet at our store, as they meet at torchrun's after a restart.
         self._environment = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
@@ -71,37 +59,37 @@ class Ranks:
         self._store = dist.PrefixStore(f"doctor-{store.add(f'doctor-starts-{min(self._own)}', 1)}", store)
         self._context = _process_context(device, int(next(iter(self._own.values()))))
 
+    def barrier(self) -> None:
+        self.first_problem("")
+
     def share(self, text: str) -> str:
         """Rank 0's `text`."""
         return self.first_problem(text if self.is_main else "")
 
     def first_problem(self, problem: str) -> str:
-        """Waits for every supervisor, and returns the first `problem` that is not empty, if any is."""
-        key = f"problem-{self._calls}"
-        if problem:
-            self._store.compare_set(key, "", problem)
+        """Waits for every supervisor, and returns the earliest `problem` that is not empty, if any is."""
+        earliest = self._store.compare_set(f"problem-{self._calls}", "", problem) if problem else ""
         self._calls += 1
-        if self._store.add(f"arrived-{self._calls}", 1) == self._supervisors:
-            self._store.set(f"all-arrived-{self._calls}", "")
-        self._store.wait([f"all-arrived-{self._calls}"])
-        return self._store.get(key).decode() if self._store.check([key]) else ""
+        prefix, rank = f"call-{self._calls}/", min(self._own)
+        self._store.set(f"{prefix}{rank}", earliest)
+        # Without torchrun, rank 0 holds the store, so it must be the last to exit. `get_all` sees to that.
+        return max(get_all(self._store, rank, prefix, self._supervisors)).decode()
 
-    def leave(self) -> None:
-        """Without torchrun, rank 0 holds the store, so it must be the last to exit."""
-        self.first_problem("")
-        if not self.is_main:
-            self._store.add("left", 1)
-        while self.is_main and self._store.add("left", 0) < self._supervisors - 1:
-            time.sleep(0.05)
+    def run(self, job: Call, logs: Path, alone: bool = False, two_nodes: bool = False) -> str:
+        """Calls `job`, which must be picklable, on every rank, or with `alone` in only one process beside rank 0.
 
-    def run(self, job: Job) -> str:
-        """Returns what went wrong, or "" if every rank exited with status 0."""
-        job.log.mkdir(parents=True, exist_ok=True)
+        Each rank's output goes into the folder `logs`. Returns what went wrong, or "" if all exited with status 0.
+        """
+        logs.mkdir(parents=True, exist_ok=True)
+        size, per_node = (1, 1) if alone else (self.size, self.per_node)
+        if two_nodes and per_node == size:
+            per_node = size // 2
+        shared = os.environ | self._environment | {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(per_node)}
         processes = {}
         try:
-            for rank in [0] * self.is_main if job.alone else self._own:
-                calls = [*([self._prepare] if self._prepare else []), job.function]
-                arguments = (calls, self._variables(job, rank), job.log / f"rank-{rank}.log", self.limit_s)
+            for rank in [0] * self.is_main if alone else self._own:
+                variables = shared | {"RANK": str(rank), "LOCAL_RANK": self._own[rank]}
+                arguments = (self._prepare, job, variables, logs / f"rank-{rank}.log", self.limit_s)
                 process = self._context.Process(target=_enter, args=arguments)
                 process.start()
                 processes[rank] = process
@@ -110,7 +98,8 @@ class Ranks:
             for process in processes.values():
                 process.kill()
                 process.join()
-        return self.first_problem(problem)
+        problem = self.first_problem(problem)
+        return problem and f"{problem}. See {logs}"
 
     def _watch(self, processes: dict[int, Any]) -> str:
         deadline = time.monotonic() + self.limit_s + 2  # The ranks write their stacks first.
@@ -124,15 +113,6 @@ class Ranks:
                 return f"rank {min(running.values())} had not finished after {self.limit_s:g} s"
         return ""
 
-    def _variables(self, job: Job, rank: int) -> dict[str, str]:
-        size, per_node, local_rank = self.size, self.per_node, self._own[rank]
-        if job.alone:
-            size = per_node = 1
-        elif job.two_nodes and per_node == size:
-            per_node = size // 2
-        place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": per_node}
-        return {name: str(value) for name, value in (os.environ | self._environment | place).items()}
-
 
 def _process_context(device: str, local_rank: int) -> Any:
     # A process that has started CUDA cannot fork one that uses it. With this variable, asking for CUDA does not start
@@ -141,7 +121,7 @@ def _process_context(device: str, local_rank: int) -> Any:
     os.environ["HF_HUB_OFFLINE"] = "1"  # It is read on import.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, *_PRELOADED.split()])
-    trial = context.Process(target=partial(_use_device, device, local_rank))
+    trial = context.Process(target=_use_device, args=(device, local_rank))
     trial.start()
     trial.join()
     return multiprocessing.get_context("spawn") if trial.exitcode else context
@@ -154,7 +134,7 @@ def _use_device(device: str, index: int) -> None:
         os._exit(1)
 
 
-def _enter(calls: Sequence[Callable[[], object]], variables: dict[str, str], log: Path, limit_s: float) -> None:
+def _enter(prepare: Call | None, job: Call, variables: dict[str, str], log: Path, limit_s: float) -> None:
     os.environ.update(variables)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     os.dup2(descriptor, 1)
@@ -163,5 +143,6 @@ def _enter(calls: Sequence[Callable[[], object]], variables: dict[str, str], log
     faulthandler.dump_traceback_later(limit_s, file=descriptor)
     multiprocessing.set_start_method(None, force=True)
     torch.set_num_threads(1)  # The models are tiny.
-    for call in calls:
-        call()
+    if prepare:
+        prepare()
+    job()
