@@ -12,6 +12,8 @@ import signal
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,14 @@ from ladle.recipes import copy_recipe, find_recipe, named_recipes
 from libs.arguments import HELP_FLAGS, Parser, path_fault
 from libs.caller import show_error
 from libs.errors import UserError, error_report, explain, printable
+
+# The subcommands that parse their own flags, as a recipe's script does: the module, its function, and its flags' class.
+_SCRIPTS = {
+    "chat": ("libs.finetuning", "run_chat", "TalkFlags"),
+    "generate": ("libs.finetuning.answering.command", "run_generate", "GenerateFlags"),
+    "serve": ("ladle.serving.command", "run_serve", "ServeFlags"),
+    "export": ("ladle.exporting", "export", "ExportFlags"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -32,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             options["flags"] = rest
         elif rest:
             parser.error(f"unrecognized arguments: {' '.join(rest)}")
-        if (command := options.pop("command")) in (_chat, _generate, _serve, _export, _doctor, _report):
+        name, command = options.pop("name"), options.pop("command")
+        if name in (*_SCRIPTS, "doctor", "report"):
             import libs.startup  # noqa: F401
         command(**options)
     except BrokenPipeError:  # The output was piped into a program such as `head`, which has exited.
@@ -46,12 +57,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parser() -> Parser:
     parser = Parser(prog="ladle", description="Language-model training recipes, short enough to copy.")
     parser.epilog = "Errors are shortened to one message. To see the traceback too, set LADLE_TRACEBACK=1."
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
 
     def add(name: str, about: str, command: Callable[..., None], passes_flags_on: bool = False) -> Parser:
         added = commands.add_parser(name, help=about, description=about, add_help=not passes_flags_on)
         added.set_defaults(command=command, **({"flags": []} if passes_flags_on else {}))
         return added
+
+    def add_script(name: str, about: str) -> Parser:
+        return add(name, about, partial(_script, name), passes_flags_on=True)
 
     add("list", "Show the recipes, with their presets and scripts.", _list)
 
@@ -62,12 +76,11 @@ def _parser() -> Parser:
         "RECIPE is a name from `ladle list`, or a folder with a train.py. SCRIPT is another of its scripts, such as "
         "evaluate. All other flags go to the script, and `ladle run RECIPE [SCRIPT] --help` lists them."
     )
-    add("chat", "Talk to a fine-tuned model, an adapter or any transformers model.", _chat, passes_flags_on=True)
+    add_script("chat", "Talk to a fine-tuned model, an adapter or any transformers model.")
     about = "Answer a file of prompts, score the answers, and compare them with another model's."
-    generate = add("generate", about, _generate, passes_flags_on=True)
-    add("serve", "Serve a model over OpenAI's API.", _serve, passes_flags_on=True)
-    about = "Write a run as a transformers model or a peft adapter, and optionally upload it to the Hub."
-    add("export", about, _export, passes_flags_on=True)
+    generate = add_script("generate", about)
+    add_script("serve", "Serve a model over OpenAI's API.")
+    add_script("export", "Write a run as a transformers model or a peft adapter, and optionally upload it to the Hub.")
     for each in (run, generate):
         about = "how many processes to run, usually one per GPU (default: 1)"
         each.add_argument("--nproc", metavar="N", type=_processes, default=1, help=about)
@@ -123,34 +136,14 @@ def _run(words: list[str], nproc: int, parser: Parser) -> None:
     launch(path, words, nproc)
 
 
-def _generate(flags: list[str], nproc: int) -> None:
+def _script(name: str, flags: list[str], nproc: int = 1) -> None:
     if nproc > 1 and not HELP_FLAGS & set(flags):
-        sys.exit(run_ranks(["--module", "ladle"], ["generate", *flags], nproc))
-    from libs.finetuning.answering.command import GenerateFlags, run_generate
+        sys.exit(run_ranks(["--module", "ladle"], [name, *flags], nproc))
     from libs.training import main as run_script
 
-    run_script(run_generate, GenerateFlags, flags, name="ladle generate")
-
-
-def _chat(flags: list[str]) -> None:
-    from libs.finetuning import TalkFlags, run_chat
-    from libs.training import main as run_script
-
-    run_script(run_chat, TalkFlags, flags, name="ladle chat")
-
-
-def _serve(flags: list[str]) -> None:
-    from ladle.serving.command import ServeFlags, run_serve
-    from libs.training import main as run_script
-
-    run_script(run_serve, ServeFlags, flags, name="ladle serve")
-
-
-def _export(flags: list[str]) -> None:
-    from ladle.exporting import ExportFlags, export
-    from libs.training import main as run_script
-
-    run_script(export, ExportFlags, flags, name="ladle export")
+    module_name, function, flags_class = _SCRIPTS[name]
+    module = import_module(module_name)
+    run_script(getattr(module, function), getattr(module, flags_class), flags, name=f"ladle {name}")
 
 
 def _list() -> None:

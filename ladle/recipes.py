@@ -20,6 +20,7 @@ RECIPES = ROOT / ("recipes" if IN_CHECKOUT else "ladle_recipes")
 _DOCS = ROOT / ("docs" if IN_CHECKOUT else "ladle_docs")
 
 _MAIN_GUARD = re.compile(rb"""^if __name__ == ["']__main__["']""", re.MULTILINE)
+_NOT_COPIED = ("__pycache__", "runs", "wandb")
 
 
 @dataclass(frozen=True)
@@ -78,16 +79,12 @@ def copy_recipe(template: Recipe, target: Path) -> None:
         raise UserError(f"{target} is inside the template. Name a folder outside {template.folder}.")
     for file in sorted(template.folder.rglob("*")):
         relative = file.relative_to(template.folder)
-        if file.is_file() and not any(_is_clutter(part) for part in relative.parts):
+        if file.is_file() and not any(part.startswith(".") or part in _NOT_COPIED for part in relative.parts):
             (target / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target / relative)  # Without its mode, since an installation may be read-only.
     add_slurm_script(_DOCS, target)
     if template.folder.resolve().parent == RECIPES:
         adapt_readme(template.folder.resolve().name, _DOCS, target)
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__pycache__", "runs", "wandb")
 
 
 def _choices(typed: str, choices: Collection[str]) -> str:
