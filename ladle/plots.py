@@ -102,8 +102,7 @@ def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
 
 
 def chart_svg(chart: Chart | Sweep, runs: Sequence[RunRecord]) -> bytes:
-    with _styled():
-        figure = Figure(figsize=(4.6, 3.1), layout="constrained")
+    with _figure(4.6, 3.1) as figure:
         _draw_chart(figure.add_subplot(), chart, runs)
         return _encode(figure, "svg", metadata={"Date": None})
 
@@ -118,8 +117,7 @@ def layers_svg(run: RunRecord) -> bytes | None:
     others = [layer for layer in layers if layer not in looks]
     looks |= {layer: (colour, "dashed") for layer, colour in zip(others, cycle(("#d55e00", "#cc79a7", "#333333")))}
     named = {*blocks[:: max(1, len(blocks) // 4)], *blocks[-1:], *others[:5]}
-    with _styled():
-        figure = Figure(figsize=(12, 3.3), layout="constrained")
+    with _figure(12, 3.3) as figure:
         for axes, kind in zip(figure.subplots(1, 2), ("grad_norm", "weight_norm"), strict=True):
             for layer, (colour, dashes) in looks.items():
                 label = _shorten(layer, _LONGEST_TITLE) if layer in named and kind == "weight_norm" else None
@@ -136,8 +134,7 @@ def layers_svg(run: RunRecord) -> bytes | None:
 
 
 def heat_map_svg(experts: Experts) -> bytes:
-    with _styled():
-        figure = Figure(figsize=(14, heat_map_height(experts.scores, experts.function)), layout="constrained")
+    with _figure(14, heat_map_height(experts.scores, experts.function)) as figure:
         plot_scores(figure.add_subplot(), *experts)
         return _encode(figure, "svg", metadata={"Date": None})
 
@@ -154,12 +151,10 @@ def overview_png(runs: Sequence[RunRecord]) -> bytes:
     columns = max(1, min(len(runs), 130 // (max(map(len, labels)) + 10)))
     heights = [0.1 + 0.24 * math.ceil(len(runs) / columns), *(3.3 if row is losses else 2.4 for row in rows)]
     heights += [heat_map_height(experts.scores, experts.function)] if experts else []
-    with _styled():
-        figure = Figure(figsize=(11, sum(heights)), layout="constrained")
+    with _figure(11, sum(heights)) as figure:
         legend, *bands = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-        lines = [
-            Line2D([], [], color=colour, ls=dashes, lw=2.5) for colour, dashes in map(line_style, range(len(runs)))
-        ]
+        styles = map(line_style, range(len(runs)))
+        lines = [Line2D([], [], color=colour, ls=dashes, lw=2.5) for colour, dashes in styles]
         legend.legend(lines, labels, loc="center", ncols=columns, frameon=False, fontsize=10)
         for band, row in zip(bands, rows, strict=False):
             for axes, chart in zip(band.subplots(1, len(row), squeeze=False)[0], row, strict=True):
@@ -186,11 +181,11 @@ def _shorten(text: str, length: int) -> str:
 
 
 @contextmanager
-def _styled() -> Iterator[None]:
-    """Apply Ladle's chart style, ignoring the user's matplotlibrc."""
-    with style.context("default"), matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+def _figure(width: float, height: float) -> Iterator[Figure]:
+    """A figure to draw and encode within the block, in Ladle's style and not that of the user's matplotlibrc."""
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The page shows names in the browser's fonts.
-        yield
+        yield Figure(figsize=(width, height), layout="constrained")
 
 
 def _encode(figure: Figure, kind: str, **options: Any) -> bytes:

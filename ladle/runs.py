@@ -5,7 +5,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,21 +30,28 @@ class Experts(NamedTuple):
     config: ExpertConfig
 
 
-@dataclass(frozen=True)
 class RunRecord:
-    name: str
-    settings: dict[str, Any]
-    stamp: dict[str, Any]
-    status: str
-    """Why the run ended, or that it is still running."""
-    curves: dict[str, np.ndarray]
-    """For each metric, an array [2, points] of the steps and the values. Values that are not finite are left out."""
-    evaluation_metrics: frozenset[str]
-    """The metrics that evaluations logged, as opposed to training steps."""
-    experts: Experts | None
-    sample: str
-    completions: list[BestAndWorst]
-    """For a few steps from the first to the last, the best and the worst answer of one group."""
+    def __init__(self, folder: Path, name: str) -> None:
+        # The order matters for a run that is just ending: it logs, then records why it ended, then drops its lock.
+        in_use = is_in_use(folder)
+        self.name = name
+        self.settings, self.stamp = read_run_file(folder)
+        self.status = _status(self.stamp.get("status"), (folder / FINISHED_FILE).exists(), in_use)
+
+        self.evaluation_metrics: set[str] = set()
+        """The metrics that evaluations logged, as opposed to training steps."""
+        points = defaultdict(list)
+        for row in iter_rows(folder / METRICS_FILE) if (folder / METRICS_FILE).exists() else []:
+            self.evaluation_metrics.update(row if is_evaluation(row) else ())
+            for metric, value in row.items():
+                if metric != "step" and isinstance(value, int | float) and math.isfinite(value):
+                    points[metric].append((row["step"], value))
+        self.curves = {metric: np.array(pairs, dtype=float).T for metric, pairs in points.items()}
+        """For each metric, an array [2, points] of the steps and the values, without values that are not finite."""
+
+        self.sample = (folder / SAMPLE_FILE).read_text("utf-8", "replace") if (folder / SAMPLE_FILE).is_file() else ""
+        self.experts = _read_experts(folder, self.settings)
+        self.completions = _read_completions(folder / COMPLETIONS_FILE)
 
     def values(self, metric: str) -> np.ndarray:
         return self.curves[metric][1] if metric in self.curves else np.empty(0)
@@ -64,7 +70,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
     """Each of `folders` is a run, or a folder of runs such as runs/."""
     found = [run for folder in folders for run in _runs_in(folder)]
     paths = list(dict.fromkeys(Path(os.path.abspath(run)) for run in found))
-    return [_read_run(path, name) for path, name in zip(paths, _short_names(paths), strict=True)]
+    return [RunRecord(path, name) for path, name in zip(paths, _short_names(paths), strict=True)]
 
 
 def as_text(setting: Any) -> str:
@@ -90,25 +96,8 @@ def _short_names(paths: list[Path]) -> list[str]:
     return [os.fsencode(Path(*path.parts[-depth:])).decode(errors="replace") for path in paths]
 
 
-def _read_run(folder: Path, name: str) -> RunRecord:
-    # The order matters for a run that is just ending: it logs, then records why it ended, then drops its lock.
-    in_use = is_in_use(folder)
-    settings, stamp = read_run_file(folder)
-    status = _status(stamp.get("status"), (folder / FINISHED_FILE).exists(), in_use)
-    points = defaultdict(list)
-    evaluated: set[str] = set()
-    for row in iter_rows(folder / METRICS_FILE) if (folder / METRICS_FILE).exists() else []:
-        evaluated.update(row if is_evaluation(row) else ())
-        for metric, value in row.items():
-            if metric != "step" and isinstance(value, int | float) and math.isfinite(value):
-                points[metric].append((row["step"], value))
-    curves = {metric: np.array(pairs, dtype=float).T for metric, pairs in points.items()}
-    sample = (folder / SAMPLE_FILE).read_text("utf-8", "replace") if (folder / SAMPLE_FILE).is_file() else ""
-    experts, completions = _read_experts(folder, settings), _read_completions(folder / COMPLETIONS_FILE)
-    return RunRecord(name, settings, stamp, status, curves, frozenset(evaluated), experts, sample, completions)
-
-
 def _read_completions(file: Path) -> list[BestAndWorst]:
+    """For a few steps from the first to the last, the best and the worst answer of one group."""
     steps = groupby(iter_rows(file) if file.is_file() else (), key=lambda row: row["step"])
     found = [ends for _, rows in steps if (ends := best_and_worst(list(rows)))]
     shown = np.linspace(0, len(found) - 1, min(len(found), _SHOWN_STEPS)).round().astype(int)
