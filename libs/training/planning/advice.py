@@ -53,7 +53,6 @@ def _zero(job: Job, *names: str) -> list[str]:
     return shipped if job.sharding.startswith("zero") else []
 
 
-_OFFLOAD = "slower"
 # In the order in which they are tried.
 LEVERS = (
     Lever("micro_batch_size", lambda job: _halved(job.work.micro_batch_size)),
@@ -70,8 +69,8 @@ LEVERS = (
     Lever("cp_size", lambda job: _doubled(job.cp, job.ranks)),
     Lever("dtype", lambda job: ["bfloat16"] * (job.device.is_gpu and job.device.bf16), "computes in 16 bits"),
     Lever("plan_ranks", lambda job: _doubled(job.ranks, 4096) * job.device.is_gpu, "more GPUs"),
-    Lever("fsdp", lambda job: _fsdp(job, offload=True), _OFFLOAD),
-    Lever("deepspeed_config", lambda job: _zero(job, "zero2_offload", "zero3_offload") * job.device.is_gpu, _OFFLOAD),
+    Lever("fsdp", lambda job: _fsdp(job, offload=True), "slower"),
+    Lever("deepspeed_config", lambda job: _zero(job, "zero2_offload", "zero3_offload") * job.device.is_gpu, "slower"),
     Lever("lora_rank", lambda job: [16] * (not job.shapes.weights.frozen), "trains adapters, not the weights"),
     Lever("quantize", lambda job: ["nf4"] * (not job.shapes.weights.packed), "rounds the frozen weights to 4 bits"),
     Lever("teacher_quantize", lambda job: ["nf4"], "rounds the teacher's weights to 4 bits"),

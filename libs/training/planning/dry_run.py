@@ -47,22 +47,16 @@ def print_plan(
             settings = resolved
         elif resolved is not run.settings:  # The type stays as it was given, because the planned GPU decides it.
             settings = resolved.model_copy(update={"dtype": settings.dtype})
-        data = _if_present(batches, resolved.batching(mesh), settings) if batches else None
+        try:
+            data = batches(resolved.batching(mesh)) if batches else None
+        except UserError as error:
+            # A job for another machine may name data that is only there. For this machine, a missing file is an error.
+            if not ((settings.plan_gpu or settings.plan_ranks) and "no such file or folder" in str(error)):
+                raise
+            logger.warning("Planning without the data. %s", error)
+            data = None
         if data is not None:
             run.origin.require_same_data(data.fingerprint)
             warn_of_schedule(Schedule.of(settings, settings.total_steps(data)), settings)
         if int(os.environ.get("RANK", 0)) == 0:
             print(describe_plan(planner, settings, data))
-
-
-def _if_present(
-    batches: Callable[[Batching], Batches | None], batching: Batching, settings: TrainSettings
-) -> Batches | None:
-    """A job for another machine may name data that is only there. For this machine, a missing file is an error."""
-    try:
-        return batches(batching)
-    except UserError as error:
-        if not ((settings.plan_gpu or settings.plan_ranks) and "no such file or folder" in str(error)):
-            raise
-        logger.warning("Planning without the data. %s", error)
-        return None

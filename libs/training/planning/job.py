@@ -36,14 +36,6 @@ def planned_device(settings: TrainSettings) -> Device:
     return ANY_GPU if settings.plan_ranks or settings.device != "auto" else real_device(torch.device("cpu"))
 
 
-def planned_ranks(settings: TrainSettings) -> int:
-    """`--plan_ranks`, or the processes that were started, or else the fewest ranks that the layout needs."""
-    if settings.plan_ranks or launched_world_size() > 1:
-        return settings.plan_ranks or launched_world_size()
-    work = settings.workload()
-    return (work.dp_size or work.ep_size or 1) * work.tp_size * work.pp_size * work.cp_size
-
-
 @dataclass(frozen=True)
 class Share:
     """What the ranks at one position in the pipeline run. Without a pipeline, that is the whole model."""
@@ -102,8 +94,9 @@ class Job:
     ) -> None:
         self.work, self.shapes, self.device, self.teacher = (work := settings.workload()), shapes, device, teacher
         self.dtype, self.item = settings.dtype, settings.compute_dtype.itemsize
-        self.ranks = planned_ranks(settings)
         self.tp, self.pp, self.cp, self.ep = work.tp_size, work.pp_size, work.cp_size, work.ep_size or 1
+        launched, fewest = launched_world_size(), (work.dp_size or self.ep) * self.tp * self.pp * self.cp
+        self.ranks = settings.plan_ranks or (launched if launched > 1 else fewest)
         self.dp = self.ranks // (self.tp * self.pp * self.cp)
         self._check_layout()
         self.replicas = self.dp * self.cp
@@ -111,8 +104,9 @@ class Job:
         self.expert_replicas = self.replicas * self.tp // self.ep if self.ep > 1 else self.replicas
         """The same for the routed experts, which tensor parallelism does not split."""
         per_node = RANKS_PER_NODE if device.is_gpu else self.ranks
-        launched = 0 if settings.plan_ranks or self.ranks != launched_world_size() else self.ranks
-        self.ranks_per_node = min(self.ranks, int((launched and os.environ.get("LOCAL_WORLD_SIZE")) or per_node))
+        if not settings.plan_ranks and self.ranks == launched:
+            per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or per_node)
+        self.ranks_per_node = min(self.ranks, per_node)
         self._read_sharding(settings)
 
         self.batch_size = settings.batch_size_on(self.dp)

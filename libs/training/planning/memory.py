@@ -118,12 +118,9 @@ def _on_host(job: Job, part: str) -> bool:
 
 
 def _uses_ddp(job: Job) -> bool:
-    return job.sharding == "replicate" and job.replicas > 1 and job.tp == job.pp == 1 and not _sums_by_itself(job)
-
-
-def _sums_by_itself(job: Job) -> bool:
-    """A recipe with expert parallelism sums its gradients after the last pass, without DDP."""
-    return job.ep > 1 or (job.work.ep_size is not None and job.work.fsdp is None)
+    # A recipe with expert parallelism sums its gradients after the last pass, without DDP.
+    sums_by_itself = job.ep > 1 or (job.work.ep_size is not None and job.work.fsdp is None)
+    return job.sharding == "replicate" and job.replicas > 1 and job.tp == job.pp == 1 and not sums_by_itself
 
 
 def _kept(job: Job, block: Block) -> float:

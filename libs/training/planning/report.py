@@ -1,8 +1,9 @@
 """The plan as text. Its last line repeats the main figures as JSON."""
 
 import json
-from itertools import islice, product
 from typing import Any
+
+import numpy as np
 
 from libs.data import Batches
 from libs.parallel import Stage
@@ -13,6 +14,7 @@ from libs.training.planning.job import Job, Planner
 from libs.training.planning.machines import GIB, GPUS
 
 _GRID_LINES = 8
+_UNITS = ((86_400, "days"), (3600, "hours"), (60, "minutes"), (1, "s"))
 # After running out of memory, a suggestion must save at least this share, whatever the planner thought would fit.
 _LEAST_SAVING = 0.15
 
@@ -123,10 +125,8 @@ def _layout(job: Job) -> str:
     sharding = f"ZeRO-{job.sharding[-1]}" if job.sharding.startswith("zero") else f"FSDP2 {job.sharding}"
     notes = [sharding] * (job.sharding != "replicate") + ["offload"] * (job.offloads_optimizer or job.offloads_weights)
     notes += [f"ep {job.ep}"] * (job.ep > 1)
-    axes = [
-        f"dp {job.dp}" + f" ({', '.join(notes)})" * bool(notes),
-        *[f"pp {job.pp} ({job.work.pp_engine})"] * (job.pp > 1),
-    ]
+    axes = [f"dp {job.dp}" + f" ({', '.join(notes)})" * bool(notes)]
+    axes += [f"pp {job.pp} ({job.work.pp_engine})"] * (job.pp > 1)
     axes += [f"{name} {count}" for name, count in (("cp", job.cp), ("tp", job.tp)) if count > 1]
     return f"{' × '.join(axes)} = {job.ranks} rank(s)"
 
@@ -170,9 +170,6 @@ def _time(seconds: tuple[float, float] | None, steps: int | None) -> str:
     return f"time: about {span(1)} a step" + (f", and {span(steps)} for {steps:,} steps" if steps else "")
 
 
-_UNITS = ((86_400, "days"), (3600, "hours"), (60, "minutes"), (1, "s"))
-
-
 def _assumptions(job: Job, timed: bool) -> list[str]:
     overheads = "CUDA and NCCL" if job.device.is_gpu else "each process"
     lines = [
@@ -201,14 +198,10 @@ def _rank_grid(job: Job) -> list[str]:
     """One line for each tensor-parallel group. A large grid shows only the first few groups and the last."""
     if job.dp == job.ranks:
         return []
-    groups = job.ranks // job.tp
-    places = product(range(job.dp), range(job.pp), range(job.cp))
-    shown = [*islice(enumerate(places), min(groups - 1, _GRID_LINES - 1))]
-    shown.append((groups - 1, (job.dp - 1, job.pp - 1, job.cp - 1)))
-    lines = [
-        f"{dp:6}{pp:6}{cp:6}  " + " ".join(str(index * job.tp + tp) for tp in range(job.tp))
-        for index, (dp, pp, cp) in shown
-    ]
+    groups, lines = job.ranks // job.tp, []
+    for index in (*range(min(groups, _GRID_LINES) - 1), groups - 1):
+        dp, pp, cp = np.unravel_index(index, (job.dp, job.pp, job.cp))
+        lines.append(f"{dp:6}{pp:6}{cp:6}  " + " ".join(str(index * job.tp + tp) for tp in range(job.tp)))
     if groups > _GRID_LINES:
         lines.insert(-1, f"{'...':>6}")
     return ["", "rank grid:", "    dp    pp    cp  ranks, by tp", *lines]

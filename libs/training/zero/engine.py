@@ -16,7 +16,6 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,8 +77,9 @@ class ZeroEngine(Engine):
         self._adam_steps = 0
         self._reached: list[int] = []
         """The index of each parameter that backward has reached in this step, in the order that it did."""
-        for index, parameter in enumerate(self._trained.values()):
-            parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, index))
+        index_of = {id(parameter): index for index, parameter in enumerate(self._trained.values())}
+        for parameter in self._trained.values():
+            parameter.register_post_accumulate_grad_hook(lambda reached: self._reached.append(index_of[id(reached)]))
         self._gradients: dict[int, Tensor] = {}
         if settings.wandb_watch != "false":
             self._adamw.register_step_pre_hook(self._keep_gradients)
@@ -150,12 +150,12 @@ class ZeroEngine(Engine):
     def _load_state(self, checkpoint: Checkpoint, weights_only: bool) -> None:
         stored = checkpoint.masters()
         checkpoint.require_shapes(stored.shapes, {name: self._shapes[name] for name in self._trained})
-        with self._changing_masters():
-            for name, piece in self._pieces.items():
-                if isinstance(stored, ZeroCheckpoint):
-                    stored.read_into(self._master(piece), name, piece.start)
-                else:
-                    self._master(piece).copy_(piece.of_whole(stored[name]))
+        for name, piece in self._pieces.items():
+            if isinstance(stored, ZeroCheckpoint):
+                stored.read_into(self._master(piece), name, piece.start)
+            else:
+                self._master(piece).copy_(piece.of_whole(stored[name]))
+        self._copy_masters_to_model()
         if weights_only or not isinstance(stored, ZeroCheckpoint):
             return
         self._adam_steps = checkpoint.engine_state["adam_steps"]
@@ -183,9 +183,6 @@ class ZeroEngine(Engine):
     def _forward_only(self, batch: Batch, loss_fn: LossFunction, objective: Callable[[Any], Tensor]) -> None:
         for micro_batch in batch.micro_batches:
             objective(loss_fn(self._engine, micro_batch))
-
-    def _note_gradient(self, index: int, parameter: Tensor) -> None:
-        self._reached.append(index)
 
     def _require_same_parameters(self) -> None:
         """ZeRO adds up the ranks' gradients in the order that they appear, without checking whose they are."""
@@ -252,13 +249,10 @@ class ZeroEngine(Engine):
         for name, piece in self._pieces.items():
             shape = self._shapes[name]
             shards.append(Shard(name, self._master(piece), shape, (slice(None),) * len(shape), piece.start))
-        with self._changing_masters():
-            yield shards
+        yield shards
+        self._copy_masters_to_model()
 
-    @contextmanager
-    def _changing_masters(self) -> Iterator[None]:
-        """After the block has changed the fp32 master weights, copy them to the weights that the model runs on."""
-        yield
+    def _copy_masters_to_model(self) -> None:
         if self._stage < 3:
             self._zero.update_lp_params()
             return
