@@ -47,7 +47,7 @@ def train(recipe: str | os.PathLike[str], *, nproc: int = 1, **flags: Any) -> Ru
     Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`.
     """
     with tempfile.TemporaryDirectory(prefix="ladle-") as name:
-        arguments = _Arguments(Path(name), _image_keys(flags.get("columns") or {}))
+        arguments = _Arguments(Path(name), flags.get("columns") or {})
         words = [f"--{flag}={arguments.text(flag, value)}" for flag, value in flags.items()]
         arguments.write_objects()
         facts = run_child([os.fspath(recipe), f"--nproc={nproc}", *words], Path(name))
@@ -58,9 +58,10 @@ def train(recipe: str | os.PathLike[str], *, nproc: int = 1, **flags: Any) -> Ru
 
 
 class _Arguments:
-    def __init__(self, scratch: Path, image_keys: set[str]) -> None:
-        self._scratch, self._image_keys = scratch, image_keys
+    def __init__(self, scratch: Path, columns: Any) -> None:
+        self._scratch = scratch
         self._objects: dict[str, Callable[..., Any]] = {}
+        self._image_keys = _image_keys(columns if isinstance(columns, Mapping) else self.text("columns", columns))
 
     def text(self, flag: str, value: Any) -> str:
         """What one would type for `value`."""
@@ -138,7 +139,7 @@ def _is_importable(package: str) -> bool:
 def _image_keys(columns: str | Mapping[str, str]) -> set[str]:
     if isinstance(columns, str):
         columns = dict(re.findall(r'(\w+)"?\s*[=:]\s*"?([^,"]+)', columns))  # Pairs, or a JSON object.
-    return {"image", "images", *(key.strip() for name, key in columns.items() if name in ("image", "images"))}
+    return {"image", "images", *(str(key).strip() for name, key in columns.items() if name in ("image", "images"))}
 
 
 def _with_absolute_images(item: Mapping[str, Any], image_keys: set[str]) -> dict[str, Any]:

@@ -94,7 +94,9 @@ def test_a_list_a_dataset_and_a_dataframe_give_the_same_file(words_of):
     assert list(datasets.Dataset.from_json(file, cache_dir="cache")["messages"]) == [row["messages"] for row in rows]
 
 
-@pytest.mark.parametrize("columns", ["prompt=q,image=photo", '{"image": "photo"}', {"image": "photo"}])
+@pytest.mark.parametrize(
+    "columns", ["prompt=q,image=photo", ["prompt=q", "image=photo"], '{"image": "photo"}', {"image": "photo"}]
+)
 def test_relative_image_paths_in_rows_start_from_the_working_directory(words_of, tmp_path, columns):
     def row(path, to_list=list):
         parts = [{"type": "image", "path": path}, {"type": "image_url", "image_url": {"url": path}}]
