@@ -68,7 +68,7 @@ class Ranks:
 
     def first_problem(self, problem: str) -> str:
         """Waits for every supervisor, and returns the earliest `problem` that is not empty, if any is."""
-        earliest = self._store.compare_set(f"problem-{self._calls}", "", problem) if problem else ""
+        earliest = self._store.compare_set(f"problem-{self._calls}", "", problem).decode() if problem else ""
         self._calls += 1
         prefix, rank = f"call-{self._calls}/", min(self._own)
         self._store.set(f"{prefix}{rank}", earliest)
