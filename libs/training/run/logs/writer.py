@@ -122,7 +122,8 @@ class Logs:
     def write_completions(self, step: int, rows: list[Row]) -> None:
         rows = [{"step": step} | row for row in rows]
         if self._mesh.is_main:
-            self._completions = self._completions or MetricsFile(self._folder.claim(COMPLETIONS_FILE), step - 1)
+            kept = min(self._logged_before, step - 1)  # The steps between these two are skipped.
+            self._completions = self._completions or MetricsFile(self._folder.claim(COMPLETIONS_FILE), kept)
             for row in rows:
                 self._completions.write(row)
         interval = self._settings.log_interval or _STEPS_BETWEEN_COMPLETIONS

@@ -1,5 +1,7 @@
 """--skip_steps, --keep_every and spikes. The toy's weight is the number of updates that it has had."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,16 @@ def test_skip_steps_goes_back_in_the_same_folder_once_and_deletes_nothing(tmp_pa
     assert read_metrics(tmp_path / "checkpoints/step-7.rolled_back", "step") == [*range(1, 8)]
     with pytest.raises(UserError, match="is finished, so --skip_steps"):
         train(tmp_path, **flags, skip_steps="3")
+
+
+def test_going_back_removes_the_samples_of_the_skipped_steps(tmp_path):
+    def sample(run, step):
+        run.log_completions(step, [{"prompt": "", "completions": [], "rewards": []}])
+
+    train(tmp_path, train_steps=6, keep_every=2, during=sample, stop_after_steps=5)
+    train(tmp_path, train_steps=6, skip_steps="3-4", during=sample)
+    rows = map(json.loads, (tmp_path / "completions.jsonl").read_text().splitlines())
+    assert [row["step"] for row in rows] == [1, 2, 5, 6]
 
 
 def test_what_is_due_at_a_skipped_step_is_done_after_the_next(tmp_path):
