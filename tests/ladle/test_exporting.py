@@ -1,5 +1,7 @@
 """`ladle export --average`. The reference is the mean of each checkpoint's own export."""
 
+import shutil
+
 import pytest
 import torch
 from peft import PeftModel
@@ -56,6 +58,16 @@ def test_a_full_fine_tune_is_averaged_and_other_models_are_refused_by_name(tmp_p
         with pytest.raises(UserError, match=fault):
             exported(checkpoint, tmp_path / "refused", average=average)
     assert not (tmp_path / "refused").exists()
+
+
+def test_runs_are_compared_by_their_model_and_not_by_their_layout_or_their_folder(tmp_path):
+    base, lora = save_tiny_model(tmp_path / "base"), {"lora_rank": 2, "train_steps": 1}
+    changes = {"run": {}, "layout": {"fsdp": "none", "share_prefixes": False}, "scale": {"lora_alpha": 16}}
+    run, layout, scale = (finetune(tmp_path, base, name, **lora | each)[0] for name, each in changes.items())
+    exported(f"{run},{layout}", tmp_path / "mean", average=True)
+    copies = [shutil.copytree(each / "checkpoints/step-1", tmp_path / "kept" / each.name) for each in (run, scale)]
+    with pytest.raises(UserError, match="differ in --lora_alpha"):
+        exported(",".join(map(str, copies)), tmp_path / "refused", average=True)
 
 
 def test_a_run_that_continued_with_other_sharding_is_averaged(tmp_path):

@@ -14,10 +14,18 @@ from libs.models.weight_files import LazyTensors
 from libs.training.checkpoints.checkpoint import Checkpoint
 from libs.training.flags.parsing import Flags
 from libs.training.flags.settings import TrainSettings
+from libs.training.run.file import RUN_FILE
 from libs.training.run.kind import open_checkpoint_of
 
-# Runs may differ in how they trained and on what. Any other setting may change what their weights mean.
-_MAY_DIFFER = {*TrainSettings.model_fields, "train_path", "anneal_path", "choice_path", "data_path"}
+# Runs may differ in how they trained, on what data and on which layout. Any other setting may change what their
+# weights mean.
+_MAY_DIFFER = {
+    *TrainSettings.model_fields,
+    *("train_path", "anneal_path", "choice_path", "data_path", "train_dataset", "general_dataset"),
+    *("fsdp", "fsdp_size", "fsdp_wrap", "deepspeed_config", "ddp_sharding_level", "shard_teacher"),
+    *("dp_size", "tp_size", "pp_size", "cp_size", "ep_size", "pp_engine", "pp_chunks", "cpu_threads"),
+    *("share_prefixes", "activation_offload", "eval_micro_batch_size"),
+}
 
 
 class AverageFlags(Flags):
@@ -50,8 +58,9 @@ class Average(Checkpoint):
         parts = sorted((open_checkpoint_of(path, *kinds) for path in paths.split(",")), key=lambda part: part.step)
         last = parts[-1]
         for part in parts:
-            # One run is one model, though it may have continued on another layout, or in a release with more flags.
-            compared = set() if part.run_dir == last.run_dir else part.settings.keys() | last.settings.keys()
+            # One run is one model, though it may have continued in a release with more flags.
+            is_one_run = part.run_dir == last.run_dir and (last.run_dir / RUN_FILE).exists()
+            compared = set() if is_one_run else part.settings.keys() | last.settings.keys()
             names = sorted(compared - _MAY_DIFFER)
             differing = [f"--{name}" for name in names if part.settings.get(name) != last.settings.get(name)]
             if differing or part.weights().keys() != last.weights().keys():
