@@ -101,6 +101,7 @@ class Settings(PretrainSettings):
         **dict.fromkeys(("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "fsdp_size", "pp_chunks"), 2**20),
         **{"num_experts": 2**16, "num_experts_per_tok": 2**16, "moe_intermediate_size": 2**20},
     }
+    fixed_by_weights = frozenset({"num_attention_heads"})
     run_kind = "picotron"
     free_on_resume = PretrainSettings.free_on_resume | {
         *("tp_size", "pp_size", "cp_size", "dp_size", "ep_size", "fsdp", "pp_engine", "pp_chunks", "cpu_threads"),

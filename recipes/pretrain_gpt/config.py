@@ -96,6 +96,7 @@ class Settings(PretrainSettings):
         **{"d_ff": 2**20, "d_ff_ratio": 2**10, "vocab_size": 2**24, "sample_tokens": 2**24, "fineweb_workers": 2**12},
     }
     resolved_later = frozenset({"vocab_size"})
+    fixed_by_weights = frozenset({"num_heads"})
     run_kind = "gpt"
     free_on_resume = PretrainSettings.free_on_resume | {
         *("fineweb_dir", "fineweb_workers", "ddp_sharding_level", "sample_tokens")

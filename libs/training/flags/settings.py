@@ -200,6 +200,8 @@ class TrainSettings(Flags):
         *("patience", "timeout_minutes", "keep_every", "skip_steps"),
     }
     """Flags that do not affect the result of a training step, and so may change when a run is resumed."""
+    fixed_by_weights: ClassVar[frozenset[str]] = frozenset()
+    """Flags that change what the weights compute, but not their shapes. --init_from refuses another value of these."""
     run_kind: ClassVar[str | None] = None
     """What trained the model: sft, dpo, grpo, distill, reward, esft, gpt or picotron. Runs and checkpoints store it."""
     largest: ClassVar[dict[str, int]] = {

@@ -4,7 +4,7 @@ import logging
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -170,14 +170,15 @@ class Origin:
             engine.load(source, weights_only)
             if self.resumed:
                 engine.gradient = Gradient(self.resumed.run_state["gradient"])
-            else:
+            else:  # After loading, which has a clearer message for a model of another size.
+                self._require_same_flags(source, settings.fixed_by_weights, "it is another model. Give the same value")
                 self._folder.record(init_step=step)
         if weights_only:
             logger.info("Starting from the weights of %s", path)
             return
-        if self.resumed is None and step >= total_steps:
+        if self.resumed is None and step >= (end := min(total_steps, settings.stop_after_steps or total_steps)):
             raise UserError(
-                f"--init_from {path} is at step {step}, and this run ends at step {total_steps}. Steps are counted "
+                f"--init_from {path} is at step {step}, and this run ends at step {end}. Steps are counted "
                 "from the start of the earlier run. Make this run longer, or add --init_mode weights to count from 1."
             )
         if self._rolls_back and self._mesh.is_main:
@@ -242,16 +243,22 @@ class Origin:
     def _open_source(self) -> Checkpoint:
         settings = self._settings
         source = open_checkpoint(str(settings.init_from), self._mesh)
-        if settings.init_mode == "full" and source.settings["optimizer"] != settings.optimizer:
-            raise UserError(
-                f"--init_from {settings.init_from} has --optimizer {source.settings['optimizer']}, not "
-                f"{settings.optimizer}, so its state cannot be used. Give the same value, or add --init_mode weights."
-            )
-        if settings.init_mode == "full" and (step := self._unwanted_step(source)):
+        if settings.init_mode == "weights":
+            return source
+        why = "its state cannot be used. Give the same value, or add --init_mode weights"
+        self._require_same_flags(source, ["optimizer"], why)
+        if settings.optimizer == "muon" and any(len(shape) == 3 for shape in source.masters().shapes.values()):
+            self._require_same_flags(source, ["muon_experts"], why)  # It has stacked experts.
+        if step := self._unwanted_step(source):
             raise UserError(
                 f"--skip_steps: {source.path} was trained on step {step}. Start from an earlier checkpoint."
             )
         return source
+
+    def _require_same_flags(self, source: Checkpoint, names: Iterable[str], why: str) -> None:
+        for name in names:
+            if (was := source.settings.get(name)) != (now := getattr(self._settings, name)):
+                raise UserError(f"--init_from {self._settings.init_from} has --{name} {was}, not {now}, so {why}.")
 
     def _warn_of_changed_code(self, resumed: Checkpoint) -> None:
         changes = [

@@ -101,3 +101,12 @@ def test_resuming_names_a_changed_file_of_the_users(tmp_path, warnings):
     reward.write_text("score = 2")
     train(tmp_path / "run", code=[reward])
     assert "step 2 was saved: rewards.py." in warnings()
+
+
+def test_a_branch_refuses_to_stop_after_a_step_that_it_starts_behind(tmp_path):
+    train(tmp_path / "run")
+    flags = {"init_from": tmp_path / "run", "train_steps": 9, "stop_after_steps": 3}
+    with pytest.raises(UserError, match="is at step 3, and this run ends at step 3"):
+        train(tmp_path / "branch", **flags)
+    train(tmp_path / "branch", **flags, init_mode="weights")
+    assert read_metrics(tmp_path / "branch", "step") == [1, 2, 3]
