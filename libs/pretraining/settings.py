@@ -16,7 +16,8 @@ logger = logging.getLogger(__name__)
 class PretrainSettings(TrainSettings):
     train_path: str | None = None
     """The training data: token files, text, or records such as JSON Lines. Give a file, a folder, a glob, or a weighted
-    mix such as a.bin:0.7,b.bin:0.3. The default is the source code of Python's standard library."""
+    mix such as a.bin:0.7,b.bin:0.3. The default is about 2 MB of Python's language reference and of the source code of
+    its standard library."""
     anneal_path: str | None = None
     """The mix to train on during the decay of --lr_scheduler wsd, written as --train_path is. A source that both name
     goes on from where it was."""

@@ -15,7 +15,8 @@ class Settings(EpisodeFlags, TeacherSettings):
 
     data_path: str | None = None
     """The prompts or, with --on_policy below 1, the fine-tuning records: files, folders or globs. Without this flag,
-    the run trains for 30 steps on a small built-in task, with --max_new_tokens 16."""
+    the run trains for 30 steps on a small built-in task, with --max_new_tokens 16, or on the tasks that an
+    --environment or an --agent makes up."""
     plain_text: bool = False
     """Continue a prompt that is a string as it is, without the chat template. Use this for a base model, or if your
     prompts already have the template applied."""
@@ -32,6 +33,10 @@ class Settings(EpisodeFlags, TeacherSettings):
 
     run_kind = "distill"
     builtin_task_steps = 30
+    never_used = {
+        "lora_dropout": "distillation trains with all dropout off",
+        "wandb_log_samples": "the log shows the best and the worst answer by reward, and distillation has no rewards",
+    }
 
     @model_validator(mode="before")
     @classmethod
@@ -59,7 +64,6 @@ class Settings(EpisodeFlags, TeacherSettings):
             (self.loss != "jsd", "beta", "it is for --loss jsd"),
             (not self.on_policy, "max_new_tokens", "nothing is sampled with --on_policy 0"),
             (self.on_policy == 1, "last_turn_only", "only the sampled answer is trained"),
-            (True, "lora_dropout", "distillation trains with all dropout off"),
         ]
         return super().unused() | {name: why for applies, name, why in rules if applies}
 

@@ -40,6 +40,7 @@ class Settings(FinetuneSettings):
 
     run_kind = "dpo"
     builtin_task_steps = 24
+    never_used = {"lora_dropout": "DPO trains with all dropout off"}
     sequences_per_example: ClassVar[int] = 2  # For --dry_run: a micro-batch always holds both answers of a pair.
 
     @model_validator(mode="after")
@@ -57,7 +58,6 @@ class Settings(FinetuneSettings):
             (self.loss != "kto", "desirable_weight", "it is for --loss kto"),
             (self.loss != "kto", "undesirable_weight", "it is for --loss kto"),
             (self.loss == "kto", "eval_micro_batch_size", "kto evaluates in steps like those that it trains in"),
-            (True, "lora_dropout", "DPO trains with all dropout off"),
         ]
         return super().unused() | {name: why for applies, name, why in rules if applies}
 

@@ -66,11 +66,13 @@ class Settings(SelectionFlags, ChatTrainSettings):
     full_micro_batches: PositiveInt | None = None
     """Give the batch size as train_ep.py does: a step has as many examples as fill this many micro-batches per rank."""
     export_best: bool = False
-    """Make the adapter from the checkpoint with the lowest validation loss, instead of from the last step."""
+    """Make the adapter from the checkpoint with the lowest validation loss, instead of from the last step. Only the
+    steps that are both evaluated and saved count, so give --save_interval the value of --eval_interval."""
     learning_rate: PositiveFloat = 3e-5
     """The peak learning rate. For the toy model, the default is 1e-2."""
 
     run_kind = "esft"
+    never_used = {"export_dtype": "an adapter is always float32. Give this flag to merge.py"}
     originals = {"deepseek_v2_lite": TrainEpFlags}
     alternatives = (
         *ChatTrainSettings.alternatives,
@@ -90,7 +92,7 @@ class Settings(SelectionFlags, ChatTrainSettings):
         return values if values.get("base_model_path") else {"learning_rate": 1e-2} | values
 
     def unused(self) -> dict[str, str]:
-        unused = super().unused() | {"export_dtype": "an adapter is always float32. Give this flag to merge.py"}
+        unused = super().unused()
         if self.base_model_path:
             unused["toy_steps"] = "--base_model_path gives the base model"
         if self.expert_config:

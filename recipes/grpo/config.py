@@ -17,8 +17,8 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
 
     data_path: str | None = None
     """The prompts: files, folders or globs. Their other keys go to the reward functions. Without this flag, the run
-    trains for 30 steps on a small built-in task, with --reward exact and --max_new_tokens 4.
-    --global_batch_size counts prompts."""
+    trains for 30 steps on a small built-in task, with --reward exact and --max_new_tokens 4, or on the tasks that an
+    --environment or an --agent makes up. --global_batch_size counts prompts."""
     plain_text: bool = False
     """Continue a prompt that is a string as it is, without the chat template. Use this for a base model, or if your
     prompts already have the template applied."""
@@ -40,7 +40,7 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
     clip_high: NonNegativeFloat | None = None
     """The ratio is clipped above at 1 + this. The default is --clip_low, or 4 for cispo."""
     mask_truncated: bool = False
-    """Do not train on samples that were cut off at --max_new_tokens."""
+    """Do not train on samples that were cut off at --max_new_tokens or, in an episode, at --max_turns or --seq_len."""
 
     sampler_url: str | None = None
     """Sample on this vLLM server, such as http://localhost:8000, one step ahead of training. It needs LoRA. The
@@ -49,10 +49,17 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
     """The seconds to wait for one of the server's answers before asking again, and for a server that is down."""
     max_sampler_ratio: Annotated[float, Field(ge=1)] = 2.0
     """A token's loss is weighted by its probability in the trainer over that on the server, up to this limit."""
+    deepspeed_config: str | None = None
+    """Refused: GRPO does not run on DeepSpeed. Use --fsdp to shard the model."""
 
     run_kind = "grpo"
     builtin_task_steps = 30
     free_on_resume = FinetuneSettings.free_on_resume | {"sampler_url", "sampler_timeout"}
+    never_used = {
+        "lora_dropout": "GRPO trains with all dropout off",
+        "last_turn_only": "only the sampled answer is trained",
+        "eval_micro_batch_size": "evaluation generates, and sizes its own batches",
+    }
 
     @model_validator(mode="before")
     @classmethod
@@ -86,9 +93,6 @@ class Settings(EpisodeFlags, RewardFlags, FinetuneSettings):
             (self.loss == "cispo", "clip_low", "cispo clips the ratio only above"),
             (not self.sampler_url, "sampler_timeout", "add --sampler_url"),
             (not self.sampler_url, "max_sampler_ratio", "add --sampler_url"),
-            (True, "lora_dropout", "GRPO trains with all dropout off"),
-            (True, "last_turn_only", "only the sampled answer is trained"),
-            (True, "eval_micro_batch_size", "evaluation generates, and sizes its own batches"),
         ]
         return super().unused() | {name: why for applies, name, why in rules if applies}
 

@@ -1,6 +1,6 @@
 """Pretrain a GPT on text or token files, in one process or, with torchrun, in many.
 
-With no flags it trains a small model on the text of Python's standard library, and prints a sample of its output.
+With no flags it trains a small model on Python's documentation and source code, and prints a sample of its output.
 """
 
 import logging

@@ -8,6 +8,8 @@ from libs.data import ChatData
 from libs.errors import UserError
 from libs.finetuning import FinetuneSettings
 
+_IMAGE_FLAGS = ("processor_kwargs", "fetch_images", "train_vision", "image_cache_gb")
+
 
 class Settings(FinetuneSettings):
     """The flags for the model, LoRA, sharding and chat data are inherited. `train.py --help` lists them all."""
@@ -24,16 +26,17 @@ class Settings(FinetuneSettings):
     run_kind = "reward"  # This gives the model the head `score`, in place of the one that predicts tokens.
     builtin_task_steps = 24
     sequences_per_example: ClassVar[int] = 2  # For --dry_run: a micro-batch always holds both answers of a pair.
+    never_used = {
+        "lora_dropout": "a reward model trains with all dropout off",
+        "last_turn_only": "a conversation gets one score, at its end",
+        **dict.fromkeys(_IMAGE_FLAGS, "a reward model reads no images"),
+    }
 
     @model_validator(mode="after")
     def _check_data_flags(self) -> Self:
         if self.random_concat_ratio:
             raise ValueError("--random_concat_ratio joins examples, and each has a score of its own. Remove it")
         return self
-
-    def unused(self) -> dict[str, str]:
-        always = {"lora_dropout": "a reward model trains with all dropout off"}
-        return super().unused() | always | {"last_turn_only": "a conversation gets one score, at its end"}
 
     def load_data(self, tokenizer: Any) -> ChatData:
         """The tokenized training and validation records, which all judge answers in the same way."""

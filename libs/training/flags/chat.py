@@ -67,7 +67,8 @@ class ChatFlags(RecordFlags):
     last_turn_only: bool = False
     """Train only on the last assistant turn of each conversation."""
     overlong: Literal["drop", "cut"] = "drop"
-    """Whether an example that is longer than --seq_len is dropped or cut to that length. The log counts both."""
+    """Whether an example that is longer than --seq_len is dropped or cut to that length. The log counts both. A prompt
+    that the model answers in training cannot be cut."""
     share_prefixes: bool = True
     """If packed examples start with the same tokens, compute those once. false is slower, with the same result."""
 
@@ -81,7 +82,8 @@ class ChatTrainSettings(ChatFlags, TrainSettings):
     max_val_set_size: PositiveInt | None = None
     """The most records that a share in --val_set_size holds out. Its default applies only to the default share."""
     random_concat_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The chance that a training example is appended to the one before it. Such a chain counts as one example."""
+    """The chance that a training example is appended to the one before it. Such a chain counts as one example.
+    Pairs, rated answers, and prompts that the model answers in training cannot be joined."""
     data_version: Literal[1, 2] = 2
     """1 holds out the validation examples that Ladle's first release did, which depend on the tokenizer. There is no
     need to set this: a run that continues, or starts from another with --init_from, keeps the earlier run's value."""

@@ -29,7 +29,7 @@ def help_text(cls: type[Flags], argv: Sequence[str], script: str, about: str) ->
             lines += _describe(flag, field, values, field.description or renamed)
     lines += ["", f"flags (defaults from {file.name}):" if file else "flags:"]
     for flag in _in_order(cls):
-        if flag not in taken:
+        if flag not in taken and flag not in cls.never_used:
             field = cls.model_fields[flag]
             lines += _describe(flag, field, values, field.description or _inherited_description(cls, flag))
     return "\n".join(lines)

@@ -56,6 +56,8 @@ class Flags(pydantic.BaseModel):
     """The flags of other projects' scripts, by name. A YAML file with `original_flags: NAME` accepts them too."""
     has_presets: ClassVar[bool] = False
     """Whether `--config` also names the files in `configs/`, and `configs/default.yaml` holds the defaults."""
+    never_used: ClassVar[dict[str, str]] = {}
+    """Like `unused`, for inherited flags that have no effect whatever the settings. `--help` leaves them out."""
     folder: ClassVar[Path]
     """The folder of the file that defines the class. For a recipe's settings, this is the recipe's folder."""
 
@@ -64,7 +66,7 @@ class Flags(pydantic.BaseModel):
         cls = type(self)
         merged = _merge(cls, [*read_config(cls, None).layers({}, 1)[0], values])
         super().__init__(**merged)
-        if idle := self.unused().keys() & merged.keys() - values.keys():
+        if idle := (self.unused() | cls.never_used).keys() & merged.keys() - values.keys():
             super().__init__(**{name: value for name, value in merged.items() if name not in idle})
 
     @pydantic.field_validator("*", mode="before")
@@ -136,7 +138,7 @@ def parse_flags(cls: type[F], argv: Sequence[str], world_size: int = 1) -> F:
         values |= earlier.model_dump(include=newer & earlier.model_fields_set)
     settings = _validate(cls, values)
 
-    unused = {name: why for name, why in settings.unused().items() if values.get(name) is not None}
+    unused = {name: why for name, why in (settings.unused() | cls.never_used).items() if values.get(name) is not None}
     for name, why in unused.items():
         if name in typed:
             raise UserError(f"--{name} would have no effect: {why}.")

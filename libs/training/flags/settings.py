@@ -48,7 +48,8 @@ class TrainSettings(Flags):
     """What --init_from loads. full loads the weights, the optimizer state, the step number and the position in the
     data. weights loads only the weights, and starts at step 1."""
     dev_path: str | None = None
-    """The validation data. With several files (a,b), each file's loss is also logged, as eval_loss/NAME."""
+    """The validation data. With several files (a,b), each file's loss is also logged, as eval_loss/NAME. GRPO logs
+    one eval_reward for all of them."""
     seq_len: PositiveInt = 1024
     """The sequence length: the most tokens in one row of a micro-batch."""
     seed: NonNegativeInt = 0
@@ -137,19 +138,21 @@ class TrainSettings(Flags):
     eval_iters: PositiveInt | None = None
     """Evaluate on at most this many global batches. By default, on all of the validation data."""
     patience: PositiveInt | None = None
-    """Stop early after this many evaluations in a row without a new lowest validation loss, and export the best step
-    instead of the last. It needs validation data and --eval_interval."""
+    """Stop early after this many evaluations in a row without a new lowest validation loss (in GRPO, a new highest
+    eval_reward), and export the best step instead of the last. It needs validation data and --eval_interval."""
     save_interval: NonNegativeInt = 500
     """Save a checkpoint every this many steps, and after the last step. 0 saves only after the last step."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the newest checkpoints to keep. The checkpoint with the lowest validation loss is kept as well."""
+    """How many of the newest checkpoints to keep. The checkpoint with the lowest validation loss (in GRPO, the
+    highest eval_reward) is kept as well."""
     keep_every: PositiveInt | None = None
     """Also save a checkpoint every this many steps, and never delete those."""
     skip_steps: Annotated[str | None, Field(coerce_numbers_to_str=True)] = None
     """Steps whose data is left out, such as 310-312,480. They make no update. If the run in --output_dir has trained on
     one of them, it goes back to its last checkpoint before that step. The run remembers them."""
     log_interval: PositiveInt | None = None
-    """When the output is not a terminal, print a progress line every this many steps. By default, every ten seconds."""
+    """When the output is not a terminal, print a progress line every this many steps. By default, every ten seconds.
+    GRPO also shows a best and a worst answer this often, by default every ten steps."""
     tensorboard: bool = False
     """Also log the metrics to TensorBoard."""
     tensorboard_dir: str | None = None
@@ -164,7 +167,7 @@ class TrainSettings(Flags):
     wandb_log_model: bool = False
     """Upload the final model to Weights & Biases as an artifact."""
     wandb_log_samples: bool = False
-    """Send the prompts and answers that the log shows to Weights & Biases too, in a recipe that samples."""
+    """Send the best and worst answers that GRPO's log shows, and their prompts, to Weights & Biases too."""
     profile: bool = False
     """Profile up to three steps. The trace, and a table of the ten slowest operations, go to profile/ in the run's
     folder."""

@@ -340,7 +340,7 @@ class Run(Generic[S]):
             raise SystemExit(0)
 
     def restore_best(self, engine: Engine) -> Checkpoint | None:
-        """Load the weights of the checkpoint with the lowest validation loss. Returns None if none was evaluated."""
+        """Load the weights of the best checkpoint (see `log_evaluation`). Returns None if none was evaluated."""
         return self._saver.restore_best(engine, self._step) if self._saver else None
 
     @contextmanager

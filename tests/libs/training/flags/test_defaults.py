@@ -9,6 +9,7 @@ from libs.errors import UserError
 from libs.finetuning import ExportFlags, TalkFlags
 from libs.finetuning.answering.command import GenerateFlags
 from libs.training import Flags, TrainSettings
+from libs.training.flags.help import help_text
 from libs.training.flags.parsing import parse_flags
 from libs.training.run.file import read_run_file, write_run_file
 from tests.launch import ROOT, load_recipe, run_script
@@ -111,3 +112,20 @@ def test_an_empty_path_is_refused_by_every_script():
                 parse_flags(cls, [*needed, f"--{name}", ""])
             checked += 1
     assert checked > 50
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flag", "why"),
+    [
+        *[("reward_model", flag, "reads no images") for flag in ("train_vision=true", "processor_kwargs=size=1")],
+        *[("reward_model", flag, "reads no images") for flag in ("fetch_images=true", "image_cache_gb=1")],
+        *[(recipe, "lora_dropout=0.1", "all dropout off") for recipe in ("distill", "dpo", "grpo", "reward_model")],
+        ("distill", "wandb_log_samples=true", "has no rewards"),
+        ("esft_deepseek_moe", "export_dtype=float32", "always float32"),
+    ],
+)
+def test_a_flag_that_a_recipe_never_uses_is_refused_and_is_not_in_its_help(recipe, flag, why):
+    cls, name = load_recipe(recipe, "config").Settings, flag.partition("=")[0]
+    with pytest.raises(UserError, match=f"--{name} would have no effect: .*{why}"):
+        parse(cls, f"--{flag}")
+    assert not re.search(f"^  --{name} ", help_text(cls, [], "train.py", ""), re.MULTILINE)
