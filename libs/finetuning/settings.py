@@ -90,6 +90,7 @@ class FinetuneSettings(ImageFlags, ChatTrainSettings):
         (("lora_rank", *_LORA_OPTIONS), ("lora_adapter",)),
     )
     largest = ChatTrainSettings.largest | {"lora_rank": 2**16}
+    fixed_by_weights = frozenset({"lora_alpha"})
     free_on_resume = ChatTrainSettings.free_on_resume | {
         *("data_path", "trust_remote_code", "base_fingerprint", "fetch_images", "image_cache_gb"),
         *("fsdp", "fsdp_wrap", "deepspeed_config", "eval_micro_batch_size"),

@@ -37,3 +37,14 @@ def test_another_optimizer_for_the_experts_is_refused_if_there_are_experts(tmp_p
     branch(save_tiny_model(tmp_path / "dense"))
     with pytest.raises(UserError, match=r"has --muon_experts True, not False.*--init_mode weights"):
         branch(save_tiny_moe(tmp_path / "mixture"))
+
+
+@pytest.mark.parametrize("init_mode", ["full", "weights"])
+def test_another_scale_of_the_adapter_is_refused(tmp_path, init_mode):
+    flags = COMMON | {"data_path": write_records(tmp_path / "chats.jsonl", conversations()), "lora_rank": 2}
+    flags |= {"base_model": save_tiny_model(tmp_path / "base")}
+    call("train", **flags, lora_alpha=16, train_steps=1, output_dir=tmp_path / "run")
+    flags |= {"init_from": tmp_path / "run", "init_mode": init_mode, "output_dir": tmp_path / "branch"}
+    with pytest.raises(UserError, match=r"has --lora_alpha 16\.0, not None"):
+        call("train", **flags, train_steps=2)
+    call("train", **flags, lora_alpha=16, train_steps=2)
