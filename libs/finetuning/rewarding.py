@@ -78,9 +78,11 @@ def sampling_for(source: ModelSource, data: ChatData | ChatTemplate, max_new_tok
 
 
 def held_out_prompts(data: ChatData, settings: Any) -> Sequence[Prompt]:
-    """The prompts of the validation examples, or of the first --eval_iters batches of them."""
-    count = settings.eval_iters and settings.eval_iters * settings.global_batch_size
-    return data.prompts(data.dev)[:count] if data.dev else []
+    """The prompts of the validation examples, or of each file's first --eval_iters batches."""
+    if not (data.dev and settings.eval_iters):
+        return data.prompts(data.dev) if data.dev else []
+    count, parts = settings.eval_iters * settings.global_batch_size, data.dev.parts().values() or [data.dev]
+    return [prompt for part in parts for prompt in data.prompts(part)[:count]]
 
 
 def held_out_reward(

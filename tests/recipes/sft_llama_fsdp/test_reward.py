@@ -5,6 +5,7 @@ import pytest
 from libs.errors import UserError
 from tests.launch import read_metrics
 from tests.recipes.sft_llama_fsdp.cases import COMMON, call, conversations, history_of, train_each, write_records
+from tests.tiny_models import save_tiny_model
 
 REWARD = """
 import torch
@@ -78,3 +79,15 @@ def test_plain_text_is_still_trained_on_but_cannot_be_scored(inputs, scoring, tm
     ]:
         with pytest.raises(UserError, match=message):
             call("train", **flags | scoring | changes, output_dir=tmp_path / "refused")
+
+
+def test_eval_iters_scores_the_first_batches_of_each_file(tmp_path):
+    (tmp_path / "reward.py").write_text("def worth(value, **_):\n    return value")
+    files = [
+        write_records(tmp_path / f"{value}.jsonl", [{"prompt": "cat", "completion": "sea", "value": value}] * 5)
+        for value in (0, 1)
+    ]
+    flags = {"data_path": files[0], "dev_path": ",".join(map(str, files)), "eval_iters": 1, "global_batch_size": 2}
+    flags |= {"reward": f"{tmp_path}/reward.py:worth", "max_new_tokens": 1, "train_steps": 1}
+    call("train", **COMMON | flags, base_model=save_tiny_model(tmp_path / "base"), output_dir=tmp_path / "run")
+    assert read_metrics(tmp_path / "run", "eval_reward") == [0.5, 0.5]
