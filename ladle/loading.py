@@ -11,7 +11,7 @@ from ladle.exporting import PRETRAINING, opened
 from libs.arguments import path_fault
 from libs.data import RecordError
 from libs.data.chat.parsing.conversations import parse_conversation
-from libs.data.chat.parsing.keys import IMAGE_KEYS, Account
+from libs.data.chat.parsing.keys import Account
 from libs.errors import UserError
 from libs.finetuning import ModelSource, sampling_for
 from libs.generation import Generator, answer_prompts
@@ -53,19 +53,15 @@ class Model:
         if isinstance(prompt, str) and self.plain_text:
             return self.tokenizer.encode(prompt)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if (system := self._source.settings.system) and not any(each.get("role") == "system" for each in messages):
-            messages.insert(0, {"role": "system", "content": system})
+        add_image = partial(self._source.images.add, folder=Path()) if self._source.images else None
+        account = Account(add_image=add_image, system=self._source.settings.system)
         try:
-            if (images := self._source.images) and any(map(_may_have_image, messages)):
-                account = Account(add_image=partial(images.add, folder=Path()))
-                messages = parse_conversation({"messages": messages}, ("messages",), {}, account, False).messages
+            if not messages:
+                raise RecordError("it has no messages")
+            messages = parse_conversation({"messages": messages}, ("messages",), {}, account, False).messages
             return self._source.template.prompt_ids(messages)
         except RecordError as error:
             raise UserError(f"This conversation cannot be rendered: {error}.") from None
-
-
-def _may_have_image(message: dict[str, Any]) -> bool:
-    return isinstance(message.get("content"), list) or not message.keys().isdisjoint(IMAGE_KEYS)
 
 
 def load(

@@ -35,3 +35,14 @@ def test_an_iterator_of_prompts_is_answered_and_a_lone_message_is_refused(folder
     assert answers(folder, iter(PROMPTS)) == answers(folder, PROMPTS)
     with pytest.raises(ladle.UserError, match="list of prompts"):
         answers(folder, {"role": "user", "content": "Hi"})
+
+
+def test_messages_are_read_as_training_reads_them(folder):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "the cat"}]}]
+    model = ladle.load(folder)
+    assert model._encode(parts) == model._encode([{"from": "human", "value": "the cat"}]) == model._encode("the cat")
+    for messages in ([{"role": "robo", "content": "Hi"}], [{"role": "user"}], ["Hi"]):
+        with pytest.raises(ladle.UserError, match="cannot be rendered"):
+            model.generate([messages])
+    with pytest.raises(ladle.UserError, match="has no messages"):
+        model.generate([[]])
