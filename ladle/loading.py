@@ -36,9 +36,14 @@ class Model:
 
         `sampling` may have a `temperature` (0 by default, for the most likely tokens), `top_k`, `top_p` and `seed`.
         """
+        if hasattr(prompts, "columns") or hasattr(prompts, "column_names"):  # A DataFrame would yield its headings.
+            raise UserError('generate takes a list of prompts. Of a table, give one column, as in table["prompt"].')
         listed = list(prompts)  # An iterator can be read only once.
         if isinstance(prompts, str | dict) or any(isinstance(prompt, dict) for prompt in listed):
             raise UserError("generate takes a list of prompts. For one string or conversation, write [prompt].")
+        for index, prompt in enumerate(listed):
+            if not isinstance(prompt, Iterable):
+                raise UserError(f"prompts[{index}] is {prompt!r}, and must be a string or a list of messages.")
         choice = sampling_for(self._source, self._source.template, max_new_tokens, **sampling)
         # With no mesh, since the ranks of a run may each call this with their own prompts, as a reward function does.
         answers = answer_prompts(self._generator, self.tokenizer, list(map(self._encode, listed)), None, choice)

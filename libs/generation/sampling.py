@@ -47,6 +47,10 @@ class Sampling:
     """Other ids that are never chosen."""
 
     def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "top_k", "seed", "temperature", "top_p"):
+            value, is_whole = getattr(self, name), name not in ("temperature", "top_p")
+            if not hasattr(value, "__index__" if is_whole else "__float__"):  # NumPy's numbers have these too.
+                raise UserError(f"{name} is {value!r}, and must be {'an integer' if is_whole else 'a number'}.")
         for name, valid, wanted in (
             ("max_new_tokens", self.max_new_tokens >= 1, "at least 1"),
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),

@@ -1,5 +1,6 @@
 """`ladle.load`, on a model that needs no training run."""
 
+import numpy as np
 import pytest
 
 import ladle
@@ -46,3 +47,15 @@ def test_messages_are_read_as_training_reads_them(folder):
             model.generate([messages])
     with pytest.raises(ladle.UserError, match="has no messages"):
         model.generate([[]])
+
+
+def test_a_table_a_missing_prompt_and_an_option_of_the_wrong_type_are_refused(folder):
+    pandas, model = pytest.importorskip("pandas"), ladle.load(folder)
+    table = pandas.DataFrame({"prompt": ["Hi", None]})
+    for prompts, message in ((table, "one column"), (table["prompt"], r"prompts\[1\] is")):
+        with pytest.raises(ladle.UserError, match=message):
+            model.generate(prompts)
+    for name, value in {"max_new_tokens": 2.5, "top_k": None, "seed": 1.5, "temperature": "1"}.items():
+        with pytest.raises(ladle.UserError, match=f"^{name} is"):
+            model.generate(["Hi"], **{name: value})
+    assert len(model.generate(table["prompt"][:1], np.int64(2), temperature=np.float32(0.5), top_p=1)) == 1
