@@ -21,6 +21,7 @@ import cloudpickle
 from ladle.child import run_child
 from libs.errors import UserError
 
+_DATA_FLAGS = ("_path", "_dataset")
 _OBJECTS = "ladle_objects"
 """The module from which the child imports the caller's functions. A run records this name, so it never changes."""
 _LOADER = """import pickle, sys
@@ -37,6 +38,9 @@ class Run:
     """False after `stop_after_steps`, `stop_after_minutes` or `dry_run`."""
     metrics: list[dict[str, Any]] = field(repr=False)
     """The rows of metrics.jsonl."""
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
 
 def train(recipe: str | os.PathLike[str], *, nproc: int = 1, **flags: Any) -> Run:
@@ -67,18 +71,25 @@ class _Arguments:
         """What one would type for `value`."""
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)
+        if hasattr(value, "save_pretrained"):
+            raise UserError(f"{flag} is a {type(value).__name__}. Give its Hub name, or save it and give the folder.")
         if callable(value):
             return self._name_object(value)
         if isinstance(value, Mapping):
+            if flag.endswith(_DATA_FLAGS):
+                raise UserError(f"{flag} is a {type(value).__name__}. Give a list of rows, a DataFrame or one Dataset.")
             return _to_json(value, flag)
         if hasattr(value, "notna") and hasattr(value, "columns"):  # A DataFrame, in which NaN means an empty cell.
             value = value.astype(object).where(value.notna(), None).to_dict("records")
         if not isinstance(value, Iterable):
-            return str(value)
-        items = list(value)
+            return str(value).removeprefix("torch.")  # As in torch.float32.
+        if getattr(value, "ndim", None) == 0:
+            return str(value.item())  # type: ignore[attr-defined]
+        # A set has another order in each process, and a run refuses to continue with other flags.
+        items = sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
         if any(isinstance(item, Iterable) and not isinstance(item, str) for item in items):
             return str(self._store_rows(flag, items))
-        if not items and flag.endswith(("_path", "_dataset")):
+        if not items and flag.endswith(_DATA_FLAGS):
             raise UserError(f"{flag} has no rows.")
         return ",".join(self.text(flag, item) for item in items) or "[]"
 

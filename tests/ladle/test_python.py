@@ -20,7 +20,7 @@ import ladle
 from ladle import training
 from libs.training import read_run_file
 from tests.launch import ROOT, read_metrics, run_script
-from tests.tiny_models import load_reference, save_tiny_model
+from tests.tiny_models import load_reference, save_tiny_model, tiny_model
 
 ROWS = [{"prompt": f"{n} + 1?", "completion": str(n + 1)} for n in range(12)]
 GPT = {"depth": 1, "seq_len": 8, "sample_tokens": 0, "train_path": [{"text": "some text " * 400}], "eval_interval": 0}
@@ -113,12 +113,17 @@ def test_python_values_become_what_one_would_type(words_of, tmp_path):
     words = words_of(a=None, b=False, c=np.float64(1e-5), d=["q", tmp_path], e={"think": False}, f=[1, 0.5], g=[])
     expected = {"a": "None", "b": "False", "c": "1e-05", "d": f"q,{tmp_path}", "e": '{"think": false}', "f": "1,0.5"}
     assert words == expected | {"g": "[]", "nproc": "1"}
+    words = words_of(a=training.Run(tmp_path, True, []), b=torch.float32, c=torch.tensor(0.5), d=set("fedcba"))
+    assert words == {"a": str(tmp_path), "b": "float32", "c": "0.5", "d": "a,b,c,d,e,f", "nproc": "1"}
+    with pytest.raises(ladle.UserError, match="base_model is a LlamaForCausalLM"):
+        words_of(base_model=tiny_model())
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"data_path": []}, "data_path has no rows"),
+        ({"data_path": {"prompt": ["a"]}}, "data_path is a dict. Give a list of rows"),
         ({"data_path": [ROWS[0], "text"]}, r"data_path\[1\] is a str"),
         ({"data_path": [{"prompt": object()}]}, r"data_path\[0\] cannot be written as JSON"),
         ({"reward": lambda completions, lock=threading.Lock(): []}, "lambda_1 cannot be copied"),  # noqa: B008
