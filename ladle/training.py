@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import yaml
 
 from ladle.child import run_child
 from libs.errors import UserError
@@ -58,12 +59,27 @@ def train(recipe: str | os.PathLike[str], *, nproc: int = 1, **flags: Any) -> Ru
     # A script that only plans or evaluates has no folder of its own.
     folder = Path(facts.get("folder") or flags.get("output_dir") or "").expanduser().absolute()
     lines = (folder / "metrics.jsonl").read_bytes().splitlines() if (folder / "metrics.jsonl").exists() else []
-    return Run(folder, (folder / "finished").exists(), list(map(json.loads, lines)))
+    if finished := (folder / "finished").exists():
+        _require_same_rows(folder, arguments.row_files)
+    return Run(folder, finished, list(map(json.loads, lines)))
+
+
+def _require_same_rows(folder: Path, row_files: dict[str, Path]) -> None:
+    """A finished run exits before it reads any data, so it would pass for the result of new rows."""
+    stored = yaml.safe_load((folder / "run.yaml").read_bytes())
+    for flag, file in row_files.items():
+        # The name of the file's folder is a hash of the rows. The cache itself may have moved.
+        if flag in stored and file.parent.name not in str(stored[flag]):
+            raise UserError(
+                f"{folder} is finished, and its {flag} was {stored[flag]}, not these rows. For a new run, name "
+                "another output_dir."
+            )
 
 
 class _Arguments:
     def __init__(self, scratch: Path, columns: Any) -> None:
         self._scratch = scratch
+        self.row_files: dict[str, Path] = {}
         self._objects: dict[str, Callable[..., Any]] = {}
         self._image_keys = _image_keys(columns if isinstance(columns, Mapping) else self.text("columns", columns))
 
@@ -88,7 +104,8 @@ class _Arguments:
         # A set has another order in each process, and a run refuses to continue with other flags.
         items = sorted(value, key=str) if isinstance(value, set | frozenset) else list(value)
         if any(isinstance(item, Iterable) and not isinstance(item, str) for item in items):
-            return str(self._store_rows(flag, items))
+            self.row_files[flag] = self._store_rows(flag, items)
+            return str(self.row_files[flag])
         if not items and flag.endswith(_DATA_FLAGS):
             raise UserError(f"{flag} has no rows.")
         return ",".join(self.text(flag, item) for item in items) or "[]"

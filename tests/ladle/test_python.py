@@ -69,6 +69,8 @@ def test_a_run_from_python_stops_continues_equals_the_commands_and_leaves_nothin
     assert not stopped.finished and stopped.folder.parent == tmp_path / "runs" and len(losses(stopped)) == 1
     run = ladle.train("sft_llama_fsdp", data_path=ROWS, output_dir=stopped.folder, **flags)
     assert run.finished and run == ladle.train("sft_llama_fsdp", data_path=ROWS, output_dir=run.folder, **flags)
+    with pytest.raises(ladle.UserError, match="not these rows"):
+        ladle.train("sft_llama_fsdp", data_path=ROWS[1:], output_dir=run.folder, **flags)
     assert state() == before
 
     words = [f"--{name}={value}" for name, value in flags.items()]
