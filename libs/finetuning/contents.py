@@ -53,6 +53,10 @@ def read_contents(path: str, base_model: str | None, trust_remote_code: bool) ->
         given |= {} if adapter else {"base_fingerprint": None}
     given |= {"data_path": stored.get("train_dataset")} if kind == "esft" else {}
     settings, local = _settings_of(stored, given, path), run_dir if run_dir.exists() else None
+    option = " A command that takes --checkpoint also takes its new place as --base_model."
+    for name, advice in ((settings.base_model, option), (settings.lora_adapter, "")):
+        if name and name not in (path, base_model) and Path(name).is_absolute() and not Path(name).exists():
+            raise UserError(f"{path} was trained on top of {name}, which is no longer there. Put that back.{advice}")
     return Contents(settings, None if experts else checkpoint, experts, local, stored, kind)
 
 

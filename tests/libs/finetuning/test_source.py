@@ -211,3 +211,17 @@ def test_a_run_of_an_earlier_release_has_a_kind(sample):
     with pytest.raises(OtherRecipeError) as error:
         ModelSource.open(ROOT / "tests/formats" / sample / "run")
     assert error.value.kind == "gpt"
+
+
+def test_a_checkpoint_says_what_it_needs_if_its_base_or_its_first_adapter_has_moved(inputs, tmp_path):
+    base, first = shutil.copytree(inputs["base_model"], tmp_path / "base"), tmp_path / "first"
+    with_adapter(load_reference(base)).save_pretrained(first)
+    call("train", **inputs | {"base_model": first, "stop_after_steps": 1, "output_dir": tmp_path / "run"})
+    expected, moved = loss_of(tmp_path / "run"), str(base.rename(tmp_path / "moved"))
+    for path in (first, tmp_path / "run"):
+        with pytest.raises(UserError, match=f"on top of {base}, .* --base_model"):
+            load(path)
+    assert_near(loss_of(tmp_path / "run", base_model=moved), expected)
+    shutil.rmtree(first)
+    with pytest.raises(UserError, match=f"on top of {first}, "):
+        load(tmp_path / "run", base_model=moved)
