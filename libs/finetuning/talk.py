@@ -70,6 +70,8 @@ def run_chat(flags: TalkFlags) -> None:
     source.read_images_with(flags)
     tokenizer, marks = source.tokenizer, "".join(_mark(source, name) for name in flags.image)
     template = ChatTemplate(tokenizer, flags.chat_template) if flags.chat_template else source.template
+    if source.run_settings.get("plain_text"):
+        logger.warning("This run trained with --plain_text, but a chat uses a template. `ladle generate` uses none.")
     if tools:
         require_tool_template(template)
     model = source.load(flags.kernels_on(mesh.device), flags.dtype_on(mesh.device))

@@ -166,3 +166,11 @@ def test_push_to_hub_uploads_the_export_and_a_bad_name_is_refused_before_anythin
     written = {file.name: file.read_bytes() for file in (tmp_path / "model").iterdir()}
     assert hub.files["someone/name"] == written and "README.md" in written
     assert not {"run.yaml", "metrics.jsonl", "finished"} & written.keys()
+
+
+def test_a_chat_warns_that_a_run_on_plain_text_never_saw_the_template(tmp_path):
+    (tmp_path / "pairs.jsonl").write_text(json.dumps({"prompt": "a", "chosen": " b", "rejected": " c"}))
+    flags = {"base_model": save_tiny_model(tmp_path / "base"), "data_path": tmp_path / "pairs.jsonl", "val_set_size": 0}
+    flags |= {"plain_text": True, "train_steps": 1, "global_batch_size": 1, "output_dir": tmp_path / "run"}
+    run_script("recipes/dpo/train.py", *command_line(flags)).ok()
+    assert "trained with --plain_text" in chat(tmp_path / "run").ok().stderr
