@@ -73,10 +73,11 @@ def parse_conversation(
         parser.add_reasoning(answers[-1], account.take(fields, "reasoning"))
         parser.add_calls(answers[-1], account.take(fields, "tool_calls"))
     _add_system(turns, fields, parser, on_request="system" in mapped)
-    if account.system and turns[0].message["role"] != "system":
-        turns.insert(0, Turn({"role": "system", "content": account.system}))
-    elif account.system and account.system != turns[0].message["content"]:
-        account.notes.append("have a system prompt of their own, which they keep in place of --system")
+    if account.system and turns:
+        if turns[0].message["role"] != "system":
+            turns.insert(0, Turn({"role": "system", "content": account.system}))
+        elif account.system != turns[0].message["content"]:
+            account.notes.append("have a system prompt of their own, which they keep in place of --system")
 
     messages = [turn.message for turn in turns]
     if (marks := account.take_images(fields)) or parser.expects_images:

@@ -75,3 +75,10 @@ def test_a_prompt_must_leave_room_for_the_answer(tmp_path):
 def test_a_record_without_a_prompt_is_refused_with_its_line(tmp_path, record):
     with pytest.raises(UserError, match=r"prompts.jsonl:2: .*(no prompt|is empty)"):
         load(tmp_path, [{"prompt": "a"}, record])
+
+
+@pytest.mark.parametrize("system", [None, "be brief"])
+@pytest.mark.parametrize("record", [{"messages": []}, {"prompt": []}, {"prompt": [], "answer": "3.10"}])
+def test_a_prompt_without_messages_is_refused_with_its_line(tmp_path, record, system):
+    with pytest.raises(UserError, match=r"prompts\.jsonl:1: "):
+        load(tmp_path, [record], system=system)
