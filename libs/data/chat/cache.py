@@ -110,7 +110,10 @@ class TokenizedChats:
         branches = ranges(self.branch_starts[indices], counts)
         kept = self.first_trained[branches] < seq_len
         starts, lengths = self._token_starts[branches[kept]], np.minimum(self.branch_lengths[branches[kept]], seq_len)
-        tokens = list(map(self._read, starts.tolist(), lengths.tolist()))
+        if self.images or len(self.split):
+            tokens = list(map(self._read, starts.tolist(), lengths.tolist()))
+        else:  # The same, without a call for each of a step's thousands of branches.
+            tokens = [self._tokens[start:stop] for start, stop in np.stack([starts, starts + lengths], 1).tolist()]
         return tokens, np.bincount(owners[kept], minlength=len(indices))
 
     def chosen_branches(self, index: int, seq_len: int) -> int:

@@ -69,7 +69,7 @@ class Examples:
         if rest:
             tails = [tokens[1:] if tokens[0] == self.start_token_id else tokens for (tokens,) in rest]
             branches = [np.concatenate([*branches, *tails])]
-        return [Branch(*split_trained(tokens), len(branches)) for tokens in branches]
+        return [Branch(*split_trained(tokens.copy()), len(branches)) for tokens in branches]
 
     def prompt(self, index: int) -> tuple[list[int], list[int]]:
         """The ids before an example's last trained turn, and the trained ids of that turn."""

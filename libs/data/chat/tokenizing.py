@@ -316,9 +316,9 @@ class RecordTokenizer:
 
 
 def split_trained(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of tokens that were read from the cache, and whether each is trained."""
+    """Turns tokens from the cache into their ids, and says which are trained. It works in place: a step may be huge."""
     trained = tokens >= TRAINED_BIT
-    return tokens ^ trained * TRAINED_BIT, trained
+    return np.bitwise_xor(tokens, TRAINED_BIT, out=tokens, where=trained), trained
 
 
 def _sides(example: Example) -> Sequence[Any]:
