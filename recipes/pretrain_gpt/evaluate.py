@@ -35,7 +35,7 @@ def evaluate(flags: EvaluateFlags) -> None:
     trained = read_run_file(folder)[0] if folder and (folder / "run.yaml").is_file() else {}
     # The stored value of trust_remote_code is never used: a file must not be able to allow its own code to run.
     current = {"trust_remote_code": flags.trust_remote_code, "output_dir": str(folder)}  # The run may have been moved.
-    as_trained = Settings.model_construct(**trained | current)
+    as_trained = Settings.model_construct(**trained).model_copy(update=current)
     evaluate_model(
         flags,
         mesh,
